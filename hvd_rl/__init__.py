@@ -1,0 +1,30 @@
+"""Data-parallel DQN and offline RL on Horovod and TensorFlow.
+
+The names in `__all__` are the public API; every submodule is internal. They load on first use, so that
+`--help` and the actor processes never import TensorFlow.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "load_config": "hvd_rl.config.loading",
+    "train": "hvd_rl.training.launch",
+    "load_policy": "hvd_rl.training.saved_policy",
+    "open_dataset": "hvd_rl.datasets.opening",
+    "InputError": "hvd_rl.specs.errors",
+    "JobError": "hvd_rl.specs.errors",
+}
+__all__ = ["InputError", "JobError", "load_config", "load_policy", "open_dataset", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvd_rl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from hvd_rl.cli.main import main
+
+main()

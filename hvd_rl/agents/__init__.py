@@ -1,0 +1,1 @@
+"""Networks, heads, losses, exploration and the policy. Internal."""

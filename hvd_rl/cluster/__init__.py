@@ -1,0 +1,1 @@
+"""Ranks, collectives, devices and threads; building Horovod. Internal."""

@@ -1,0 +1,142 @@
+"""Builds Horovod against the installed TensorFlow, caches the wheel, installs it and proves it."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from hvd_rl.cluster.horovod_edits import apply_edits
+from hvd_rl.cluster.horovod_version import HOROVOD_VERSION, installed_version, local_version
+from hvd_rl.cluster.host import cache_folder, usable_cores
+from hvd_rl.specs.errors import InputError, JobError
+
+SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+# Told what is going on, and how far along it is in percent where that is known.
+Progress = Callable[[str, int | None], None]
+
+
+def install_horovod(progress: Progress, *, rebuild: bool = False) -> str:
+    """Make `horovodrun` work in this environment. Returns the installed version."""
+    version = f"{HOROVOD_VERSION}+{local_version()}"
+    # The C library is part of the key because a home folder may be shared by unlike hosts.
+    system = "-".join([sys.implementation.cache_tag, platform.machine(), "".join(platform.libc_ver())])
+    folder = cache_folder() / "horovod" / f"{version}-{system}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder.") from None
+    with FileLock(folder / "lock"):
+        log = folder / "install.log"
+        log.write_text("")
+        if rebuild or installed_version() != version:
+            wheel = None if rebuild else next(folder.glob("*.whl"), None)
+            if wheel is None:
+                wheel = _build_wheel(folder, log, progress)
+            progress(f"Installing {wheel}", None)
+            _run([*PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], log, "Installing Horovod")
+            _run([*PIP, "install", str(wheel)], log, "Installing Horovod's dependencies")
+        progress("Checking an allreduce on two ranks", None)
+        launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2", "-H", "localhost:2"]
+        _run([*launcher, sys.executable, "-m", "hvd_rl.cluster.allreduce_check"], log, "The two-rank check")
+    return version
+
+
+def _require_build_tools() -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    missing = [
+        name for name, tool in [("a C++ compiler", compiler), ("make", "make")] if not shutil.which(tool)
+    ]
+    if missing:
+        raise InputError(
+            f"Building Horovod needs {' and '.join(missing)}, not found on PATH.\n"
+            "Debian, Ubuntu: apt-get install build-essential. Fedora, RHEL: dnf install gcc-c++ make."
+        )
+
+
+def _build_wheel(folder: Path, log: Path, progress: Progress) -> Path:
+    _require_build_tools()
+    progress("Installing CMake", None)
+    _run([*PIP, "install", "cmake>=3.13", "wheel", "cloudpickle"], log, "Installing the build tools")
+    environment = os.environ | {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+        "HOROVOD_LOCAL_VERSION": local_version(),
+        "HOROVOD_WITH_TENSORFLOW": "1",
+        "HOROVOD_WITH_GLOO": "1",
+        "HOROVOD_WITHOUT_MPI": "1",
+        "HOROVOD_WITHOUT_PYTORCH": "1",
+        "HOROVOD_WITHOUT_MXNET": "1",
+        "MAKEFLAGS": f"-j{min(usable_cores(), 8)}",
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the vendored Gloo otherwise
+        "CXXFLAGS": os.environ.get("CXXFLAGS", "") + " -include stdexcept",  # for g++ 13 and later
+    }
+    with tempfile.TemporaryDirectory(prefix="hvd-rl-horovod-") as name:
+        scratch = Path(name)
+        progress(f"Downloading Horovod {HOROVOD_VERSION}", None)
+        source = _download_source(scratch, log, environment)
+        apply_edits(source)
+
+        def compiled(line: str) -> None:
+            if percent := re.search(r"\[\s*(\d+)%\]", line):
+                progress("Compiling Horovod", int(percent[1]))
+
+        progress("Compiling Horovod", 0)
+        command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", name, str(source)]
+        _run(command, log, "Compiling Horovod", environment, compiled)
+        wheel = next(scratch.glob("*.whl"))
+        # Copy under another name first, so that an interrupted copy is never taken for a cached wheel.
+        return Path(shutil.copy(wheel, folder / "partial")).replace(folder / wheel.name)
+
+
+def _download_source(scratch: Path, log: Path, environment: dict[str, str]) -> Path:
+    # pip runs the archive's setup.py, so it has to be pip that checks the hash, before it does so.
+    requirements = scratch / "requirements.txt"
+    requirements.write_text(f"horovod=={HOROVOD_VERSION} --hash=sha256:{SOURCE_SHA256}\n")
+    options = ["--no-deps", "--no-binary", "horovod", "--no-build-isolation", "-d", str(scratch)]
+    _run([*PIP, "download", *options, "-r", str(requirements)], log, "Downloading Horovod", environment)
+    with tarfile.open(scratch / f"horovod-{HOROVOD_VERSION}.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # absent before Python 3.11.4
+        archive.extractall(scratch)
+    return scratch / f"horovod-{HOROVOD_VERSION}"
+
+
+def _run(
+    command: list[str],
+    log: Path,
+    step: str,
+    environment: dict[str, str] | None = None,
+    on_line: Callable[[str], None] = lambda line: None,
+) -> None:
+    lines = []
+    with (
+        log.open("a", buffering=1) as record,
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
+        for line in process.stdout or ():
+            record.write(line)
+            lines.append(line.strip())
+            on_line(line)
+    if process.returncode:
+        errors = [line for line in lines if re.search(r"error\b|Killed|No module", line, re.IGNORECASE)]
+        shown = "\n".join(f"  {line[:200]}" for line in errors[:5] or lines[-5:])
+        raise JobError(
+            f"{step} failed:\n{shown}\nThe whole output is in {log}. Horovod needs pip, a package index, "
+            "a C++17 compiler and about 2 GB of memory per core. Then run: hvd-rl install-horovod --rebuild"
+        )

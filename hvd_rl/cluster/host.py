@@ -1,0 +1,79 @@
+"""The cores, memory and cache folder that this job really has on this host."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd_rl"
+
+
+def usable_cores() -> int:
+    """Cores within this process's affinity and its container's quota."""
+    return max(1, min(len(os.sched_getaffinity(0)), math.ceil(min(_cpu_quota(), 1 << 20))))
+
+
+def cores_per_rank(local_ranks: int) -> int:
+    """This rank's share of the cores, given how many ranks run on this host."""
+    own = os.sched_getaffinity(0)
+    try:
+        bound = own < os.sched_getaffinity(os.getppid())  # the launcher gave this rank cores of its own
+    except OSError:
+        bound = False
+    share = min(len(own) / (1 if bound else local_ranks), _cpu_quota() / local_ranks)
+    if per_task := re.match(r"\d+", os.environ.get("SLURM_CPUS_PER_TASK", "")):
+        # One Slurm task may hold a whole horovodrun job, or just this rank.
+        in_one_task = local_ranks if "HOROVOD_RANK" in os.environ else 1
+        share = min(share, int(per_task[0]) / in_one_task)
+    return max(1, int(share))
+
+
+def free_memory_bytes() -> int:
+    """Memory that can still be allocated, within the container's or Slurm job's limit."""
+    free = psutil.virtual_memory().available
+    for folder in _control_groups("memory"):
+        limit = _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")
+        if limit:
+            anonymous = re.search(r"^(?:anon|total_rss) (\d+)", _text(folder / "memory.stat"), re.MULTILINE)
+            free = min(free, limit[0] - (int(anonymous[1]) if anonymous else 0))
+    return max(free, 0)
+
+
+def _cpu_quota() -> float:
+    quota = math.inf
+    for folder in _control_groups("cpu"):
+        pair = _numbers(folder / "cpu.max") or [
+            *_numbers(folder / "cpu.cfs_quota_us"),
+            *_numbers(folder / "cpu.cfs_period_us"),
+        ]
+        if len(pair) == 2:
+            quota = min(quota, pair[0] / pair[1])
+    return quota
+
+
+def _control_groups(controller: str) -> list[Path]:
+    """This process's cgroup and its ancestors, in both cgroup versions. Any of them may hold a limit."""
+    folders = []
+    for line in _text(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            folders += [Path("/sys/fs/cgroup", controllers, part) for part in (group, *group.parents)]
+    return folders
+
+
+def _numbers(file: Path) -> list[int]:
+    """The file's words if all are counts; "max" and -1 mean that there is no limit."""
+    words = _text(file).split()
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,34 @@
+"""Recognises the launcher that started this process, from its environment variables."""
+
+import os
+from typing import NamedTuple
+
+# Name, then the variables for rank, size and the number of ranks on this host. The innermost comes first:
+# horovodrun and mpirun may themselves run inside a Slurm step. A batch script alone has no step.
+_LAUNCHERS = (
+    ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
+    ("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+)
+_PREFIXES = ("HOROVOD_", "OMPI_", "PMIX_", "PMI_", "SLURM_STEP_", "SLURM_PROCID", "NCCL_")
+
+
+class Launcher(NamedTuple):
+    name: str
+    rank: int
+    tasks: int
+    local_tasks: int | None
+
+
+def detect_launcher() -> Launcher | None:
+    for name, *variables in _LAUNCHERS:
+        rank, tasks, local = (os.environ.get(variable, "") for variable in variables)
+        if tasks.isdigit():
+            return Launcher(name, int(rank or 0), int(tasks), int(local) if local.isdigit() else None)
+    return None
+
+
+def environment_without_launcher() -> dict[str, str]:
+    """For child processes, which must not take themselves for ranks of this job."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_PREFIXES)}

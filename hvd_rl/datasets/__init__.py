@@ -1,0 +1,1 @@
+"""One reader per format, each yielding episodes, and the RLDS writer. Internal."""

@@ -1,0 +1,1 @@
+"""The shared vocabulary. It needs only NumPy, because actors import it. Internal."""

@@ -1,0 +1,145 @@
+"""Observation and action spaces as plain data, so that a policy or a dataset needs no env to describe them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.specs.errors import InputError
+
+# An observation, flattened: one array per field of its spec, in the spec's order.
+Leaves = tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array of an observation."""
+
+    path: tuple[str | int, ...]  # Dict keys and Tuple positions that lead to it; empty for a lone array
+    shape: tuple[int, ...]
+    dtype: str
+    # Discrete and MultiDiscrete only, one entry per element: how many values it has, and the first.
+    counts: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    # uint8 only: the value that is scaled to 1.
+    high: int = 255
+
+    @property
+    def name(self) -> str:
+        return "/".join(["observation", *map(str, self.path)])
+
+    def stacked_shape(self, frames: int) -> tuple[int, ...]:
+        """Frames join the channels of a [height, width, channels] image, or else form a new last axis."""
+        if frames == 1:
+            return self.shape
+        if len(self.shape) == 3:
+            return (*self.shape[:2], self.shape[2] * frames)
+        return (*self.shape, frames)
+
+    def join_frames(self, frames: Any, library: Any = np) -> Any:
+        """[batch, frames, *shape] to [batch, *stacked_shape], oldest first. `library` is NumPy or TensorFlow."""
+        count = frames.shape[1]
+        if count > 1:
+            axes = list(range(2, 2 + len(self.shape)))
+            axes.insert(2 if len(self.shape) == 3 else len(axes), 1)
+            frames = library.transpose(frames, [0, *axes])
+        return library.reshape(frames, (-1, *self.stacked_shape(count)))
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A table column inside an observation vector: one number, or one 0/1 element per category."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ObservationSpec:
+    """The arrays of one unstacked observation. Dict keys are sorted, so their order never matters."""
+
+    fields: tuple[Field, ...]
+    features: tuple[Feature, ...] = ()  # set when the observation is one vector made from a table's row
+
+    def flatten(self, observation: Any) -> Leaves:
+        """The arrays of a nested observation, as they are: neither copied, cast nor checked for shape."""
+        leaves = []
+        for field in self.fields:
+            value = observation
+            try:
+                for key in field.path:
+                    value = value[key]
+            except (KeyError, IndexError, TypeError):
+                raise InputError(f"{field.name} is missing from the observation.") from None
+            leaves.append(np.asarray(value))
+        return tuple(leaves)
+
+    def nest(self, leaves: Sequence[Any]) -> Any:
+        """The inverse of `flatten`: dicts and tuples around the given values."""
+        return _nest([(field.path, leaf) for field, leaf in zip(self.fields, leaves, strict=True)])
+
+    def describe(self) -> str:
+        return ", ".join(f"{field.name} {field.dtype}{list(field.shape)}" for field in self.fields)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "ObservationSpec":
+        return cls(
+            tuple(Field(**_with_tuples(field)) for field in data["fields"]),
+            tuple(Feature(**_with_tuples(feature)) for feature in data["features"]),
+        )
+
+
+@dataclass(frozen=True)
+class ActionSpec:
+    """`count` discrete actions. Networks see indices from 0; envs and datasets see `start` + index."""
+
+    count: int
+    start: int = 0
+    labels: tuple[str, ...] = ()  # a table's text actions, by index
+
+    def own_values(self, indices: np.ndarray) -> np.ndarray:
+        """What the env or the log calls these actions."""
+        return np.asarray(self.labels)[indices] if self.labels else indices.astype(np.int64) + self.start
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "ActionSpec":
+        return cls(**_with_tuples(data))
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """What a policy sees and does."""
+
+    observation: ObservationSpec
+    action: ActionSpec
+    masked: bool = False  # each observation comes with the set of legal actions
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TaskSpec":
+        observation = ObservationSpec.from_json(data["observation"])
+        return cls(observation, ActionSpec.from_json(data["action"]), data["masked"])
+
+
+def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+
+
+def _nest(items: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+    if not items[0][0]:
+        return items[0][1]
+    children: dict[str | int, list[Any]] = {}
+    for path, leaf in items:
+        children.setdefault(path[0], []).append((path[1:], leaf))
+    if isinstance(items[0][0][0], int):
+        return tuple(_nest(child) for child in children.values())
+    return {key: _nest(child) for key, child in children.items()}

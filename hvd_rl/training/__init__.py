@@ -1,0 +1,1 @@
+"""The round loop, the learner, evaluation, checkpoints and the run folder. Internal."""

@@ -1,0 +1,55 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "atari": ["ale-py>=0.11.2"],
+    "minatar": ["minatar>=1.0.15"],
+    "box2d": ["box2d>=2.3.10", "pygame-ce"],
+}
+EXTRAS["dev"] = [
+    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    "hypothesis",
+    "import-linter",
+    "mypy",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "types-psutil",
+    "types-PyYAML",
+]
+
+setup(
+    name="hvd_rl",
+    version="0.1.0",
+    description="Data-parallel DQN and offline RL on Horovod and TensorFlow",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11,<3.14",
+    packages=[*find_packages(include=["hvd_rl", "hvd_rl.*"]), "hvd_rl.presets"],
+    package_dir={"hvd_rl": "hvd_rl", "hvd_rl.presets": "configs"},
+    package_data={"hvd_rl": ["py.typed"], "hvd_rl.presets": ["*.yaml"]},
+    install_requires=[
+        "tensorflow>=2.22,<2.23",
+        "keras>=3.10,<4",
+        "tensorflow-datasets>=4.9.10",
+        "tensorboard",
+        "gymnasium>=1.1,<2",
+        "numpy>=2",
+        "pydantic>=2.7,<3",
+        "PyYAML>=6",
+        "typer>=0.16",
+        "rich",
+        "psutil",
+        "filelock",
+        "lz4",
+        "h5py",
+        "msgpack",
+        "pillow",
+        "pyarrow",
+        # Horovod's launcher imports distutils, which only setuptools provides from Python 3.12.
+        "setuptools",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["hvd-rl = hvd_rl.cli.main:main"]},
+)
