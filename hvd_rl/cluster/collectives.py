@@ -1,0 +1,92 @@
+"""The job's ranks and what they exchange. The only file that imports Horovod.
+
+Only Horovod's tensor collectives are used: its object collectives unpickle what the network sends, and its
+wrappers for tapes and variables fail on Keras 3. Exactly one collective is in flight at any time.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.cluster.horovod_version import horovod_problem
+from hvd_rl.cluster.launcher import Launcher
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.specs.errors import InputError, JobError
+
+
+class PeerLostError(JobError):
+    """A collective failed because another rank has died or has stopped answering."""
+
+
+class Ranks:
+    """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod."""
+
+    def __init__(self, launcher: Launcher | None = None, timeout_seconds: float = 60) -> None:
+        self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
+        self._tf = import_tensorflow()
+        if launcher is None or launcher.tasks == 1:
+            return
+        self._hvd = hvd = _start_horovod(launcher, timeout_seconds)
+        self.rank, self.size = hvd.rank(), hvd.size()
+        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        if self.size != launcher.tasks:
+            raise InputError(
+                f"{launcher.name} started {launcher.tasks} tasks, but Horovod joined {self.size}, so they "
+                f"would train as separate jobs.\nStart the job with: horovodrun -np {launcher.tasks} ..."
+            )
+        # Without NCCL, Horovod has no GPU kernels and reduces in host memory.
+        self._reduces_on_gpu = bool(hvd.nccl_built())
+
+    def sum(self, tensor: Any) -> Any:
+        """The sum of a tensor over all ranks, with the same bits on each. Works inside a graph."""
+        if self.size == 1:
+            return tensor
+        with contextlib.nullcontext() if self._reduces_on_gpu else self._tf.device("/CPU:0"):
+            return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, by rank."""
+        text = json.dumps(value) + "\n"
+        if self.size > 1:
+            with self._tf.device("/CPU:0"), self.naming_lost_peers():
+                everyone = self._hvd.allgather(np.frombuffer(text.encode(), np.uint8), name="gather")
+                text = everyone.numpy().tobytes().decode()
+        return [json.loads(line) for line in text.splitlines()]
+
+    def broadcast(self, data: bytes) -> bytes:
+        """Rank 0's bytes."""
+        if self.size == 1:
+            return data
+        own = np.frombuffer(data if self.rank == 0 else b"", np.uint8)
+        with self._tf.device("/CPU:0"), self.naming_lost_peers():
+            return self._hvd.allgather(own, name="broadcast").numpy().tobytes()
+
+    @contextlib.contextmanager
+    def naming_lost_peers(self) -> Iterator[None]:
+        try:
+            yield
+        except self._tf.errors.OpError as error:
+            if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
+                raise PeerLostError("Another rank died or stopped answering.") from error
+            raise
+
+
+def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:
+    refusal = f"{launcher.name} started {launcher.tasks} tasks, which cannot train as one job"
+    if problem := horovod_problem():
+        raise InputError(f"{refusal}.\n{problem}")
+    os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(timeout_seconds)))
+    os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # our watchdog names the rank and the place
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")
+    try:
+        import horovod.tensorflow as hvd
+    except Exception as error:
+        raise InputError(
+            f"{refusal}: Horovod does not load ({error}).\nRun: hvd-rl install-horovod --rebuild"
+        ) from None
+    hvd.init()
+    return hvd

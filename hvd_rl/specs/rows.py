@@ -1,0 +1,76 @@
+"""The row: the unit that actors produce, the store keeps and checkpoints save.
+
+A row is an observation together with the action and reward that *led to* it. Rows never change once
+written, the final observation of an episode is an ordinary row, and a time limit needs no flag: the next
+row just starts another episode.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import TaskSpec
+
+# A row's `kind`. Only STEP and TERMINAL rows complete a transition, which starts at the row before.
+NO_STEP = 0  # an episode's first observation, or one kept only for frame stacks
+STEP = 1
+TERMINAL = 2
+# A row's `depth` counts the rows before it in its episode, up to this.
+MAX_DEPTH = 255
+
+Rows = dict[str, np.ndarray]  # columns of equal length
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Batch(NamedTuple):
+    """Transitions for one update. `discount` is gamma to the power of the steps summed, or 0 at the end."""
+
+    observation: Any  # nested as the env nests it, frames stacked, unscaled
+    action: Any  # [batch] int32, indices from 0
+    reward: Any  # [batch] float32, the discounted sum over up to n steps
+    discount: Any  # [batch] float32
+    next_observation: Any  # up to n steps later
+    mask: Any  # [batch, actions] bool: the legal actions; all true if the env has no masks
+    next_mask: Any
+
+
+def row_columns(task: TaskSpec) -> dict[str, Column]:
+    columns = {field.name: Column(field.shape, field.dtype) for field in task.observation.fields}
+    if task.masked:
+        columns["mask"] = Column((task.action.count,), "bool")
+    return columns | {
+        "action": Column((), "int32"),
+        "reward": Column((), "float32"),
+        "kind": Column((), "uint8"),
+        "depth": Column((), "uint8"),
+    }
+
+
+def row_bytes(columns: dict[str, Column]) -> int:
+    return sum(np.dtype((column.dtype, column.shape)).itemsize for column in columns.values())
+
+
+def episode_rows(episode: Episode, task: TaskSpec) -> Rows:
+    """An episode of T steps as T + 1 rows."""
+    count = len(episode.actions) + 1
+    kind = np.full(count, STEP, np.uint8)
+    kind[-1] = TERMINAL if episode.terminated else STEP
+    kind[: episode.lead + 1] = NO_STEP
+    rows = {
+        field.name: leaf.reshape(count, *field.shape).astype(field.dtype, copy=False)
+        for field, leaf in zip(task.observation.fields, episode.observations, strict=True)
+    }
+    if task.masked:
+        legal = np.ones((count, task.action.count), bool) if episode.masks is None else episode.masks
+        rows["mask"] = legal
+    return rows | {
+        "action": np.concatenate([[0], episode.actions - task.action.start]).astype(np.int32),
+        "reward": np.concatenate([[0], episode.rewards]).astype(np.float32),
+        "kind": kind,
+        "depth": np.minimum(np.arange(count), MAX_DEPTH).astype(np.uint8),
+    }
