@@ -70,7 +70,6 @@ def _build_wheel(folder: Path, log: Path, progress: Progress) -> Path:
     _run([*PIP, "install", "cmake>=3.13", "wheel", "cloudpickle"], log, "Installing the build tools")
     environment = os.environ | {
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
-        "HOROVOD_LOCAL_VERSION": local_version(),
         "HOROVOD_WITH_TENSORFLOW": "1",
         "HOROVOD_WITH_GLOO": "1",
         "HOROVOD_WITHOUT_MPI": "1",
@@ -92,6 +91,8 @@ def _build_wheel(folder: Path, log: Path, progress: Progress) -> Path:
 
         progress("Compiling Horovod", 0)
         command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", name, str(source)]
+        # Set only now: pip would refuse a download whose version differs from the one it asked for.
+        environment["HOROVOD_LOCAL_VERSION"] = local_version()
         _run(command, log, "Compiling Horovod", environment, compiled)
         wheel = next(scratch.glob("*.whl"))
         # Copy under another name first, so that an interrupted copy is never taken for a cached wheel.

@@ -1,0 +1,36 @@
+"""What each `agent.name` stands for. Keys that a recipe leaves out keep the preset's values."""
+
+from typing import Any
+
+_PLAIN = {"agent.munchausen_scale": 0.0, "agent.cql_weight": 0.0}
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "dqn": _PLAIN | {"agent.head": "scalar"},
+    "c51": _PLAIN | {"agent.head": "categorical"},
+    "qr_dqn": _PLAIN | {"agent.head": "quantile"},
+    "iqn": _PLAIN | {"agent.head": "implicit"},
+    "rem": _PLAIN | {"agent.head": "ensemble"},
+    "munchausen": _PLAIN | {"agent.munchausen_scale": 0.9, "agent.double": False},
+    "rainbow": _PLAIN
+    | {
+        "agent.head": "categorical",
+        "agent.double": True,
+        "agent.dueling": True,
+        "agent.noisy": True,
+        "agent.n_step": 3,
+        "replay.prioritized": True,
+        "exploration.initial_epsilon": 0.0,
+        "exploration.final_epsilon": 0.0,
+    },
+    "cql": _PLAIN | {"agent.cql_weight": 1.0},
+    "bcq": _PLAIN | {"agent.double": True},
+    "bc": _PLAIN
+    | {
+        "agent.head": "scalar",
+        "agent.dueling": False,
+        "agent.noisy": False,
+        "replay.prioritized": False,
+    },
+}
+# These names are the names of their heads, so another head under them is a mistake.
+NAMED_FOR_HEAD = ("c51", "qr_dqn", "iqn", "rem")

@@ -1,0 +1,253 @@
+"""Every setting, with its default, its range and its meaning. All counts are for the whole job."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, PrivateAttr, field_validator
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.config.section import Section
+
+MAX_COUNT = 10**15
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Width = Annotated[int, Field(ge=1, le=65_536)]
+
+
+class EnvSettings(Section):
+    id: str | None = None
+    """A Gymnasium id; `module:Id` imports the module first. `ALE/Pong-v5` and `MinAtar/Breakout-v0` work."""
+    factory: str | None = None
+    """`module:callable` or `file.py:callable` that returns an env. It replaces `env.id`."""
+    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for the env or the factory."""
+    frame_stack: Annotated[int, Field(ge=1, le=64)] | None = None
+    """Observations that the policy sees at once. Default: 4 for Atari, what a dataset states, else 1."""
+    max_episode_steps: Count | None = None
+    """A time limit, in place of the env's own."""
+    action_mask: bool = True
+    """Obey the env's legal actions: `info["action_mask"]`, an `action_mask` key or `action_masks()`."""
+
+    @property
+    def given(self) -> bool:
+        return self.id is not None or self.factory is not None
+
+
+class ActorSettings(Section):
+    envs: Annotated[int, Field(ge=1, le=65_536)] = 8
+    """Envs stepped side by side. At least the number of ranks."""
+    processes: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    """Actor processes. Default: one per spare core for bundled games, one per env for your own simulator."""
+    policy_device: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where actions are computed. `auto` takes the rank's GPU for images, and the CPU otherwise."""
+    timeout_seconds: Positive = 120
+    """An actor counts as hung when one env step takes longer. Starting up may take five times this."""
+    max_restarts: Annotated[int, Field(ge=0)] = 10
+    """Actor restarts that each rank allows in one job."""
+
+
+class AgentSettings(Section):
+    name: str = "dqn"
+    """A recipe, which sets the parts below; see [agents](agents.md)."""
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    n_step: Annotated[int, Field(ge=1, le=200)] = 1
+    """Rewards summed before bootstrapping."""
+    double: bool = False
+    """Double Q-learning: the online network chooses the next action, and the target network scores it."""
+    reward_clip: Positive | None = None
+    """Training clips each reward to plus or minus this. Reported returns are never clipped."""
+    huber_delta: Positive | None = 1.0
+    """Errors beyond this count linearly. `null`: half the squared error, or the plain quantile loss."""
+    target_period_updates: Count = 1000
+    """Updates between moves of the target network."""
+    target_step: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """How far each move goes: 1 is a copy; a small value with a period of 1 is a soft target."""
+    head: Literal["scalar", "categorical", "quantile", "implicit", "ensemble"] = "scalar"
+    """How an action's value is represented."""
+    atoms: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Atoms (default 51), quantiles (200), sampled fractions (64) or ensemble members (200)."""
+    value_min: float = -10.0
+    """The lowest return that the categorical head can represent."""
+    value_max: float = 10.0
+    """The highest."""
+    dueling: bool = False
+    """Separate streams for the state's value and the actions' advantages."""
+    noisy: bool = False
+    """Factorised Gaussian noise in the head's layers."""
+    munchausen_scale: Fraction = 0.0
+    """Weight of the log-policy bonus (alpha); 0 turns Munchausen off."""
+    munchausen_temperature: Positive = 0.03
+    """Temperature of the Munchausen policy (tau)."""
+    cql_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Weight of the conservative penalty; 0 turns it off."""
+    bcq_threshold: Fraction = 0.3
+    """BCQ considers actions at least this likely, relative to the likeliest, under the logging policy."""
+    loss: str | None = None
+    """`module:callable` or `file.py:callable` that replaces the agent's loss."""
+    network: str = "auto"
+    """`auto`, `mlp`, `minatar`, `nature`, `small_cnn`, `impala`, `module:callable` or `file.py:callable`."""
+    hidden_units: Annotated[list[Width], Field(max_length=32)] | None = None
+    """Widths of the dense layers. Default: the network's own."""
+    layer_norm: bool = False
+    """LayerNorm after each hidden dense layer."""
+    standardize: bool | None = None
+    """Standardise numeric features inside the model. Default: on for a table's columns, else off."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
+    initial_weights: str | None = None
+    """A run folder whose final policy this run starts from."""
+
+    @property
+    def atom_count(self) -> int:
+        defaults = {"categorical": 51, "quantile": 200, "implicit": 64, "ensemble": 200}
+        return 1 if self.head == "scalar" else self.atoms or defaults[self.head]
+
+
+class ExplorationSettings(Section):
+    initial_epsilon: Fraction = 1.0
+    """Chance of a random action when the warm-up ends. During the warm-up every action is random."""
+    final_epsilon: Fraction = 0.05
+    """Chance of a random action after the decay."""
+    decay_env_steps: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 10_000
+    """Length of the linear decay."""
+    ladder: bool = False
+    """Ape-X's fixed rates in place of the decay: env i of N uses 0.4 ** (1 + 7 i / (N - 1))."""
+
+
+class OptimizerSettings(Section):
+    name: Literal["adam", "rmsprop", "rmsprop_torch"] = "adam"
+    """RMSProp is centred. Its epsilon is inside the root as in Dopamine, or outside as in PyTorch."""
+    learning_rate: Positive = 1e-4
+    """Step size at the first update. It is never scaled by the number of ranks."""
+    epsilon: Positive = 1e-8
+    """Added to the denominator."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to `final_learning_rate`."""
+    final_learning_rate: Annotated[float, Field(ge=0)] = 0.0
+    """Where a schedule ends."""
+    decay_updates: Count | None = None
+    """Length of a schedule. Default: the whole run, so raising the run's length stretches it."""
+    max_gradient_norm: Positive | None = 10.0
+    """The summed gradient is clipped to this global norm."""
+
+
+class ReplaySettings(Section):
+    capacity: Count = 100_000
+    """Observations kept, shared equally among the envs. An episode of T steps takes T + 1."""
+    prioritized: bool = False
+    """Sample in proportion to priority."""
+    priority_exponent: Fraction = 0.5
+    """Priorities are raised to this power (alpha)."""
+    initial_beta: Fraction = 0.4
+    """Exponent of the importance weights at the first update."""
+    final_beta: Fraction = 1.0
+    """The same at the last update."""
+
+
+class DatasetSettings(ReadingSettings):
+    path: str | list[str] | None = None
+    """A file, a folder, a glob or a list of them; see [datasets](datasets.md)."""
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Use this share of the episodes, spread evenly over the whole log."""
+    validation_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    """Share of the episodes that an offline run holds out for validation, rounded down."""
+    memory_budget_gb: Positive | None = None
+    """More data than this is memory-mapped from a cache. Default: a quarter of each host's free memory."""
+    cache_folder: str | None = None
+    """Where that cache lives. Default: `hvd_rl/datasets` under `XDG_CACHE_HOME` or `~/.cache`."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _one_message_for_both_types(cls, value: Any) -> Any:
+        names = value if isinstance(value, list) else [value]
+        if value is not None and not (names and all(isinstance(name, str) and name for name in names)):
+            raise ValueError("should be a path or a list of paths")
+        return value
+
+
+class TrainSettings(Section):
+    env_steps: Count | None = None
+    """Length of an online run."""
+    updates: Count | None = None
+    """Length of an offline run. Set exactly one of the two lengths."""
+    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 32
+    """Transitions in one update, over all ranks."""
+    updates_per_env_step: Annotated[float, Field(gt=0, le=1024)] = 0.25
+    """The replay ratio, which is kept exactly."""
+    warmup_env_steps: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 1000
+    """Steps collected before the first update."""
+    round_env_steps: Annotated[int, Field(ge=1, le=1 << 20)] = 128
+    """Steps in one round of an online run. It is also the policy's lag."""
+    round_updates: Annotated[int, Field(ge=1, le=1 << 16)] = 100
+    """Updates in one round of an offline run."""
+    max_seconds: Positive | None = None
+    """Wall-time budget of one job. When it is spent the job stops with a checkpoint."""
+    eager: bool = False
+    """Run networks and losses without compiling, so that `print` and `breakpoint` work in them."""
+
+
+class EvaluationSettings(Section):
+    episodes: Annotated[int, Field(ge=0, le=1_000_000)] = 10
+    """Episodes in each evaluation, shared among the ranks; 0 turns evaluation in an env off."""
+    every_env_steps: Count | None = None
+    """Period of evaluation in an online run. There is always one at the end."""
+    every_updates: Count | None = None
+    """Period of evaluation and validation in an offline run. There is always one at the end."""
+    epsilon: Fraction = 0.0
+    """Chance of a random action."""
+    max_episode_steps: Count = 27_000
+    """Longer episodes are cut here, scored as they stand and counted."""
+    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Replace entries of `env.kwargs` during evaluation."""
+
+
+class CheckpointSettings(Section):
+    every_seconds: Annotated[float, Field(ge=0)] = 300
+    """Time between checkpoints; 0 takes one every round."""
+    keep: Annotated[int, Field(ge=1, le=10_000)] = 2
+    """Checkpoints kept. With 1 there is none to fall back on."""
+
+
+class ClusterSettings(Section):
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Arithmetic threads of each rank. Default: its share of the cores that the job may use."""
+    timeout_seconds: Annotated[float, Field(ge=1, le=1_000_000)] = 60
+    """A rank that sends nothing for this long counts as dead."""
+    stall_seconds: Annotated[float, Field(ge=1)] = 300
+    """A rank that is alive but makes no progress for this long ends the job."""
+
+
+class Config(Section):
+    """A whole experiment. Make one with `load_config`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes every random draw."""
+    env: EnvSettings = EnvSettings()
+    actors: ActorSettings = ActorSettings()
+    agent: AgentSettings = AgentSettings()
+    exploration: ExplorationSettings = ExplorationSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    replay: ReplaySettings = ReplaySettings()
+    dataset: DatasetSettings = DatasetSettings()
+    train: TrainSettings = TrainSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    cluster: ClusterSettings = ClusterSettings()
+
+    _places: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self.model_dump() == other.model_dump()
+
+    @property
+    def online(self) -> bool:
+        return self.train.env_steps is not None
+
+    def place(self, key: str) -> str:
+        """The key and where its value came from, to begin a message with."""
+        return f"{self._places[key]}: {key}" if key in self._places else key
