@@ -1,8 +1,46 @@
 """Settings that say how a dataset's files are read."""
 
-from pydantic import Field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from hvd_rl.config.section import Section
+
+
+def _as_names(value: Any) -> Any:
+    """One name stands for a list of one, and YAML reads a name such as 2024 as a number."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item) if type(item) is int else item for item in items]
+
+
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+
+
+class ColumnSettings(Section):
+    """Which column of a table means what. Names match in any letter case."""
+
+    episode: str | None = None
+    """The column that groups rows into episodes. Default: `episode` or a synonym."""
+    step: str | None = None
+    """The column that numbers an episode's rows in steps of one. Default: `step` or a synonym."""
+    time: str | None = None
+    """The dates, times or numbers that order the rows in place of steps. Default: `timestamp` or the like."""
+    action: str | None = None
+    """The action taken from the row's features. Default: `action` or a synonym."""
+    reward: str | None = None
+    """The reward that followed the row's action. Default: `reward` or a synonym."""
+    terminated: str | None = None
+    """Whether the row's action ended the task. Default: `terminated`, `done` or a synonym."""
+    truncated: str | None = None
+    """Whether a time limit cut the episode after this row. Default: `truncated` or a synonym."""
+    features: Names | None = None
+    """The columns of the observation, in order. Default: all that have no other meaning."""
+    ignore: Names = []
+    """Columns to leave out."""
+    categorical: Names = []
+    """Features whose values are categories, exactly as written, even if they look like numbers."""
+    next_prefix: str = Field("next_", min_length=1)
+    """What the names of the successor's features start with."""
 
 
 class ReadingSettings(Section):
@@ -10,3 +48,27 @@ class ReadingSettings(Section):
 
     action_count: int | None = Field(None, ge=1, le=100_000)
     """How many actions there are. Default: what the env or the dataset states, else the range in the data."""
+    action_start: int | None = Field(None, ge=-(2**30), le=2**30)
+    """The lowest action, used with `action_count`. Default: what the dataset states, else 0."""
+    action_labels: Names | None = None
+    """A table's text actions, in order, including any that it never took. Default: those in it, sorted."""
+    time_limit_steps: int | None = Field(None, ge=1, le=2**40)
+    """The env's step limit, for logs that cannot tell a time limit from a termination."""
+    splits: Names | None = None
+    """The RLDS splits to read; `*` and `?` are wildcards. Default: all."""
+    last_step: Literal["auto", "observation", "transition"] = "auto"
+    """Whether an RLDS episode's last step holds only the final observation, or a real action and reward."""
+    policy_id: str | None = None
+    """The policy whose steps are read from a multi-agent RLlib log."""
+    columns: ColumnSettings = ColumnSettings()
+    """The meaning of a table's columns."""
+    episodes_span_files: bool | None = None
+    """Whether an episode id in several tables names one episode. Default: only if its step numbers agree."""
+    drop_incomplete_rows: bool = False
+    """Drop and count a table's rows that lack a number or an action, instead of refusing the table."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of a text table. Default: the one that its numbers show."""
+    encoding: str | None = None
+    """The encoding of a text table. Default: by its byte-order mark, else UTF-8, else Windows-1252."""
+    time_format: str | None = None
+    """The `strptime` format of the time column, such as `%d/%m/%Y %H:%M`. Default: detected."""

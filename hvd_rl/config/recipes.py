@@ -3,6 +3,13 @@
 from typing import Any
 
 _PLAIN = {"agent.munchausen_scale": 0.0, "agent.cql_weight": 0.0}
+_SCALAR = _PLAIN | {
+    "agent.head": "scalar",
+    "agent.dueling": False,
+    "agent.noisy": False,
+    "replay.prioritized": False,
+}
+_REPLAY_FREE = _SCALAR | {"agent.double": False, "agent.n_step": 1}
 
 RECIPES: dict[str, dict[str, Any]] = {
     "dqn": _PLAIN | {"agent.head": "scalar"},
@@ -24,13 +31,17 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "cql": _PLAIN | {"agent.cql_weight": 1.0},
     "bcq": _PLAIN | {"agent.double": True},
-    "bc": _PLAIN
+    "bc": _SCALAR,
+    "pqn": _REPLAY_FREE
     | {
-        "agent.head": "scalar",
-        "agent.dueling": False,
-        "agent.noisy": False,
-        "replay.prioritized": False,
+        "agent.layer_norm": True,
+        "agent.target_network": False,
+        "agent.trace_lambda": 0.65,
+        "agent.huber_delta": None,
     },
+    "ppo": _REPLAY_FREE | {"agent.trace_lambda": 0.95, "train.overlap_acting": False, "train.epochs": 4},
+    "impala": _REPLAY_FREE | {"agent.trace_lambda": 1.0},
 }
 # These names are the names of their heads, so another head under them is a mistake.
 NAMED_FOR_HEAD = ("c51", "qr_dqn", "iqn", "rem")
+REPLAY_PARTS = tuple(_REPLAY_FREE)

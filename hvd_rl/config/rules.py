@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from hvd_rl.config.recipes import NAMED_FOR_HEAD, RECIPES
+from hvd_rl.config.recipes import NAMED_FOR_HEAD, RECIPES, REPLAY_PARTS
 from hvd_rl.config.settings import AgentSettings, Config
 from hvd_rl.specs.errors import InputError, suggestion
 
@@ -13,7 +13,7 @@ Problems = Iterator[tuple[str, str]]  # (key, reason)
 
 
 def check_combinations(config: Config) -> None:
-    for problems in (_code(config), _agent(config.agent), _length(config), _replay(config)):
+    for problems in (_code(config), _agent(config.agent), _length(config), _rollouts(config), _replay(config)):
         for key, reason in problems:
             raise InputError(f"{config.place(key)}: {reason}")
 
@@ -65,9 +65,33 @@ def _length(config: Config) -> Problems:
         yield "agent.name", "bc copies the actions in a dataset. Use it on the offline preset."
 
 
+def _rollouts(config: Config) -> Problems:
+    agent, train = config.agent, config.train
+    if not agent.target_network and agent.name != "pqn":
+        yield "agent.target_network", f"only pqn can do without one, and this agent is {agent.name}."
+    if agent.max_kl and not agent.actor_critic:
+        yield "agent.max_kl", f"{agent.name} has no action probabilities to measure it on."
+    if not agent.replay_free:
+        return
+    if not config.online or config.dataset.paths:
+        key = "dataset.path" if config.online else "agent.name"
+        yield key, f"{agent.name} learns only from the steps that it has just taken, not from a dataset."
+    for key, plain in RECIPES[agent.name].items():
+        section, name = key.split(".")
+        if key in REPLAY_PARTS and getattr(getattr(config, section), name) != plain:
+            yield key, f"is a part of the agents that learn from replay, and {agent.name} has no replay."
+    for key, count in [("actors.envs", config.actors.envs), ("train.batch_size", train.batch_size)]:
+        if train.round_env_steps % count:
+            yield (
+                "train.round_env_steps",
+                f"{agent.name} splits each round evenly, so {train.round_env_steps:,} has to be a multiple "
+                f"of {key}, which is {count:,}.",
+            )
+
+
 def _replay(config: Config) -> Problems:
     least = config.actors.envs * ((config.env.frame_stack or 4) + config.agent.n_step + 2)
-    if config.online and config.replay.capacity < least:
+    if config.online and not config.agent.replay_free and config.replay.capacity < least:
         yield (
             "replay.capacity",
             f"{config.replay.capacity:,} is too small for {config.actors.envs} envs to hold one "

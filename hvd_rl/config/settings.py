@@ -27,6 +27,8 @@ class EnvSettings(Section):
     """A time limit, in place of the env's own."""
     action_mask: bool = True
     """Obey the env's legal actions: `info["action_mask"]`, an `action_mask` key or `action_masks()`."""
+    info_metrics: Annotated[list[str], Field(max_length=64)] = Field(default_factory=list)
+    """Keys of `info` whose values at the end of an episode are logged."""
 
     @property
     def given(self) -> bool:
@@ -38,6 +40,8 @@ class ActorSettings(Section):
     """Envs stepped side by side. At least the number of ranks."""
     processes: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """Actor processes. Default: one per spare core for bundled games, one per env for your own simulator."""
+    python: str | None = None
+    """The interpreter of another virtualenv, with NumPy, Gymnasium and your simulator, to run actors in."""
     policy_device: Literal["auto", "cpu", "gpu"] = "auto"
     """Where actions are computed. `auto` takes the rank's GPU for images, and the CPU otherwise."""
     timeout_seconds: Positive = 120
@@ -83,6 +87,18 @@ class AgentSettings(Section):
     """Weight of the conservative penalty; 0 turns it off."""
     bcq_threshold: Fraction = 0.3
     """BCQ considers actions at least this likely, relative to the likeliest, under the logging policy."""
+    trace_lambda: Fraction = 0.95
+    """Decay of the traces in Q(lambda), GAE and V-trace."""
+    target_network: bool = True
+    """Bootstrap from a target network. Only `pqn` can do without."""
+    clip_range: Positive = 0.2
+    """PPO clips the probability ratio to 1 plus or minus this."""
+    max_kl: Positive | None = None
+    """A round's updates end once the policy is this far from the one that acted."""
+    entropy_weight: Annotated[float, Field(ge=0)] = 0.01
+    """Weight of the entropy bonus in `ppo` and `impala`."""
+    value_weight: Positive = 0.5
+    """Weight of their value loss, which is half the squared error."""
     loss: str | None = None
     """`module:callable` or `file.py:callable` that replaces the agent's loss."""
     network: str = "auto"
@@ -97,6 +113,14 @@ class AgentSettings(Section):
     """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
     initial_weights: str | None = None
     """A run folder whose final policy this run starts from."""
+
+    @property
+    def replay_free(self) -> bool:
+        return self.name in ("pqn", "ppo", "impala")
+
+    @property
+    def actor_critic(self) -> bool:
+        return self.name in ("ppo", "impala")
 
     @property
     def atom_count(self) -> int:
@@ -183,6 +207,10 @@ class TrainSettings(Section):
     """Steps collected before the first update."""
     round_env_steps: Annotated[int, Field(ge=1, le=1 << 20)] = 128
     """Steps in one round of an online run. It is also the policy's lag."""
+    overlap_acting: bool = True
+    """Collect the next round while this one is learned. Off: no policy lag, and the two take turns."""
+    epochs: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Passes of a replay-free agent over each round. It has no replay ratio and no warm-up."""
     round_updates: Annotated[int, Field(ge=1, le=1 << 16)] = 100
     """Updates in one round of an offline run."""
     max_seconds: Positive | None = None

@@ -39,12 +39,25 @@ class Batch(NamedTuple):
     next_mask: Any
 
 
-def row_columns(task: TaskSpec) -> dict[str, Column]:
+class RolloutBatch(NamedTuple):
+    """Steps for one update of a replay-free agent, with the targets that its round prepared."""
+
+    observation: Any
+    action: Any
+    mask: Any
+    log_prob: Any  # [batch] of the action, under the policy that took it
+    target: Any  # [batch] the return that the value is regressed to
+    advantage: Any  # [batch]
+
+
+def row_columns(task: TaskSpec, *, log_prob: bool = False) -> dict[str, Column]:
     columns = {field.name: Column(field.shape, field.dtype) for field in task.observation.fields}
     if task.masked:
         columns["mask"] = Column((task.action.count,), "bool")
+    if log_prob:
+        columns["log_prob"] = Column((), "float32")
     return columns | {
-        "action": Column((), "int32"),
+        "action": Column(task.action.flat_shape, task.action.dtype),
         "reward": Column((), "float32"),
         "kind": Column((), "uint8"),
         "depth": Column((), "uint8"),

@@ -38,7 +38,7 @@ class Field:
         return (*self.shape, frames)
 
     def join_frames(self, frames: Any, library: Any = np) -> Any:
-        """[batch, frames, *shape] to [batch, *stacked_shape], oldest first. `library` is NumPy or TensorFlow."""
+        """[batch, frames, *shape] to [batch, *stacked_shape], oldest first, in NumPy or TensorFlow."""
         count = frames.shape[1]
         if count > 1:
             axes = list(range(2, 2 + len(self.shape)))
@@ -79,6 +79,11 @@ class ObservationSpec:
         """The inverse of `flatten`: dicts and tuples around the given values."""
         return _nest([(field.path, leaf) for field, leaf in zip(self.fields, leaves, strict=True)])
 
+    def join_frames(self, frames: Sequence[Any], library: Any = np) -> Any:
+        """The nested, stacked observations that a policy takes, from each field's separate frames."""
+        pairs = zip(self.fields, frames, strict=True)
+        return self.nest([field.join_frames(leaf, library) for field, leaf in pairs])
+
     def describe(self) -> str:
         return ", ".join(f"{field.name} {field.dtype}{list(field.shape)}" for field in self.fields)
 
@@ -95,15 +100,39 @@ class ObservationSpec:
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """`count` discrete actions. Networks see indices from 0; envs and datasets see `start` + index."""
+    """`count` discrete actions. Networks see indices from 0; envs and datasets see `start` + index.
+
+    A MultiDiscrete or Box action is a flat vector to networks, and `count` is the width of their output.
+    """
 
     count: int
     start: int = 0
     labels: tuple[str, ...] = ()  # a table's text actions, by index
+    shape: tuple[int, ...] = ()  # MultiDiscrete and Box, as the env has it
+    counts: tuple[int, ...] = ()  # MultiDiscrete, one entry per element
+    starts: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()  # Box, one entry per element
+    high: tuple[float, ...] = ()
 
-    def own_values(self, indices: np.ndarray) -> np.ndarray:
-        """What the env or the log calls these actions."""
-        return np.asarray(self.labels)[indices] if self.labels else indices.astype(np.int64) + self.start
+    @property
+    def discrete(self) -> bool:
+        return not (self.counts or self.low)
+
+    @property
+    def flat_shape(self) -> tuple[int, ...]:
+        return () if self.discrete else (len(self.counts or self.low),)
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.low else "int32"
+
+    def own_values(self, actions: np.ndarray) -> np.ndarray:
+        """What the env or the log calls this batch of actions."""
+        if self.low:
+            return np.clip(actions, self.low, self.high).astype(np.float32).reshape(-1, *self.shape)
+        if self.counts:
+            return (actions + np.array(self.starts, np.int64)).reshape(-1, *self.shape)
+        return np.asarray(self.labels)[actions] if self.labels else actions.astype(np.int64) + self.start
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

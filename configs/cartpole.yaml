@@ -1,0 +1,29 @@
+# Double DQN on CartPole, tuned to be quick and steady.
+# Our own settings: large batches and few updates, so that little time goes to the allreduce.
+env:
+  id: CartPole-v1
+actors:
+  envs: 16
+agent:
+  double: true
+  n_step: 5
+  hidden_units: [128, 128]
+  layer_norm: true
+  target_period_updates: 50
+exploration:
+  final_epsilon: 0.05
+  decay_env_steps: 20_000
+optimizer:
+  learning_rate: 1e-3
+  schedule: linear
+replay:
+  capacity: 100_000
+train:
+  env_steps: 80_000
+  batch_size: 256
+  updates_per_env_step: 0.0625
+  warmup_env_steps: 1000
+  round_env_steps: 256
+evaluation:
+  episodes: 20
+  every_env_steps: 20_000
