@@ -1,0 +1,142 @@
+"""A rank's handle on one actor process: starting it, hearing from it, and finding out how it ended."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from hvd_rl.actors import channel
+from hvd_rl.actors.recipe import EnvRecipe
+from hvd_rl.cluster.launcher import environment_without_launcher
+from hvd_rl.config.settings import ActorSettings
+from hvd_rl.specs.errors import InputError, JobError
+
+# Loads this package by its path alone. With `actors.python`, putting our site-packages on the path would
+# bring in the very versions that the other virtualenv is there to avoid.
+_BOOTSTRAP = """# hvd_rl actor
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("hvd_rl", sys.argv.pop())
+sys.modules["hvd_rl"] = package = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(package)
+sys.path[:] = [*filter(None, sys.path), *sys.argv.pop().split("\\n")]
+from hvd_rl.actors.process import main
+main()
+"""
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+_START_UP_FACTOR = 5
+_ALIVE_SHARE = 0.1  # of the timeout, between an actor's signs of life
+
+
+class ActorFailedError(Exception):
+    """The actor raised, crashed or hung. Another may do better."""
+
+
+class Actor:
+    def __init__(self, recipe: EnvRecipe, ids: range, seed: int, settings: ActorSettings) -> None:
+        self._timeout = settings.timeout_seconds
+        self._patience = self._timeout * _START_UP_FACTOR
+        self._heard = time.monotonic()
+        ours, theirs = socket.socketpair()
+        ours.settimeout(self._patience)
+        self.link = channel.Channel(ours)
+        lifeline, self._lifeline = os.pipe()
+        self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
+        descriptors = [theirs.fileno(), lifeline, self._crash_file.fileno()]
+        # A script's own folder is on its path, and `module:callable` has to find the same modules there.
+        search_path = "" if settings.python else "\n".join(filter(None, sys.path))
+        package = str(Path(__file__).resolve().parent.parent / "__init__.py")
+        python = settings.python or sys.executable
+        try:
+            self._process = subprocess.Popen(
+                [python, "-c", _BOOTSTRAP, *map(str, descriptors), search_path, package],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output may be a command's JSON
+                pass_fds=descriptors,
+                start_new_session=True,
+                env=_ONE_THREAD | environment_without_launcher() | {"CUDA_VISIBLE_DEVICES": ""},
+            )
+        except OSError as error:
+            self._release()
+            raise InputError(f"actors.python: cannot start {python}: {error.strerror}.") from None
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        start = {"recipe": dataclasses.asdict(recipe), "ids": list(ids), "seed": seed}
+        with contextlib.suppress(OSError):  # `receive` finds out why
+            self.link.send_json(start | {"alive_seconds": self._timeout * _ALIVE_SHARE})
+
+    @property
+    def deadline(self) -> float:
+        return self._heard + self._patience
+
+    def send(self, orders: bytes) -> None:
+        self._heard = time.monotonic()
+        with contextlib.suppress(OSError):  # `receive` finds out why
+            self.link.send(channel.ARRAY, orders)
+
+    def receive(self) -> Any:
+        """Its rows as bytes, its description as a dict, or None for a mere sign of life."""
+        try:
+            kind, payload = self.link.receive()
+        except (EOFError, OSError):
+            raise ActorFailedError(self._how_it_died()) from None
+        self._heard = time.monotonic()
+        if kind == channel.ARRAY:
+            self._patience = self._timeout * (1 + _ALIVE_SHARE)
+            return payload
+        message = json.loads(payload) if kind == channel.JSON else None
+        if message and "fatal" in message:
+            raise (InputError if message["input"] else JobError)(message["fatal"])
+        if message and "raised" in message:
+            raise ActorFailedError(f"raised:\n{message['raised'].rstrip()}")
+        return message
+
+    def hung(self) -> ActorFailedError:
+        self._process.send_signal(signal.SIGUSR2)  # makes it write where it is
+        time.sleep(0.3)
+        return ActorFailedError(
+            f"hung: no answer within actors.timeout_seconds, which is {self._timeout:g}.{self._crash_text()}"
+        )
+
+    def _how_it_died(self) -> str:
+        try:
+            status = self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            return "closed its channel."
+        if status >= 0:
+            return f"exited with status {status}.{self._crash_text()}"
+        name = getattr(signal.Signals._value2member_map_.get(-status), "name", f"signal {-status}")
+        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        return f"was killed by {name}{hint}.{self._crash_text()}"
+
+    def _crash_text(self) -> str:
+        self._crash_file.seek(0)
+        lines = self._crash_file.read(1 << 16).decode(errors="replace").splitlines()
+        frames = [line for line in lines if line.startswith("  File") and "hvd_rl/actors/" not in line]
+        return "".join(f"\n{line}" for line in frames[:12])
+
+    def ask_to_close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.link.socket.shutdown(socket.SHUT_RDWR)
+
+    def kill(self, grace_seconds: float = 0) -> None:
+        """Ends the actor and whatever its simulator started."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._release()
+
+    def _release(self) -> None:
+        self.link.socket.close()
+        self._crash_file.close()
+        os.close(self._lifeline)
