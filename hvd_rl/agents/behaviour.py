@@ -1,0 +1,70 @@
+"""Chooses actions for a group of envs, in one compiled call."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.agents.distributions import distribution, random_action
+from hvd_rl.agents.heads import Values
+from hvd_rl.agents.masking import best_action
+from hvd_rl.agents.network import Network
+from hvd_rl.agents.random_key import Key
+from hvd_rl.specs.keys import seeds
+from hvd_rl.specs.spaces import Leaves
+
+
+def greedy_action(network: Network, values: Values, mask: tf.Tensor) -> tf.Tensor:
+    if network.has_q_values:
+        return best_action(values.q, network.considered(values, mask))
+    return distribution(values.policy, mask, network.task.action).mode()
+
+
+def compiled(function: Any, *, eager: bool, xla: bool) -> Any:
+    return function if eager else tf.function(function, autograph=False, jit_compile=xla)
+
+
+class Behaviour:
+    """An actors' Chooser. With `explore`, noisy layers are noisy and a stochastic policy is sampled."""
+
+    def __init__(
+        self, network: Network, *, explore: bool, seed: int = 0, device: str = "/CPU:0", eager: bool = False
+    ) -> None:
+        self._network, self._explore, self._device, self._eager = network, explore, device, eager
+        self._seed = int(seeds(seed, "acting noise")[0])
+        self._by_size: dict[int, Any] = {}
+
+    def __call__(
+        self, frames: Leaves, mask: np.ndarray, draws: np.ndarray, epsilon: np.ndarray, step: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        inputs = [tf.constant(value) for value in (np.int64(step), mask, draws, epsilon, *frames)]
+        if len(mask) not in self._by_size:
+            # XLA's convolutions are slower than oneDNN's on a CPU, and a user's network may not compile.
+            choose = compiled(self._choose, eager=self._eager, xla=self._network.name == "mlp")
+            # Calling the traced graph directly saves matching the arguments on every step.
+            self._by_size[len(mask)] = choose if self._eager else choose.get_concrete_function(*inputs)
+        with tf.device(self._device):
+            action, log_prob = self._by_size[len(mask)](*inputs)
+        return action.numpy(), log_prob.numpy()
+
+    def _choose(
+        self, step: tf.Tensor, mask: tf.Tensor, draws: tf.Tensor, epsilon: tf.Tensor, *frames: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        network, task = self._network, self._network.task
+        key = Key(tf.stack([tf.constant(self._seed, tf.int64), step])) if self._explore else None
+        # An env's own spec may differ from a dataset's in dtype, or by axes of length 1.
+        frames = tuple(
+            tf.reshape(tf.cast(leaf, field.dtype), [*leaf.shape[:2], *field.shape])
+            for field, leaf in zip(task.observation.fields, frames, strict=True)
+        )
+        values = network(task.observation.join_frames(frames, tf), key)
+        if self._explore and not network.has_q_values:
+            policy = distribution(values.policy, mask, task.action)
+            action = policy.sample(draws[:, 1:])
+            log_prob = policy.log_prob(action)
+        else:
+            action, log_prob = greedy_action(network, values, mask), tf.zeros_like(epsilon)
+        # A draw may round up to 1 as a float32, and a rate of 1 has to explore even then.
+        explores = (draws[:, 0] < epsilon) | (epsilon >= 1)
+        explores = explores if task.action.discrete else explores[:, None]
+        return tf.where(explores, random_action(mask, draws[:, 1:], task.action), action), log_prob

@@ -1,0 +1,30 @@
+"""Keeps illegal actions out of every maximum, softmax and draw."""
+
+import tensorflow as tf
+
+# Finite, so that multiplying it by a probability of 0 gives 0 and not NaN.
+_NEVER = -1e30
+
+
+def legal_only(scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Scores [batch, actions] with the illegal ones far below any other. An empty mask allows everything."""
+    return tf.where(mask | ~tf.reduce_any(mask, axis=-1, keepdims=True), scores, _NEVER)
+
+
+def best_action(scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    return tf.argmax(legal_only(scores, mask), axis=-1, output_type=tf.int32)
+
+
+def pick(weights: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
+    """The action at fraction `draw` [batch] of the weights [batch, actions]; never one of weight 0."""
+    ends = tf.cumsum(weights, axis=-1)
+    reached = (ends >= draw[:, None] * ends[:, -1:]) & (weights > 0)
+    # The first that is reached. TensorFlow's argmax does not promise which of equal values it takes.
+    order = tf.range(weights.shape[-1], 0, -1, dtype=tf.float32)
+    return tf.argmax(tf.where(reached, order + 1, tf.sign(weights)), axis=-1, output_type=tf.int32)
+
+
+def of_action(values: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+    """values[i, action[i]], as a product: a gather's gradient is slow on CPUs and unordered on GPUs."""
+    chosen = tf.one_hot(action, values.shape[1], dtype=values.dtype)
+    return tf.reduce_sum(values * (chosen if values.shape.rank == 2 else chosen[:, :, None]), axis=1)
