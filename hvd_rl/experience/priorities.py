@@ -1,0 +1,30 @@
+"""The priorities of one shard's transitions (Schaul et al., 2016)."""
+
+import numpy as np
+
+from hvd_rl.experience.store import Store
+from hvd_rl.experience.sum_tree import SumTree
+
+_FLOOR = 1e-6  # keeps a transition with no error within reach
+
+
+class Priorities:
+    """A slot's weight is its priority to the power alpha, or 0 if it holds no usable transition."""
+
+    def __init__(self, store: Store, exponent: float) -> None:
+        self._store, self._exponent = store, exponent
+        self.tree = SumTree(len(store.arrays["kind"]))
+        self.highest = 1.0  # the weight of a new transition: the highest that any rank has seen
+
+    def admit(self, slots: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """Call with the slots that were just written."""
+        is_step = self._store.arrays["kind"][slots] != 0
+        self.tree.set(slots, np.where(is_step, self.highest if weights is None else weights, 0))
+        self.tree.set(self._store.cut_off_slots(), 0)
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Call before anything is written, so that no slot has changed hands since it was drawn."""
+        weights = (np.abs(errors, dtype=np.float64).ravel() + _FLOOR) ** self._exponent
+        latest_slots, latest = np.unique(slots.ravel()[::-1], return_index=True)
+        self.tree.set(latest_slots, weights[::-1][latest])
+        self.highest = float(weights.max(initial=self.highest))
