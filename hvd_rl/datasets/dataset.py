@@ -1,9 +1,11 @@
 """An opened dataset: what it holds, and its episodes in parts that ranks can share out."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, Transition
+from hvd_rl.specs.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
 # The smallest piece that can be read without the others: one episode if the format can seek, else a file.
@@ -15,8 +17,42 @@ class Dataset:
     format: str
     observation_spec: ObservationSpec
     action_spec: ActionSpec | None  # None when neither the files nor the settings state the actions
-    parts: Sequence[Part]  # in the log's order, the same on every host
+    parts: Sequence[Part] = field(repr=False)  # in the log's order, the same on every host
     fingerprint: str  # changes with the data and the reading settings, not with the files' place or dates
     warnings: list[str]  # grows while parts are read
     frame_stack: int | None = None  # how many frames the logging agent saw at once, where that is known
     masked: bool = False  # every episode has `masks`
+    # Rows that gave no transition, by reason. A part counts once, when it is first read to its end.
+    dropped: Counter[str] = field(default_factory=Counter)
+    # Set when the fingerprint only samples large files: a digest of their dates, for the key of a local cache.
+    file_stamp: str = ""
+    name: str = "the dataset"  # what the user asked for, for messages
+
+    def episodes(self) -> Iterator[Episode]:
+        """Every episode, one at a time, in the log's order."""
+        empty = True
+        for part in self.parts:
+            for episode in part():
+                empty = False
+                yield episode
+        if empty:
+            reasons = "".join(f" Dropped {count:,}: {reason}." for reason, count in self.dropped.items())
+            raise InputError(f"{self.name}: holds no transitions.{reasons}")
+
+    def transitions(self) -> Iterator[Transition]:
+        """Every step, with frames as stored and actions as the log names them."""
+        labels = self.action_spec.labels if self.action_spec else ()
+        nest = self.observation_spec.nest
+        for episode in self.episodes():
+            actions, rewards = episode.actions.tolist(), episode.rewards.tolist()
+            for step in range(episode.lead, len(actions)):
+                last = step == len(actions) - 1
+                yield Transition(
+                    episode.id,
+                    nest([leaf[step] for leaf in episode.observations]),
+                    labels[actions[step]] if labels else actions[step],
+                    rewards[step],
+                    nest([leaf[step + 1] for leaf in episode.observations]),
+                    last and episode.terminated,
+                    last and episode.truncated,
+                )

@@ -1,0 +1,46 @@
+"""`hvd-rl convert`"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hvd_rl.specs.errors import InputError
+
+if TYPE_CHECKING:
+    from hvd_rl.specs.episodes import Episode
+
+
+def command(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATASET... OUT [KEY=VALUE...]",
+            help="Files, folders or globs; a new folder; and reading options such as time_limit_steps=200.",
+        ),
+    ],
+) -> None:
+    """Write a dataset again as RLDS, which TFDS opens and ranks share out by episode."""
+    from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
+    from hvd_rl.datasets.rlds_writer import convert_to_rlds
+
+    paths, options = split_words(arguments)
+    if len(paths) < 2:
+        raise InputError("Name a dataset and a new folder: hvd-rl convert DATASET OUT")
+    dataset, out = open_named(paths[:-1], options), Path(paths[-1]).expanduser()
+    names: set[int | str] = set()
+    transitions = 0
+
+    def counted() -> Iterator["Episode"]:
+        nonlocal transitions
+        for episode in with_progress(dataset):
+            names.add(episode.id)
+            transitions += len(episode)
+            yield episode
+
+    convert_to_rlds(out, dataset, counted())
+    print(printable(f"Wrote {transitions:,} transitions in {len(names):,} episodes to {out}."))
+    for reason, count in dataset.dropped.items():
+        print(printable(f"Rows dropped: {count:,}: {reason}."))
+    print_warnings(dataset)

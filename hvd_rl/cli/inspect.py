@@ -1,0 +1,70 @@
+"""`hvd-rl inspect`"""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+
+def command(
+    dataset: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATASET... [KEY=VALUE...]",
+            help="Files, folders or globs, and reading options such as columns.reward=profit.",
+        ),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+) -> None:
+    """Read and check a dataset, and show its episodes, returns, actions and dropped rows."""
+    from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
+    from hvd_rl.datasets.summary import summarize
+
+    opened = open_named(*split_words(dataset))
+    summary = summarize(opened, with_progress(opened))
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        for label, text in _lines(summary):
+            print(printable(f"{label:<14}{text}"))
+    print_warnings(opened)
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    ends = ", ".join(f"{summary[end]:,} {end}" for end in ("terminated", "truncated", "unfinished"))
+    yield "format", summary["format"]
+    yield "episodes", f"{summary['episodes']:,} ({ends})"
+    yield "transitions", f"{summary['transitions']:,}"
+    for label, key in (("length", "episode_length"), ("return", "return"), ("reward", "reward")):
+        yield label, ", ".join(f"{name} {value:,.6g}" for name, value in summary[key].items())
+    fields = [f"{name} {field['dtype']}{field['shape']}" for name, field in summary["observation"].items()]
+    yield from _block("observation", fields)
+    if summary["frame_stack"]:
+        yield "frame stack", str(summary["frame_stack"])
+    features = [
+        feature["name"] + (f" ({', '.join(feature['categories'])})" if feature["categories"] else "")
+        for feature in summary["features"]
+    ]
+    yield from _block("features", features)
+    counts = summary["action_counts"]
+    width = max(map(len, counts))
+    actions = [
+        f"{name:<{width}} {count:>11,} {count / summary['transitions']:>7.1%}"
+        for name, count in counts.items()
+    ]
+    yield (
+        "actions",
+        f"{len(counts)}" + ("" if summary["action_count"] else " seen; the dataset states no count"),
+    )
+    yield from _block("", actions)
+    yield from _block(
+        "rows dropped", [f"{n:,}: {reason}" for reason, n in summary["dropped"].items()] or ["0"]
+    )
+
+
+def _block(label: str, texts: list[str], most: int = 50) -> Iterator[tuple[str, str]]:
+    for position, text in enumerate(texts[:most]):
+        yield "" if position else label, text
+    if len(texts) > most:
+        yield "", f"and {len(texts) - most:,} more; --json lists all"

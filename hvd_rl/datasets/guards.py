@@ -1,0 +1,52 @@
+"""Turns whatever a damaged file does to a decoder into one message, and bounds what a header may claim."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from hvd_rl.cluster.host import free_memory_bytes
+from hvd_rl.specs.errors import InputError, ReportedError
+
+# Asking the system for its free memory costs more than reading a small episode.
+_ALWAYS_FITS_BYTES = 64 << 20
+
+
+class Unreadable(Exception):
+    """The cause of a refusal. The enclosing `reading` block says where."""
+
+
+@contextmanager
+def reading(place: object) -> Iterator[None]:
+    try:
+        yield
+    except ReportedError:
+        raise
+    except Unreadable as error:
+        raise InputError(f"{place}: {error}") from None
+    except MemoryError:
+        raise InputError(f"{place}: does not fit in memory, or is damaged.") from None
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"{error.filename or place}: cannot be read: {error.strerror}.") from None
+    # zlib, HDF5, Arrow, Pillow, protobuf and pickle share no base class for bad input.
+    except Exception as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        cause = "".join(letter if letter.isprintable() else " " for letter in cause[:300]).rstrip(". ")
+        raise InputError(f"{place}: is damaged or cut short: {cause}.") from error
+
+
+def require_memory(what: str, shape: Iterable[int], item_bytes: int = 1) -> int:
+    """The size of an array that a header describes, if this host can hold it."""
+    sizes = [int(size) for size in shape]
+    if any(size < 0 for size in sizes):
+        raise Unreadable(f"{what} claims the impossible shape {sizes}.")
+    size = math.prod(sizes) * item_bytes
+    if size > _ALWAYS_FITS_BYTES and size > (free := free_memory_bytes()):
+        raise Unreadable(f"{what} claims {size / 1e9:,.1f} GB, and this host has {free / 1e9:,.1f} GB free.")
+    return size
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """A list for a message, cut to a readable length."""
+    texts = [str(name)[:60] for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(text if text.isprintable() else repr(text) for text in texts[:most]) + rest or "none"

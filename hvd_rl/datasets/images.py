@@ -1,0 +1,48 @@
+"""PNG and JPEG frames."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from hvd_rl.datasets.guards import Unreadable, require_memory
+
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+
+def decode_frames(encoded: Sequence[bytes], shape: tuple[int, ...], dtype: str, name: str) -> np.ndarray:
+    """[frames, *shape], where `shape` is [height, width] or [height, width, channels]."""
+    require_memory(name, (len(encoded), *shape), np.dtype(dtype).itemsize)
+    frames = np.empty((len(encoded), *shape), dtype)
+    mode = _MODES.get(shape[2] if len(shape) == 3 else 1)
+    for step, data in enumerate(encoded):
+        with _open(data, f"step {step}: {name}") as image:
+            if image.size != (shape[1], shape[0]):
+                raise Unreadable(f"step {step}: {name} is {image.height}x{image.width}, not {list(shape)}.")
+            deep = image.mode.startswith("I")
+            if (deep and dtype == "uint8") or (dtype == "uint16" and not deep):
+                raise Unreadable(f"step {step}: {name} has pixels of the kind {image.mode}, not {dtype}.")
+            pixels = np.asarray(image.convert(mode) if dtype == "uint8" and image.mode != mode else image)
+        # TFDS keeps a float image's bytes in the four channels of a PNG.
+        frames[step] = (pixels.view("<f4") if dtype == "float32" else pixels).reshape(shape)
+    return frames
+
+
+def frame_shape(data: bytes, name: str) -> tuple[int, int, int]:
+    with _open(data, name) as image:
+        return image.height, image.width, len(image.getbands())
+
+
+def encode_png(frame: np.ndarray) -> bytes:
+    """`frame` is uint8 [height, width, 1 or 3]."""
+    stream = io.BytesIO()
+    Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame).save(stream, "PNG", compress_level=3)
+    return stream.getvalue()
+
+
+def _open(data: bytes, name: str) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=("PNG", "JPEG"))
+    except UnidentifiedImageError:
+        raise Unreadable(f"{name} is neither a PNG nor a JPEG image.") from None

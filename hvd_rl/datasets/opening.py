@@ -1,0 +1,166 @@
+"""Opens whatever the user names as one dataset of checked episodes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from hvd_rl.config.reading import ColumnSettings, ReadingSettings
+from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.discovery import find_sources
+from hvd_rl.datasets.fingerprint import fingerprint_of
+from hvd_rl.datasets.formats import open_source
+from hvd_rl.datasets.guards import listing, reading
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import Ledger, Notes
+from hvd_rl.datasets.values import checked_episode
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
+
+PathName = str | os.PathLike[str]
+
+
+def open_dataset(path: PathName | Sequence[PathName], **options: Any) -> Dataset:
+    """Open a file, a folder, a glob or a list of them, in any known format.
+
+    The options are the reading keys under `dataset` in a config, such as `action_count=6` or
+    `columns={"reward": "profit"}`. Bad input raises `InputError`, here or when the episode is read.
+    """
+    names = list(path) if isinstance(path, list | tuple) else [path]
+    if not names or not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
+        raise InputError(f"A dataset is a path or a list of paths, not {path!r}.")
+    return open_with([os.fspath(name) for name in names], reading_settings(options))
+
+
+def reading_settings(options: dict[str, Any]) -> ReadingSettings:
+    try:
+        return ReadingSettings.model_validate(options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(word for word in problem["loc"] if isinstance(word, str))
+    if problem["type"] == "extra_forbidden":
+        known = [*ReadingSettings.model_fields, *(f"columns.{name}" for name in ColumnSettings.model_fields)]
+        raise InputError(f"Unknown reading option {key}.{suggestion(key, known)}")
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    raise InputError(f"Reading option {key}: {cause} (got {problem['input']!r}).")
+
+
+def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | None = None) -> Dataset:
+    """With `task`, a table is encoded with that task's features and labels instead of its own."""
+    name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+    ledger, found = Ledger(name), Notes()
+    with reading(name):
+        logs = [open_source(source, settings, task) for source in find_sources(paths, found)]
+        spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
+        files = [file for log in logs for file in log.files]
+        fingerprint, stamp = fingerprint_of(files, settings, (spec, action))
+    ledger.add(found)
+    parts: list[_CheckedPart] = []
+    for number, log in enumerate(logs):
+        ledger.add(log.notes)
+        # Each log numbers its episodes from zero.
+        context = _Context(spec, action, ledger, f"{number}:" if len(logs) > 1 else "")
+        parts += [_CheckedPart(part, index, context) for index, part in enumerate(log.parts, len(parts))]
+    if not parts:
+        raise InputError(f"{name}: holds no transitions.")
+    return Dataset(
+        format=", ".join(dict.fromkeys(log.format for log in logs)),
+        observation_spec=spec,
+        action_spec=action,
+        parts=parts,
+        fingerprint=fingerprint,
+        warnings=ledger.total.warnings,
+        frame_stack=max((log.frame_stack for log in logs if log.frame_stack), default=None),
+        masked=logs[0].masked,
+        dropped=ledger.total.dropped,
+        file_stamp=stamp,
+        name=name,
+    )
+
+
+@dataclass(frozen=True)
+class _Context:
+    spec: ObservationSpec
+    action: ActionSpec | None
+    ledger: Ledger
+    id_prefix: str
+
+
+@dataclass(frozen=True, slots=True)
+class _CheckedPart:
+    part: LogPart
+    index: int
+    context: _Context
+
+    def __call__(self) -> Iterator[Episode]:
+        context, notes = self.context, Notes()
+        episodes = self.part.read(notes)
+        while True:
+            with reading(self.part.place):
+                episode = next(episodes, None)
+            if episode is None:
+                break
+            with reading(f"{self.part.place}: episode {episode.id}"):
+                episode = checked_episode(episode, context.spec, context.action)
+            if len(episode):
+                yield (
+                    replace(episode, id=f"{context.id_prefix}{episode.id}") if context.id_prefix else episode
+                )
+        context.ledger.add(notes, self.index)
+
+
+def _shared_observation(logs: list[Log]) -> ObservationSpec:
+    first = logs[0]
+    for log in logs[1:]:
+        if (log.observation_spec.fields, log.masked) != (first.observation_spec.fields, first.masked):
+            raise _mismatch(first, log, _describe(first), _describe(log))
+    named = [log for log in logs if log.observation_spec.features]
+    for log in named[1:]:
+        if log.observation_spec != named[0].observation_spec:
+            raise _mismatch(named[0], log, _describe(named[0]), _describe(log))
+    return (named or logs)[0].observation_spec
+
+
+def _describe(log: Log) -> str:
+    features = listing(
+        f"{feature.name} ({'/'.join(feature.categories)})" if feature.categories else feature.name
+        for feature in log.observation_spec.features
+    )
+    source = f" from {features}" if log.observation_spec.features else ""
+    return log.observation_spec.describe() + source + " with action masks" * log.masked
+
+
+def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec | None:
+    first = next((log for log in logs if log.action_spec), logs[0])
+    stated = first.action_spec
+    labels = stated.labels if stated else ()
+    for log in logs:
+        if log.action_spec != stated and (log.action_spec or labels):
+            raise _mismatch(first, log, _describe_actions(stated), _describe_actions(log.action_spec))
+    if settings.action_labels and tuple(settings.action_labels) != labels and "table" not in first.format:
+        raise InputError(f"{name}: dataset.action_labels is only for tables, and this is {first.format}.")
+    count = settings.action_count or (stated.count if stated else None)
+    start = (stated.start if stated else 0) if settings.action_start is None else settings.action_start
+    if labels and (count, start) != (len(labels), 0):
+        raise InputError(
+            f"{name}: has {_describe_actions(stated)}, which dataset.action_count or dataset.action_start "
+            "contradicts. To add actions that the log never took, list all in dataset.action_labels."
+        )
+    if count is None and start:
+        raise InputError(f"{name}: dataset.action_start needs dataset.action_count.")
+    return None if count is None else ActionSpec(count, start, labels)
+
+
+def _describe_actions(action: ActionSpec | None) -> str:
+    if action and action.labels:
+        return f"the actions {listing(action.labels)}"
+    return f"{action.count} actions from {action.start}" if action else "numbered actions"
+
+
+def _mismatch(first: Log, second: Log, has: str, other_has: str) -> InputError:
+    return InputError(
+        f"{first.files[0]} has {has}, but {second.files[0]} has {other_has}. They cannot form one dataset."
+    )

@@ -1,0 +1,159 @@
+"""Tells formats apart: by their contents where they have a signature, else by their names."""
+
+import json
+import re
+from enum import Enum, auto
+from pathlib import Path
+
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.rlds_shards import SHARD_NAME
+
+CHECKPOINT_NAME = re.compile(r"(?P<array>[^.].*)_ckpt\.(?P<number>\d+)\.gz")
+RLLIB_COLUMNS = {"obs", "new_obs", "actions", "rewards"}
+_TEXT_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
+_DATA_SUFFIXES = (".json", ".parquet", ".pq", ".h5", ".hdf5", ".hdf", ".npz", ".pkl", ".pickle", ".msgpack")
+_JAX_BUFFER = (
+    "is the replay buffer of a Dopamine JAX agent. It lacks the last step of every episode, with its reward, "
+    "and marks the step before as terminal, so it cannot give true transitions. "
+    "Log with Dopamine's TensorFlow agents or with envlogger instead."
+)
+
+
+class Kind(Enum):
+    RLDS = auto()
+    DOPAMINE = auto()
+    MINARI = auto()
+    HDF5 = auto()
+    NPZ = auto()
+    SB3 = auto()
+    RLLIB = auto()
+    TABLE = auto()
+
+
+class NotALog(Unreadable):
+    """A whole file of some other kind. A search passes over it, in silence if such files are `expected`."""
+
+    def __init__(self, reason: str, *, expected: bool = False) -> None:
+        super().__init__(reason)
+        self.expected = expected
+
+
+def folder_kind(folder: Path) -> Kind | None:
+    """The format whose files make up this folder, if there is one."""
+    names = [child.name for child in folder.iterdir()]
+    if "features.json" in names and "dataset_info.json" in names:
+        return Kind.RLDS
+    if any(CHECKPOINT_NAME.fullmatch(name) for name in names):
+        return Kind.DOPAMINE
+    return Kind.MINARI if _is_minari(folder) else None
+
+
+def _is_minari(folder: Path) -> bool:
+    metadata = folder / "metadata.json"
+    return (folder / "main_data.hdf5").is_file() or (
+        metadata.is_file()
+        and (any(folder.glob("[0-9]*/part-0.*")) or b'"minari_version"' in metadata.read_bytes())
+    )
+
+
+def folder_of(file: Path) -> tuple[Kind, Path, bool] | None:
+    """The format and folder that a file belongs to, and whether it can be read without the rest."""
+    if SHARD_NAME.fullmatch(file.name):
+        return Kind.RLDS, file.parent, True
+    if CHECKPOINT_NAME.fullmatch(file.name):
+        return Kind.DOPAMINE, file.parent, True
+    if file.name in ("dataset_info.json", "features.json") and folder_kind(file.parent) == Kind.RLDS:
+        return Kind.RLDS, file.parent, False
+    if file.name in ("main_data.hdf5", "metadata.json") and _is_minari(file.parent):
+        return Kind.MINARI, file.parent, False
+    if re.fullmatch(r"part-\d+\.\w+", file.name) and _is_minari(file.absolute().parent.parent):
+        return Kind.MINARI, file.absolute().parent.parent, True
+    return None
+
+
+def table_suffix(file: Path) -> str:
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
+def is_candidate(file: Path) -> bool:
+    """Whether a search should look inside this file."""
+    named = SHARD_NAME.fullmatch(file.name) or CHECKPOINT_NAME.fullmatch(file.name)
+    return bool(named) or table_suffix(file) in _TEXT_TABLES or file.suffix.lower() in _DATA_SUFFIXES
+
+
+def file_kind(file: Path) -> Kind:
+    if file.exists() and not file.is_file():
+        raise NotALog("is a pipe or a device. Save the data to a file, as it is read more than once.")
+    with file.open("rb") as stream:
+        head = stream.read(4096)
+    suffix = file.suffix.lower()
+    if not head:
+        raise NotALog("is empty.")
+    if head.startswith(b"version https://git-lfs"):
+        raise Unreadable("is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+    if head.startswith(b"\x89HDF") or suffix in (".h5", ".hdf5", ".hdf"):
+        return Kind.HDF5
+    if head.startswith(b"PAR1") or suffix in (".parquet", ".pq"):
+        return _parquet_kind(file)
+    if suffix in (".xlsx", ".xls", ".xlsm", ".ods", ".numbers"):
+        raise NotALog("is a workbook. Save the sheet as CSV.")
+    if suffix == ".npz" or (head.startswith(b"PK\x03\x04") and b".npy" in head[:300]):
+        return Kind.NPZ
+    if head.startswith(b"PK\x03\x04"):
+        raise NotALog(
+            "is a zip archive; unpack it first. A Stable-Baselines3 model's zip holds no transitions: "
+            "save them with save_replay_buffer()."
+        )
+    if suffix == ".msgpack":
+        if file.name == "checkpoint.msgpack" or b"add_count" in head:
+            raise Unreadable(_JAX_BUFFER)
+        raise NotALog("is not in a known format.")
+    if suffix in (".pkl", ".pickle") or head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        if b"Buffer" not in head[:300] and b"optimize_memory_usage" not in head:
+            raise NotALog("is not the pickle of a Stable-Baselines3 ReplayBuffer; no other pickle is read.")
+        return Kind.SB3
+    if head.startswith(b"\x93NUMPY"):
+        raise NotALog("is a single array. Save observations, actions, rewards and terminals in one npz file.")
+    if suffix == ".json" or head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return _json_kind(file)
+    return Kind.TABLE
+
+
+def _parquet_kind(file: Path) -> Kind:
+    import pyarrow.parquet as pq
+
+    with file.open("rb") as stream:
+        schema = pq.read_schema(stream)
+    names = set(schema.names)
+    episodes = names == {"item"} and "binary" in str(schema.field("item").type)
+    return Kind.RLLIB if episodes or names >= RLLIB_COLUMNS else Kind.TABLE
+
+
+def _json_kind(file: Path) -> Kind:
+    with file.open("rb") as stream:
+        lines = (line for line in stream if line.strip())
+        first, more = next(lines, b""), next(lines, None) is not None
+    try:
+        record = json.loads(first)
+    except ValueError:
+        if re.search(rb'"(new_obs|SampleBatch|MultiAgentBatch)"', first):
+            return Kind.RLLIB
+        record, more = None, False
+    if isinstance(record, dict) and (
+        record.get("type") in ("SampleBatch", "MultiAgentBatch") or record.keys() >= RLLIB_COLUMNS
+    ):
+        return Kind.RLLIB
+    if file.suffix.lower() == ".json" and not more and _is_one_document(file):
+        raise NotALog("is one JSON document, not a log with a record per step.", expected=True)
+    return Kind.TABLE
+
+
+def _is_one_document(file: Path) -> bool:
+    """Settings and summaries lie beside many logs. An array of records is a table, though."""
+    with file.open("rb") as stream:
+        if stream.read(64).lstrip().startswith(b"[") or file.stat().st_size > 16 << 20:
+            return False
+    try:
+        return isinstance(json.loads(file.read_bytes()), dict)
+    except ValueError:
+        return False

@@ -1,0 +1,149 @@
+"""Casts stored arrays to the types of an `Episode`, and refuses any that would change meaning on the way."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+
+FieldPath = tuple[str | int, ...]
+DISCRETE_ONLY = "hvd_rl learns one discrete action per step."
+
+
+def field_of(path: FieldPath, shape: tuple[int, ...], dtype: Any) -> Field:
+    """The field for a stored array: floats of any width become float32."""
+    stored = np.dtype(dtype)
+    field = Field(path, tuple(map(int, shape)), "float32" if stored.kind == "f" else stored.name)
+    if stored.kind not in "biuf":
+        raise Unreadable(f"{field.name} holds {stored.name} values, not numbers.")
+    if any(size < 1 for size in field.shape):
+        raise Unreadable(f"{field.name} has the shape {list(field.shape)}; it must be fixed and not empty.")
+    return field
+
+
+def nested_leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """The arrays inside dicts and tuples, in the order of a spec's fields."""
+    if isinstance(value, Mapping):
+        for key in sorted(value):
+            yield from nested_leaves(value[key], (*path, str(key)))
+    elif isinstance(value, tuple):
+        for position, item in enumerate(value):
+            yield from nested_leaves(item, (*path, position))
+    else:
+        yield path, value
+
+
+def per_step(values: Any, name: str) -> np.ndarray:
+    """One number per step. A column of shape [N, 1] would broadcast silently against one of shape [N]."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise Unreadable(f"{name} holds values that are missing or not numbers.")
+    if array.ndim == 0 or any(size != 1 for size in array.shape[1:]):
+        raise Unreadable(f"{name} has the shape {list(array.shape)}; there must be one number per step.")
+    return array.reshape(len(array))
+
+
+def flags(values: Any, name: str) -> np.ndarray:
+    array = per_step(values, name)
+    if array.dtype.kind != "b" and (wrong := (array != 0) & (array != 1)).any():
+        row = wrong.argmax()
+        raise Unreadable(f"{name}[{row}] is {array[row]}; a flag is 0 or 1.")
+    return array != 0
+
+
+def require_one_action(shape: tuple[int, ...], name: str = "actions") -> None:
+    """`shape` is that of one step's action."""
+    if any(size != 1 for size in shape):
+        raise Unreadable(
+            f"{name} has the shape {list(shape)} per step, so it is continuous or compound. {DISCRETE_ONLY}"
+        )
+
+
+def discrete_actions(values: Any) -> np.ndarray:
+    require_one_action(np.shape(values)[1:])
+    array = per_step(values, "actions")
+    if array.dtype.kind == "f" and (wrong := np.isfinite(array) & (array != np.floor(array))).any():
+        step = wrong.argmax()
+        raise Unreadable(f"step {step}: the action {array[step]:g} is continuous. {DISCRETE_ONLY}")
+    if (wrong := ~(np.abs(array.astype(np.float64)) < 2**31)).any():
+        step = wrong.argmax()
+        raise Unreadable(f"step {step}: {array[step]} is not an action.")
+    return array.astype(np.int64)
+
+
+def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec | None) -> Episode:
+    with np.errstate(over="ignore", invalid="ignore"):
+        actions = discrete_actions(episode.actions)
+        rewards = per_step(episode.rewards, "rewards")
+        if len(rewards) != len(actions):
+            raise Unreadable(f"has {len(actions)} actions but {len(rewards)} rewards.")
+        if len(episode.observations) != len(spec.fields):
+            raise Unreadable(
+                f"has {len(episode.observations)} arrays per observation, not {spec.describe()}."
+            )
+        observations = tuple(
+            _observations(np.asarray(leaf), field, len(actions), episode.terminated)
+            for leaf, field in zip(episode.observations, spec.fields, strict=True)
+        )
+        rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
+    if action:
+        _require_known(actions, action, episode.masks)
+    if not 0 <= episode.lead <= len(actions):
+        raise Unreadable(f"claims {episode.lead} leading steps, out of {len(actions)}.")
+    return replace(
+        episode,
+        observations=observations,
+        actions=actions,
+        rewards=rewards,
+        terminated=bool(episode.terminated),
+        truncated=bool(episode.truncated and not episode.terminated),
+    )
+
+
+def _require_known(actions: np.ndarray, action: ActionSpec, masks: np.ndarray | None) -> None:
+    if (wrong := (actions < action.start) | (actions >= action.start + action.count)).any():
+        step = wrong.argmax()
+        raise Unreadable(
+            f"step {step}: the action {actions[step]} is outside the {action.count} actions from "
+            f"{action.start} to {action.start + action.count - 1}. "
+            "Check dataset.action_count and dataset.action_start."
+        )
+    if masks is not None and masks.shape != (len(actions) + 1, action.count):
+        raise Unreadable(f"its action masks have the shape {list(masks.shape)}, for {action.count} actions.")
+
+
+def _observations(stored: np.ndarray, field: Field, steps: int, terminated: bool) -> np.ndarray:
+    if stored.shape != (steps + 1, *field.shape):
+        raise Unreadable(
+            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need {[steps + 1, *field.shape]}."
+        )
+    if stored.dtype.kind not in "biuf":
+        raise Unreadable(f"{field.name} holds values that are missing or not numbers.")
+    cast = stored.astype(field.dtype, copy=False)
+    if cast.dtype.kind == "f":
+        if terminated and steps and not np.isfinite(cast[-1].astype(np.float32)).all():
+            # Nothing is bootstrapped from it, but NaN times a discount of zero is still NaN.
+            cast = np.concatenate([cast[:-1], cast[-2:-1]])
+        return _finite(stored, cast, field.name)
+    if cast.dtype != stored.dtype and (wrong := cast != stored).any():
+        raise Unreadable(f"{_first(stored, wrong, field.name)}, which {field.dtype} cannot hold.")
+    if field.counts:
+        index = cast.reshape(len(cast), -1).astype(np.int64) - np.asarray(field.starts or 0)
+        if (wrong := (index < 0) | (index >= np.asarray(field.counts))).any():
+            raise Unreadable(f"{_first(stored, wrong.reshape(stored.shape), field.name)}, outside its space.")
+    return cast
+
+
+def _finite(stored: np.ndarray, cast: np.ndarray, name: str) -> np.ndarray:
+    if not (finite := np.isfinite(cast.astype(np.float32, copy=False))).all():
+        raise Unreadable(f"{_first(stored, ~finite, name)}, which is not a finite float32.")
+    return cast
+
+
+def _first(stored: np.ndarray, wrong: np.ndarray, name: str) -> str:
+    index = np.unravel_index(wrong.argmax(), wrong.shape)
+    return f"step {index[0]}: {name} holds {stored[index]}"
