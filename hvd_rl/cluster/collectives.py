@@ -57,11 +57,11 @@ class Ranks:
                 text = everyone.numpy().tobytes().decode()
         return [json.loads(line) for line in text.splitlines()]
 
-    def broadcast(self, data: bytes) -> bytes:
-        """Rank 0's bytes."""
+    def broadcast(self, data: bytes, root: int = 0) -> bytes:
+        """The bytes of rank `root`."""
         if self.size == 1:
             return data
-        own = np.frombuffer(data if self.rank == 0 else b"", np.uint8)
+        own = np.frombuffer(data if self.rank == root else b"", np.uint8)
         with self._tf.device("/CPU:0"), self.naming_lost_peers():
             return self._hvd.allgather(own, name="broadcast").numpy().tobytes()
 

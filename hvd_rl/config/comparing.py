@@ -1,0 +1,41 @@
+"""Which settings make two configs different experiments, and how to show the difference."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hvd_rl.config.keys import flatten
+from hvd_rl.config.settings import Config
+
+# Where things lie on a host. A dataset is known by its fingerprint instead.
+_LOCAL = ("dataset.path", "dataset.cache_folder", "dataset.memory_budget_gb", "actors.python", "cluster.threads")
+# How a job is run and watched, and for how long.
+_FREE_ON_RESUME = (
+    *("train.env_steps", "train.updates", "train.max_seconds", "train.eager"),
+    *("actors.processes", "actors.policy_device", "actors.timeout_seconds", "actors.max_restarts"),
+    *("evaluation.", "checkpoint.", "cluster."),
+)
+
+
+def job_settings(config: Config) -> dict[str, Any]:
+    """What all ranks of a job have to agree on."""
+    flat = flatten(config.model_dump(), "config")
+    for key in ("env.factory", "agent.network", "agent.loss", "agent.initial_weights"):
+        flat[key] = flat[key] and Path(flat[key]).name  # a project may move
+    return {key: value for key, value in flat.items() if key not in _LOCAL and value != {}}
+
+
+def experiment_settings(config: Config) -> dict[str, Any]:
+    """What has to stay the same for the whole of a run."""
+    fixed = {key: value for key, value in job_settings(config).items() if not key.startswith(_FREE_ON_RESUME)}
+    return fixed | {"the kind of run": "online" if config.online else "offline"}
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: tuple[str, str]) -> str:
+    """One line for each key that differs; empty if none does."""
+    return "".join(
+        f"\n  {key}: {json.dumps(first.get(key))} {names[0]}, {json.dumps(second.get(key))} {names[1]}"
+        for key in {**first, **second}
+        if first.get(key) != second.get(key)
+    )

@@ -1,0 +1,73 @@
+"""A run's `config.yaml` and `summary.json`."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hvd_rl import __version__
+from hvd_rl.config.loading import config_from_data
+from hvd_rl.config.settings import Config
+from hvd_rl.config.yaml_text import read_yaml
+from hvd_rl.specs.errors import InputError
+from hvd_rl.training.array_files import write_whole
+
+FORMAT_VERSION = 1
+_MARK = "# hvd_rl run folder, format version "
+_PACKAGES = ("tensorflow", "keras", "horovod", "numpy", "gymnasium", "ale-py", "minatar")
+
+
+class _QuotingDumper(yaml.SafeDumper):
+    """Quotes text that has a digit or could be a keyword, so that `1e5` comes back as the text that it was."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = data.replace("_", "").isalpha() and data.lower() not in ("none", "nan", "inf")
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else '"')
+
+
+_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
+
+
+def write_config(run: Path, config: Config) -> None:
+    text = yaml.dump(config.model_dump(), Dumper=_QuotingDumper, sort_keys=False, allow_unicode=True)
+    write_whole(run / "config.yaml", f"{_MARK}{FORMAT_VERSION}\n{text}".encode())
+
+
+def is_run(run: Path) -> bool:
+    try:
+        with (run / "config.yaml").open("rb") as file:
+            return _MARK.encode() in file.readline(200)
+    except OSError:
+        return False
+
+
+def read_config(run: Path) -> Config:
+    file = run / "config.yaml"
+    if not (is_run(run) or (file.is_file() and (run / "checkpoints").is_dir())):
+        raise InputError(f"{run}: is not a run folder. `hvd-rl train` writes one, with a config.yaml in it.")
+    data = read_yaml(file)
+    if not isinstance(data, dict):
+        raise InputError(f"{file}: holds no settings.")
+    return config_from_data(data, str(file))
+
+
+def read_summary(run: Path) -> dict[str, Any] | None:
+    """None while a job is training, and after one that had no time to write it."""
+    try:
+        summary = json.loads((run / "summary.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    return summary if isinstance(summary, dict) and "status" in summary else None
+
+
+def versions() -> dict[str, str]:
+    found = {"hvd_rl": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found

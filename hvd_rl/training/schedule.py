@@ -1,0 +1,80 @@
+"""Where a run stands, and what its next round has to do. Every count is for the whole job."""
+
+import math
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from hvd_rl.config.settings import Config
+
+_LOG_LINES = 100
+_MAX_LOG_PERIOD = 10_000
+
+
+@dataclass
+class Progress:
+    """The counters that a checkpoint holds. They are equal on all ranks."""
+
+    env_steps: int = 0
+    updates: int = 0
+    skipped_updates: int = 0  # given up to a KL stop or a refill, and never made up for
+    refill_until: int = 0  # the env step at which a replay that was lost is large enough again
+    episodes: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    logged_at: int = 0
+    evaluated_at: int = 0
+    seconds: float = 0.0  # spent training, in all jobs of the run
+
+
+class Schedule:
+    def __init__(self, config: Config) -> None:
+        train, self._online = config.train, config.online
+        self._overlap = train.overlap_acting
+        if not config.online:
+            self.length, self._round = train.updates or 0, train.round_updates
+            self._warmup, self._ratio = 0, Fraction(1)
+            self._evaluation_period = config.evaluation.every_updates
+        else:
+            self.length, self._round = train.env_steps or 0, train.round_env_steps
+            self._warmup = train.warmup_env_steps
+            self._ratio = Fraction(train.updates_per_env_step).limit_denominator(10**9)
+            self._evaluation_period = config.evaluation.every_env_steps
+        if config.agent.replay_free:
+            self.length = -(-self.length // self._round) * self._round
+            self._warmup, self._ratio = 0, Fraction(train.epochs, train.batch_size)
+        self.total_updates = self._updates_by(self.length)
+        self.round_updates = max(1, math.ceil(self._round * self._ratio))
+        self._log_period = min(max(self.length // _LOG_LINES, 1), _MAX_LOG_PERIOD)
+
+    def _updates_by(self, position: int) -> int:
+        return math.floor(max(position - self._warmup, 0) * self._ratio)
+
+    def position(self, progress: Progress) -> int:
+        """In the unit of the run's length."""
+        return progress.env_steps if self._online else progress.updates
+
+    def next_updates(self, progress: Progress) -> range:
+        first = progress.updates + progress.skipped_updates
+        return range(first, self._updates_by(progress.env_steps) if self._online else self._round_end(first))
+
+    def next_steps(self, progress: Progress) -> range:
+        if not self._online or (not self._overlap and self.next_updates(progress)):
+            return range(0)
+        return range(progress.env_steps, self._round_end(progress.env_steps))
+
+    def _round_end(self, position: int) -> int:
+        return min((position // self._round + 1) * self._round, self.length)
+
+    def finished(self, progress: Progress) -> bool:
+        return not self.next_steps(progress) and not self.next_updates(progress)
+
+    def log_due(self, progress: Progress) -> bool:
+        return self._crossed(progress, progress.logged_at, self._log_period)
+
+    def evaluation_due(self, progress: Progress) -> bool:
+        """Never at the very end, where the final evaluation follows anyway."""
+        period = self._evaluation_period
+        return period is not None and self._crossed(progress, progress.evaluated_at, period)
+
+    def _crossed(self, progress: Progress, last: int, period: int) -> bool:
+        position = self.position(progress)
+        return position < self.length and position // period > last // period
