@@ -63,15 +63,31 @@ def spans_of(terminated: np.ndarray, truncated: np.ndarray) -> list[Span]:
     ]
 
 
-def judge_end(span: Span, length: int, limit: int | None, notes: Notes) -> Span:
-    """For logs with one flag for every kind of end: an end at the step limit is a truncation."""
+def judge_end(span: Span, length: int, limit: int | None, notes: Notes, *, whole: bool = True) -> Span:
+    """For logs with one flag for every kind of end: an end at the step limit is a truncation.
+
+    An episode whose start is lost is not `whole`. Given a limit, its end could be either, and is neither.
+    """
     if limit and length > limit:
         raise Unreadable(f"has an episode of {length} steps, but dataset.time_limit_steps is {limit}.")
     if length == limit:
         return span._replace(terminated=False, truncated=True)
-    if span.terminated and not limit:
+    if limit and not whole:
+        return span._replace(terminated=False)
+    if span.terminated and whole and not limit:
         notes.unclear_ends[length] += 1
     return span
+
+
+def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Which rows of two runs of observations are not the same."""
+    if first.shape != second.shape:
+        shapes = f"{list(first.shape[1:])} and {list(second.shape[1:])}"
+        raise Unreadable(f"has observations and next observations of different shapes, {shapes}.")
+    if first.dtype.kind == second.dtype.kind == "f" and first.dtype != second.dtype:
+        with np.errstate(over="ignore"):
+            first, second = first.astype(np.float32), second.astype(np.float32)
+    return (first != second).any(axis=tuple(range(1, first.ndim)))
 
 
 def episodes_of(
@@ -84,12 +100,7 @@ def episodes_of(
     count = len(steps.actions)
     broken = np.zeros(count - 1, bool)
     for now, after in zip(steps.observations, steps.next_observations, strict=True):
-        if now.shape != after.shape:
-            raise Unreadable(f"has observations of shape {now.shape} but next ones of shape {after.shape}.")
-        if now.dtype.kind == after.dtype.kind == "f" and now.dtype != after.dtype:
-            with np.errstate(over="ignore"):
-                now, after = now.astype(np.float32), after.astype(np.float32)
-        broken |= (after[:-1] != now[1:]).any(axis=tuple(range(1, now.ndim)))
+        broken |= differing(after[:-1], now[1:])
     if broken.any() and not breaks_are_resets:
         notes.warn(_BROKEN_CHAIN)
     for number, (start, stop) in enumerate(pairwise([0, *(np.flatnonzero(broken) + 1).tolist(), count])):
@@ -110,6 +121,11 @@ def unpaired_episode(
     name: int | str, steps: Steps, terminated: bool, notes: Notes, lead: int = 0
 ) -> Iterator[Episode]:
     """T rows with no final observation: a terminal last step is kept, and any other is dropped."""
+    lengths = {len(array) for array in (*steps.observations, steps.actions, steps.rewards)}
+    if len(lengths) > 1:
+        raise Unreadable(f"episode {name}: its observations, actions and rewards differ in number.")
+    if not len(steps.actions):
+        return
     if terminated:
         observations = tuple(np.concatenate([leaf, leaf[-1:]]) for leaf in steps.observations)
         yield Episode(name, observations, steps.actions, steps.rewards, terminated=True, lead=lead)
