@@ -35,9 +35,9 @@ class ColumnSettings(Section):
     """Whether a time limit cut the episode after this row. Default: `truncated` or a synonym."""
     features: Names | None = None
     """The columns of the observation, in order. Default: all that have no other meaning."""
-    ignore: Names = []
+    ignore: Names = Field(default_factory=list)
     """Columns to leave out."""
-    categorical: Names = []
+    categorical: Names = Field(default_factory=list)
     """Features whose values are categories, exactly as written, even if they look like numbers."""
     next_prefix: str = Field("next_", min_length=1)
     """What the names of the successor's features start with."""

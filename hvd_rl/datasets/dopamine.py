@@ -13,7 +13,7 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
-from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.notes import REPEATED, Notes
 from hvd_rl.datasets.npy import NpyStream
 from hvd_rl.datasets.pickles import load_pickle
 from hvd_rl.datasets.recognition import CHECKPOINT_NAME
@@ -128,7 +128,7 @@ def _read(ring: _Ring, before: _Ring | None, limit: int | None, notes: Notes) ->
     actions, rewards, terminal = (ring.column(name) for name in (_ACTION, _REWARD, _TERMINAL))
     ends = ring.marked_ends()
     fresh = _first_fresh_row(ring, before, actions, rewards, ends | terminal)
-    notes.drop("an earlier checkpoint holds the same step", fresh)
+    notes.drop(REPEATED, fresh)
     stretches = _stretches(spans_of(terminal, ends), ring.stack, fresh)
     flags_are_clear = (ends & ~terminal).any()
     for stretch, frames in _with_frames(ring, stretches):

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 NO_SUCCESSOR = "the step did not end the task, and the next observation was not logged"
+REPEATED = "another file of the log holds the same step"
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.example_proto import example_class
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
@@ -18,7 +19,6 @@ from hvd_rl.datasets.rlds_features import (
     SIDECAR,
     SIDECAR_VERSION,
     StepFeature,
-    example_class,
     observation_path,
     step_features,
     stored_values,

@@ -17,13 +17,6 @@ SIDECAR_VERSION = 1
 _CLASSES = "tensorflow_datasets.core.features."
 
 
-def example_class() -> Any:
-    # TFDS's own copy of the message, which loads without TensorFlow.
-    from tensorflow_datasets.proto.tf_example_pb2 import Example
-
-    return Example
-
-
 @dataclass(frozen=True)
 class StepFeature:
     """One flat list in an Example: this array for every step of an episode."""

@@ -10,13 +10,13 @@ import numpy as np
 
 from hvd_rl.datasets.atomic import staged
 from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.example_proto import example_class
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.records import write_record
 from hvd_rl.datasets.rlds_features import (
     SIDECAR,
     SIDECAR_VERSION,
     StepFeature,
-    example_class,
     features_json,
     observation_path,
 )
@@ -30,7 +30,6 @@ _SHARD_BYTES = 64 << 20
 _RECORD_LIMIT_BYTES = 2**31 - 2**20  # protobuf's limit for one message
 _EPISODE_FIELDS = {"episode_id": "string", "numeric_id": "bool", "lead": "int64"}
 _STEP_FIELDS = {
-    "action": "int64",
     "reward": "float32",
     "discount": "float32",
     "is_first": "bool",
@@ -63,6 +62,11 @@ def _write(
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Unreadable("already exists. Give a new or empty folder.")
     features = [_observation_feature(field) for field in spec.fields]
+    features.append(
+        StepFeature(
+            ("action",), action.shape if action else (), "float32" if action and action.low else "int64"
+        )
+    )
     features += [StepFeature((name,), (), dtype) for name, dtype in _STEP_FIELDS.items()]
     if masked and action:
         features.append(StepFeature(("action_mask",), (action.count,), "bool"))
@@ -121,7 +125,7 @@ def _encode(episode: Episode, features: list[StepFeature]) -> bytes:
     last = steps == steps[-1]
     columns = [
         *episode.observations,
-        np.append(episode.actions, 0),
+        np.concatenate([episode.actions, np.zeros_like(episode.actions[:1])]),
         np.append(episode.rewards, np.float32(0)),
         (steps < steps[-1] - episode.terminated).astype(np.float32),
         steps == 0,

@@ -77,7 +77,10 @@ def discrete_actions(values: Any) -> np.ndarray:
 
 def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec | None) -> Episode:
     with np.errstate(over="ignore", invalid="ignore"):
-        actions = discrete_actions(episode.actions)
+        if action and not action.discrete:
+            actions = _vector_actions(episode.actions, action)
+        else:
+            actions = discrete_actions(episode.actions)
         rewards = per_step(episode.rewards, "rewards")
         if len(rewards) != len(actions):
             raise Unreadable(f"has {len(actions)} actions but {len(rewards)} rewards.")
@@ -90,8 +93,10 @@ def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec 
             for leaf, field in zip(episode.observations, spec.fields, strict=True)
         )
         rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
-    if action:
-        _require_known(actions, action, episode.masks)
+    if action and action.discrete:
+        _require_known(actions, action)
+    if action and episode.masks is not None and episode.masks.shape != (len(actions) + 1, action.count):
+        raise Unreadable(f"its masks have the shape {list(episode.masks.shape)}, for {action.count} actions.")
     if not 0 <= episode.lead <= len(actions):
         raise Unreadable(f"claims {episode.lead} leading steps, out of {len(actions)}.")
     return replace(
@@ -104,7 +109,16 @@ def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec 
     )
 
 
-def _require_known(actions: np.ndarray, action: ActionSpec, masks: np.ndarray | None) -> None:
+def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
+    """Box and MultiDiscrete actions, which are only ever written: [steps, *shape], from that or flat rows."""
+    stored = np.asarray(values)
+    if stored.shape[1:] not in (action.shape, action.flat_shape):
+        raise Unreadable(f"has actions of shape {list(stored.shape[1:])}, not {list(action.shape)}.")
+    stored = stored.reshape(len(stored), *action.shape)
+    return _finite(stored, stored.astype(np.float32 if action.low else np.int64), "the action")
+
+
+def _require_known(actions: np.ndarray, action: ActionSpec) -> None:
     if (wrong := (actions < action.start) | (actions >= action.start + action.count)).any():
         step = wrong.argmax()
         raise Unreadable(
@@ -112,8 +126,6 @@ def _require_known(actions: np.ndarray, action: ActionSpec, masks: np.ndarray | 
             f"{action.start} to {action.start + action.count - 1}. "
             "Check dataset.action_count and dataset.action_start."
         )
-    if masks is not None and masks.shape != (len(actions) + 1, action.count):
-        raise Unreadable(f"its action masks have the shape {list(masks.shape)}, for {action.count} actions.")
 
 
 def _observations(stored: np.ndarray, field: Field, steps: int, terminated: bool) -> np.ndarray:

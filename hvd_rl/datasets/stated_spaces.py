@@ -1,0 +1,51 @@
+"""Specs from the Gymnasium spaces that some logs state, given as plain dicts with Gymnasium's own names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.values import DISCRETE_ONLY, FieldPath, field_of
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+
+_MOST_ACTIONS = 100_000
+
+
+def stated_observation(space: dict[str, Any]) -> ObservationSpec:
+    if not (fields := tuple(_fields(space, ()))):
+        raise Unreadable("its observation space is empty.")
+    return ObservationSpec(fields)
+
+
+def _fields(space: dict[str, Any], path: FieldPath) -> Iterator[Field]:
+    match space["type"]:
+        case "Dict":
+            for key in sorted(space["subspaces"]):
+                yield from _fields(space["subspaces"][key], (*path, key))
+        case "Tuple":
+            for position, subspace in enumerate(space["subspaces"]):
+                yield from _fields(subspace, (*path, position))
+        case "Discrete":
+            yield Field(path, (), "int64", (int(space["n"]),), (int(space.get("start", 0)),))
+        case "MultiDiscrete":
+            counts = np.asarray(space["nvec"], np.int64)
+            starts = np.broadcast_to(space.get("start", 0), counts.shape)
+            yield Field(path, counts.shape, "int64", *(tuple(a.ravel().tolist()) for a in (counts, starts)))
+        case "MultiBinary":
+            yield field_of(path, tuple(np.ravel(space["n"])), "int8")
+        case "Box":
+            field = field_of(path, space["shape"], space["dtype"])
+            yield replace(field, high=max(int(np.max(space["high"])), 1)) if field.dtype == "uint8" else field
+        case other:
+            raise Unreadable(f"{Field(path, (), '').name} is a {other} space, not an array of numbers.")
+
+
+def stated_action(space: dict[str, Any]) -> ActionSpec:
+    if space["type"] != "Discrete":
+        kind = "continuous" if space["type"] == "Box" else "compound"
+        raise Unreadable(f"its actions are {kind} (a {space['type']} space). {DISCRETE_ONLY}")
+    if not 1 <= space["n"] <= _MOST_ACTIONS:
+        raise Unreadable(f"claims {space['n']} actions; there may be 1 to {_MOST_ACTIONS:,}.")
+    return ActionSpec(int(space["n"]), int(space.get("start", 0)))
