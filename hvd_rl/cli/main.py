@@ -1,12 +1,13 @@
 """The `hvd-rl` program: its commands, and how errors reach the user."""
 
+import os
 import sys
 import textwrap
 import time
 
 import typer
 
-from hvd_rl.cli import install_horovod
+from hvd_rl.cli import convert, inspect, install_horovod, presets, train
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.specs.errors import ReportedError
 
@@ -22,7 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.callback()(lambda: None)
-app.command("install-horovod")(install_horovod.command)
+for module in (train, inspect, convert, presets, install_horovod):
+    app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
 
 
 def main() -> None:
@@ -30,8 +32,11 @@ def main() -> None:
         app(prog_name="hvd-rl")
     except ReportedError as error:
         launcher = detect_launcher()
-        if launcher and launcher.rank != 0:
+        if launcher and launcher.rank != 0 and (error.shown_elsewhere or not error.alone):
             time.sleep(_HOLD_SECONDS)
         if not error.shown_elsewhere:
             print("error: " + textwrap.indent(str(error), " " * 7).lstrip(), file=sys.stderr)
+        if error.alone:
+            sys.stdout.flush()
+            os._exit(error.exit_status)  # Horovod's shutdown would wait for the ranks that are lost
         sys.exit(error.exit_status)

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,16 @@ class PeerLostError(JobError):
 class Ranks:
     """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod."""
 
-    def __init__(self, launcher: Launcher | None = None, timeout_seconds: float = 60) -> None:
+    def __init__(
+        self, launcher: Launcher | None = None, timeout_seconds: float = 60, timeline: Path | None = None
+    ) -> None:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self._tf = import_tensorflow()
         if launcher is None or launcher.tasks == 1:
             return
+        if timeline:
+            timeline.parent.mkdir(parents=True, exist_ok=True)
+            os.environ["HOROVOD_TIMELINE"] = str(timeline)
         self._hvd = hvd = _start_horovod(launcher, timeout_seconds)
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()

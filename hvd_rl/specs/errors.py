@@ -12,6 +12,8 @@ class ReportedError(Exception):
     exit_status = 1
     # Set when another rank shows this error, so that the user reads it once.
     shown_elsewhere = False
+    # Set when the other ranks do not know of it, so this rank has to show it and leave at once.
+    alone = False
 
 
 class InputError(ReportedError):

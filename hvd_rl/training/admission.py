@@ -21,8 +21,10 @@ def require_agreement(team: Team, facts: dict[str, Any]) -> None:
             team.fail(InputError(f"The ranks were not given the same experiment:{lines}"))
 
 
-def require_same_experiment(run: Path, stored: Config, config: Config) -> None:
-    if lines := differences(experiment_settings(stored), experiment_settings(config), ("there", "now")):
+def require_same_settings(run: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
+    # A key that was added after the run was written had its default there.
+    defaults = {key: value for key, value in experiment_settings(Config()).items() if key not in stored}
+    if lines := differences(stored | defaults, now, ("there", "now")):
         raise InputError(
             f"{run}: holds a different experiment:{lines}\n"
             "Resume it with the settings that it has, or choose another --run folder."
@@ -39,7 +41,7 @@ def finished_summary(run: Path, config: Config) -> dict[str, Any] | None:
     if not summary or summary["status"] != "finished":
         return None  # if there is a checkpoint, its own settings are compared when it is read
     stored = run_files.read_config(run)
-    require_same_experiment(run, stored, config)
+    require_same_settings(run, experiment_settings(stored), experiment_settings(config))
     done, wanted = Schedule(stored).length, Schedule(config).length
     require_length(run, config, done)
     if wanted > done and not resumable:

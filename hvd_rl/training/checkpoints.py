@@ -51,7 +51,9 @@ class Checkpoints:
         segments, heads = zip(*self._team.ranks.gather([segment, self.files.saved_heads]), strict=True)
         self._heads = [head for own in heads for head in own]
         tails, everyone = np.array(self._heads) - self._capacities, range(len(self._heads))
-        self._segments = [s for s in [*self._segments, *filter(None, segments)] if holds_any(s, everyone, tails)]
+        self._segments = [
+            s for s in [*self._segments, *filter(None, segments)] if holds_any(s, everyone, tails)
+        ]
 
     def take(self, learner: Learner, facts: dict[str, Any], *, hurried: bool = False) -> None:
         """When `hurried`, the learner's state is committed before the replay's tail is written."""
@@ -61,16 +63,25 @@ class Checkpoints:
         if not all(finite for _, finite in checks):
             self._team.fail(JobError("The weights are no longer finite. Lower optimizer.learning_rate."))
         if len({digest for digest, _ in checks}) > 1:
-            self._team.fail(JobError("The ranks' weights have drifted apart. Do the hosts differ in hardware?"))
+            self._team.fail(
+                JobError("The ranks' weights have drifted apart. Do the hosts differ in hardware?")
+            )
         self._number += 1
         name, owner = manifests.folder_name(self._number), self._folder.owner
         entry = self._write(lambda: owner and write_entry(self._root, f"{name}/learner.npz", pack(state)))
-        manifest = facts | {"number": self._number, "learner": entry, "world_size": ranks.size, "priorities": []}
+        manifest = facts | {
+            "number": self._number,
+            "learner": entry,
+            "world_size": ranks.size,
+            "priorities": [],
+        }
         if hurried:
-            self._commit(manifest)
+            self._commit(manifest | {"replay_complete": False})
         self.spill()
         own = self._write(lambda: self.files.write_priorities(f"{name}/priorities-{ranks.rank}.npz.lz4"))
-        self._commit(manifest | {"priorities": list(filter(None, ranks.gather(own)))})
+        self._commit(
+            manifest | {"replay_complete": True, "priorities": list(filter(None, ranks.gather(own)))}
+        )
         self._write(lambda: manifests.prune(self._root, self._config.checkpoint.keep) if owner else None)
         self.restart_clock()
 

@@ -23,7 +23,7 @@ class Candidate(NamedTuple):
 class Recovery:
     def __init__(self, folder: RunFolder, team: Team, warn: Callable[[str], None]) -> None:
         self._folder, self._team, self._warn = folder, team, warn
-        self._root = folder.checkpoints
+        self.run, self._root = folder.path, folder.checkpoints
         self._intact: dict[str, bool] = {}
 
     def choose(self, checkpoints: Checkpoints) -> Candidate | None:

@@ -6,12 +6,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from hvd_rl import __version__
 from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.settings import Config
-from hvd_rl.config.yaml_text import read_yaml
+from hvd_rl.config.yaml_text import format_yaml, read_yaml
 from hvd_rl.specs.errors import InputError
 from hvd_rl.training.array_files import write_whole
 
@@ -20,19 +18,8 @@ _MARK = "# hvd_rl run folder, format version "
 _PACKAGES = ("tensorflow", "keras", "horovod", "numpy", "gymnasium", "ale-py", "minatar")
 
 
-class _QuotingDumper(yaml.SafeDumper):
-    """Quotes text that has a digit or could be a keyword, so that `1e5` comes back as the text that it was."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        plain = data.replace("_", "").isalpha() and data.lower() not in ("none", "nan", "inf")
-        return self.represent_scalar("tag:yaml.org,2002:str", data, None if plain else '"')
-
-
-_QuotingDumper.add_representer(str, _QuotingDumper.represent_str)
-
-
 def write_config(run: Path, config: Config) -> None:
-    text = yaml.dump(config.model_dump(), Dumper=_QuotingDumper, sort_keys=False, allow_unicode=True)
+    text = format_yaml(config.model_dump())
     write_whole(run / "config.yaml", f"{_MARK}{FORMAT_VERSION}\n{text}".encode())
 
 

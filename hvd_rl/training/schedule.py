@@ -23,6 +23,7 @@ class Progress:
     logged_at: int = 0
     evaluated_at: int = 0
     seconds: float = 0.0  # spent training, in all jobs of the run
+    phase_seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Schedule:

@@ -1,0 +1,12 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the best policy of the run, not its latest.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run's config names.")]

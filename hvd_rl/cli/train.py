@@ -1,0 +1,35 @@
+"""`hvd-rl train`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvd_rl.cli.options import Json, Overrides
+from hvd_rl.cluster.launcher import detect_launcher
+
+STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
+
+
+def command(
+    config: Annotated[str, typer.Argument(help="A preset's name or a YAML file.")],
+    overrides: Overrides = None,
+    run: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/CONFIG.")] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Write a TensorFlow profile and a Horovod timeline.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train an agent, or resume where the same command stopped."""
+    from hvd_rl.config.loading import load_config
+    from hvd_rl.training.launch import train
+
+    summary = train(
+        load_config(config, overrides or []), run or Path("runs", Path(config).stem), profile=profile
+    )
+    launcher = detect_launcher()
+    if as_json and (launcher is None or launcher.rank == 0):
+        print(json.dumps(summary))
+    if summary["status"] == "stopped":
+        raise typer.Exit(STOPPED_STATUS)

@@ -1,0 +1,46 @@
+"""The frozen copy of the network that actors and evaluations use while the learner moves on."""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from hvd_rl.actors.collection import Collection
+from hvd_rl.agents.behaviour import Behaviour
+from hvd_rl.agents.exploration import epsilon_at
+from hvd_rl.agents.network import Network
+from hvd_rl.cluster.devices import Placement
+from hvd_rl.config.settings import Config
+from hvd_rl.specs.errors import InputError
+from hvd_rl.training.envs import Envs
+from hvd_rl.training.team import Team
+
+
+class Acting:
+    def __init__(
+        self, config: Config, network: Network, envs: Envs, placement: Placement, team: Team
+    ) -> None:
+        self._config, self._envs, self._team = config, envs, team
+        wanted = config.actors.policy_device
+        if wanted == "gpu" and not placement.on_gpu:
+            raise InputError(f"{config.place('actors.policy_device')}: this rank has no GPU.")
+        device = (
+            placement.device if wanted == "gpu" or (wanted == "auto" and network.name != "mlp") else "/CPU:0"
+        )
+        with tf.device(device):
+            copy = network.twin()
+        self.refresh: Callable[[], None] = tf.function(
+            lambda: copy.copy_from(network), autograph=False
+        ).get_concrete_function()
+        behaviour = functools.partial(
+            Behaviour, copy, seed=config.seed, device=device, eager=config.train.eager
+        )
+        self._explorer, self.greedy = behaviour(explore=True), behaviour(explore=False)
+
+    def collect(self, steps: range) -> Collection:
+        config, pool = self._config, self._envs.training
+        assert pool is not None
+        epsilon = functools.partial(epsilon_at, config)
+        collection = Collection(pool, self._explorer, steps, config.actors.envs, epsilon, config.seed)
+        pool.run(collection, self._team.cancel)
+        return collection

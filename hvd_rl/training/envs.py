@@ -1,0 +1,71 @@
+"""A rank's share of the job's envs: the actors that train, and those that evaluate."""
+
+import contextlib
+import json
+from typing import Any
+
+from hvd_rl.actors.pool import ActorPool, env_recipe
+from hvd_rl.cluster.host import cores_per_rank
+from hvd_rl.config.settings import Config
+from hvd_rl.specs.errors import InputError
+from hvd_rl.specs.shares import share
+from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.task_matching import require_same_task
+from hvd_rl.training.team import Team
+
+
+class Envs(contextlib.ExitStack):
+    """Actors start in the background, before TensorFlow has loaded."""
+
+    def __init__(self, config: Config, rank: int, size: int, local_size: int) -> None:
+        super().__init__()
+        self._config, total = config, config.actors.envs
+        if config.online and total < size:
+            raise InputError(
+                f"{config.place('actors.envs')}: {total} envs cannot be shared among {size} ranks."
+            )
+        self.ids = share(total, size, rank) if config.online else range(0)
+        self.episodes = share(config.evaluation.episodes if config.env.given else 0, size, rank)
+        # Evaluation envs are numbered after the training envs, so that no two envs of a job share an index.
+        spare = share(max(total, size), size, rank)[: len(self.episodes)]
+        wanted = config.actors.processes
+        self._processes = wanted and max(1, len(share(wanted, size, rank)))
+        self._spare_cores = max(1, cores_per_rank(local_size) // 2)
+        self.training = self._start(self.ids, evaluation=False)
+        self.evaluation = self._start(range(total + spare.start, total + spare.stop), evaluation=True)
+
+    def _start(self, ids: range, *, evaluation: bool) -> ActorPool | None:
+        if not ids:
+            return None
+        config, recipe = self._config, env_recipe(self._config, evaluation=evaluation)
+        processes = self._processes or (len(ids) if recipe.names_code else self._spare_cores)
+        pool = ActorPool(recipe, ids, processes, config.seed, config.actors)
+        self.callback(pool.close)
+        return pool
+
+    def describe(self, team: Team) -> tuple[TaskSpec, int] | None:
+        """The task and its usual frame stack; None if the job has no env."""
+
+        def ask() -> list[Any]:
+            found = [pool.describe(team.cancel) for pool in (self.training, self.evaluation) if pool]
+            for task, _ in found[1:]:
+                require_same_task(found[0][0], task, ("The env", "with evaluation.env_kwargs it"))
+            return [json.dumps([task.to_json(), frames]) for task, frames in found[:1]]
+
+        described = {text for own in team.ranks.gather(team.together(ask)) for text in own}
+        if len(described) > 1:
+            team.fail(
+                InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")
+            )
+        if not described:
+            return None
+        task, frames = json.loads(described.pop())
+        return TaskSpec.from_json(task), frames
+
+    def stack_frames(self, frame_stack: int) -> None:
+        for pool in filter(None, (self.training, self.evaluation)):
+            pool.stack_frames(frame_stack)
+
+    @property
+    def restarts(self) -> int:
+        return sum(pool.restarts for pool in (self.training, self.evaluation) if pool)

@@ -1,0 +1,166 @@
+"""`hvd_rl.train`: joins the job, claims the run folder, and sees to it that every ending leaves a summary."""
+
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hvd_rl import __version__
+from hvd_rl.cluster.collectives import PeerLostError, Ranks
+from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.host import cores_per_rank
+from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.config.comparing import job_settings
+from hvd_rl.config.settings import Config
+from hvd_rl.specs.errors import InputError, JobError, ReportedError
+from hvd_rl.training import run_files
+from hvd_rl.training.admission import finished_summary, require_agreement
+from hvd_rl.training.array_files import write_json
+from hvd_rl.training.console import Console, clock_text
+from hvd_rl.training.envs import Envs
+from hvd_rl.training.run_folder import RunFolder
+from hvd_rl.training.stopping import StopRequests
+from hvd_rl.training.team import StoppedError, Team, describe_failure
+from hvd_rl.training.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from hvd_rl.training.job import Job
+
+Summary = dict[str, Any]
+
+
+def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False) -> Summary:
+    """Trains in the folder `run`, or resumes there, and returns what `summary.json` holds.
+
+    Under a launcher every rank calls this. A job that is asked to stop returns with the status `stopped`.
+    Wrong input raises InputError, and a failure raises JobError.
+    """
+    if not isinstance(config, Config):
+        raise InputError(f"train takes what hvd_rl.load_config returns, not a {type(config).__name__}.")
+    path, launcher = Path(run).expanduser(), detect_launcher()
+    requests = StopRequests(path, config.train.max_seconds)
+    with contextlib.ExitStack() as held:
+        held.enter_context(requests.catching_signals())
+        envs = None
+        if launcher is None or launcher.local_tasks:
+            place = (launcher.rank, launcher.tasks, launcher.local_tasks or 1) if launcher else (0, 1, 1)
+            with contextlib.suppress(InputError):  # it is raised again below, on all ranks together
+                envs = held.enter_context(Envs(config, *place))
+        timeline = path / "horovod_timeline.json" if profile else None
+        ranks = Ranks(launcher, config.cluster.timeout_seconds, timeline)
+        return _Launch(config, RunFolder(path), Team(ranks, requests), held).run(envs, profile)
+
+
+class _Launch:
+    def __init__(self, config: Config, folder: RunFolder, team: Team, held: contextlib.ExitStack) -> None:
+        self._config, self._folder, self._team, self._held = config, folder, team, held
+        self._console = Console(speaks=team.ranks.rank == 0)
+        self._job: Job | None = None
+        self._began = False  # from then on the folder is this job's, and a failure belongs in its summary
+
+    def run(self, envs: Envs | None, profile: bool) -> Summary:
+        config, team = self._config, self._team
+        limit = math.inf if config.train.eager else config.cluster.stall_seconds  # a breakpoint is no stall
+        watchdog = Watchdog(team.ranks.rank, limit, self._folder.pulse, self._stalled)
+        team.beat = watchdog.beat
+        for undo in (self._folder.release, watchdog.close, team.cancel.set):
+            self._held.callback(undo)
+        try:
+            return self._train(envs, profile)
+        except Exception as error:
+            raise self._failed(error) from None
+
+    def _train(self, envs: Envs | None, profile: bool) -> Summary:
+        config, team, folder, ranks = self._config, self._team, self._folder, self._team.ranks
+        placement = claim_device(ranks.local_rank, config.cluster.threads or cores_per_rank(ranks.local_size))
+        require_agreement(team, {"the version of hvd_rl": __version__} | job_settings(config))
+        folder.claim(team)
+        team.requests.watch_file()
+        own = team.each(lambda: finished_summary(folder.path, config) if folder.owner else None)
+        if summary := next(filter(None, ranks.gather(own)), None):
+            key = "train.env_steps" if config.online else "train.updates"
+            self._console.say(f"{folder.path} is already finished. Raise {key} to continue it.")
+            return summary
+        place = ranks.rank, ranks.size, ranks.local_size
+        started = team.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
+        from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
+
+        try:
+            self._job = Job(config, folder, started, placement, team, self._console)
+            self._began = True
+            self._job.train(profile=profile)
+        except StoppedError as reason:
+            return self._end("stopped", {"stop_reason": str(reason)})
+        return self._end("finished", {})
+
+    def _end(self, status: str, facts: Summary) -> Summary:
+        folder, team = self._folder, self._team
+        summary = team.ranks.gather(
+            self._summary(status, facts | (self._job.joint_facts() if self._job else {}))
+        )[0]
+
+        def record() -> None:
+            if folder.owner:
+                team.requests.file.unlink(missing_ok=True)
+                if self._began or not run_files.is_run(folder.path):
+                    self._write(summary)
+            if status == "finished":
+                self._console.say(f"finished in {clock_text(summary['seconds'])}: {folder.path}")
+            else:
+                where = f"at update {summary['updates']:,}" if self._began else "before training"
+                self._console.say(f"stopped by {facts['stop_reason']} {where}. The same command resumes it.")
+
+        team.each(record)  # no rank exits before this is done, or the launcher would end the others
+        return summary
+
+    def _summary(self, status: str, facts: Summary) -> Summary:
+        blank = dict.fromkeys(["env_steps", "updates", "resumed_from_updates", "replay_restored"], 0)
+        return (
+            {
+                "format_version": run_files.FORMAT_VERSION,
+                "status": status,
+                "world_size": self._team.ranks.size,
+            }
+            | blank
+            | {"eval_return": None, "weights_sha256": []}
+            | (self._job.facts() if self._job else {})
+            | facts
+            | {"versions": run_files.versions()}
+        )
+
+    def _write(self, summary: Summary) -> None:
+        if not self._began:
+            run_files.write_config(self._folder.path, self._config)
+        write_json(self._folder.path / "summary.json", summary)
+
+    def _failed(self, error: Exception) -> ReportedError:
+        """The error to raise on this rank. Only the first cause is shown and written down."""
+        team = self._team
+        if error is team.failure:
+            if self._folder.owner and self._folder.first_to_fail():
+                self._record_failure(str(error))
+            with contextlib.suppress(PeerLostError):
+                team.ranks.gather(None)
+            return team.failure
+        if isinstance(error, PeerLostError):
+            reported: ReportedError = PeerLostError(self._folder.lost_rank() or str(error))
+        else:
+            reported = (
+                error if isinstance(error, InputError) else JobError(describe_failure(error, team.ranks))
+            )
+        reported.shown_elsewhere, reported.alone = not self._folder.first_to_fail(), True
+        if not reported.shown_elsewhere:
+            self._record_failure(str(reported))
+        return reported
+
+    def _stalled(self, cause: str) -> None:
+        if self._folder.first_to_fail():
+            self._record_failure(cause)
+            print(f"error: {cause}", file=sys.stderr, flush=True)
+
+    def _record_failure(self, cause: str) -> None:
+        if self._began:
+            with contextlib.suppress(OSError):  # the disk may be full; the cause is still shown
+                self._write(self._summary("failed", {"error": cause}))

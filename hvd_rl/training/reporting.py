@@ -1,0 +1,150 @@
+"""Turns what the rounds measure into metrics, progress lines and advice."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.actors.collection import FinishedEpisode
+from hvd_rl.agents.exploration import epsilon_at
+from hvd_rl.config.settings import Config
+from hvd_rl.training.console import Console, Pace, clock_text
+from hvd_rl.training.evaluation import info_means
+from hvd_rl.training.learner import Learner, Outcome
+from hvd_rl.training.metrics import MetricsLog
+from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.team import Team
+
+# Acting overlaps sampling and learning, and `allreduce` is a part of learning.
+PHASES = ("acting", "sampling", "learning", "allreduce", "waiting", "evaluating", "checkpointing")
+_RECENT_EPISODES = 100
+_ADVICE_AFTER_SECONDS = 20
+
+
+class Reporter:
+    def __init__(
+        self,
+        config: Config,
+        progress: Progress,
+        learner: Learner,
+        team: Team,
+        console: Console,
+        log: MetricsLog | None,
+    ) -> None:
+        self._config, self._progress, self._learner, self._team = config, progress, learner, team
+        self._console, self._log, self._schedule = console, log, Schedule(config)
+        self._began = time.monotonic() - progress.seconds
+        self._pace = Pace(self._schedule.position(progress))
+        self._at_last_line = (progress.seconds, progress.env_steps, progress.updates)
+        self._sums: Counter[str] = Counter()
+        self._episodes: list[FinishedEpisode] = []
+        self._latest: dict[str, float] = {}
+        self.spent: dict[str, float] = dict.fromkeys(PHASES, 0.0) | progress.phase_seconds
+        self._when_learning_began: dict[str, float] | None = None
+
+    @property
+    def lines(self) -> int:
+        return self._log.lines if self._log else 0
+
+    @contextlib.contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.spent[phase] += time.monotonic() - began
+
+    def learned(self, outcome: Outcome) -> None:
+        self._sums.update(outcome.metrics)
+        self.spent["allreduce"] += outcome.allreduce_seconds
+        self._when_learning_began = self._when_learning_began or dict(self.spent)
+
+    def collected(self, episodes: list[FinishedEpisode]) -> None:
+        self._episodes += episodes
+
+    def tick(self) -> None:
+        self._progress.seconds, self._progress.phase_seconds = (
+            time.monotonic() - self._began,
+            dict(self.spent),
+        )
+
+    def show(self, bar: Callable[..., None]) -> None:
+        position, length = self._schedule.position(self._progress), self._schedule.length
+        unit, rate = "steps" if self._config.online else "updates", self._pace.rate(position)
+        name = "return" if self._config.online else "loss"
+        value = f"  {name} {self._latest[f'train/{name}']:.4g}" if f"train/{name}" in self._latest else ""
+        left = f"  {clock_text((length - position) / rate)} left" if rate else ""
+        bar(position / length, f"{position:,}/{length:,} {unit}{value}  {rate:,.0f} {unit}/s{left}")
+
+    def log_training(self) -> None:
+        """One line for all since the last. A collective."""
+        progress, config = self._progress, self._config
+        self.tick()
+        now = progress.seconds, progress.env_steps, progress.updates
+        seconds, steps, updates = np.subtract(now, self._at_last_line).tolist()
+        if not steps and not updates:
+            return
+        self._at_last_line, progress.logged_at = now, self._schedule.position(progress)
+        values = self._episode_values() | {name: total / updates for name, total in self._sums.items()}
+        self._sums.clear()
+        values |= {"learning_rate": self._learner.learning_rate, "updates_per_second": updates / seconds}
+        if config.online:
+            upcoming = progress.env_steps + np.arange(config.actors.envs if config.exploration.ladder else 1)
+            values |= {
+                "epsilon": float(epsilon_at(config, upcoming).mean()),
+                "steps_per_second": steps / seconds,
+            }
+        values["target_copies"] = self._learner.target_copies
+        self._latest |= (line := {f"train/{name}": value for name, value in values.items()})
+        self.write(line | {f"time/{phase}_seconds": round(spent, 3) for phase, spent in self.spent.items()})
+        self._advise()
+
+    def _episode_values(self) -> dict[str, float]:
+        progress = self._progress
+        episodes = sorted(FinishedEpisode(*e) for own in self._team.ranks.gather(self._episodes) for e in own)
+        self._episodes = []
+        progress.episodes += len(episodes)
+        progress.recent_returns = (progress.recent_returns + [e.score for e in episodes])[-_RECENT_EPISODES:]
+        if not episodes:
+            return {}
+        return {
+            "return": float(np.mean(progress.recent_returns)),
+            "new_return": float(np.mean([episode.score for episode in episodes])),
+            "episode_length": float(np.mean([episode.length for episode in episodes])),
+            "episodes": progress.episodes,
+        } | info_means(episodes, self._config.env.info_metrics)
+
+    def write(self, values: dict[str, Any]) -> None:
+        self.tick()
+        progress = self._progress
+        place = {
+            "env_steps": progress.env_steps,
+            "updates": progress.updates,
+            "seconds": round(progress.seconds, 3),
+        }
+        self._team.each(
+            lambda: self._log and self._log.write(self._schedule.position(progress), place | values)
+        )
+
+    def _advise(self) -> None:
+        if self._when_learning_began is None:
+            return
+        spent = {phase: self.spent[phase] - self._when_learning_began[phase] for phase in PHASES}
+        total = spent["sampling"] + spent["learning"] + spent["waiting"]
+        if total < _ADVICE_AFTER_SECONDS:
+            return
+        if spent["allreduce"] > total / 2:
+            self._console.warn(
+                f"{spent['allreduce'] / total:.0%} of the time goes to the allreduce. Fewer ranks would be "
+                "faster, or a larger train.batch_size with fewer updates.",
+                once_for="allreduce",
+            )
+        if spent["waiting"] > total / 2 and self._config.online:
+            self._console.warn(
+                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. Raise actors.envs and "
+                "actors.processes, or train.round_env_steps if the envs are uneven; `hvd-rl check-env` suggests values.",
+                once_for="waiting",
+            )

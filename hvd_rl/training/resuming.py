@@ -1,0 +1,80 @@
+"""Puts a checkpoint's state back, after making sure that it belongs to this experiment."""
+
+from pathlib import Path
+
+from hvd_rl.config.comparing import experiment_settings
+from hvd_rl.config.settings import Config
+from hvd_rl.specs.errors import InputError
+from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.admission import require_length, require_same_settings
+from hvd_rl.training.array_files import pack, unpack
+from hvd_rl.training.assembly import Parts
+from hvd_rl.training.checkpoints import Checkpoints
+from hvd_rl.training.console import Console
+from hvd_rl.training.manifests import Manifest, folder_name
+from hvd_rl.training.recovery import Candidate, Recovery
+from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.team import Team
+
+
+def start_afresh(parts: Parts, team: Team) -> None:
+    """A user's network may ignore the seed, so every rank takes rank 0's weights."""
+    if team.ranks.size > 1:
+        parts.learner.restore(unpack(team.ranks.broadcast(pack(parts.learner.state()))), "rank 0")
+
+
+def resume(
+    chosen: Candidate,
+    config: Config,
+    parts: Parts,
+    recovery: Recovery,
+    checkpoints: Checkpoints,
+    team: Team,
+    console: Console,
+) -> tuple[Progress, int]:
+    """The counters, and the number of transitions that came back."""
+    manifest, run = chosen.manifest, recovery.run
+    progress, name = Progress(**manifest["progress"]), f"checkpoints/{folder_name(manifest['number'])}"
+    team.each(lambda: _require_same_run(run, manifest, config, parts, progress))
+    team.each(lambda: parts.learner.restore(chosen.learner, str(run / name)))
+    parts.statistics.load_json(manifest["statistics"])
+    fixed = sum(team.ranks.gather(len(parts.source.store)))  # a dataset's
+    recovery.load_replay(manifest, checkpoints)
+    held = sum(team.ranks.gather(len(parts.source.store)))
+    restored, lost = held - fixed, manifest["transitions"] - held
+    steps = f"{progress.env_steps:,} steps, " * config.online
+    replay = f", {restored:,} transitions of replay" * config.online
+    console.say(
+        f"resumed from {name} (written by {manifest['world_size']} ranks): {steps}{progress.updates:,} updates{replay}"
+    )
+    if config.agent.replay_free and (lost > 0 or not manifest["replay_complete"]):
+        progress.skipped_updates += len(Schedule(config).next_updates(progress))
+        console.warn("The last round's steps are missing, so its updates are skipped.")
+    elif lost > 0 and config.online:
+        short = min(config.train.warmup_env_steps, manifest["transitions"]) - held
+        progress.refill_until = max(progress.refill_until, progress.env_steps + short if short > 0 else 0)
+        cure = f"Updates pause for {short:,} steps" if short > 0 else "Training goes on"
+        console.warn(
+            f"{lost:,} of the replay's {manifest['transitions']:,} transitions are missing: their files are not "
+            f"where this job's ranks can read them. {cure} while it refills."
+        )
+    return progress, restored
+
+
+def _require_same_run(
+    run: Path, manifest: Manifest, config: Config, parts: Parts, progress: Progress
+) -> None:
+    require_same_settings(run, manifest["settings"], experiment_settings(config))
+    require_length(run, config, Schedule(config).position(progress))
+    if manifest["dataset_fingerprint"] != parts.fingerprint:
+        raise InputError(
+            f"{config.place('dataset.path')}: is not the data that {run} was trained on. To go on with other data, "
+            f"start a new run with agent.initial_weights={run}."
+        )
+    before = TaskSpec.from_json(manifest["task"])
+    if (before, manifest["frame_stack"]) != (parts.task, parts.frame_stack):
+        raise InputError(
+            f"{run}: the env's spaces have changed. It was trained on {before.observation.describe()} with "
+            f"{before.action.count} actions, and now gets {parts.task.observation.describe()} with "
+            f"{parts.task.action.count}."
+        )
