@@ -10,6 +10,8 @@ agent:
   hidden_units: [128, 128]
   layer_norm: true
   target_period_updates: 50
+  value_min: 0
+  value_max: 100
 exploration:
   final_epsilon: 0.05
   decay_env_steps: 20_000

@@ -8,6 +8,8 @@ actors:
 agent:
   network: minatar
   target_period_updates: 1000
+  value_min: 0
+  value_max: 25
 exploration:
   final_epsilon: 0.1
   decay_env_steps: 100_000
