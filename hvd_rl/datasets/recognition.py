@@ -75,6 +75,11 @@ def table_suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
+def is_parquet(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(4) == b"PAR1" or file.suffix.lower() in (".parquet", ".pq")
+
+
 def is_candidate(file: Path) -> bool:
     """Whether a search should look inside this file."""
     named = SHARD_NAME.fullmatch(file.name) or CHECKPOINT_NAME.fullmatch(file.name)
@@ -93,7 +98,7 @@ def file_kind(file: Path) -> Kind:
         raise Unreadable("is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
     if head.startswith(b"\x89HDF") or suffix in (".h5", ".hdf5", ".hdf"):
         return Kind.HDF5
-    if head.startswith(b"PAR1") or suffix in (".parquet", ".pq"):
+    if is_parquet(file):
         return _parquet_kind(file)
     if suffix in (".xlsx", ".xls", ".xlsm", ".ods", ".numbers"):
         raise NotALog("is a workbook. Save the sheet as CSV.")

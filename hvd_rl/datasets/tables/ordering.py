@@ -1,0 +1,118 @@
+"""Groups a table's rows into episodes, and puts each in order."""
+
+import re
+from dataclasses import dataclass
+from os.path import commonpath
+
+import numpy as np
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.ordering import natural_key
+from hvd_rl.datasets.tables.cells import numbers
+from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.times import time_ranks
+from hvd_rl.specs.errors import InputError
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: np.ndarray  # the table's rows by episode and time; the arrays below are in this order
+    episode: np.ndarray  # an index into `names`
+    steps: np.ndarray | None  # if the table numbers them
+    names: list[int | str]
+
+    @property
+    def last(self) -> np.ndarray:
+        return np.append(np.diff(self.episode) != 0, True)
+
+    @property
+    def followed(self) -> np.ndarray:
+        """Whether the next row is the next step."""
+        return ~self.last if self.steps is None else ~self.last & np.append(np.diff(self.steps) == 1, False)
+
+
+def order_rows(sheets: Sheets, columns: dict[str, str], ends: np.ndarray, settings: ReadingSettings) -> Order:
+    """`ends` marks the rows that finish an episode, for tables without an episode column."""
+    by = columns.get("step") or columns.get("time")
+    ranks, numbered = _ranks(sheets, columns, settings)
+    if "episode" in columns:
+        names, groups = _episode_ids(sheets, columns["episode"])
+    else:
+        names, groups = [0], np.zeros(len(sheets), np.int64)
+    joined = settings.episodes_span_files
+    if joined is None and len(sheets.tables) > 1:
+        joined = numbered and _first_tie(np.lexsort((ranks, groups)), groups, ranks) is None
+    if not joined and len(sheets.tables) > 1:
+        pairs, groups = np.unique(sheets.table_of * len(names) + groups, return_inverse=True)
+        root = commonpath([table.file.absolute() for table in sheets.tables])
+        files = [table.file.absolute().relative_to(root) for table in sheets.tables]
+        names = [f"{files[pair // len(names)]}:{names[pair % len(names)]}" for pair in pairs.tolist()]
+    rows = np.lexsort((ranks, groups))
+    restarts = np.zeros(len(rows), bool)
+    if by and (tie := _first_tie(rows, groups, ranks)):
+        rows = np.argsort(groups, kind="stable")
+        same = np.diff(groups[rows]) == 0
+        falls = same & (np.diff(ranks[rows]) < (1 if numbered else 0))
+        if "episode" not in columns:  # steps may start again with every episode
+            restarts[1:] = falls & (ranks[rows][1:] == ranks.min())
+            in_order = ~same | restarts[1:] | ~falls
+            # Rows sorted by step, or shuffled, also come back to the lowest one.
+            if numbered:
+                in_order &= ~same | restarts[1:] | (np.diff(ranks[rows]) == 1)
+            falls = ~in_order
+        # Equal times are left in the file's order, provided that the file is in order.
+        if falls.any():
+            raise _repeated(sheets, by, tie, "episode" in columns)
+    episode = groups[rows]
+    if "episode" not in columns:
+        restarts[1:] |= ends[rows][:-1] | (np.diff(episode) != 0)
+        episode = np.cumsum(restarts)
+        names = list(range(episode[-1] + 1))
+    return Order(rows, episode, ranks[rows] if numbered else None, names)
+
+
+def _ranks(sheets: Sheets, columns: dict[str, str], settings: ReadingSettings) -> tuple[np.ndarray, bool]:
+    """What the rows are sorted by, and whether that counts steps."""
+    if name := columns.get("step"):
+        values = numbers(sheets, name).values
+        wrong = ~(np.abs(values) < 2**53) | (values != np.floor(values))
+        if not wrong.any():
+            return values.astype(np.int64), True
+        # `t` is as often a time as a step.
+        if name.casefold() != "t" or settings.columns.step:
+            raise sheets.error(
+                wrong.argmax(), name, ", not a whole number. For times, set dataset.columns.time."
+            )
+    if name := name or columns.get("time"):
+        clock = None if "step" in columns else columns.get("clock")
+        return time_ranks(sheets, name, settings.time_format, clock), False
+    return np.arange(len(sheets)), False
+
+
+def _episode_ids(sheets: Sheets, name: str) -> tuple[list[int | str], np.ndarray]:
+    cells, rows = sheets.distinct(name)
+    for index, cell in enumerate(cells):
+        if cell.casefold() in ("", "nan", "null", "#n/a", "n/a"):
+            raise sheets.error((rows == index).argmax(), name, ". Every row must name its episode.")
+        if re.fullmatch(r"\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)", cell):
+            raise sheets.error(
+                (rows == index).argmax(), name, ": a spreadsheet has rounded the episodes' ids."
+            )
+    whole = [re.fullmatch(r"(0|-?[1-9]\d{0,30})(?:[.,]0{1,2})?", cell) for cell in cells]
+    ids: list[int | str] = [int(match[1]) for match in whole if match] if all(whole) else list(cells)
+    names = sorted(set(ids), key=None if all(whole) else natural_key)
+    position = {name: index for index, name in enumerate(names)}
+    return names, np.array([position[name] for name in ids])[rows]
+
+
+def _first_tie(rows: np.ndarray, groups: np.ndarray, ranks: np.ndarray) -> tuple[int, int] | None:
+    tied = np.flatnonzero((np.diff(groups[rows]) == 0) & (np.diff(ranks[rows]) == 0))
+    return (int(rows[tied[0]]), int(rows[tied[0] + 1])) if len(tied) else None
+
+
+def _repeated(sheets: Sheets, name: str, tie: tuple[int, int], grouped: bool) -> InputError:
+    earlier = sheets.place(tie[0])
+    if sheets.table_of[tie[0]] == sheets.table_of[tie[1]]:
+        earlier = earlier.rpartition(": ")[2]
+    advice = "in the same episode." if grouped else "so their order is unknown. Set dataset.columns.episode."
+    return sheets.error(tie[1], name, f", as in {earlier}, {advice}")

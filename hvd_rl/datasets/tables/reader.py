@@ -1,0 +1,225 @@
+"""Tables as episodes. A row holds an observation, the action taken from it, and what followed that action."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
+from hvd_rl.datasets.steps import Span, Steps, episodes_of, judge_end
+from hvd_rl.datasets.tables.cells import flag_values, only_numbers
+from hvd_rl.datasets.tables.features import (
+    column_at,
+    describe_feature,
+    encode,
+    encode_actions,
+    spec_of,
+    width_of,
+)
+from hvd_rl.datasets.tables.loading import load_table, with_vectors_spread
+from hvd_rl.datasets.tables.ordering import Order, order_rows
+from hvd_rl.datasets.tables.roles import Roles, assign_roles, expand, header_keys
+from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
+
+_FLAGS = ("terminated", "truncated", "done")
+_INCOMPLETE = "a feature, the action or the reward is missing"
+_GAP = "the next step is missing (if the step column holds times, set dataset.columns.time)"
+_DROP_ADVICE = ". Fill it in, or set dataset.drop_incomplete_rows=true."
+
+
+@dataclass
+class _Rows:
+    """In the order of episodes and time, with NaN for what is missing."""
+
+    now: np.ndarray
+    after: np.ndarray | None
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    followed: np.ndarray  # the next row is the next step
+    closing: np.ndarray  # the row is only an episode's final observation
+
+
+def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | None) -> Log:
+    notes = Notes()
+    sheets = _load(files, settings, notes)
+    features = list(task.observation.features) if task else []
+    roles = assign_roles(sheets, settings.columns, [feature.name for feature in features], notes)
+    columns = roles.columns
+    if not features:
+        listed = expand(sheets.tables[0], settings.columns.categorical, "categorical")
+        features = [
+            describe_feature(sheets, name, roles.successors.get(name), name in listed, notes)
+            for name in roles.features
+        ]
+    labels = (task.action.labels if task else ()) or settings.action_labels or ()
+    actions, labels = encode_actions(sheets, columns["action"], labels, notes)
+    rewards = only_numbers(sheets, columns["reward"])
+    blank = np.isnan(actions) & np.isnan(rewards)
+    terminated, truncated, unclear = _ends(sheets, columns, blank, notes)
+    order = order_rows(sheets, columns, terminated | truncated, settings)
+    now = encode(sheets, features, roles.features)[order.rows]
+    after = _successors(sheets, features, roles, order, now)
+    arrays = (array[order.rows] for array in (actions, rewards, terminated, truncated))
+    rows = _Rows(
+        now, after, *arrays, order.followed, blank[order.rows] & order.last & ~np.isnan(now).any(axis=1)
+    )
+    _move_closing_flags(rows)
+    _require_sound(sheets, features, roles, order, rows, settings.drop_incomplete_rows)
+    parts = []
+    for start, stop in pairwise([0, *(np.flatnonzero(order.last) + 1).tolist()]):
+        place = sheets.place(order.rows[start])
+        limit = settings.time_limit_steps
+        if unclear or (limit and "truncated" not in columns and "done" not in columns):
+            with reading(place):
+                _judge(rows, order, start, stop - rows.closing[stop - 1], limit, notes)
+        read = partial(_read, rows, order.names[order.episode[start]], start, stop, "episode" not in columns)
+        parts.append(LogPart(place, read))
+    return Log(
+        "table",
+        files,
+        spec_of(features),
+        ActionSpec(len(labels), labels=labels) if labels else None,
+        parts,
+        notes,
+    )
+
+
+def _load(files: list[Path], settings: ReadingSettings, notes: Notes) -> Sheets:
+    tables = [
+        with_vectors_spread(load_table(file, settings, header_keys(settings.columns))) for file in files
+    ]
+    if not any(map(len, tables)):
+        raise Unreadable("has no rows below a header.")
+    for table in tables:
+        for warning in table.warnings if len(table) else [f"Not read: {table.file}: has no rows."]:
+            notes.warn(warning)
+    return Sheets([table for table in tables if len(table)])
+
+
+def _ends(
+    sheets: Sheets, columns: dict[str, str], blank: np.ndarray, notes: Notes
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Terminated, truncated, and whether one flag has to stand for both."""
+    marked = dict.fromkeys(_FLAGS, np.zeros(len(sheets), bool))
+    present = [role for role in _FLAGS if role in columns]
+    for role in present:
+        values = flag_values(sheets, columns[role])
+        # People may mark only the ends. Among zeros, though, an empty cell is a lost value.
+        if (values == 0).any() and (lost := np.isnan(values) & ~blank).any():
+            raise sheets.error(lost.argmax(), columns[role], ", though other rows say true or false.")
+        marked[role] = values == 1
+    terminated, truncated, done = marked.values()
+    if "terminated" in present:
+        return terminated, truncated | done, False
+    if "done" not in present:
+        notes.warn(
+            f"{sheets.tables[0].file}: has no `terminated` column, so no step counts as the end of the task. "
+            "If one column says so, name it with dataset.columns.terminated."
+        )
+    # Beside `truncated`, `done` is either the other kind of end or both kinds.
+    return done if (truncated & ~done).any() else done & ~truncated, truncated, present == ["done"]
+
+
+def _successors(
+    sheets: Sheets, features: list[Feature], roles: Roles, order: Order, now: np.ndarray
+) -> np.ndarray | None:
+    if not roles.successors:
+        return None
+    after = encode(sheets, features, [roles.successors.get(name, name) for name in roles.features])[
+        order.rows
+    ]
+    lacking = np.repeat(
+        [name not in roles.successors for name in roles.features], list(map(width_of, features))
+    )
+    changes = (np.abs(np.diff(now[:, lacking], axis=0)) > 0) & ~order.last[:-1, None]
+    if changes.any():
+        name = column_at(features, roles.features, np.flatnonzero(lacking)[changes.any(axis=0).argmax()])
+        raise Unreadable(
+            f"has `{next(iter(roles.successors.values()))}`, but no such column for `{name}`, which changes within "
+            "an episode. Add it, or leave one of the two out with dataset.columns.ignore."
+        )
+    return after
+
+
+def _move_closing_flags(rows: _Rows) -> None:
+    """A flag on a final observation is about the step that led to it."""
+    reached = np.flatnonzero(rows.followed[:-1] & rows.closing[1:])
+    for marks in (rows.terminated, rows.truncated):
+        marks[reached] |= marks[reached + 1]
+        marks[rows.closing] = False
+
+
+def _require_sound(
+    sheets: Sheets, features: list[Feature], roles: Roles, order: Order, rows: _Rows, may_drop: bool
+) -> None:
+    final = order.last | np.append(rows.closing[1:], False)
+    if (early := (rows.terminated | rows.truncated) & ~final).any():
+        row = order.rows[early.argmax()]
+        name = next(
+            roles.columns[r]
+            for r in _FLAGS
+            if r in roles.columns and flag_values(sheets, roles.columns[r])[row] == 1
+        )
+        advice = (
+            ""
+            if roles.columns.keys() & {"step", "time"}
+            else " If rows are out of order, set dataset.columns.step."
+        )
+        raise sheets.error(
+            row, name, f", but its episode goes on in {sheets.place(order.rows[early.argmax() + 1])}.{advice}"
+        )
+    if may_drop:
+        return
+    # A successor may be absent altogether where the episode stops.
+    vectors = [(np.isnan(rows.now), roles.features)]
+    if rows.after is not None:
+        names = [roles.successors.get(name, name) for name in roles.features]
+        vectors.append((np.isnan(rows.after) & ~final[:, None], names))
+    for missing, names in vectors:
+        if missing.any():
+            row, element = np.unravel_index(missing.argmax(), missing.shape)
+            raise sheets.error(order.rows[row], column_at(features, names, element), _DROP_ADVICE)
+    for role, values in (("action", rows.actions), ("reward", rows.rewards)):
+        if (missing := np.isnan(values) & ~rows.closing).any():
+            raise sheets.error(order.rows[missing.argmax()], roles.columns[role], _DROP_ADVICE)
+
+
+def _judge(rows: _Rows, order: Order, start: int, stop: int, limit: int | None, notes: Notes) -> None:
+    if stop > start and rows.terminated[stop - 1]:
+        length = stop - start if order.steps is None else order.steps[stop - 1] - order.steps[start] + 1
+        span = judge_end(Span(start, stop, True, False), int(length), limit, notes)
+        rows.terminated[stop - 1], rows.truncated[stop - 1] = span.terminated, span.truncated
+
+
+def _read(
+    rows: _Rows, name: int | str, start: int, stop: int, unmarked: bool, notes: Notes
+) -> Iterator[Episode]:
+    own = slice(start, stop)
+    now, followed, terminated = rows.now[own], rows.followed[own], rows.terminated[own]
+    after = np.where(followed[:, None], np.roll(now, -1, axis=0), np.float32("nan"))
+    if rows.after is not None:
+        after = np.where(np.isnan(rows.after[own]).any(axis=1, keepdims=True), after, rows.after[own])
+    complete = ~(np.isnan(now).any(axis=1) | np.isnan(rows.actions[own]) | np.isnan(rows.rewards[own]))
+    usable = complete & (terminated | ~np.isnan(after).any(axis=1))
+    gap = (complete & ~usable & ~followed)[:-1].sum()
+    notes.drop(_INCOMPLETE, (~complete & ~rows.closing[own]).sum())
+    notes.drop(_GAP, gap)
+    notes.drop(NO_SUCCESSOR, (complete & ~usable).sum() - gap)
+    steps = Steps((now,), rows.actions[own], rows.rewards[own], (after,))
+    linked = usable[:-1] & usable[1:] & followed[:-1]
+    for first, end in pairwise([0, *(np.flatnonzero(~linked) + 1).tolist(), len(now)]):
+        if usable[first]:
+            span = Span(first, end, terminated[end - 1], rows.truncated[own][end - 1])
+            yield from episodes_of(
+                name, steps.rows(slice(first, end)), span, notes, breaks_are_resets=unmarked
+            )

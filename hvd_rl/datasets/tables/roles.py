@@ -1,0 +1,182 @@
+"""Decides what each column of a table means."""
+
+import re
+from dataclasses import dataclass
+
+from hvd_rl.config.reading import ColumnSettings
+from hvd_rl.datasets.guards import listing
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.tables.table import Sheets, Table, name_key
+from hvd_rl.datasets.tables.times import looks_like_time
+from hvd_rl.specs.errors import InputError
+
+# Groups of names, the surest first. A name in a later group is a feature if an earlier group has a match.
+SYNONYMS = {
+    "episode": (
+        "episode",
+        "episodes episode_id episode_index episode_idx episode_number episode_num episode_no ep ep_id eps_id "
+        "trajectory trajectory_id traj traj_id",
+        "session session_id",
+    ),
+    "step": (
+        "step",
+        "timestep step_id step_index step_idx step_number step_num step_no",
+        "t steps frame_index",
+    ),
+    "time": ("timestamp", "datetime", "date", "time ts"),
+    "action": ("action", "actions action[0] act action_id action_taken", "a"),
+    "reward": ("reward", "rewards reward[0] rew", "r"),
+    "terminated": (
+        "terminated",
+        "terminateds terminal terminals termination terminations is_terminal is_terminated",
+    ),
+    "truncated": ("truncated", "truncateds truncation truncations is_truncated timeout timeouts trunc"),
+    "done": ("done", "dones is_done"),
+}
+_SAVED_INDEX = re.compile(r"|unnamed:\d+(\.\d+)?|(index)?level\d+")
+_ROW_NUMBER = ("index", "idx", "row", "rowid", "rownumber", "id", "#", "no.")
+
+
+@dataclass(frozen=True)
+class Roles:
+    columns: dict[str, str]  # by the keys of `SYNONYMS`, and "clock" for a time of day beside a date
+    features: list[str]
+    successors: dict[str, str]  # by feature
+
+
+def header_keys(settings: ColumnSettings) -> set[str]:
+    names = [name for groups in SYNONYMS.values() for group in groups for name in group.split()]
+    names += [name for role in SYNONYMS if (name := getattr(settings, role, None))]
+    return {name_key(name) for name in [*names, *(settings.features or [])]}
+
+
+def assign_roles(sheets: Sheets, settings: ColumnSettings, known: list[str] | None, notes: Notes) -> Roles:
+    """`known` are the features of a trained policy, which take the place of `settings.features`."""
+    table = sheets.tables[0]
+    ignored = expand(table, settings.ignore, "ignore")
+    features = known or (None if settings.features is None else expand(table, settings.features, "features"))
+    columns = {
+        role: _named(table, name, role) for role in SYNONYMS if (name := getattr(settings, role, None))
+    }
+    taken = {name_key(name) for name in [*ignored, *(features or []), *columns.values()]}
+    for name in columns.values():
+        if list(columns.values()).count(name) > 1:
+            raise InputError(f"{table.file}: dataset.columns gives `{name}` two meanings.")
+    free = [name for name in table.names if name_key(name) not in taken]
+    for role in SYNONYMS:
+        if role not in columns and (name := _synonym(table, free, role)):
+            columns[role] = name
+            free.remove(name)
+    for role in ("action", "reward"):
+        if role not in columns:
+            raise InputError(
+                f"{table.file}: has no `{role}` column; its columns are {listing(table.names)}. "
+                f"Name it with dataset.columns.{role}."
+            )
+    if name_key(columns.get("time", "")) == "date":
+        clock = next((name for name in free if name_key(name) == "time"), None)
+        if clock and ":" in (cell := table.column(clock)[0].as_py()) and looks_like_time(cell):
+            columns["clock"] = free.pop(free.index(clock))
+    if settings.time and not settings.step:
+        columns.pop("step", None)
+    elif "step" in columns and "time" in columns and not settings.time:
+        if name_key(name := columns["time"]) in ("time", "ts") and not looks_like_time(
+            table.column(name)[0].as_py()
+        ):
+            notes.warn(
+                f"{table.file}: `{name}` is left out. If it is a feature, list it in dataset.columns.features."
+            )
+    successors = _successors(table, free, settings.next_prefix)
+    if features is None:
+        features = [
+            name for name in free if name not in successors.values() and not is_padding(table, name, notes)
+        ]
+        _require_alike(sheets, ignored)
+        if unpaired := [name for base, name in successors.items() if base not in map(name_key, features)]:
+            notes.warn(f"{table.file}: left out, as the successor of no feature: {listing(unpaired)}.")
+    if not features:
+        raise InputError(f"{table.file}: has no column left for the observation's features.")
+    return Roles(
+        columns, features, {f: successors[name_key(f)] for f in features if name_key(f) in successors}
+    )
+
+
+def expand(table: Table, names: list[str], setting: str) -> list[str]:
+    """The table's own spellings. The name of a list or a record stands for all its elements."""
+    found: list[str] = []
+    for name in names:
+        key = name_key(name)
+        elements = [own for own in table.names if name_key(own).startswith((f"{key}[", f"{key}."))]
+        found += elements if elements and not table.has(name) else [_named(table, name, setting)]
+    return list(dict.fromkeys(found))
+
+
+def _named(table: Table, name: str, setting: str) -> str:
+    try:
+        if not table.has(name):
+            table.column(name)
+    except InputError as error:
+        raise InputError(f"{error} (dataset.columns.{setting})") from None
+    return name if name in table.names else table.names[table.positions[name_key(name)][0]]
+
+
+def _synonym(table: Table, free: list[str], role: str) -> str | None:
+    for group in SYNONYMS[role]:
+        keys = set(map(name_key, group.split()))
+        matches = [name for name in free if name_key(name) in keys]
+        if len(matches) > 1:
+            setting = "terminated" if role == "done" else role
+            raise InputError(
+                f"{table.file}: both `{matches[0]}` and `{matches[1]}` could be the {role} column. "
+                f"Rename one, or choose with dataset.columns.{setting}."
+            )
+        if matches and matches[0].endswith("[0]") and table.has(f"{role}[1]"):
+            raise InputError(f"{table.file}: `{role}` holds several values per row; there must be one.")
+        if matches:
+            return matches[0]
+    return None
+
+
+def _successors(table: Table, free: list[str], prefix: str) -> dict[str, str]:
+    """By the key of their feature. One that went unnoticed would let the policy see the future."""
+    successors = {}
+    for name in free:
+        key, start = name_key(name), name_key(prefix)
+        if name.casefold().startswith(prefix.casefold()):
+            bases = [key.removeprefix(start)]
+        else:
+            bases = [key.removeprefix(start).lstrip(".")] if start else []
+            if prefix == "next_":
+                bases += [key.replace("next", "", 1).strip("."), re.sub("^new(?=obs|state)", "", key)]
+            bases = [base for base in bases if base and base != key and table.has(base)]
+        if bases:
+            successors[bases[0]] = name
+    return successors
+
+
+def is_padding(table: Table, name: str, notes: Notes) -> bool:
+    """A saved index, or a column without a name."""
+    key = name_key(name)
+    positions = table.positions[key]
+    if key and not _SAVED_INDEX.fullmatch(key) and key not in _ROW_NUMBER:
+        return False
+    for position in positions:
+        cells = table.columns[position].unique().to_pylist()
+        numbering = len(cells) == len(table) and all(cell.isdecimal() for cell in cells)
+        if key in _ROW_NUMBER:
+            return numbering and position == 0
+        if any(cells) and not all(cell.isdecimal() for cell in cells):
+            notes.warn(f"{table.file}: column {position + 1} has no name, and is left out.")
+    return True
+
+
+def _require_alike(sheets: Sheets, ignored: list[str]) -> None:
+    first, optional = sheets.tables[0], set(map(name_key, ignored))
+    for table in sheets.tables[1:]:
+        for name in table.names:
+            if (
+                not first.has(name)
+                and name_key(name) not in optional
+                and not is_padding(table, name, Notes())
+            ):
+                raise InputError(f"{table.file}: has the column `{name}`, which {first.file} lacks.")

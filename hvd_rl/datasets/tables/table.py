@@ -1,0 +1,93 @@
+"""A table as columns of text, whatever file it came from, and how its columns are found by name."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from hvd_rl.datasets.guards import listing
+from hvd_rl.specs.errors import InputError, suggestion
+
+TEXT = pa.large_string()
+
+
+def name_key(name: str) -> str:
+    """What two spellings of a column's name share: `Next Price`, `nextPrice` and `next_price` are one."""
+    return re.sub(
+        r"[\s_\u200b\ufeff]+|(?<=[^\W\d])-(?=[^\W\d])", "", unicodedata.normalize("NFKC", name)
+    ).casefold()
+
+
+@dataclass
+class Table:
+    file: Path
+    names: list[str]  # may be empty, or repeat
+    columns: list[pa.Array]  # text without padding; a missing cell is empty
+    lines: np.ndarray  # where each row is in the file, from 1
+    unit: str = "line"
+    delimiter: str = ","
+    decimal: str | None = None  # None if the numbers must show it
+    warnings: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @cached_property
+    def positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            positions.setdefault(name_key(name), []).append(position)
+        return positions
+
+    def has(self, name: str) -> bool:
+        return name_key(name) in self.positions
+
+    def column(self, name: str) -> pa.Array:
+        found = self.positions.get(name_key(name), [])
+        if not found:
+            hint = suggestion(name, self.names) or f" Its columns are: {listing(self.names)}."
+            raise InputError(f"{self.file}: has no column `{name}`.{hint}")
+        if len(found) > 1:
+            found = [position for position in found if self.names[position] == name]
+            if len(found) != 1:
+                raise InputError(f"{self.file}: has more than one column called `{name}`. Rename one.")
+        return self.columns[found[0]]
+
+    def place(self, row: int) -> str:
+        return f"{self.file}: {self.unit} {self.lines[row]}"
+
+
+class Sheets:
+    """The rows of several tables, one after the other."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables = tables
+        self._starts = np.cumsum([0, *map(len, tables)])
+        self.table_of = np.repeat(np.arange(len(tables)), np.diff(self._starts))
+
+    def __len__(self) -> int:
+        return len(self.table_of)
+
+    def text(self, name: str) -> pa.Array:
+        return pa.concat_arrays([table.column(name) for table in self.tables])
+
+    def distinct(self, name: str) -> tuple[list[str], np.ndarray]:
+        """A column's different cells, and for each row which of them it has."""
+        encoded = self.text(name).dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+    def place(self, row: int) -> str:
+        number = self.table_of[row]
+        return self.tables[number].place(row - self._starts[number])
+
+    def error(self, row: int | np.integer, name: str, problem: str) -> InputError:
+        """`problem` goes on from "`price` is 'n/a'"."""
+        cell = self.text(name)[int(row)].as_py()
+        return InputError(
+            f"{self.place(int(row))}: `{name}` is {repr(cell[:60]) if cell else 'empty'}{problem}"
+        )
