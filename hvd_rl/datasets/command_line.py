@@ -57,7 +57,7 @@ def with_progress(dataset: Dataset) -> Iterator[Episode]:
 
 
 def printable(text: str) -> str:
-    """Names come from the user's files, so they may hold terminal escapes or letters that the locale lacks."""
+    """Names come from the user's files, and may hold terminal escapes or letters that the locale lacks."""
     safe = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"
     return safe.encode(encoding, "backslashreplace").decode(encoding)

@@ -24,7 +24,7 @@ class Dataset:
     masked: bool = False  # every episode has `masks`
     # Rows that gave no transition, by reason. A part counts once, when it is first read to its end.
     dropped: Counter[str] = field(default_factory=Counter)
-    # Set when the fingerprint only samples large files: a digest of their dates, for the key of a local cache.
+    # Set when the fingerprint only samples large files: a digest of their dates, for a local cache's key.
     file_stamp: str = ""
     name: str = "the dataset"  # what the user asked for, for messages
 

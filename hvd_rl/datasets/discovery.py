@@ -21,7 +21,7 @@ class Source:
 
     kind: Kind
     place: Path  # a file, or the folder of a format that has one
-    # Of a folder, only these shards or checkpoints. For tables and RLlib, all the files, as episodes cross them.
+    # Of a folder, only these shards or checkpoints. For tables and RLlib all files, as episodes cross them.
     files: list[Path]
 
 
@@ -117,7 +117,7 @@ def _require_one_dataset(name: str, sources: list[Source]) -> None:
             other = versions.setdefault((folder.parent, match[1] or ""), folder)
             if other != folder:
                 raise InputError(
-                    f"{name}: holds two versions of one dataset, {other} and {folder}. Name one, or list both."
+                    f"{name}: holds two versions of one dataset, {other} and {folder}. Name one of them."
                 )
 
 

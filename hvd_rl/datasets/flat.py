@@ -38,12 +38,13 @@ def require_d4rl_keys(keys: list[str]) -> None:
         )
     if missing := [key for key in D4RL_KEYS[:4] if key not in keys]:
         raise Unreadable(
-            f"has no `{missing[0]}`; its keys are {listing(keys)}. The D4RL layout has observations, actions, "
-            "rewards and terminals, and may have timeouts and next_observations."
+            f"has no `{missing[0]}`; its keys are {listing(keys)}. The D4RL layout has observations, "
+            "actions, rewards and terminals, and may have timeouts and next_observations."
         )
     if "timeouts" not in keys and (other := [key for key in _OTHER_ENDS if key in keys]):
         raise Unreadable(
-            f"has `{other[0]}`, which is not in the D4RL layout. Mark the rows that met a time limit in `timeouts`."
+            f"has `{other[0]}`, which is not in the D4RL layout. "
+            "Mark the rows that met a time limit in `timeouts`."
         )
 
 
@@ -106,8 +107,8 @@ def open_d4rl(file: Path, arrays: Arrays, limit: int | None) -> Log:
             spans = _cut_at_resets(rows)
         elif not limit:
             notes.warn(
-                f"{file}: has no `timeouts`, so an episode that met a time limit either runs on into the next "
-                "or counts as terminated. If the env had a limit, set dataset.time_limit_steps."
+                f"{file}: has no `timeouts`, so an episode that met a time limit either runs on into the "
+                "next or counts as terminated. If the env had a limit, set dataset.time_limit_steps."
             )
         spans = [
             judge_end(span, span.stop - span.start, limit, notes) for span in _cut_at_limit(spans, limit)

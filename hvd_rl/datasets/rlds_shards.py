@@ -34,7 +34,7 @@ def open_shards(
         missing = [number for number in range(len(lengths)) if number not in files]
         if missing and not chosen:
             raise Unreadable(
-                f"split {split} lacks {len(missing)} of its {len(lengths)} shards (number {listing(missing)}). "
+                f"split {split} lacks {len(missing)} of its {len(lengths)} shards ({listing(missing)}). "
                 "To read a part of the dataset, set dataset.splits, or give a glob of the shards."
             )
         for number, file in sorted(files.items()):

@@ -93,7 +93,7 @@ def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def episodes_of(
     name: int | str, steps: Steps, span: Span, notes: Notes, *, breaks_are_resets: bool = False
 ) -> Iterator[Episode]:
-    """`steps` are the rows of `span`. Where the log has no mark for some ends, a break starts a new episode."""
+    """`steps` are the rows of `span`. Where some ends have no mark, a break starts a new episode."""
     if not steps.next_observations:
         yield from unpaired_episode(name, steps, span.terminated, notes)
         return

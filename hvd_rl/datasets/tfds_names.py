@@ -13,7 +13,7 @@ SCHEME = "tfds:"
 
 
 def prepare_by_name(name: str) -> Path:
-    """The local folder of `tfds:name/config:version`, under `TFDS_DATA_DIR`. TFDS prepares it if it is missing."""
+    """The local folder of `tfds:name/config:version`, under `TFDS_DATA_DIR`. It is prepared if missing."""
     wanted = name.removeprefix(SCHEME)
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", wanted):
         raise InputError(f"{name}: a TFDS dataset is written {SCHEME}name, or {SCHEME}name/config:version.")

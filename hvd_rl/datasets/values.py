@@ -131,7 +131,8 @@ def _require_known(actions: np.ndarray, action: ActionSpec) -> None:
 def _observations(stored: np.ndarray, field: Field, steps: int, terminated: bool) -> np.ndarray:
     if stored.shape != (steps + 1, *field.shape):
         raise Unreadable(
-            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need {[steps + 1, *field.shape]}."
+            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need "
+            f"{[steps + 1, *field.shape]}."
         )
     if stored.dtype.kind not in "biuf":
         raise Unreadable(f"{field.name} holds values that are missing or not numbers.")

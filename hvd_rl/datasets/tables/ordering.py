@@ -51,17 +51,13 @@ def order_rows(sheets: Sheets, columns: dict[str, str], ends: np.ndarray, settin
     restarts = np.zeros(len(rows), bool)
     if by and (tie := _first_tie(rows, groups, ranks)):
         rows = np.argsort(groups, kind="stable")
-        same = np.diff(groups[rows]) == 0
-        falls = same & (np.diff(ranks[rows]) < (1 if numbered else 0))
-        if "episode" not in columns:  # steps may start again with every episode
-            restarts[1:] = falls & (ranks[rows][1:] == ranks.min())
-            in_order = ~same | restarts[1:] | ~falls
-            # Rows sorted by step, or shuffled, also come back to the lowest one.
-            if numbered:
-                in_order &= ~same | restarts[1:] | (np.diff(ranks[rows]) == 1)
-            falls = ~in_order
-        # Equal times are left in the file's order, provided that the file is in order.
-        if falls.any():
+        same, change = np.diff(groups[rows]) == 0, np.diff(ranks[rows])
+        if "episode" in columns:  # equal times keep the file's order, provided that the file is in order
+            in_order = change >= int(numbered)
+        else:  # the count may start again with every episode
+            restarts[1:] = (ranks[rows][1:] == ranks.min()) & (numbered | (change < 0))
+            in_order = restarts[1:] | (change == 1 if numbered else change > 0)
+        if (same & ~in_order).any():
             raise _repeated(sheets, by, tie, "episode" in columns)
     episode = groups[rows]
     if "episode" not in columns:

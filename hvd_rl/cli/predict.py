@@ -1,0 +1,42 @@
+"""`hvd-rl predict`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hvd_rl.specs.errors import InputError
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="The folder of a training run.")],
+    table: Annotated[Path, typer.Argument(help="A CSV, TSV, JSON Lines or Parquet file with the features.")],
+    out: Annotated[Path, typer.Argument(help="The file to write: .csv, .tsv, .jsonl or .parquet.")],
+    options: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE...]", help="Reading options, such as decimal=, or encoding=cp1250."
+        ),
+    ] = None,
+    best: Annotated[bool, typer.Option("--best", help="Use the best policy, not the latest.")] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Import the code that the run's config names.")
+    ] = False,
+) -> None:
+    """Add the policy's action and Q-values to each row of a table. Features are matched by name."""
+    from hvd_rl.datasets.command_line import printable, split_words
+    from hvd_rl.datasets.opening import reading_settings
+    from hvd_rl.datasets.prediction_table import annotate_table
+    from hvd_rl.training.saved_policy import load_policy
+
+    extra, reading_options = split_words(options or [])
+    if extra:
+        raise InputError(f"{extra[0]}: predict takes one table. The words after OUT are KEY=VALUE options.")
+    settings = reading_settings(reading_options)
+    policy = load_policy(run, best=best, trust_code=trust_code)
+
+    def predict(observations: Any) -> tuple[Any, Any]:
+        return policy.act(observations), policy.q_values(observations) if policy.has_q_values else None
+
+    rows = annotate_table(table.expanduser(), out.expanduser(), policy.task, predict, settings)
+    print(printable(f"Wrote {rows:,} rows to {out}."))
