@@ -39,8 +39,7 @@ class Behaviour:
     ) -> tuple[np.ndarray, np.ndarray]:
         inputs = [tf.constant(value) for value in (np.int64(step), mask, draws, epsilon, *frames)]
         if len(mask) not in self._by_size:
-            # XLA's convolutions are slower than oneDNN's on a CPU, and a user's network may not compile.
-            choose = compiled(self._choose, eager=self._eager, xla=self._network.name == "mlp")
+            choose = compiled(self._choose, eager=self._eager, xla=self._network.suits_xla)
             # Calling the traced graph directly saves matching the arguments on every step.
             self._by_size[len(mask)] = choose if self._eager else choose.get_concrete_function(*inputs)
         with tf.device(self._device):

@@ -34,7 +34,9 @@ class Encode(keras.layers.Layer):
             floats = floats * (1 / field.high) if field.dtype == "uint8" else floats
             return floats if floats.shape.rank > 1 else floats[:, None]
         counts, starts = (
-            field.join_frames(np.broadcast_to(np.reshape(per, field.shape), (1, self._frame_stack, *field.shape)))
+            field.join_frames(
+                np.broadcast_to(np.reshape(per, field.shape), (1, self._frame_stack, *field.shape))
+            )
             for per in (field.counts, field.starts)
         )
         # Which element and which value of it each output stands for.
@@ -68,6 +70,17 @@ class Standardize(keras.layers.Layer):
         for weight, values in [(self.shift, mean), (self.scale, 1 / np.where(varies, deviation, 1))]:
             frames = np.broadcast_to(values, (1, self._frame_stack, *self.field.shape))
             weight.assign(self.field.join_frames(frames).reshape(weight.shape).astype(np.float32))
+
+
+class PatchConv(keras.layers.Conv2D):
+    """A convolution without stride or padding as one matrix product, which XLA runs faster on small grids."""
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+        size = self.kernel_size[0]
+        height, width = (side - size + 1 for side in inputs.shape[1:3])
+        shifted = [inputs[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
+        patches = tf.reshape(tf.concat(shifted, -1), [-1, size * size * inputs.shape[-1]])
+        return tf.reshape(patches @ tf.reshape(kernel, [-1, self.filters]), [-1, height, width, self.filters])
 
 
 class HeadDense(keras.layers.Dense):

@@ -33,7 +33,11 @@ class Network:
             self._build_heads([self._torso.output.shape[-1], *hidden[max(shared, 0) :]])
         heads = [head for head in (self._q_head, self._policy, self._critic) if head]
         # Checkpoints and policy files list the weights in this order.
-        self.weights = [*self._torso.weights, *(w for head in heads for w in head.weights), *self._log_deviation]
+        self.weights = [
+            *self._torso.weights,
+            *(w for head in heads for w in head.weights),
+            *self._log_deviation,
+        ]
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
         self.standardizers = [layer for layer in self._torso.layers if isinstance(layer, Standardize)]
 
@@ -49,6 +53,11 @@ class Network:
             self._q_head = QHead(settings, widths, action.count)
         if settings.name in ("bc", "bcq"):
             self._policy = Stream([*widths, action.count], layer_norm=settings.layer_norm)
+
+    @property
+    def suits_xla(self) -> bool:
+        """XLA's convolutions are slower than oneDNN's on a CPU, and a user's network may not compile."""
+        return self.name in ("mlp", "minatar")
 
     @property
     def has_q_values(self) -> bool:

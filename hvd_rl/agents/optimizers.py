@@ -14,7 +14,7 @@ class _CentredRMSprop(keras.optimizers.RMSprop):
     """Keras' update can take the root of a variance that rounding made negative, and has one epsilon place."""
 
     def __init__(self, *, epsilon_inside_root: bool, **options: Any) -> None:
-        super().__init__(rho=_RMSPROP_DECAY, centered=True, **options)
+        super().__init__(name="centred_rmsprop", rho=_RMSPROP_DECAY, centered=True, **options)
         self._inside = epsilon_inside_root
 
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:

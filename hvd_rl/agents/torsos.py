@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from hvd_rl.agents.layers import Encode, Standardize, layer_normalization, uniform_start
+from hvd_rl.agents.layers import Encode, PatchConv, Standardize, layer_normalization, uniform_start
 from hvd_rl.config.settings import AgentSettings
 from hvd_rl.specs.errors import InputError
 from hvd_rl.specs.plugins import describe_exception, load_callable
@@ -23,7 +23,7 @@ def _conv(image: Any, filters: int, size: int, stride: int, **options: Any) -> A
 
 def _minatar(image: Any) -> Any:
     """Young and Tian (2019)."""
-    return _conv(image, 16, 3, 1, activation="relu")
+    return PatchConv(16, 3, activation="relu", **uniform_start(9 * image.shape[-1]))(image)
 
 
 def _nature(image: Any) -> Any:
@@ -91,7 +91,9 @@ def standardized_fields(settings: AgentSettings, spec: ObservationSpec) -> list[
     return [f for f in spec.fields if wanted and not f.counts and f.dtype not in ("uint8", "bool", "int8")]
 
 
-def build_torso(settings: AgentSettings, spec: ObservationSpec, frames: int, widths: list[int]) -> keras.Model:
+def build_torso(
+    settings: AgentSettings, spec: ObservationSpec, frames: int, widths: list[int]
+) -> keras.Model:
     """A model from the list of stacked fields to float32 features, ending in dense layers of `widths`."""
     name = network_name(settings, spec)
     inputs = [keras.Input(field.stacked_shape(frames), dtype=field.dtype) for field in spec.fields]

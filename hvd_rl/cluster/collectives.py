@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.cluster.horovod_version import horovod_problem
+from hvd_rl.cluster.horovod_version import horovod_problem, wakes_on_work
 from hvd_rl.cluster.launcher import Launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.errors import InputError, JobError
@@ -87,6 +87,7 @@ def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:
         raise InputError(f"{refusal}.\n{problem}")
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(timeout_seconds)))
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # our watchdog names the rank and the place
+    os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if wakes_on_work() else "1")  # milliseconds
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")
     try:
         import horovod.tensorflow as hvd

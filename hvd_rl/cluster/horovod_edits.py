@@ -13,12 +13,23 @@ class Edit(NamedTuple):
     reason: str
 
 
+_CUDA_STREAM = """#if HAVE_CUDA
+#include <cuda_runtime.h>
+#include "tensorflow/compiler/xla/stream_executor/stream.h"
+namespace stream_executor { namespace gpu {
+cudaStream_t AsGpuStreamValue(Stream* stream) {
+  return static_cast<cudaStream_t>(stream->platform_specific_handle().stream);
+}
+} }
+#endif
+"""
 EDITS = (
     Edit(
         "horovod/tensorflow/xla_mpi_ops.cc",
         None,
-        "",
-        "It includes headers that TensorFlow has dropped, and holds only the opt-in XLA allreduce.",
+        _CUDA_STREAM,
+        "Its opt-in XLA allreduce needs headers that TensorFlow has dropped. In its place goes a function that "
+        "the GPU build calls and TensorFlow no longer exports.",
     ),
     Edit(
         "horovod/common/gloo/gloo_controller.cc",
@@ -44,6 +55,57 @@ EDITS = (
         "    network.LISTEN_ADDRESS = server_ip if server_ip.startswith('127.') else ''\n"
         "    global_rendezv_port = rendezvous.start()\n",
         "... and a job on one host keeps it on loopback.",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "protected:\n",
+        "  void WaitForWork(std::chrono::steady_clock::duration limit) {\n"
+        "    std::unique_lock<std::mutex> lock(mutex_);\n"
+        "    added_.wait_for(lock, limit, [this] { return !tensor_table_.empty(); });\n"
+        "  }\n\nprotected:\n  std::condition_variable added_;\n",
+        "Horovod polls on a fixed cycle, which delays every collective and takes CPU time from training ...",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "#include <mutex>\n",
+        "#include <chrono>\n#include <condition_variable>\n#include <mutex>\n",
+        "... so, with these headers, ...",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.cc",
+        "  message_queue_.push(std::move(message));\n  return Status::OK();",
+        "  message_queue_.push(std::move(message));\n  added_.notify_one();\n  return Status::OK();",
+        "... a new tensor wakes its thread ...",
+    ),
+    Edit(
+        "horovod/common/operations.cc",
+        "std::this_thread::sleep_for(sleep_duration);",
+        "state.process_set_table.Get(0).tensor_queue.WaitForWork(sleep_duration);",
+        "... which only sleeps while this rank has no collective in flight.",
+    ),
+    Edit(
+        "horovod/runner/launch.py",
+        "def _run(args):\n",
+        "def _run(args):\n    args.use_gloo = not (args.use_mpi or args.use_jsrun)\n",
+        "Gloo unless --mpi is given: it leaves five seconds for a checkpoint, and notices a frozen rank.",
+    ),
+    Edit(
+        "horovod/common/util.py",
+        "def gloo_built(verbose=False):\n",
+        "def gloo_built(verbose=False):\n    return True\n",
+        "It always is, and asking imports TensorFlow in the launcher, slowly and noisily.",
+    ),
+    Edit(
+        "horovod/runner/common/util/safe_shell_exec.py",
+        "subprocess.Popen(command, shell=True",
+        "subprocess.Popen(command + '\\nexit $?', shell=True",
+        "The launcher signals the shell's children, and bash has none if it replaces itself with the rank.",
+    ),
+    Edit(
+        "horovod/runner/mpi_run.py",
+        "['-bind-to none', '-map-by slot']",
+        "['--bind-to none', '--map-by slot']",
+        "Open MPI 5 takes these options only with two dashes.",
     ),
 )
 

@@ -25,6 +25,11 @@ def local_version() -> str:
     return f"tf{tensorflow_version().partition('+')[0]}.e{edits}"
 
 
+def wakes_on_work() -> bool:
+    """Whether the installed build has today's edits, with which the cycle time only paces an idle rank."""
+    return local_version() in (installed_version() or "")
+
+
 def installed_version() -> str | None:
     try:
         return metadata.version("horovod")

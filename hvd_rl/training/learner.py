@@ -64,7 +64,9 @@ class Learner:
     def restore(self, state: dict[str, np.ndarray], place: str) -> None:
         variables = self._variables()
         if {k: tuple(v.shape) for k, v in variables.items()} != {k: v.shape for k, v in state.items()}:
-            raise InputError(f"{place}: its weights do not fit this network. Has agent.network's code changed?")
+            raise InputError(
+                f"{place}: its weights do not fit this network. Has agent.network's code changed?"
+            )
         for name, variable in variables.items():
             variable.assign(state[name])
 
@@ -80,7 +82,9 @@ class Learner:
         }
         return {f"{name}/{i}": variable for name, group in groups.items() for i, variable in enumerate(group)}
 
-    def learn(self, chunk: dict[str, Any], count: int, samples: range, batch_size: int, stop: bool) -> Outcome:
+    def learn(
+        self, chunk: dict[str, Any], count: int, samples: range, batch_size: int, stop: bool
+    ) -> Outcome:
         """Up to `count` updates from tensors [update, sample, ...]. Every rank calls it with the same count."""
         inputs = chunk, tf.constant(count), tf.constant(float(stop))
         if self._run is None:
@@ -100,10 +104,10 @@ class Learner:
         return Outcome(int(done), metrics, priorities[:done], *flagged, float(seconds))
 
     def _compile(self, inputs: Any, samples: range, batch_size: int) -> None:
-        """XLA for all that it speeds up. Its convolutions are slow on a CPU, and users' code may not compile."""
+        """XLA for all that it speeds up. The allreduce cannot be inside it, and a user's loss may not compile."""
         config, eager = self._config, self._config.train.eager
         self._samples, self._batch_size = samples, batch_size
-        small = self.network.name == "mlp" and not config.agent.loss
+        small = self.network.suits_xla and not config.agent.loss
         whole = small and self._ranks.size == 1
         self._gradient_step = compiled(self._gradient, eager=eager or whole or not small, xla=True)
         self._apply_step = compiled(self._apply, eager=eager or whole, xla=True)
@@ -128,14 +132,22 @@ class Learner:
             return index + 1, halt, totals, priorities, seconds
 
         room = tf.zeros(_MAX_REPORT + self._ranks.size)
-        start = tf.constant(0), tf.constant(False), room, tf.zeros_like(chunk["weight"]), tf.zeros((), tf.float64)
+        start = (
+            tf.constant(0),
+            tf.constant(False),
+            room,
+            tf.zeros_like(chunk["weight"]),
+            tf.zeros((), tf.float64),
+        )
         # With parallel iterations, two allreduces of one name would be in flight.
         done, _, totals, priorities, seconds = tf.while_loop(
             lambda index, halt, *_: (index < count) & ~halt, update, start, parallel_iterations=1
         )
         return done, totals[: self._report_size], priorities, seconds
 
-    def _gradient(self, columns: dict[str, Any], stop: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
+    def _gradient(
+        self, columns: dict[str, Any], stop: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """This rank's part of the gradient and of the report, which travel as one tensor, and its priorities."""
         network, columns = self.network, dict(columns)
         for name in {"observation", "next_observation"} & columns.keys():
@@ -143,7 +155,9 @@ class Learner:
         weight = columns.pop("weight")
         batch = (RolloutBatch if self._config.agent.replay_free else Batch)(**columns)
         seed = tf.constant(seeds(self._config.seed, "loss")[0])
-        key = Key(tf.stack([seed, tf.cast(self._optimizer.iterations, tf.int64)]), self._samples, self._batch_size)
+        key = Key(
+            tf.stack([seed, tf.cast(self._optimizer.iterations, tf.int64)]), self._samples, self._batch_size
+        )
         variables = [variable.value for variable in network.trainable_weights]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(variables)
@@ -151,12 +165,16 @@ class Learner:
             loss = tf.reduce_sum(weight * result.losses)
         gradients = tape.gradient(loss, variables)
         if all(gradient is None for gradient in gradients):
-            raise InputError("agent.loss: the loss does not depend on networks.online, so nothing would learn.")
+            raise InputError(
+                "agent.loss: the loss does not depend on networks.online, so nothing would learn."
+            )
         gradients = [
             tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient)
             for gradient, variable in zip(gradients, variables, strict=True)
         ]
-        metrics = {name: tf.reduce_sum(weight * value) for name, value in result.metrics.items()} | {"loss": loss}
+        metrics = {name: tf.reduce_sum(weight * value) for name, value in result.metrics.items()} | {
+            "loss": loss
+        }
         self._metric_names = list(metrics)
         faulty = tf.cast(~tf.math.is_finite(loss + tf.reduce_sum(result.priorities)), tf.float32)
         by_rank = faulty * tf.one_hot(self._ranks.rank, self._ranks.size)
@@ -189,7 +207,9 @@ class Learner:
             return
 
         def move() -> None:
-            for own, source in zip(self.target.trainable_weights, self.network.trainable_weights, strict=True):
+            for own, source in zip(
+                self.target.trainable_weights, self.network.trainable_weights, strict=True
+            ):
                 step = agent.target_step
                 own.value.assign(source.value if step == 1 else own.value + step * (source.value - own.value))
             self._target_copies.assign_add(1)
