@@ -48,7 +48,7 @@ class Collection:
         self.episodes: list[FinishedEpisode] = []
         locksteps = np.arange(steps.start // total_envs, -(-steps.stop // total_envs))
         for group in pool.groups:
-            own = locksteps[:, None] * total_envs + group.ids
+            own = locksteps[:, None] * total_envs + group.ids % total_envs
             active = (own >= steps.start) & (own < steps.stop)
             own, active = own[active.any(1)], active[active.any(1)]
             draws = uniform(seed, "explore", own[..., None], np.arange(draw_count(pool.task)))

@@ -40,10 +40,17 @@ def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
     )
 
 
+def default_processes(recipe: EnvRecipe, envs: int, cores: int) -> int:
+    """Bundled games are quick, and leave half of the cores to the networks. A user's simulator may be slow."""
+    return envs if recipe.names_code else max(1, cores // 2)
+
+
 class ActorPool:
     """Starting it returns at once; `describe` waits for the envs."""
 
-    def __init__(self, recipe: EnvRecipe, ids: range, processes: int, seed: int, settings: ActorSettings) -> None:
+    def __init__(
+        self, recipe: EnvRecipe, ids: range, processes: int, seed: int, settings: ActorSettings
+    ) -> None:
         self.recipe, self._seed, self._settings = recipe, seed, settings
         count = min(processes, len(ids))
         parts = (share(len(ids), count, index) for index in range(count))
@@ -62,7 +69,9 @@ class ActorPool:
 
         def failed(index: int, error: ActorFailedError) -> None:
             where = f" under actors.python ({self._settings.python})" if self._settings.python else ""
-            raise InputError(f"{self.recipe.key}: while starting {self.recipe.name}{where}, its actor {error}")
+            raise InputError(
+                f"{self.recipe.key}: while starting {self.recipe.name}{where}, its actor {error}"
+            )
 
         def described(index: int, message: Any) -> bool:
             descriptions.append(message)

@@ -5,8 +5,17 @@ from typing import Annotated
 
 import typer
 
+from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.specs.errors import InputError
+
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Use the best policy of the run, not its latest.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run's config names.")]
+
+
+def require_one_process(command: str) -> None:
+    launcher = detect_launcher()
+    if launcher and launcher.tasks > 1:
+        raise InputError(f"{command} runs as one process. Start it without {launcher.name}.")

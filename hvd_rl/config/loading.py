@@ -40,6 +40,16 @@ def config_from_data(data: Mapping[str, Any], place: str) -> Config:
     return _resolve([_Layer(place, flatten(data, place))])
 
 
+def override(config: Config, overrides: Iterable[str], changeable: tuple[str, ...]) -> Config:
+    """A copy with overrides, whose keys have to begin with one of `changeable`."""
+    layer = _override_layer(overrides)
+    for key in layer.values:
+        if not key.startswith(changeable):
+            groups = ", ".join(prefix.replace(".", ".*") for prefix in changeable)
+            raise InputError(f"{layer.place}: {key} cannot be changed here; only {groups} can.")
+    return _resolve([_Layer("the run's config.yaml", flatten(config.model_dump(), "config")), layer])
+
+
 def _file_layers(source: str, folder: Path, extending: tuple[Path, ...]) -> list[_Layer]:
     presets = preset_files()
     file = presets.get(source) or folder / Path(source).expanduser()
@@ -91,7 +101,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         return here if found == [False, True] else beside
 
     for key, value in values.items():
-        if key in _PATH_KEYS:
+        if key == "actors.python" and "/" in str(value):  # a bare name is looked for on PATH
+            values[key] = anchor(value)
+        elif key in _PATH_KEYS:
             values[key] = [anchor(path) for path in value] if isinstance(value, list) else anchor(value)
         elif key in _CODE_KEYS and isinstance(value, str):
             file, _, name = value.rpartition(":")

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from hvd_rl.actors.pool import ActorPool, env_recipe
+from hvd_rl.actors.pool import ActorPool, default_processes, env_recipe
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config
 from hvd_rl.specs.errors import InputError
@@ -30,7 +30,7 @@ class Envs(contextlib.ExitStack):
         spare = share(max(total, size), size, rank)[: len(self.episodes)]
         wanted = config.actors.processes
         self._processes = wanted and max(1, len(share(wanted, size, rank)))
-        self._spare_cores = max(1, cores_per_rank(local_size) // 2)
+        self._cores = cores_per_rank(local_size)
         self.training = self._start(self.ids, evaluation=False)
         self.evaluation = self._start(range(total + spare.start, total + spare.stop), evaluation=True)
 
@@ -38,7 +38,7 @@ class Envs(contextlib.ExitStack):
         if not ids:
             return None
         config, recipe = self._config, env_recipe(self._config, evaluation=evaluation)
-        processes = self._processes or (len(ids) if recipe.names_code else self._spare_cores)
+        processes = self._processes or default_processes(recipe, len(ids), self._cores)
         pool = ActorPool(recipe, ids, processes, config.seed, config.actors)
         self.callback(pool.close)
         return pool

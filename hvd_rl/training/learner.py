@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.agents.behaviour import compiled
-from hvd_rl.agents.losses import Networks, built_in_loss
+from hvd_rl.agents.losses import LossFunction, Networks, built_in_loss
 from hvd_rl.agents.network import Network
 from hvd_rl.agents.optimizers import build_optimizer
 from hvd_rl.agents.own_loss import MAX_METRICS, load_loss
@@ -36,13 +36,19 @@ class Outcome(NamedTuple):
 
 class Learner:
     def __init__(
-        self, config: Config, task: TaskSpec, frame_stack: int, total_updates: int, ranks: Ranks
+        self,
+        config: Config,
+        task: TaskSpec,
+        frame_stack: int,
+        total_updates: int,
+        ranks: Ranks,
+        loss: LossFunction | None = None,
     ) -> None:
         self._config, self._ranks, agent = config, ranks, config.agent
         self.network = Network(agent, task, frame_stack, int(seeds(config.seed, "weights")[0]))
         has_target = agent.target_network and self.network.has_q_values
         self.target = self.network.twin() if has_target else self.network
-        self._loss = load_loss(agent.loss) if agent.loss else built_in_loss(agent.name)
+        self._loss = loss or (load_loss(agent.loss) if agent.loss else built_in_loss(agent.name))
         self._optimizer = build_optimizer(config.optimizer, total_updates)
         self._optimizer.build(self.network.trainable_weights)
         self._target_copies = tf.Variable(0, dtype=tf.int64)

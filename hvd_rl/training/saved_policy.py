@@ -1,5 +1,6 @@
 """A trained policy, loaded from its run folder. It needs neither Horovod nor the env."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.actors.pool import env_recipe
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.config.settings import Config
 from hvd_rl.specs.errors import InputError
 from hvd_rl.specs.spaces import Field, TaskSpec
-from hvd_rl.training.policy_file import PolicyFile, policy_path, read_policy
-from hvd_rl.training.run_files import read_config
+from hvd_rl.training.saved_run import SavedRun, open_run
 
 _MAX_BATCH_BYTES = 8 << 20
 
@@ -23,33 +21,17 @@ def load_policy(run: str | os.PathLike[str], *, best: bool = False, trust_code: 
 
     If the run's config names code of its own, that is only imported with `trust_code`.
     """
-    run = Path(run)
-    config, file = read_config(run), policy_path(run, best=best)
-    if ":" in config.agent.network:
-        _require_trust(run, "agent.network", config.agent.network, trust_code)
-    return Policy(run, config, read_policy(file), trust_code)
-
-
-def _require_trust(run: Path, key: str, value: str, trusted: bool) -> None:
-    if not trusted:
-        raise InputError(
-            f"{run / 'config.yaml'}: {key} names code to run: {value}\n"
-            "If you trust it, pass --trust-code (in Python, trust_code=True)."
-        )
+    return Policy(open_run(Path(run), best=best, trust_code=trust_code))
 
 
 class Policy:
     """Takes NumPy arrays with a leading batch axis, unscaled, with frames stacked on the last axis."""
 
-    def __init__(self, run: Path, config: Config, saved: PolicyFile, trust_code: bool) -> None:
-        tf = import_tensorflow()
-        from hvd_rl.agents.network import Network
-
-        self._run, self._config, self._trusted, self._tf = run, config, trust_code, tf
-        self._network = Network(config.agent, saved.task, saved.frame_stack)
-        self._network.load(saved.weights, str(run))
-        self._generator = np.random.default_rng(config.seed)
-        self._call = tf.function(self._outputs, autograph=False, reduce_retracing=True)
+    def __init__(self, run: SavedRun) -> None:
+        self._saved, self._run, self._config = run, run.path, run.config
+        self._network, self._tf = run.network(), import_tensorflow()
+        self._generator = np.random.default_rng(run.config.seed)
+        self._call = self._tf.function(self._outputs, autograph=False, reduce_retracing=True)
 
     @property
     def task(self) -> TaskSpec:
@@ -79,18 +61,9 @@ class Policy:
         """The evaluation env, whose observations this policy takes once they have a batch axis."""
         from hvd_rl.actors.stacked_env import make_stacked_env
 
-        return make_stacked_env(self._recipe(kwargs), self.task.observation, self._network.frame_stack)
-
-    def _recipe(self, kwargs: dict[str, Any] | None = None) -> Any:
-        recipe = env_recipe(self._config, evaluation=True)
-        if not self._config.env.given:
-            raise InputError(
-                f"{self._run}: was trained without an env. Give one, such as env.id=CartPole-v1."
-            )
-        if recipe.names_code:
-            _require_trust(self._run, recipe.key, recipe.name, self._trusted)
-        recipe.kwargs.update(kwargs or {})
-        return recipe
+        recipe = self._saved.recipe(in_actors=False)
+        recipe = dataclasses.replace(recipe, kwargs=recipe.kwargs | kwargs)
+        return make_stacked_env(recipe, self.task.observation, self._network.frame_stack)
 
     def _evaluate(self, observations: Any, mask: Any) -> dict[str, np.ndarray]:
         spec, action = self.task.observation, self.task.action

@@ -1,0 +1,34 @@
+"""`hvd-rl record`"""
+
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvd_rl.cli.options import Best, Overrides, Run, TrustCode, require_one_process
+from hvd_rl.specs.errors import InputError
+
+
+def command(
+    run: Run,
+    out: Annotated[Path, typer.Argument(help="A new folder for the dataset.")],
+    steps: Annotated[int, typer.Option(min=1, help="Transitions to record.")],
+    overrides: Overrides = None,
+    epsilon: Annotated[float, typer.Option(help="Chance of a random action.")] = 0.0,
+    best: Best = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset."""
+    from hvd_rl.training.console import Console
+    from hvd_rl.training.playing import record
+    from hvd_rl.training.saved_run import open_run
+
+    require_one_process("record")
+    if not 0 <= epsilon <= 1:
+        raise InputError(f"--epsilon: should be between 0 and 1; got {epsilon}.")
+    saved = open_run(run, overrides or [], best=best, trust_code=trust_code)
+    with Console().task("recording") as show:
+        scores = record(saved, out, steps, epsilon, show)
+    mean = f" with a mean return of {statistics.fmean(scores):.5g}" if scores else ""
+    print(f"{out}: {steps:,} transitions; {len(scores):,} whole episodes{mean}")
