@@ -29,7 +29,7 @@ def open_dataset(path: PathName | Sequence[PathName], **options: Any) -> Dataset
     The options are the reading keys under `dataset` in a config, such as `action_count=6` or
     `columns={"reward": "profit"}`. Bad input raises `InputError`, here or when the episode is read.
     """
-    names = list(path) if isinstance(path, list | tuple) else [path]
+    names: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
     if not names or not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
         raise InputError(f"A dataset is a path or a list of paths, not {path!r}.")
     return open_with([os.fspath(name) for name in names], reading_settings(options))

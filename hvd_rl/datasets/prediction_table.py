@@ -80,8 +80,8 @@ def _observations(table: Table, spec: TaskSpec, settings: ReadingSettings) -> np
         features = tuple(map(Feature, expand(table, settings.columns.features or [], "features")))
         if others or field.path or field.shape != spec_of(features).fields[0].shape:
             raise InputError(
-                f"The policy takes {spec.observation.describe()}, and was not trained on a table. If that is a "
-                "vector, name a column for each element, in order: columns.features=[first,second]."
+                f"The policy takes {spec.observation.describe()}, and was not trained on a table. "
+                "For a vector, name a column for each element, in order: columns.features=[first,second]."
             )
     sheets, names = Sheets([table]), [feature.name for feature in features]
     vectors = encode(sheets, features, names)
@@ -109,7 +109,9 @@ def _added_columns(
 
 def _inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe comes first."""
-    active = cell.lstrip().startswith(tuple("=+-@＝＋－＠")) and not _SIGNED_NUMBER.fullmatch(cell)
+    active = cell.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) and not _SIGNED_NUMBER.fullmatch(
+        cell
+    )
     return f"'{cell}" if active else cell
 
 

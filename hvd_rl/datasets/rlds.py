@@ -161,7 +161,7 @@ class _Decoder:
         marked = {}
         for name, allowed in (("is_first", 0), ("is_terminal", count - 1), ("is_last", count - 1)):
             feature = self.features.get((name,))
-            steps = np.flatnonzero(flags(feature.decode(example, count), feature.key)) if feature else []
+            steps = np.flatnonzero(flags(feature.decode(example, count), feature.key) if feature else False)
             for step in steps:
                 if step != allowed:
                     raise Unreadable(f"step {step} of {count} has {name} set, inside the episode.")

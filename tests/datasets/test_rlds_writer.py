@@ -108,3 +108,20 @@ def test_a_sidecar_of_another_version_is_refused(tmp_path):
     sidecar.write_text(json.dumps(json.loads(sidecar.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match=r"hvd_rl\.json: has version 2"):
         open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("action", "values"),
+    [
+        (ActionSpec(2, shape=(2,), low=(-1, -1), high=(1, 1)), [[0.5, -0.25]]),
+        (ActionSpec(5, shape=(2,), counts=(2, 3), starts=(0, 1)), [[1, 3]]),
+    ],
+)
+def test_tfds_reads_vector_actions(tmp_path, action, values):
+    episode = Episode(0, (np.zeros((2, 3), np.float32),), np.array(values), np.ones(1, np.float32), True)
+    write_rlds(tmp_path, [episode], TaskSpec(TABLE.observation, action))
+    import_tensorflow()
+    import tensorflow_datasets as tfds
+
+    (read,) = tfds.builder_from_directory(str(tmp_path)).as_dataset(split="train")
+    assert [step["action"].numpy().tolist() for step in read["steps"]] == [*values, [0, 0]]

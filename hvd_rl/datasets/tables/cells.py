@@ -15,7 +15,7 @@ TRUE = frozenset(["true", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "wa
 FALSE = frozenset(["false", "falsch", "faux", "falso", "onwaar", "no"])
 _FLAGS = dict.fromkeys([*TRUE, "t", "y", "x"], 1.0) | dict.fromkeys([*FALSE, "f", "n"], 0.0)
 
-_DECORATION = r"[-+−(\s$€£¥₹]*"
+_DECORATION = r"[-+\x{2212}(\s$€£¥₹]*"
 _AFTER = r"[\s\x{a0}\x{202f}$€£¥₹%)-]*$"
 _OTHER = {".": ",", ",": "."}
 
@@ -39,7 +39,7 @@ _MILLIONS = {
 }
 _WRITTEN = {
     mark: re.compile(
-        rf"(?P<whole>[1-9]\d{{0,2}}(?:[{other} '’]\d{{2,3}})*[{other} '’]\d{{3}}|\d*)"
+        rf"(?P<whole>[1-9]\d{{0,2}}(?:[{other} '\u2019]\d{{2,3}})*[{other} '\u2019]\d{{3}}|\d*)"
         rf"(?:[{mark}](?P<fraction>\d*))?(?P<power>[eE][-+]?\d+)?"
     )
     for mark, other in _OTHER.items()
@@ -120,7 +120,7 @@ def _number(cell: str, mark: str) -> float | None:
     # NumPy's repr of a scalar, and a spreadsheet's ways of keeping a number as text.
     if wrapped := re.fullmatch(r"np\.\w+\((.*)\)|=\"(.*)\"|'(.*)", text):
         text = wrapped[wrapped.lastindex or 0]
-    text = re.sub(r"[$€£¥₹]", "", re.sub(r"\s+", " ", text.replace("−", "-"))).strip()
+    text = re.sub(r"[$€£¥₹]", "", re.sub(r"\s+", " ", text.replace("\u2212", "-"))).strip()
     scale = 1
     if negative := re.fullmatch(r"\((.*)\)|-(.*)|(.*)-", text):
         text, scale = negative[negative.lastindex or 0], -1

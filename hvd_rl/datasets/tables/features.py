@@ -32,7 +32,7 @@ def width_of(feature: Feature) -> int:
 def describe_feature(
     sheets: Sheets, name: str, successor: str | None, categorical: bool, notes: Notes
 ) -> Feature:
-    """Numbers, or else categories. A column of numbers with a few words in it is a mistake, and stays numbers."""
+    """Numbers, or else categories. A few words among numbers are mistakes, which `encode` then reports."""
     if not categorical:
         values, other = numbers(sheets, name)
         if not other.any() and np.isnan(values).all():
@@ -77,7 +77,7 @@ def _merged(sheets: Sheets, name: str, texts: list[str], notes: Notes) -> tuple[
 
 
 def _indices(cells: list[str], known: Sequence[str]) -> np.ndarray:
-    """The position of each cell among the known texts, or -1. Only an unmatched spelling is bent to fit."""
+    """Each cell's position among the known texts, or -1. Only an unmatched spelling is bent to fit."""
     exact = {text: index for index, text in enumerate(known)}
     loose = {_loose(text): index for text, index in exact.items()}
     if len(loose) < len(exact):

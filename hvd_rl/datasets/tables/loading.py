@@ -100,7 +100,7 @@ def _from_records(file: Path, stream: IO[str]) -> Table:
 
 
 def _without_null_parents(names: list[str]) -> list[str]:
-    """A `null` in place of a list or a record leaves each of its elements missing, and is no column itself."""
+    """A `null` in place of a list or a record leaves its elements missing, and is no column itself."""
     parents = {name[: match.start()] for name in names for match in re.finditer(r"[.\[]", name)}
     return [name for name in names if name not in parents]
 

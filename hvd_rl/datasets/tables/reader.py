@@ -69,9 +69,18 @@ def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | N
     order = order_rows(sheets, columns, terminated | truncated, settings)
     now = encode(sheets, features, roles.features)[order.rows]
     after = _successors(sheets, features, roles, order, now)
-    arrays = (array[order.rows] for array in (actions, rewards, terminated, truncated))
+    actions, rewards, terminated, truncated = (
+        a[order.rows] for a in (actions, rewards, terminated, truncated)
+    )
     rows = _Rows(
-        now, after, *arrays, order.followed, blank[order.rows] & order.last & ~np.isnan(now).any(axis=1)
+        now,
+        after,
+        actions,
+        rewards,
+        terminated,
+        truncated,
+        order.followed,
+        blank[order.rows] & order.last & ~np.isnan(now).any(axis=1),
     )
     _move_closing_flags(rows)
     _require_sound(sheets, features, roles, order, rows, settings.drop_incomplete_rows)
@@ -145,8 +154,8 @@ def _successors(
     if changes.any():
         name = column_at(features, roles.features, np.flatnonzero(lacking)[changes.any(axis=0).argmax()])
         raise Unreadable(
-            f"has `{next(iter(roles.successors.values()))}`, but no such column for `{name}`, which changes within "
-            "an episode. Add it, or leave one of the two out with dataset.columns.ignore."
+            f"has `{next(iter(roles.successors.values()))}`, but no such column for `{name}`, "
+            "which changes within an episode. Add it, or leave one out with dataset.columns.ignore."
         )
     return after
 

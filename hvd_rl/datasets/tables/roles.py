@@ -79,13 +79,9 @@ def assign_roles(sheets: Sheets, settings: ColumnSettings, known: list[str] | No
             columns["clock"] = free.pop(free.index(clock))
     if settings.time and not settings.step:
         columns.pop("step", None)
-    elif "step" in columns and "time" in columns and not settings.time:
-        if name_key(name := columns["time"]) in ("time", "ts") and not looks_like_time(
-            table.column(name)[0].as_py()
-        ):
-            notes.warn(
-                f"{table.file}: `{name}` is left out. If it is a feature, list it in dataset.columns.features."
-            )
+    unused = columns.get("time", "") if "step" in columns and not settings.time else ""
+    if name_key(unused) in ("time", "ts") and not looks_like_time(table.column(unused)[0].as_py()):
+        notes.warn(f"{table.file}: `{unused}` is left out. To keep it, list it in dataset.columns.features.")
     successors = _successors(table, free, settings.next_prefix)
     if features is None:
         features = [

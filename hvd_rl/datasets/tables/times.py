@@ -60,7 +60,7 @@ def time_ranks(sheets: Sheets, name: str, time_format: str | None, clock: str | 
         readers = [partial(_microseconds, formats=reading) for reading in _READINGS]
     readings, furthest = [], 0
     for reader in readers:
-        times = []
+        times: list[int] = []
         while len(times) < len(cells) and (time := reader(cells[len(times)])) is not None:
             times.append(time)
         furthest = max(furthest, len(times))

@@ -1,0 +1,57 @@
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from hvd_rl import InputError, open_dataset
+from tests.datasets.samples import steps_of
+
+
+class ReplayBuffer:
+    """Two envs and four slots, wrapped at slot 1. Env 0 sees 1, 2, 3, 4 and env 1 sees ten times that."""
+
+    def __init__(self, **changes):
+        self.observation_space, self.action_space = spaces.Discrete(99), spaces.Discrete(3)
+        self.pos, self.full, self.handle_timeout_termination = 1, True, True
+        self.observations = np.array([[4, 40], [1, 10], [2, 20], [3, 30]])[..., None]
+        self.next_observations = np.array([[5, 50], [2, 20], [9, 90], [4, 40]])[..., None]
+        self.actions, self.rewards = self.observations % 3, self.observations[..., 0] / 2
+        self.dones = np.array([[0, 0], [0, 0], [1, 1], [0, 0]], np.float32)
+        self.timeouts = self.dones * [0, 1]
+        vars(self).update(changes)
+
+    def saved(self, folder):
+        (folder / "buffer.pkl").write_bytes(pickle.dumps(self))
+        return folder / "buffer.pkl"
+
+
+def test_each_env_has_its_own_time_line(tmp_path):
+    assert steps_of(ReplayBuffer().saved(tmp_path)) == [
+        *[(1, 1, 0.5, 2), (2, 2, 1, None), (3, 0, 1.5, 4), (4, 1, 2, 5)],
+        *[(10, 1, 5, 20), (20, 2, 10, 90), (30, 0, 15, 40), (40, 1, 20, 50)],
+    ]
+
+
+def test_dict_observations_are_matched_by_key(tmp_path):
+    buffer = ReplayBuffer(observation_space=spaces.Dict(b=spaces.Discrete(99), a=spaces.Box(-99, 0, (1,))))
+    buffer.observations = {"b": buffer.observations, "a": -1.0 * buffer.observations}
+    buffer.next_observations = {"a": -1.0 * buffer.next_observations, "b": buffer.next_observations}
+    step = next(open_dataset(buffer.saved(tmp_path)).transitions())
+    np.testing.assert_equal(
+        [step.observation, step.next_observation], [{"a": [-1], "b": 1}, {"a": [-2], "b": 2}]
+    )
+
+
+def test_a_time_limit_with_an_overwritten_successor_is_dropped(tmp_path):
+    buffer = ReplayBuffer(optimize_memory_usage=True, handle_timeout_termination=False, full=False, pos=3)
+    assert steps_of(buffer.saved(tmp_path), time_limit_steps=3)[:3] == [
+        (4, 1, 2, 1),
+        (1, 1, 0.5, 2),
+        (40, 1, 20, 10),
+    ]
+
+
+def test_continuous_actions_are_refused(tmp_path):
+    with pytest.raises(InputError, match="actions are continuous"):
+        open_dataset(ReplayBuffer(action_space=spaces.Box(-1, 1)).saved(tmp_path))
