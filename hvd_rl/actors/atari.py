@@ -39,7 +39,8 @@ class AtariGame(gym.Env):
             "repeat_action_probability": spec.kwargs["repeat_action_probability"],
             "max_num_frames_per_episode": _MAX_FRAMES if limited else 2**31 - 1,
         }
-        self._game = AtariVectorEnv(spec.kwargs["game"], 1, **_PROTOCOL | of_id | kwargs | _FIXED)
+        options: dict[str, Any] = _PROTOCOL | of_id | kwargs | _FIXED
+        self._game: Any = AtariVectorEnv(spec.kwargs["game"], 1, **options)
         self.action_space = self._game.single_action_space
         self.observation_space = gym.spaces.Box(0, 255, self._game.observation_space.shape[2:], np.uint8)
 

@@ -44,7 +44,8 @@ def _from_id(recipe: EnvRecipe) -> Any:
     if str(spec.entry_point).startswith("ale_py"):
         return AtariGame(spec, recipe.kwargs, limited=recipe.max_episode_steps is None)
     limit = -1 if recipe.max_episode_steps else None  # -1: without the env's own limit
-    env = gym.make(spec, **{"max_episode_steps": limit, "disable_env_checker": True} | recipe.kwargs)
+    options: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True} | recipe.kwargs
+    env = gym.make(spec, **options)
     return _ForgetLastAction(env) if name.startswith("MinAtar/") else env
 
 

@@ -45,7 +45,8 @@ class _Stacked(gym.ObservationWrapper):
 def _widest_box(shape: tuple[int, ...], dtype: np.dtype) -> gym.spaces.Box:
     if dtype.kind in "iu":
         return gym.spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
-    return gym.spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return gym.spaces.Box(low, high, shape, dtype.type)
 
 
 def _as_space(nested: Any) -> gym.Space:

@@ -125,7 +125,9 @@ class Stepper:
             return np.ones(action.count, bool)
         if mask is None:
             raise self._fault(env, "the action mask is missing, though reset gave one")
-        legal = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
+        legal = (
+            np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
+        )
         if len(legal) != action.count or not ((legal == 0) | (legal == 1)).all():
             raise self._fault(env, f"the action mask {legal} should be {action.count} values, each 0 or 1")
         groups = np.cumsum([0, *action.counts[:-1]])

@@ -41,7 +41,9 @@ class Trial:
         if group.fresh:
             lengths[:] = -1  # an episode that died with its actor is played again
         orders = group.blank_orders()
-        orders["op"] = np.where(playing, np.where(lengths < 0, channel.RESET, channel.STEP_ONLY), channel.IDLE)
+        orders["op"] = np.where(
+            playing, np.where(lengths < 0, channel.RESET, channel.STEP_ONLY), channel.IDLE
+        )
         if (lengths < 0).any():
             orders["seed"] = seeds(self._seed, "evaluation", numbers)
         draws = uniform(self._seed, "evaluation action", numbers[:, None], lengths[:, None], self._draws)

@@ -46,7 +46,9 @@ class Gaussian:
         return self._mean
 
     def sample(self, draws: tf.Tensor) -> tf.Tensor:
-        return self._mean + tf.exp(self._log_deviation) * tf.math.ndtri(tf.clip_by_value(draws, 1e-7, 1 - 1e-7))
+        return self._mean + tf.exp(self._log_deviation) * tf.math.ndtri(
+            tf.clip_by_value(draws, 1e-7, 1 - 1e-7)
+        )
 
     def log_prob(self, action: tf.Tensor) -> tf.Tensor:
         distance = (action - self._mean) * tf.exp(-self._log_deviation)

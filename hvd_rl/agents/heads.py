@@ -133,7 +133,9 @@ class QHead:
     def _implicit(self, features: tf.Tensor, key: Key | None) -> Values:
         """IQN (Dabney et al., 2018). It learns at random fractions, and acts on evenly spaced ones."""
         count, width = self._settings.atom_count, features.shape[-1]
-        fractions = key.fold("fractions").uniform_per_sample(count) if key and key.learning else _midpoints(count)
+        fractions = (
+            key.fold("fractions").uniform_per_sample(count) if key and key.learning else _midpoints(count)
+        )
         cosines = tf.cos(math.pi * tf.reshape(fractions, [-1, 1]) * tf.range(_COSINES, dtype=tf.float32))
         embedded = tf.reshape(tf.nn.relu(self._embedding.apply(cosines, None)), [-1, count, width])
         quantiles = self._atoms(tf.reshape(features[:, None, :] * embedded, [-1, width]), key)

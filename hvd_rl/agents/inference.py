@@ -16,7 +16,9 @@ _MAX_BATCH = 1024
 class BatchedInference:
     """`function` maps (observation, *columns) to a dict of tensors with a leading batch axis."""
 
-    def __init__(self, network: Network, function: Callable[..., dict[str, tf.Tensor]], *, eager: bool) -> None:
+    def __init__(
+        self, network: Network, function: Callable[..., dict[str, tf.Tensor]], *, eager: bool
+    ) -> None:
         spec = network.task.observation
         size = network.frame_stack * sum(np.dtype((f.dtype, f.shape)).itemsize for f in spec.fields)
         self._batch = max(1, min(_MAX_BATCH, _MAX_BATCH_BYTES // size))

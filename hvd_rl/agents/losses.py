@@ -101,7 +101,9 @@ def ppo(networks: Networks, batch: RolloutBatch, key: Key) -> Loss:
 
     def gain(log_prob: tf.Tensor) -> tf.Tensor:
         ratio, reach = tf.exp(log_prob - batch.log_prob), networks.settings.clip_range
-        return tf.minimum(ratio * batch.advantage, tf.clip_by_value(ratio, 1 - reach, 1 + reach) * batch.advantage)
+        return tf.minimum(
+            ratio * batch.advantage, tf.clip_by_value(ratio, 1 - reach, 1 + reach) * batch.advantage
+        )
 
     return _actor_critic(networks, batch, gain)
 

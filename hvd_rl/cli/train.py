@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cli.options import Json, Overrides
-from hvd_rl.cluster.launcher import detect_launcher
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
 
@@ -28,8 +27,7 @@ def command(
     summary = train(
         load_config(config, overrides or []), run or Path("runs", Path(config).stem), profile=profile
     )
-    launcher = detect_launcher()
-    if as_json and (launcher is None or launcher.rank == 0):
+    if as_json and summary["rank"] == 0:
         print(json.dumps(summary))
     if summary["status"] == "stopped":
         raise typer.Exit(STOPPED_STATUS)

@@ -9,7 +9,13 @@ from hvd_rl.config.keys import flatten
 from hvd_rl.config.settings import Config
 
 # Where things lie on a host. A dataset is known by its fingerprint instead.
-_LOCAL = ("dataset.path", "dataset.cache_folder", "dataset.memory_budget_gb", "actors.python", "cluster.threads")
+_LOCAL = (
+    "dataset.path",
+    "dataset.cache_folder",
+    "dataset.memory_budget_gb",
+    "actors.python",
+    "cluster.threads",
+)
 # How a job is run and watched, and for how long.
 _FREE_ON_RESUME = (
     *("train.env_steps", "train.updates", "train.max_seconds", "train.eager"),

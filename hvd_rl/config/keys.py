@@ -56,8 +56,10 @@ def open_key_of(key: str) -> str | None:
 
 def _closest_key(key: str) -> str:
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    return suggestion(key, elsewhere) or suggestion(key, [*KEYS, *_SECTIONS, "extends"]) or (
-        f" Did you mean {elsewhere[0]}?" if elsewhere else ""
+    return (
+        suggestion(key, elsewhere)
+        or suggestion(key, [*KEYS, *_SECTIONS, "extends"])
+        or (f" Did you mean {elsewhere[0]}?" if elsewhere else "")
     )
 
 

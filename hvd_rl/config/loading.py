@@ -73,7 +73,8 @@ def _file_layers(source: str, folder: Path, extending: tuple[Path, ...]) -> list
 
 
 def _override_layer(overrides: Iterable[str]) -> _Layer:
-    place, values = "command line", {}
+    place = "command line"
+    values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals or not key:

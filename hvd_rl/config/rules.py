@@ -13,7 +13,13 @@ Problems = Iterator[tuple[str, str]]  # (key, reason)
 
 
 def check_combinations(config: Config) -> None:
-    for problems in (_code(config), _agent(config.agent), _length(config), _rollouts(config), _replay(config)):
+    for problems in (
+        _code(config),
+        _agent(config.agent),
+        _length(config),
+        _rollouts(config),
+        _replay(config),
+    ):
         for key, reason in problems:
             raise InputError(f"{config.place(key)}: {reason}")
 

@@ -1,6 +1,6 @@
 """The tf.data pipeline that gathers a round's batches from the store, in chunks of several updates."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Feed:
         self._dataset: Any = None
         self.chunk_updates = 1
 
-    def chunks(self, drawn: Transitions) -> Iterator[tuple[dict[str, Any], int]]:
+    def chunks(self, drawn: Transitions) -> Generator[tuple[dict[str, Any], int], None, None]:
         """Tensors of [chunk_updates, samples, ...], and how many of those updates are not padding.
 
         When this generator ends or is closed, nothing is reading the store any more.
@@ -54,7 +54,9 @@ class Feed:
 
         def gather(start: tf.Tensor) -> Any:
             leaves = tf.nest.pack_sequence_as(example, tf.numpy_function(self._leaves, [start], dtypes))
-            return tf.nest.map_structure(lambda leaf, like: tf.ensure_shape(leaf, like.shape), leaves, example)
+            return tf.nest.map_structure(
+                lambda leaf, like: tf.ensure_shape(leaf, like.shape), leaves, example
+            )
 
         options = tf.data.Options()
         options.autotune.enabled = False

@@ -117,7 +117,9 @@ class Rollouts:
         """
         steps, minibatches, epochs = self._steps, self._minibatches, self._config.train.epochs
         envs, count = np.array(self._envs)[:, None], len(self._envs) * steps
-        keys = uniform(self._config.seed, "minibatch", round_key, np.arange(epochs)[:, None, None], envs, range(steps))
+        keys = uniform(
+            self._config.seed, "minibatch", round_key, np.arange(epochs)[:, None, None], envs, range(steps)
+        )
         shuffled = (keys.argsort(-1) + (envs - envs[0]) * steps).reshape(epochs, count)
         first = (np.arange(minibatches) - self._envs.start * steps) % minibatches
         dealt = first[:, None] + minibatches * np.arange(len(self.samples))

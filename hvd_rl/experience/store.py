@@ -27,7 +27,7 @@ class Store:
         self._offsets = 1 + np.cumsum(self.capacities) - self.capacities
         self.heads = np.zeros(len(capacities), np.int64)  # the next position of each stream
         self._firsts = self.heads.copy()  # above 0 where a restored stream's older rows were lost
-        self._steps = 0  # rows that are not NO_STEP
+        self._steps: int | np.integer = 0  # rows that are not NO_STEP
         self.action_start = 0  # a dataset's cache holds the log's own action values
 
     @classmethod

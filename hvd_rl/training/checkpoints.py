@@ -69,7 +69,7 @@ class Checkpoints:
         self._number += 1
         name, owner = manifests.folder_name(self._number), self._folder.owner
         entry = self._write(lambda: owner and write_entry(self._root, f"{name}/learner.npz", pack(state)))
-        manifest = facts | {
+        manifest: Manifest = facts | {
             "number": self._number,
             "learner": entry,
             "world_size": ranks.size,

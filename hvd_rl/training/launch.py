@@ -34,7 +34,7 @@ Summary = dict[str, Any]
 def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False) -> Summary:
     """Trains in the folder `run`, or resumes there, and returns what `summary.json` holds.
 
-    Under a launcher every rank calls this. A job that is asked to stop returns with the status `stopped`.
+    Under a launcher every rank calls this, and finds its own number under `rank`. A job that is asked to stop returns with the status `stopped`.
     Wrong input raises InputError, and a failure raises JobError.
     """
     if not isinstance(config, Config):
@@ -50,7 +50,8 @@ def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False)
                 envs = held.enter_context(Envs(config, *place))
         timeline = path / "horovod_timeline.json" if profile else None
         ranks = Ranks(launcher, config.cluster.timeout_seconds, timeline)
-        return _Launch(config, RunFolder(path), Team(ranks, requests), held).run(envs, profile)
+        summary = _Launch(config, RunFolder(path), Team(ranks, requests), held).run(envs, profile)
+    return summary | {"rank": ranks.rank}
 
 
 class _Launch:
@@ -120,6 +121,7 @@ class _Launch:
         return (
             {
                 "format_version": run_files.FORMAT_VERSION,
+                "rank": 0,
                 "status": status,
                 "world_size": self._team.ranks.size,
             }

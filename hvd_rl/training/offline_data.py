@@ -70,7 +70,7 @@ def load_data(
 ) -> OfflineData:
     """`wanted` is the task of the env or the policy called `name`; `encoding` fixes a table's features."""
     dataset = team.together(lambda: open_with(settings.paths, settings, task=encoding))
-    spec = team.each(lambda: dataset_observations(dataset, wanted and wanted.observation, name))
+    spec = team.each(lambda: dataset_observations(dataset, wanted.observation if wanted else None, name))
     with console.task("reading the dataset") as show:
         report = _reporter(team, show)
         shard = team.together(
@@ -89,7 +89,7 @@ def load_data(
             )
         logged = min(facts[1] for facts in filled), max(facts[2] for facts in filled)
         action = dataset_actions(
-            dataset, logged, wanted and wanted.action, name, bool(settings.action_labels)
+            dataset, logged, wanted.action if wanted else None, name, bool(settings.action_labels)
         )
         if action.count > _MAX_ACTIONS:
             raise InputError(

@@ -62,7 +62,10 @@ class ReplayFiles:
             return None
         store, count, weights = self._store, len(self.envs), self._priorities.tree.weights
         starts, stops = store.tails[:count], store.heads[:count]
-        arrays = {"envs": weights[store.slots(*_rows_of(starts, stops))], "dataset": weights[self._dataset_slots()]}
+        arrays = {
+            "envs": weights[store.slots(*_rows_of(starts, stops))],
+            "dataset": weights[self._dataset_slots()],
+        }
         return self._write(name, arrays, starts, stops)
 
     def _dataset_slots(self) -> np.ndarray:
@@ -84,11 +87,15 @@ class ReplayFiles:
         for segment in segments:
             if arrays := self._read(segment):
                 own, streams, positions = self._own_rows(segment)
-                written[store.write(streams, positions, {name: rows[own] for name, rows in arrays.items()})] = True
+                written[
+                    store.write(streams, positions, {name: rows[own] for name, rows in arrays.items()})
+                ] = True
         for stream in range(len(self.envs)):
             store.close_gaps(stream, written)
 
-    def restore_priorities(self, segments: list[Segment], highest: float, own_dataset: Segment | None) -> None:
+    def restore_priorities(
+        self, segments: list[Segment], highest: float, own_dataset: Segment | None
+    ) -> None:
         """A transition whose priority is lost gets that of a new one."""
         if not self._priorities:
             return
@@ -108,7 +115,9 @@ class ReplayFiles:
         return None if data is None else unpack(lz4.frame.decompress(data))
 
     def _own_rows(self, segment: Segment) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        streams, positions = _rows_of(np.array(segment["starts"], np.int64), np.array(segment["stops"], np.int64))
+        streams, positions = _rows_of(
+            np.array(segment["starts"], np.int64), np.array(segment["stops"], np.int64)
+        )
         streams += segment["first_env"] - self.envs.start
         own = (streams >= 0) & (streams < len(self.envs))
         return own, streams[own], positions[own]

@@ -126,7 +126,7 @@ class Reporter:
             "seconds": round(progress.seconds, 3),
         }
         self._team.each(
-            lambda: self._log and self._log.write(self._schedule.position(progress), place | values)
+            lambda: self._log.write(self._schedule.position(progress), place | values) if self._log else None
         )
 
     def _advise(self) -> None:
@@ -144,7 +144,8 @@ class Reporter:
             )
         if spent["waiting"] > total / 2 and self._config.online:
             self._console.warn(
-                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. Raise actors.envs and "
-                "actors.processes, or train.round_env_steps if the envs are uneven; `hvd-rl check-env` suggests values.",
+                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. "
+                "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "
+                "`hvd-rl check-env` suggests values.",
                 once_for="waiting",
             )

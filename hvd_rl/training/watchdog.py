@@ -14,7 +14,9 @@ _WAITING_GRACE = 1.5
 
 
 class Watchdog:
-    def __init__(self, rank: int, limit: float, pulse: Callable[[], None], fail: Callable[[str], None]) -> None:
+    def __init__(
+        self, rank: int, limit: float, pulse: Callable[[], None], fail: Callable[[str], None]
+    ) -> None:
         """`pulse` is called as long as this process runs at all; `fail` once, with the cause."""
         self._rank, self._limit, self._pulse, self._fail = rank, limit, pulse, fail
         self._watched = threading.get_ident()
@@ -38,7 +40,9 @@ class Watchdog:
             waiting = any(frame.filename.endswith(("collectives.py", "learner.py")) for frame in stack)
             if waiting and stalled <= self._limit * _WAITING_GRACE + 1:
                 continue
-            own = [frame for frame in stack if "-packages/" not in frame.filename or "hvd_rl" in frame.filename]
+            own = [
+                frame for frame in stack if "-packages/" not in frame.filename or "hvd_rl" in frame.filename
+            ]
             where = "".join(traceback.format_list(own[-_FRAMES_SHOWN:])).rstrip()
             self._fail(
                 f"Rank {self._rank} made no progress within cluster.stall_seconds, which is "

@@ -1,0 +1,70 @@
+"""Updates every agent from the same batches, however many ranks share them, and saves the weights."""
+
+import json
+import sys
+
+import numpy as np
+
+import hvd_rl
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.specs.shares import share
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from tests.support.agents import AGENTS
+
+UPDATES, BATCH, CLIP = 3, 16, 0.05
+TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
+
+
+def batches(replay_free):
+    generator = np.random.default_rng(0)
+
+    def floats(*shape):
+        return generator.normal(size=(UPDATES, BATCH, *shape)).astype(np.float32)
+
+    outlier = np.where(np.arange(BATCH) == 1, 30, 1).astype(np.float32)  # only rank 0 gets it
+    legal = np.ones((UPDATES, BATCH, 3), bool)
+    own = (
+        {"log_prob": -np.abs(floats()), "target": floats() * outlier, "advantage": floats()}
+        if replay_free
+        else {
+            "reward": floats() * outlier,
+            "discount": np.abs(floats()) / 4,
+            "next_observation": (floats(1, 4),),
+            "next_mask": legal,
+        }
+    )
+    action = generator.integers(0, 3, (UPDATES, BATCH), np.int32)
+    weight = np.full((UPDATES, BATCH), 1 / BATCH, np.float32)
+    return own | {"observation": (floats(1, 4),), "action": action, "mask": legal, "weight": weight}
+
+
+def updated(name, ranks):
+    """The change in all weights, the mean gradient norm, and the weights' digest."""
+    tf = import_tensorflow()
+    from hvd_rl.training.learner import Learner
+
+    # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
+    optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
+    preset, overrides = AGENTS[name]
+    config = hvd_rl.load_config(
+        preset, [*overrides, *optimizer, "agent.target_period_updates=2", "optimizer.name=rmsprop"]
+    )
+    learner, own = Learner(config, TASK, 1, 100, ranks), share(BATCH, ranks.size, ranks.rank)
+    before = learner.network.arrays()
+    chunk = tf.nest.map_structure(
+        lambda a: tf.constant(a[:, own.start : own.stop]), batches(config.agent.replay_free)
+    )
+    outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
+    change = np.concatenate(
+        [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
+    )
+    return change.tolist(), outcome.metrics["gradient_norm"] / UPDATES, ranks.gather(learner.weights_sha256())
+
+
+if __name__ == "__main__":
+    ranks = Ranks(detect_launcher())
+    claim_device(0, 1)
+    print(json.dumps({name: updated(name, ranks) for name in sys.argv[1:]}))

@@ -1,0 +1,69 @@
+"""What every agent has to do: learn known values, not depend on the rank count, repeat, and resume."""
+
+import numpy as np
+import pytest
+
+import hvd_rl
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.training.array_files import unpack
+from hvd_rl.training.reporting import Reporter
+from hvd_rl.training.stopping import StopRequests
+from tests.support.agents import AGENTS, OFFLINE
+from tests.support.envs import TWO_ROOMS_Q, TwoRooms
+from tests.support.jobs import run_script, train
+from tests.support.logs import write_log
+from tests.support.one_batch import CLIP, updated
+
+
+def latest_state(run):
+    return unpack(max(run.glob("checkpoints/*/learner.npz")).read_bytes())
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, tmp_path, monkeypatch):
+    preset, overrides = AGENTS[name]
+    if name in OFFLINE:
+        write_log(tmp_path / "log", TwoRooms(), 300, lambda room, episode, draw: int(draw.random() < 0.7))
+        overrides = [*overrides, f"dataset.path={tmp_path / 'log'}"]
+    whole = train(tmp_path / "whole", *overrides, preset=preset)
+    policy, rooms = hvd_rl.load_policy(tmp_path / "whole"), np.arange(2)
+    assert whole["eval_return"] == 2
+    assert policy.act(rooms).tolist() == [1, 1]
+    if name in ("bc", "ppo", "impala"):
+        with pytest.raises(hvd_rl.InputError, match="learns no Q-values"):
+            policy.q_values(rooms)
+    elif name != "munchausen":
+        assert policy.q_values(rooms) == pytest.approx(TWO_ROOMS_Q, abs=0.1)
+
+    # The same seed again, stopped by the last round and resumed: all that was learned has to come back.
+    with monkeypatch.context() as patch:
+        show = Reporter.show
+
+        def stop_near_the_end(reporter, bar):
+            show(reporter, bar)
+            progress = reporter._progress
+            if progress.env_steps == whole["env_steps"] and whole["updates"] > progress.updates >= 300 * (
+                name in OFFLINE
+            ):
+                patch.setattr(StopRequests, "reason", lambda self: "the test")
+
+        patch.setattr(Reporter, "show", stop_near_the_end)
+        stopped = train(tmp_path / "parts", *overrides, preset=preset)
+    assert stopped["status"] == "stopped"
+    assert 0 < stopped["updates"] < whole["updates"]
+    resumed = train(tmp_path / "parts", *overrides, preset=preset)
+    assert (resumed["resumed_from_updates"], resumed["updates"]) == (stopped["updates"], whole["updates"])
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+    first, second = latest_state(tmp_path / "whole"), latest_state(tmp_path / "parts")
+    assert all((first[key] == second[key]).all() for key in first)
+
+
+@pytest.mark.parametrize(("ranks", "names"), [(2, list(AGENTS)), (3, ["dqn", "iqn"])])
+def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, names):
+    for name, (change, norm, digests) in run_script("one_batch.py", *names, ranks=ranks).items():
+        alone, norm_alone, _ = updated(name, Ranks())
+        assert norm > 2 * CLIP, "clipping has to be active"
+        assert np.abs(alone).max() > 1e-3
+        assert change == pytest.approx(alone, abs=1e-6), name
+        assert norm == pytest.approx(norm_alone, rel=1e-5)
+        assert digests == [digests[0]] * ranks
