@@ -1,6 +1,12 @@
 """Opens HDF5 files, and their members only where these are plain data inside the file."""
 
+import io
+import itertools
 import math
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +18,7 @@ _CHUNK_CACHE_BYTES = 32 << 20  # short episodes share compressed chunks
 _MOST_INFLATION = 10_000
 _SMALL_BYTES = 16 << 20
 _DEEPEST = 16
+_HEAP_ENTRY = struct.Struct("<H6xQ")  # an index and a size; the heap's own header has its size there too
 
 
 def open_hdf5(file: Path) -> h5py.File:
@@ -34,13 +41,26 @@ def child(group: h5py.Group, key: str) -> Any:
         size = math.prod(node.shape) * node.dtype.itemsize
         if size > _SMALL_BYTES and size > _MOST_INFLATION * node.id.get_storage_size():
             raise Unreadable(f"`{name}` claims the shape {list(node.shape)}, more than the file holds.")
+        if node.compression and not _has_every_chunk(node):
+            raise Unreadable(f"`{name}` has rows that were never written, or is damaged.")
     return node
+
+
+def _has_every_chunk(array: h5py.Dataset) -> bool:
+    """HDF5 fills in zeros for a chunk that its index does not lead to."""
+    grid = [range(0, size, chunk) for size, chunk in zip(array.shape, array.chunks, strict=True)]
+    chunks: list[Any] = []
+    array.id.chunk_iter(chunks.append)
+    found = [chunk.chunk_offset for chunk in chunks if chunk.size and chunk.byte_offset]
+    return len(found) == math.prod(map(len, grid)) and set(found) == set(itertools.product(*grid))
 
 
 def member(group: h5py.Group, key: str) -> Any:
     """An unread array, or for a group a dict of its members."""
     node = child(group, key)
     if not isinstance(node, h5py.Group):
+        if node.dtype.hasobject:
+            raise Unreadable(f"`{key}` holds text or rows of varying length, not an array of numbers.")
         return node
     if node.name.count("/") > _DEEPEST:
         raise Unreadable(f"`{key}` is a group that contains itself.")
@@ -52,4 +72,39 @@ def values(group: h5py.Group, key: str) -> Any:
     if not isinstance(node, h5py.Dataset):
         raise Unreadable(f"`{node.name.lstrip('/')}` is a group, not an array.")
     require_memory(key, node.shape, node.dtype.itemsize)
-    return node[()]
+    if not node.dtype.hasobject:
+        return node[()]
+    with _with_checked_heaps(node.file.filename) as root:
+        return root[node.name][()]
+
+
+def attributes(file: Path, keys: tuple[str, ...]) -> dict[str, Any]:
+    with _with_checked_heaps(file) as root:
+        return {key: root.attrs[key] for key in keys if key in root.attrs}
+
+
+@contextmanager
+def _with_checked_heaps(file: Path | str) -> Iterator[h5py.File]:
+    with _HeapChecker(file) as stream, h5py.File(stream, "r") as root:
+        yield root
+
+
+class _HeapChecker(io.FileIO):
+    """Text and arrays of varying length lie in heaps. HDF5 walks a heap with an entry of size 0 for ever."""
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        if os.pread(self.fileno(), 5, start) == b"GCOL\x01":
+            end = start + self._entry(start)[1]
+            position = start + _HEAP_ENTRY.size
+            while position + _HEAP_ENTRY.size <= end:
+                index, size = self._entry(position)
+                # Entry 0 is the free space, whose size includes its header.
+                step = _HEAP_ENTRY.size + -(-size // 8) * 8 if index else size
+                if not 0 < step <= end - position:
+                    raise Unreadable(f"is damaged near byte {position:,}.")
+                position += step
+        return super().readinto(buffer) or 0
+
+    def _entry(self, position: int) -> tuple[int, ...]:
+        return _HEAP_ENTRY.unpack(os.pread(self.fileno(), _HEAP_ENTRY.size, position))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from hvd_rl.datasets.arrow_arrays import read_table, to_arrays
 from hvd_rl.datasets.guards import Unreadable, listing, reading
-from hvd_rl.datasets.hdf5 import child, open_hdf5, values
+from hvd_rl.datasets.hdf5 import attributes, child, open_hdf5, values
 from hvd_rl.datasets.images import decode_frames
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
@@ -24,6 +24,7 @@ from hvd_rl.datasets.values import flags
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
+_METADATA_KEYS = ("observation_space", "action_space", "total_episodes")
 _STEP_KEYS = ("actions", "rewards", "terminations", "truncations")
 # An episode's observations as stored, one entry per field, and its arrays for `_STEP_KEYS`.
 _Stored = tuple[list[Any], list[Any]]
@@ -53,7 +54,7 @@ def open_minari_hdf5(file: Path) -> Log:
         root = open_hdf5(file)
         beside = file.with_name("metadata.json")
         # Before 0.5 there was no file for the metadata.
-        metadata = _metadata(file.parent) if beside.exists() else root.attrs
+        metadata = _metadata(file.parent) if beside.exists() else attributes(file, _METADATA_KEYS)
         spec, action = _spaces(metadata)
         numbers = sorted(int(match[1]) for key in root if (match := re.fullmatch(r"episode_(\d+)", key)))
         _require_all(metadata, numbers)

@@ -47,3 +47,12 @@ def test_a_damaged_array_record_is_refused(damage, tmp_path):
     replace(shard, damage(original[:used], random.Random(0)) + original[used:] * (damage is corrupt))
     with pytest.raises(InputError, match="checkpoint_01"):
         list(open_dataset(shard).episodes())
+
+
+def test_a_blanked_hdf5_heap_is_refused_instead_of_walked_for_ever(tmp_path):
+    (file,) = copy_of("minari_hdf5_pong_jpeg", tmp_path).rglob("*.hdf5")
+    data = file.read_bytes()
+    entry = data.rindex(b"GCOL") + 16
+    file.write_bytes(data[:entry] + bytes(16) + data[entry + 16 :])
+    with pytest.raises(InputError, match="episode_0: is damaged near byte"):
+        digest_of(file)

@@ -48,9 +48,8 @@ def test_every_mix_of_savings_gives_the_clean_result(
     tmp_path_factory, rows, delimiter, comma, grouped, truth, encoding, newline, quoting, extras
 ):
     def cell(value):
-        if isinstance(value, bool | str):
-            return truth[value] if isinstance(value, bool) else value
-        text = f"{value:,}" if grouped else str(value)
+        text = f"{value:,}" if grouped and not isinstance(value, str) else str(value)
+        text = truth[value] if isinstance(value, bool) else text
         return text.translate(str.maketrans(".,", ",.")) if comma else text
 
     lines = [

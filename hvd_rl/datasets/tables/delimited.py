@@ -26,7 +26,7 @@ _MARKS = (
 )
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 100
-_BATCH_ROWS = 20_000
+_BATCH_ROWS = 256  # few enough that the rows are freed before the garbage collector looks at them
 _BLOCK_BYTES = 1 << 20
 _MEMORY_PER_BYTE = 6  # cells, their offsets, and the numbers made from them
 

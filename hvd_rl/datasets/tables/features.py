@@ -86,7 +86,7 @@ def _indices(cells: list[str], known: Sequence[str]) -> np.ndarray:
 
 
 def encode(sheets: Sheets, features: Sequence[Feature], columns: Sequence[str]) -> np.ndarray:
-    """[rows, width] float32, with NaN for an empty cell. `columns` has the column to read for each feature."""
+    """[rows, width] float32, with NaN for an empty cell. Each feature is read from its one of `columns`."""
     shape = len(sheets), sum(map(width_of, features))
     require_memory("the table of features", shape, 4)
     vectors, start = np.zeros(shape, np.float32), 0
