@@ -32,7 +32,8 @@ def command(
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    ends = ", ".join(f"{summary[end]:,} {end}" for end in ("terminated", "truncated", "unfinished"))
+    ends = "{terminated:,} terminated, {truncated:,} truncated, {unfinished:,} unfinished or cut short"
+    ends = ends.format_map(summary)
     yield "format", summary["format"]
     yield "episodes", f"{summary['episodes']:,} ({ends})"
     yield "transitions", f"{summary['transitions']:,}"
