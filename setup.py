@@ -42,6 +42,8 @@ setup(
         "rich",
         "psutil",
         "filelock",
+        "google-crc32c",
+        "protobuf",
         "lz4",
         "h5py",
         "msgpack",

@@ -7,7 +7,7 @@ import time
 
 import typer
 
-from hvd_rl.cli import convert, evaluate, inspect, install_horovod, presets, record, train
+from hvd_rl.cli import convert, evaluate, inspect, install_horovod, predict, presets, record, train
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.specs.errors import ReportedError
 
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.callback()(lambda: None)
-for module in (train, evaluate, record, inspect, convert, presets, install_horovod):
+for module in (train, evaluate, record, inspect, convert, predict, presets, install_horovod):
     app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
 
 

@@ -73,9 +73,9 @@ EDITS = (
     ),
     Edit(
         "horovod/common/tensor_queue.cc",
-        "  message_queue_.push(std::move(message));\n  return Status::OK();",
-        "  message_queue_.push(std::move(message));\n  added_.notify_one();\n  return Status::OK();",
-        "... a new tensor wakes its thread ...",
+        "message_queue_.push(std::move(messages[i]));",
+        "message_queue_.push(std::move(messages[i]));\n    added_.notify_one();",
+        "... a tensor to reduce or gather wakes its thread, ...",
     ),
     Edit(
         "horovod/common/operations.cc",
