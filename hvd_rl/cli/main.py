@@ -1,5 +1,6 @@
 """The `hvd-rl` program: its commands, and how errors reach the user."""
 
+import importlib.util
 import os
 import sys
 import textwrap
@@ -7,13 +8,16 @@ import time
 
 import typer
 
-from hvd_rl.cli import convert, evaluate, inspect, install_horovod, predict, presets, record, train
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.specs.errors import ReportedError
 
 # How long a rank other than 0 holds an error back. Rank 0 usually has the same one, and when it exits
 # the launcher ends the others, so the user reads it once.
 _HOLD_SECONDS = 10
+_COMMANDS = (
+    *("train", "evaluate", "record", "export", "inspect", "convert", "predict", "sweep", "report"),
+    *("presets", "check_env", "doctor", "install_horovod"),
+)
 
 app = typer.Typer(
     help="Data-parallel DQN and offline RL on Horovod and TensorFlow.",
@@ -23,8 +27,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.callback()(lambda: None)
-for module in (train, evaluate, record, inspect, convert, predict, presets, install_horovod):
-    app.command(module.__name__.rpartition(".")[2].replace("_", "-"))(module.command)
+for name in _COMMANDS:
+    if importlib.util.find_spec(f"hvd_rl.cli.{name}"):
+        app.command(name.replace("_", "-"))(importlib.import_module(f"hvd_rl.cli.{name}").command)
 
 
 def main() -> None:
