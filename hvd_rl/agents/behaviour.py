@@ -1,5 +1,6 @@
 """Chooses actions for a group of envs, in one compiled call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,25 +33,36 @@ class Behaviour:
     ) -> None:
         self._network, self._explore, self._device, self._eager = network, explore, device, eager
         self._seed = int(seeds(seed, "acting noise")[0])
+        self._noisy = explore and network.settings.noisy
         self._by_size: dict[int, Any] = {}
 
     def __call__(
         self, frames: Leaves, mask: np.ndarray, draws: np.ndarray, epsilon: np.ndarray, step: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        inputs = [tf.constant(value) for value in (np.int64(step), mask, draws, epsilon, *frames)]
+        # A call costs more than a small network does, and most of that is per argument.
+        numbers = np.concatenate([epsilon[:, None], draws, mask], axis=1, dtype=np.float32)
+        steps = [np.int64(step)] if self._noisy else []
+        inputs = [tf.constant(value) for value in (numbers, *frames, *steps)]
         if len(mask) not in self._by_size:
-            choose = compiled(self._choose, eager=self._eager, xla=self._network.suits_xla)
-            # Calling the traced graph directly saves matching the arguments on every step.
-            self._by_size[len(mask)] = choose if self._eager else choose.get_concrete_function(*inputs)
+            self._by_size[len(mask)] = self._compile(inputs)
         with tf.device(self._device):
-            action, log_prob = self._by_size[len(mask)](*inputs)
+            action, log_prob = self._by_size[len(mask)](inputs)
         return action.numpy(), log_prob.numpy()
 
-    def _choose(
-        self, step: tf.Tensor, mask: tf.Tensor, draws: tf.Tensor, epsilon: tf.Tensor, *frames: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        network, task = self._network, self._network.task
-        key = Key(tf.stack([tf.constant(self._seed, tf.int64), step])) if self._explore else None
+    def _compile(self, inputs: list[tf.Tensor]) -> Callable[[list[tf.Tensor]], Any]:
+        if self._eager:
+            return lambda inputs: self._choose(*inputs)
+        graph = compiled(self._choose, eager=False, xla=self._network.suits_xla).get_concrete_function(
+            *inputs
+        )
+        return lambda inputs: graph._call_flat(inputs, graph.captured_inputs)  # skips matching the arguments
+
+    def _choose(self, numbers: tf.Tensor, *frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        network, task, key = self._network, self._network.task, None
+        width = task.action.count
+        epsilon, draws, mask = numbers[:, 0], numbers[:, 1:-width], numbers[:, -width:] > 0
+        if self._noisy:
+            frames, key = frames[:-1], Key(tf.stack([tf.constant(self._seed, tf.int64), frames[-1]]))
         # An env's own spec may differ from a dataset's in dtype, or by axes of length 1.
         frames = tuple(
             tf.reshape(tf.cast(leaf, field.dtype), [*leaf.shape[:2], *field.shape])
