@@ -140,11 +140,14 @@ class Job:
         } | (judge.final if judge else {})
 
     def joint_facts(self) -> dict[str, Any]:
-        own = [self.parts.learner.weights_sha256(), self._envs.restarts, len(self.parts.source.store)]
-        digests, restarts, sizes = zip(*self._team.ranks.gather(own), strict=True)
+        store = self.parts.source.store
+        size = sum(array.nbytes for array in store.arrays.values())
+        own = [self.parts.learner.weights_sha256(), self._envs.restarts, len(store), size]
+        digests, restarts, transitions, sizes = zip(*self._team.ranks.gather(own), strict=True)
         return {
             "weights_sha256": list(digests),
             "target_copies": self.parts.learner.target_copies,
             "actor_restarts": sum(restarts),
-            "transitions": list(sizes),
+            "transitions": list(transitions),
+            "store_bytes": list(sizes),
         }

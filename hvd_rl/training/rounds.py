@@ -49,11 +49,11 @@ class Rounds:
     def run(self) -> None:
         """Raises StoppedError after a checkpoint, if the job is asked to stop."""
         schedule, progress = self._schedule, self.progress
+        self.team.requests.begin_training()
         try:
             with self.console.task("training") as bar, self.profiler:
                 while not schedule.finished(progress):
                     self._round(schedule.next_steps(progress), schedule.next_updates(progress))
-                    self.team.requests.begin_training()
                     if schedule.log_due(progress):
                         self.reporter.log_training()
                     if schedule.evaluation_due(progress):

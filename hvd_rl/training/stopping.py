@@ -24,8 +24,9 @@ class StopRequests:
         self._watching_file = False
 
     def begin_training(self) -> None:
-        """The budget counts from the job's start, but only ends training, so that every job advances."""
-        self._deadline = None if self._max_seconds is None else self._started + self._max_seconds
+        """The budget counts from the job's start. Training gets a tenth of it, however long set-up took."""
+        if self._max_seconds is not None:
+            self._deadline = max(self._started + self._max_seconds, time.monotonic() + self._max_seconds / 10)
 
     def watch_file(self) -> None:
         self._watching_file = True

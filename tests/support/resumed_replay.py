@@ -1,0 +1,40 @@
+"""Resumes a run, and prints what the job holds before it would take its first step."""
+
+import json
+import sys
+
+import hvd_rl
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+
+import_tensorflow()
+from hvd_rl.training.job import Job  # noqa: E402
+
+
+def report(job, **_):
+    source = job.parts.source
+    store, slots = source.store, source.store.usable_slots()
+    streams, positions = store.locate(slots)
+    columns, frames = store.transitions(streams, positions, 1, 1, None)
+    seen, following = (store.arrays["observation"][frames[name][:, -1]] for name in frames)
+    priorities = source.priorities.tree.weights[slots] if source.priorities else 0 * slots
+    table = (
+        streams + job._envs.ids.start,
+        positions,
+        seen,
+        columns["action"],
+        columns["reward"],
+        following,
+        priorities,
+    )
+    own = list(zip(*(column.tolist() for column in table), strict=True))
+    held = {
+        "transitions": sorted(row for rows in job._team.ranks.gather(own) for row in rows),
+        "progress": [job.progress.env_steps, job.progress.updates],
+        "weights": job.parts.learner.weights_sha256(),
+    }
+    print(json.dumps(held))
+    sys.exit()
+
+
+Job.train = report
+hvd_rl.train(hvd_rl.load_config("cartpole", json.loads(sys.argv[1])), sys.argv[2])
