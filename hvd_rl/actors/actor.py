@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import selectors
 import signal
 import socket
 import subprocess
@@ -20,27 +21,52 @@ from hvd_rl.config.settings import ActorSettings
 from hvd_rl.specs.errors import InputError, JobError
 
 # Loads this package by its path alone. With `actors.python`, putting our site-packages on the path would
-# bring in the very versions that the other virtualenv is there to avoid.
-_BOOTSTRAP = """# hvd_rl actor
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("hvd_rl", sys.argv.pop())
+# bring in the very versions that the other virtualenv is there to avoid. Any Python can parse this text,
+# and an unfit one leaves the reason in the crash file.
+_UNFIT = "unfit: "
+_BOOTSTRAP = f"""# hvd_rl actor
+import os, sys
+def refuse(reason):
+    os.write(int(sys.argv[3]), ("{_UNFIT}" + reason).encode())
+    sys.exit(1)
+package_file, search_path = sys.argv.pop(), sys.argv.pop()
+sys.path[:] = [folder for folder in sys.path + search_path.splitlines() if folder]
+if sys.version_info < (3, 10):
+    refuse("is Python %d.%d, and actors need 3.10 or newer." % sys.version_info[:2])
+try:
+    import numpy, gymnasium
+except Exception as error:
+    refuse("cannot import NumPy and Gymnasium (%s). Install both in its virtualenv." % error)
+if gymnasium.__version__.startswith("0."):
+    refuse("has Gymnasium %s, and actors need 1.0 or newer." % gymnasium.__version__)
+import importlib.util
+spec = importlib.util.spec_from_file_location("hvd_rl", package_file)
 sys.modules["hvd_rl"] = package = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(package)
-sys.path[:] = [*filter(None, sys.path), *sys.argv.pop().split("\\n")]
 from hvd_rl.actors.process import main
 main()
 """
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 _START_UP_FACTOR = 5
+_LONGEST_POLL_SECONDS = 2_000_000  # poll counts milliseconds in 31 bits
 _ALIVE_SHARE = 0.1  # of the timeout, between an actor's signs of life
 
 
 class ActorFailedError(Exception):
     """The actor raised, crashed or hung. Another may do better."""
 
+    def at_start(self, recipe: EnvRecipe, settings: ActorSettings) -> InputError:
+        """An env that never got as far as its first reset is not worth a restart."""
+        where = f" under actors.python ({settings.python})" if settings.python else ""
+        return InputError(f"{recipe.key}: while starting {recipe.name}{where}, its actor {self}")
+
 
 class Actor:
-    def __init__(self, recipe: EnvRecipe, ids: range, seed: int, settings: ActorSettings) -> None:
+    """With `probe_seconds`, its description is followed by what it saw in playing its env for that long."""
+
+    def __init__(
+        self, recipe: EnvRecipe, ids: range, seed: int, settings: ActorSettings, probe_seconds: float = 0
+    ) -> None:
         self._timeout = settings.timeout_seconds
         self._patience = self._timeout * _START_UP_FACTOR
         self._heard = time.monotonic()
@@ -53,7 +79,7 @@ class Actor:
         # A script's own folder is on its path, and `module:callable` has to find the same modules there.
         search_path = "" if settings.python else "\n".join(filter(None, sys.path))
         package = str(Path(__file__).resolve().parent.parent / "__init__.py")
-        python = settings.python or sys.executable
+        self._python = python = settings.python or sys.executable
         try:
             self._process = subprocess.Popen(
                 [python, "-c", _BOOTSTRAP, *map(str, descriptors), search_path, package],
@@ -65,13 +91,20 @@ class Actor:
             )
         except OSError as error:
             self._release()
-            raise InputError(f"actors.python: cannot start {python}: {error.strerror}.") from None
+            inside = Path(python, "bin", "python")
+            hint = f" Name the interpreter: {inside}" if os.access(inside, os.X_OK) else ""
+            reason = "it is a folder" if os.path.isdir(python) else error.strerror  # noqa: PTH112 (never raises)
+            raise InputError(f"actors.python: cannot start {python}: {reason}.{hint}") from None
         finally:
             theirs.close()
             os.close(lifeline)
-        start = {"recipe": dataclasses.asdict(recipe), "ids": list(ids), "seed": seed}
+        start = {"recipe": dataclasses.asdict(recipe), "ids": list(ids), "seed": seed, "probe": probe_seconds}
         with contextlib.suppress(OSError):  # `receive` finds out why
             self.link.send_json(start | {"alive_seconds": self._timeout * _ALIVE_SHARE})
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
     def deadline(self) -> float:
@@ -99,6 +132,16 @@ class Actor:
             raise ActorFailedError(f"raised:\n{message['raised'].rstrip()}")
         return message
 
+    def hear(self, *, starting: bool) -> dict[str, Any]:
+        """Waits for its next JSON message. For a lone actor; a pool listens to many at once."""
+        patience = self._patience if starting else self._timeout * (1 + _ALIVE_SHARE)
+        with selectors.PollSelector() as selector:
+            selector.register(self.link.socket, selectors.EVENT_READ)
+            while selector.select(min(patience, _LONGEST_POLL_SECONDS)):
+                if message := self.receive():
+                    return message
+        raise self.hung()
+
     def hung(self) -> ActorFailedError:
         self._process.send_signal(signal.SIGUSR2)  # makes it write where it is
         time.sleep(0.3)
@@ -111,15 +154,20 @@ class Actor:
             status = self._process.wait(5)
         except subprocess.TimeoutExpired:
             return "closed its channel."
+        if (left := self._crash_notes()).startswith(_UNFIT):
+            raise InputError(f"actors.python: {self._python} {left.removeprefix(_UNFIT)}") from None
         if status >= 0:
             return f"exited with status {status}.{self._crash_text()}"
         name = getattr(signal.Signals._value2member_map_.get(-status), "name", f"signal {-status}")
         hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
         return f"was killed by {name}{hint}.{self._crash_text()}"
 
-    def _crash_text(self) -> str:
+    def _crash_notes(self) -> str:
         self._crash_file.seek(0)
-        lines = self._crash_file.read(1 << 16).decode(errors="replace").splitlines()
+        return self._crash_file.read(1 << 16).decode(errors="replace")
+
+    def _crash_text(self) -> str:
+        lines = self._crash_notes().splitlines()
         frames = [line for line in lines if line.startswith("  File") and "hvd_rl/actors/" not in line]
         return "".join(f"\n{line}" for line in frames[:12])
 

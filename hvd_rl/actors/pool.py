@@ -68,10 +68,7 @@ class ActorPool:
         descriptions: list[dict[str, Any]] = []
 
         def failed(index: int, error: ActorFailedError) -> None:
-            where = f" under actors.python ({self._settings.python})" if self._settings.python else ""
-            raise InputError(
-                f"{self.recipe.key}: while starting {self.recipe.name}{where}, its actor {error}"
-            )
+            raise error.at_start(self.recipe, self._settings)
 
         def described(index: int, message: Any) -> bool:
             descriptions.append(message)

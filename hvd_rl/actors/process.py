@@ -15,6 +15,7 @@ import traceback
 import numpy as np
 
 from hvd_rl.actors import channel
+from hvd_rl.actors.check_probe import probe
 from hvd_rl.actors.recipe import EnvRecipe
 from hvd_rl.actors.stepper import Stepper
 from hvd_rl.specs.errors import InputError, ReportedError
@@ -54,6 +55,8 @@ def _serve(link: channel.Channel) -> None:
 
     stepper = Stepper(EnvRecipe(**start["recipe"]), start["ids"], start["seed"], alive)
     link.send_json({"task": stepper.task.to_json(), "frame_stack": stepper.frame_stack})
+    if start["probe"]:
+        link.send_json(probe(stepper, start["seed"], start["probe"]))
     order_dtype = channel.order_dtype(stepper.task)
     while True:
         try:

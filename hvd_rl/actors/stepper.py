@@ -16,6 +16,7 @@ from hvd_rl.specs.rows import MAX_DEPTH, NO_STEP, STEP, TERMINAL
 from hvd_rl.specs.spaces import Field, TaskSpec
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
 
 def seed_global_generators(seed: int) -> None:
@@ -75,8 +76,12 @@ class Stepper:
         self._write(env, observation, 0.0, NO_STEP, False, info)
 
     def _step(self, env: int, action: Any) -> bool:
-        observation, reward, terminated, truncated, info = self.envs[env].step(action)
+        result = self.envs[env].step(action)
         self._lengths[env] += 1
+        try:
+            observation, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise self._fault(env, f"step has to return {_STEP_RESULT}") from None
         try:
             reward = float(reward) if isinstance(reward, int | float) else float(np.asarray(reward).item())
         except (TypeError, ValueError):

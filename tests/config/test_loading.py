@@ -1,0 +1,113 @@
+import time
+
+import pytest
+
+import hvd_rl
+from hvd_rl.config.presets import preset_files
+from hvd_rl.config.recipes import RECIPES
+from hvd_rl.config.reference import tables
+from hvd_rl.training.run_files import read_config, write_config
+from tests.support.jobs import ROOT
+
+CLEAN = "extends: cartpole\nseed: 3\noptimizer:\n  learning_rate: 1e-4\ntrain:\n  env_steps: 50_000\n"
+
+
+def load(tmp_path, content, *overrides):
+    (tmp_path / "my.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return hvd_rl.load_config(tmp_path / "my.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  \n\n"),
+        f"---\n{CLEAN}...\n",
+        f"# café\n{CLEAN}".encode("cp1252"),
+        CLEAN.replace("50_000", "5e4").replace("1e-4", '"0.0001"'),
+        CLEAN.replace(":\n  ", "."),
+        '{"extends": "cartpole", "seed": 3, "optimizer": {"learning_rate": 1e-4}, "train": {"env_steps": 50000}}',
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_settings(tmp_path, saved):
+    assert load(tmp_path, saved) == hvd_rl.load_config(
+        "cartpole", ["seed=3", "optimizer.learning_rate=0.0001", "train.env_steps=50000"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("agent.gama=0.9", "unknown key agent.gama. Did you mean agent.gamma"),
+        ("batch_size=8", "Did you mean train.batch_size"),
+        ("agent.gamma=1.5", "command line: agent.gamma: should be less than or equal to 1"),
+        ("agent.gamma=.nan", "agent.gamma: should be a finite number"),
+        ("train.env_steps=50,000", "without commas"),
+        ("train.batch_size=true", "true is not a value"),
+        ("train.batch_size=2.5", "train.batch_size"),
+        ("train.updates=5", "Set one of them to null"),
+        ("agent.name=Rainbow", "Did you mean rainbow"),
+        ("agent.network=natur", "Did you mean nature"),
+        ("agent.munchausen_scale=0.9", "agent.double: Munchausen averages"),
+        ("agent.name=bc", "offline preset"),
+        ("replay.capacity=20", "too small for 16 envs"),
+        ("seed", "key=value"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_its_cause(override, message):
+    with pytest.raises(hvd_rl.InputError, match=message):
+        hvd_rl.load_config("cartpole", [override])
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "seed: 4\n", "seed"),
+        (CLEAN + "train.env_steps: 4\n", "set twice"),
+        (CLEAN + "#" * (1 << 20), "1 MiB"),
+        (BOMB, "alias"),
+        ("a: " + "[" * 50_000, "my.yaml"),
+        ("seed: !!python/object/apply:os.getcwd []", "my.yaml"),
+        ("extends: my.yaml", "circle"),
+        ("", "expected settings"),
+    ],
+    ids=range(8),
+)
+def test_a_hostile_or_ambiguous_file_is_refused_quickly(tmp_path, content, message):
+    began = time.process_time()
+    with pytest.raises(hvd_rl.InputError, match=message):
+        load(tmp_path, content)
+    assert time.process_time() - began < 3
+
+
+@pytest.mark.parametrize("preset", preset_files())
+def test_a_presets_stored_config_reads_back_the_same(preset, tmp_path):
+    config = hvd_rl.load_config(preset, ["env.kwargs={a: '1e5', b: 'null', c: [1e-9, 'no'], d.e: 010}"])
+    write_config(tmp_path, config)
+    assert read_config(tmp_path) == config
+    assert config.env.kwargs["a"] == "1e5"
+
+
+@pytest.mark.parametrize(
+    "preset", ["cartpole", "minatar-rainbow", "atari-large-batch", "offline-atari-cql", "cartpole-ppo"]
+)
+@pytest.mark.parametrize("name", ["dqn", "c51", "qr_dqn", "iqn", "munchausen", "rainbow", "rem"])
+def test_a_name_works_on_any_preset(preset, name):
+    config = hvd_rl.load_config(preset, [f"agent.name={name}"])
+    assert config.agent.head == RECIPES[name].get("agent.head", config.agent.head)
+    assert (config.agent.noisy, config.agent.cql_weight) == (name == "rainbow", 0)
+
+
+def test_paths_in_a_file_are_relative_to_it(tmp_path):
+    config = load(tmp_path, "extends: offline\ndataset: {path: logs/*.csv}\nagent: {loss: 'loss.py:f'}")
+    assert (config.dataset.path, config.agent.loss) == (f"{tmp_path}/logs/*.csv", f"{tmp_path}/loss.py:f")
+
+
+def test_the_reference_in_the_docs_is_current():
+    assert (ROOT / "docs/config.md").read_text().endswith(tables())
