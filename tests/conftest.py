@@ -2,10 +2,12 @@ import pytest
 from hypothesis import settings
 
 from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 claim_device(0, 1)  # before any test file imports TensorFlow with other settings
+import_tensorflow().constant(0)  # which this fixes
 
 
 @pytest.fixture(autouse=True)

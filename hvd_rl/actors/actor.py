@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import selectors
 import signal
 import socket
@@ -47,6 +48,7 @@ from hvd_rl.actors.process import main
 main()
 """
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+_OWN_FRAME = re.compile(r'hvd_rl/actors/|/threading\.py"|"<string>"')
 _START_UP_FACTOR = 5
 _LONGEST_POLL_SECONDS = 2_000_000  # poll counts milliseconds in 31 bits
 _ALIVE_SHARE = 0.1  # of the timeout, between an actor's signs of life
@@ -168,7 +170,7 @@ class Actor:
 
     def _crash_text(self) -> str:
         lines = self._crash_notes().splitlines()
-        frames = [line for line in lines if line.startswith("  File") and "hvd_rl/actors/" not in line]
+        frames = [line for line in lines if line.startswith("  File") and not _OWN_FRAME.search(line)]
         return "".join(f"\n{line}" for line in frames[:12])
 
     def ask_to_close(self) -> None:

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
 
@@ -38,9 +39,17 @@ def main() -> None:
         _serve(link)
     except ReportedError as error:
         link.send_json({"fatal": str(error), "input": isinstance(error, InputError)})
-    except Exception:
+    except Exception as error:
         with contextlib.suppress(OSError):
-            link.send_json({"raised": traceback.format_exc()})
+            link.send_json({"raised": _simulator_traceback(error)})
+
+
+def _simulator_traceback(error: Exception) -> str:
+    """Without the frames that lead to the simulator. An error in this package keeps them all."""
+    frame, own = error.__traceback__, str(Path(__file__).parent)
+    while frame and frame.tb_frame.f_code.co_filename.startswith(own):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
 
 
 def _serve(link: channel.Channel) -> None:

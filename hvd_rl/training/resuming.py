@@ -45,7 +45,7 @@ def resume(
     steps = f"{progress.env_steps:,} steps, " * config.online
     replay = f", {restored:,} transitions of replay" * config.online
     console.say(
-        f"resumed from {name} (written by {manifest['world_size']} ranks): {steps}{progress.updates:,} updates{replay}"
+        f"resumed from {name} (world size {manifest['world_size']}): {steps}{progress.updates:,} updates{replay}"
     )
     if config.agent.replay_free and (lost > 0 or not manifest["replay_complete"]):
         progress.skipped_updates += len(Schedule(config).next_updates(progress))

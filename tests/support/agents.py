@@ -18,7 +18,7 @@ _REPLAY = [
     *("agent.n_step=1", "train.env_steps=900", "train.warmup_env_steps=300", "train.updates_per_env_step=1"),
     *("train.batch_size=32", "train.round_env_steps=150"),
 ]
-_ROLLOUTS = ["train.env_steps=7200", "train.round_env_steps=120", "train.batch_size=60", "train.epochs=2"]
+_ROLLOUTS = ["train.env_steps=3600", "train.round_env_steps=120", "train.batch_size=60", "train.epochs=2"]
 ONLINE = {
     **{
         name: ("cartpole", [*_COMMON, *_REPLAY])

@@ -7,7 +7,7 @@ import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.training.array_files import unpack
 from hvd_rl.training.reporting import Reporter
-from hvd_rl.training.stopping import StopRequests
+from hvd_rl.training.team import StoppedError
 from tests.support.agents import AGENTS, OFFLINE
 from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import run_script, train
@@ -35,19 +35,16 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, tmp_path, mo
     elif name != "munchausen":
         assert policy.q_values(rooms) == pytest.approx(TWO_ROOMS_Q, abs=0.1)
 
-    # The same seed again, stopped by the last round and resumed: all that was learned has to come back.
+    # The same seed again, stopped once it has all its data, and resumed. Envs would restart their episodes.
     with monkeypatch.context() as patch:
         show = Reporter.show
 
-        def stop_near_the_end(reporter, bar):
+        def stop_when_all_is_collected(reporter, bar):
             show(reporter, bar)
-            progress = reporter._progress
-            if progress.env_steps == whole["env_steps"] and whole["updates"] > progress.updates >= 300 * (
-                name in OFFLINE
-            ):
-                patch.setattr(StopRequests, "reason", lambda self: "the test")
+            if reporter._progress.env_steps == whole["env_steps"]:
+                raise StoppedError("the test")
 
-        patch.setattr(Reporter, "show", stop_near_the_end)
+        patch.setattr(Reporter, "show", stop_when_all_is_collected)
         stopped = train(tmp_path / "parts", *overrides, preset=preset)
     assert stopped["status"] == "stopped"
     assert 0 < stopped["updates"] < whole["updates"]
