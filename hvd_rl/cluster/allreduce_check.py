@@ -1,19 +1,116 @@
-"""Run under a launcher: exits with an error unless an allreduce gives the known sum."""
+"""Checks an allreduce on each rank's device against the known sum, and times it.
 
+As a program under a launcher, it prints the measurement as JSON, or exits with an error.
+"""
+
+import contextlib
+import json
+import os
 import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.specs.errors import JobError, ReportedError
+
+ON_TWO_LOCAL_RANKS = [
+    *(sys.executable, "-m", "horovod.runner.launch", "--gloo", "--disable-cache", "-np", "2"),
+    *("-H", "localhost:2", sys.executable, "-m", "hvd_rl.cluster.allreduce_check"),
+]
+LARGE_FLOATS = 2**21  # a little more than the Nature network's gradient
+_LIMIT_SECONDS = 120
+_CURE = (
+    "Across hosts, name the interface that joins them: horovodrun --network-interface NAME. With NCCL, "
+    "NCCL_DEBUG=INFO shows the cause, and `hvd-rl install-horovod --no-nccl` does without it."
+)
+
+
+class Measurement(NamedTuple):
+    ranks: int
+    way: str
+    latency_seconds: float
+    bytes_per_second: float  # the tensor's size over the time of its allreduce
+
+
+def measure_allreduce(ranks: Ranks, placement: Placement) -> Measurement:
+    """All ranks call this. The figures are the slowest rank's medians."""
+    tf = import_tensorflow()
+    with _time_limit(ranks.rank):
+        way = ranks.choose_reduction(placement)
+        try:
+            with tf.device(placement.device):
+                own = [_time_sum(ranks, 1, repeats=50), _time_sum(ranks, LARGE_FLOATS, repeats=8)]
+        except tf.errors.OpError as error:
+            cause = error.message.strip().splitlines()[-1]
+            raise _alone(f"The allreduce ({way}) failed on rank {ranks.rank}: {cause}\n{_CURE}") from None
+        everyone = ranks.gather(own)
+    if wrong := [str(rank) for rank, times in enumerate(everyone) if None in times]:
+        raise JobError(
+            f"The allreduce ({way}) gave a wrong sum on rank {', '.join(wrong)}. Do not train with it.\n"
+            "On every host, run: hvd-rl install-horovod --rebuild --no-nccl"
+        )
+    small, large = np.max(everyone, axis=0).tolist()
+    return Measurement(ranks.size, way, small, LARGE_FLOATS * 4 / large)
+
+
+def _time_sum(ranks: Ranks, floats: int, repeats: int) -> float | None:
+    """The median time, or None if any sum is wrong."""
+    tf = import_tensorflow()
+    # Whole numbers that differ by rank and place, so that float32 sums are exact up to 2,000 ranks.
+    ramp = np.arange(floats, dtype=np.float32) % 7 + 1
+    expected = ramp * sum(range(ranks.size + 1))
+    own = tf.identity(tf.constant(ramp * (ranks.rank + 1)))
+    seconds, right = [], True
+    for _ in range(repeats):
+        began = time.perf_counter()
+        total = ranks.sum(own)
+        total[0].numpy()  # waits for a GPU
+        seconds.append(time.perf_counter() - began)
+        right &= np.array_equal(total, expected)
+    return float(np.median(seconds)) if right else None
+
+
+def _alone(message: str) -> JobError:
+    error = JobError(message)
+    error.alone = True
+    return error
+
+
+@contextlib.contextmanager
+def _time_limit(rank: int) -> Iterator[None]:
+    """NCCL and MPI wait for ever, and cannot be interrupted."""
+
+    def give_up() -> None:
+        message = f"error: The allreduce did not end within {_LIMIT_SECONDS} s on rank {rank}.\n{_CURE}"
+        print(message, file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(_LIMIT_SECONDS, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def main() -> None:
-    ranks = Ranks(detect_launcher())
-    ramp = np.arange(1000, dtype=np.float32)
-    total = np.asarray(ranks.sum(ramp * (ranks.rank + 1)))
-    if ranks.size < 2 or not np.array_equal(total, ramp * sum(range(ranks.size + 1))):
-        sys.exit(f"error: the allreduce over {ranks.size} ranks gave a wrong sum on rank {ranks.rank}")
+    try:
+        ranks = Ranks(detect_launcher())
+        if ranks.size == 1:
+            raise JobError("An allreduce needs two ranks. Start this with: horovodrun -np 2")
+        measurement = measure_allreduce(ranks, claim_device(ranks.local_rank, 1))
+    except ReportedError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+    if ranks.rank == 0:
+        print(json.dumps(measurement))
 
 
 if __name__ == "__main__":

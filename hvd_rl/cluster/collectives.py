@@ -7,14 +7,19 @@ wrappers for tapes and variables fail on Keras 3. Exactly one collective is in f
 import contextlib
 import json
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
+from hvd_rl.cluster.devices import Placement
 from hvd_rl.cluster.horovod_version import horovod_problem, wakes_on_work
+from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.launcher import Launcher
+from hvd_rl.cluster.nccl import Member, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.errors import InputError, JobError
 
@@ -30,22 +35,32 @@ class Ranks:
         self, launcher: Launcher | None = None, timeout_seconds: float = 60, timeline: Path | None = None
     ) -> None:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
-        self._tf = import_tensorflow()
+        self._reduces_on_gpu = False
         if launcher is None or launcher.tasks == 1:
+            self._tf = import_tensorflow()
             return
         if timeline:
             timeline.parent.mkdir(parents=True, exist_ok=True)
             os.environ["HOROVOD_TIMELINE"] = str(timeline)
         self._hvd = hvd = _start_horovod(launcher, timeout_seconds)
+        self._tf = import_tensorflow()
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         if self.size != launcher.tasks:
-            raise InputError(
-                f"{launcher.name} started {launcher.tasks} tasks, but Horovod joined {self.size}, so they "
-                f"would train as separate jobs.\nStart the job with: horovodrun -np {launcher.tasks} ..."
-            )
-        # Without NCCL, Horovod has no GPU kernels and reduces in host memory.
-        self._reduces_on_gpu = bool(hvd.nccl_built())
+            raise _refusal(launcher, f"Horovod joined {self.size} of them. {_cure(launcher)}")
+
+    def choose_reduction(self, placement: Placement) -> str:
+        """Agrees on where `sum` works, which is host memory until then, and says so in words."""
+        if self.size == 1:
+            return "none"
+        own = Member(bool(self._hvd.nccl_built()), placement.gpu, self.local_size, free_shared_memory_bytes())
+        members = [Member(*member) for member in self.gather(own)]
+        obstacle = nccl_obstacle(members)
+        self._reduces_on_gpu = obstacle is None
+        if self._reduces_on_gpu:
+            return "NCCL"
+        way = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
+        return f"{way}, because {obstacle}" if any(member.gpu for member in members) else way
 
     def sum(self, tensor: Any) -> Any:
         """The sum of a tensor over all ranks, with the same bits on each. Works inside a graph."""
@@ -82,18 +97,50 @@ class Ranks:
 
 
 def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:
-    refusal = f"{launcher.name} started {launcher.tasks} tasks, which cannot train as one job"
+    needs_mpi = launcher.name != "horovodrun"
     if problem := horovod_problem():
-        raise InputError(f"{refusal}.\n{problem}")
+        raise _refusal(launcher, problem + " --mpi" * needs_mpi)
+    # Asked first, because without a process manager to talk to, MPI may abort instead of starting alone.
+    if launcher.name == "srun" and not any(name.startswith("PMI") for name in os.environ):
+        raise _refusal(launcher, f"It gave them no way to find each other. {_cure(launcher)}")
+    interface = os.environ.get("HOROVOD_GLOO_IFACE")
+    if interface and interface not in (present := psutil.net_if_addrs()):
+        error = _refusal(
+            launcher,
+            f"{socket.gethostname()} has no network interface {interface}, only {', '.join(present)}. "
+            "Give --network-interface a name that every host has.",
+        )
+        error.alone = True
+        raise error
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(timeout_seconds)))
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # our watchdog names the rank and the place
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if wakes_on_work() else "1")  # milliseconds
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")
+    import_tensorflow()
     try:
         import horovod.tensorflow as hvd
     except Exception as error:
-        raise InputError(
-            f"{refusal}: Horovod does not load ({error}).\nRun: hvd-rl install-horovod --rebuild"
-        ) from None
+        problem = f"Horovod does not load ({error}).\nRun: hvd-rl install-horovod --rebuild"
+        raise _refusal(launcher, problem) from None
+    if needs_mpi and not hvd.mpi_built():
+        raise _refusal(
+            launcher,
+            f"Horovod is built without MPI. Run: hvd-rl install-horovod --mpi\n"
+            f"Or start the job with: horovodrun -np {launcher.tasks} ...",
+        )
     hvd.init()
     return hvd
+
+
+def _refusal(launcher: Launcher, reason: str) -> InputError:
+    return InputError(
+        f"{launcher.name} started {launcher.tasks} tasks, which would train as separate jobs.\n{reason}"
+    )
+
+
+def _cure(launcher: Launcher) -> str:
+    if launcher.name == "srun":
+        return "Start the job with: srun --mpi=pmix ..."
+    if launcher.name == "horovodrun":
+        return "Unset the HOROVOD_ variables that horovodrun did not set."
+    return f"Use the {launcher.name} of the MPI that Horovod was built with, or: horovodrun -np {launcher.tasks} ..."

@@ -1,6 +1,8 @@
 """Gives a rank its GPU and its threads. Must run before TensorFlow's first operation."""
 
 import contextlib
+import os
+import socket
 from typing import NamedTuple
 
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
@@ -10,6 +12,7 @@ class Placement(NamedTuple):
     device: str  # as TensorFlow names it within this rank
     description: str
     threads: int
+    gpu: str | None = None  # equal for ranks that share one
 
     @property
     def on_gpu(self) -> bool:
@@ -34,8 +37,12 @@ def claim_device(local_rank: int, threads: int) -> Placement:
             tf.config.set_visible_devices(gpus[index], "GPU")
             tf.config.experimental.set_memory_growth(gpus[index], True)
     threads = tf.config.threading.get_intra_op_parallelism_threads() or threads
-    if index is None or not tf.config.get_visible_devices("GPU"):
+    visible = tf.config.get_visible_devices("GPU")
+    if not visible:
         return Placement("/CPU:0", "CPU", threads)
+    index = gpus.index(visible[0])
     tf.config.experimental.enable_op_determinism()  # cuDNN's fastest kernels do not repeat their bits
     name = tf.config.experimental.get_device_details(gpus[index]).get("device_name", "unknown")
-    return Placement("/GPU:0", f"GPU {index} ({name})", threads)
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    on_host = (listed[index].strip() if index < len(listed) else "") or str(index)
+    return Placement("/GPU:0", f"GPU {on_host} ({name})", threads, f"{socket.gethostname()}:{on_host}")

@@ -15,9 +15,18 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hvd_rl.cluster.allreduce_check import ON_TWO_LOCAL_RANKS
 from hvd_rl.cluster.horovod_edits import apply_edits
-from hvd_rl.cluster.horovod_version import HOROVOD_VERSION, installed_version, local_version
+from hvd_rl.cluster.horovod_version import (
+    HOROVOD_VERSION,
+    installed_version,
+    is_up_to_date,
+    local_version,
+    transports,
+)
 from hvd_rl.cluster.host import cache_folder, usable_cores
+from hvd_rl.cluster.launcher import environment_without_launcher
+from hvd_rl.cluster.toolchains import Flavour, choose_flavour, require_compiler
 from hvd_rl.specs.errors import InputError, JobError
 
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -26,9 +35,33 @@ PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 Progress = Callable[[str, int | None], None]
 
 
-def install_horovod(progress: Progress, *, rebuild: bool = False) -> str:
-    """Make `horovodrun` work in this environment. Returns the installed version."""
-    version = f"{HOROVOD_VERSION}+{local_version()}"
+def install_horovod(
+    progress: Progress, *, mpi: bool | None = None, nccl: bool | None = None, rebuild: bool = False
+) -> str:
+    """Make `horovodrun` work in this environment. Returns the installed version.
+
+    A part that is None is built if the host has it. With no wishes at all, an up-to-date build stays.
+    """
+    installed = installed_version()
+    if installed and is_up_to_date() and (mpi, nccl, rebuild) == (None, None, False):
+        _install(installed, None, progress, rebuild=False)
+        return installed
+    found, demanded = choose_flavour(mpi, nccl), choose_flavour(bool(mpi), bool(nccl))
+    try:
+        return _install(_version(found), found, progress, rebuild=rebuild)
+    except JobError as error:
+        if found == demanded:
+            raise
+        progress(f"warning: {error}\nTrying again with {transports(_version(demanded))} only", None)
+    return _install(_version(demanded), demanded, progress, rebuild=rebuild)
+
+
+def _version(flavour: Flavour) -> str:
+    return f"{HOROVOD_VERSION}+{local_version()}{flavour.label}"
+
+
+def _install(version: str, flavour: Flavour | None, progress: Progress, *, rebuild: bool) -> str:
+    """Without a flavour, only checks what is installed."""
     # The C library is part of the key because a home folder may be shared by unlike hosts.
     system = "-".join([sys.implementation.cache_tag, platform.machine(), "".join(platform.libc_ver())])
     folder = cache_folder() / "horovod" / f"{version}-{system}"
@@ -39,46 +72,56 @@ def install_horovod(progress: Progress, *, rebuild: bool = False) -> str:
     with FileLock(folder / "lock"):
         log = folder / "install.log"
         log.write_text("")
-        if rebuild or installed_version() != version:
+        if flavour is not None and (rebuild or installed_version() != version):
             wheel = None if rebuild else next(folder.glob("*.whl"), None)
             if wheel is None:
-                wheel = _build_wheel(folder, log, progress)
+                wheel = _build_wheel(flavour, folder, log, progress)
             progress(f"Installing {wheel}", None)
             _run([*PIP, "install", "--force-reinstall", "--no-deps", str(wheel)], log, "Installing Horovod")
             _run([*PIP, "install", str(wheel)], log, "Installing Horovod's dependencies")
         progress("Checking an allreduce on two ranks", None)
-        launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2", "-H", "localhost:2"]
-        _run([*launcher, sys.executable, "-m", "hvd_rl.cluster.allreduce_check"], log, "The two-rank check")
+        _run(ON_TWO_LOCAL_RANKS, log, "The two-rank check", environment_without_launcher())
     return version
 
 
-def _require_build_tools() -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
-    missing = [
-        name for name, tool in [("a C++ compiler", compiler), ("make", "make")] if not shutil.which(tool)
-    ]
-    if missing:
-        raise InputError(
-            f"Building Horovod needs {' and '.join(missing)}, not found on PATH.\n"
-            "Debian, Ubuntu: apt-get install build-essential. Fedora, RHEL: dnf install gcc-c++ make."
-        )
-
-
-def _build_wheel(folder: Path, log: Path, progress: Progress) -> Path:
-    _require_build_tools()
-    progress("Installing CMake", None)
-    _run([*PIP, "install", "cmake>=3.13", "wheel", "cloudpickle"], log, "Installing the build tools")
-    environment = os.environ | {
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+def _build_environment(flavour: Flavour, folder: Path) -> dict[str, str]:
+    # The flavour alone decides what is built, or the cached wheel would not be what its name says.
+    deciding = ("HOROVOD_WITH", "HOROVOD_GPU", "HOROVOD_NCCL_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(deciding)}
+    tools = [sysconfig.get_path("scripts"), *os.get_exec_path()]
+    if nccl := flavour.nccl:
+        link = folder / "libnccl.so"  # the only name that CMake looks for, and pip's NCCL lacks it
+        link.unlink(missing_ok=True)
+        link.symlink_to(nccl.library)
+        run_path = shlex.quote(f"-Wl,-rpath,{nccl.library.parent}")
+        tools.insert(1, str(nccl.nvcc.parent))
+        environment |= {
+            "HOROVOD_GPU_OPERATIONS": "NCCL",
+            "HOROVOD_CUDA_HOME": str(nccl.nvcc.parents[1]),
+            "HOROVOD_NCCL_LINK": "SHARED",
+            "HOROVOD_NCCL_INCLUDE": str(nccl.include),
+            "HOROVOD_NCCL_LIB": str(folder),
+            "LDFLAGS": f"{environment.get('LDFLAGS', '')} {run_path}",
+        }
+    return environment | {
+        "PATH": os.pathsep.join(tools),
         "HOROVOD_WITH_TENSORFLOW": "1",
         "HOROVOD_WITH_GLOO": "1",
-        "HOROVOD_WITHOUT_MPI": "1",
+        "HOROVOD_WITH_MPI" if flavour.mpi else "HOROVOD_WITHOUT_MPI": "1",
         "HOROVOD_WITHOUT_PYTORCH": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "MAKEFLAGS": f"-j{min(usable_cores(), 8)}",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the vendored Gloo otherwise
-        "CXXFLAGS": os.environ.get("CXXFLAGS", "") + " -include stdexcept",  # for g++ 13 and later
+        "CXXFLAGS": environment.get("CXXFLAGS", "") + " -include stdexcept",  # for g++ 13 and later
     }
+
+
+def _build_wheel(flavour: Flavour, folder: Path, log: Path, progress: Progress) -> Path:
+    require_compiler()
+    progress("Installing CMake", None)
+    _run([*PIP, "install", "cmake>=3.13", "wheel", "cloudpickle"], log, "Installing the build tools")
+    environment = _build_environment(flavour, folder)
+    step = f"Compiling Horovod with {transports(_version(flavour))}"
     with tempfile.TemporaryDirectory(prefix="hvd-rl-horovod-") as name:
         scratch = Path(name)
         progress(f"Downloading Horovod {HOROVOD_VERSION}", None)
@@ -87,13 +130,13 @@ def _build_wheel(folder: Path, log: Path, progress: Progress) -> Path:
 
         def compiled(line: str) -> None:
             if percent := re.search(r"\[\s*(\d+)%\]", line):
-                progress("Compiling Horovod", int(percent[1]))
+                progress(step, int(percent[1]))
 
-        progress("Compiling Horovod", 0)
+        progress(step, 0)
         command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "-w", name, str(source)]
         # Set only now: pip would refuse a download whose version differs from the one it asked for.
-        environment["HOROVOD_LOCAL_VERSION"] = local_version()
-        _run(command, log, "Compiling Horovod", environment, compiled)
+        environment["HOROVOD_LOCAL_VERSION"] = local_version() + flavour.label
+        _run(command, log, step, environment, compiled)
         wheel = next(scratch.glob("*.whl"))
         # Copy under another name first, so that an interrupted copy is never taken for a cached wheel.
         return Path(shutil.copy(wheel, folder / "partial")).replace(folder / wheel.name)

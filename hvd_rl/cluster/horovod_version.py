@@ -25,9 +25,20 @@ def local_version() -> str:
     return f"tf{tensorflow_version().partition('+')[0]}.e{edits}"
 
 
-def wakes_on_work() -> bool:
-    """Whether the installed build has today's edits, with which the cycle time only paces an idle rank."""
+def is_up_to_date() -> bool:
+    """Whether the installed build, of whichever flavour, has this TensorFlow and today's edits."""
     return local_version() in (installed_version() or "")
+
+
+def wakes_on_work() -> bool:
+    """Whether the cycle time only paces an idle rank. Any other build polls for work once a cycle."""
+    return is_up_to_date()
+
+
+def transports(version: str) -> str:
+    """What a build of ours can communicate with, in words."""
+    *others, last = ["Gloo", *(part.upper() for part in ("mpi", "nccl") if part in version.split("."))]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def installed_version() -> str | None:

@@ -3,9 +3,14 @@
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 
 import psutil
+
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUP_TREE = Path("/sys/fs/cgroup")
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 def cache_folder() -> Path:
@@ -18,18 +23,23 @@ def usable_cores() -> int:
 
 
 def cores_per_rank(local_ranks: int) -> int:
+    return max(1, int(core_share(local_ranks)))
+
+
+def core_share(local_ranks: int) -> float:
     """This rank's share of the cores, given how many ranks run on this host."""
     own = os.sched_getaffinity(0)
     try:
-        bound = own < os.sched_getaffinity(os.getppid())  # the launcher gave this rank cores of its own
+        # A launcher may bind each rank to cores of its own, or several ranks to one socket.
+        common = own | os.sched_getaffinity(os.getppid())
     except OSError:
-        bound = False
-    share = min(len(own) / (1 if bound else local_ranks), _cpu_quota() / local_ranks)
+        common = own
+    share = min(len(own), min(len(common), _cpu_quota()) / local_ranks)
     if per_task := re.match(r"\d+", os.environ.get("SLURM_CPUS_PER_TASK", "")):
         # One Slurm task may hold a whole horovodrun job, or just this rank.
         in_one_task = local_ranks if "HOROVOD_RANK" in os.environ else 1
         share = min(share, int(per_task[0]) / in_one_task)
-    return max(1, int(share))
+    return share
 
 
 def free_memory_bytes() -> int:
@@ -41,6 +51,13 @@ def free_memory_bytes() -> int:
             anonymous = re.search(r"^(?:anon|total_rss) (\d+)", _text(folder / "memory.stat"), re.MULTILINE)
             free = min(free, limit[0] - (int(anonymous[1]) if anonymous else 0))
     return max(free, 0)
+
+
+def free_shared_memory_bytes() -> int:
+    try:
+        return shutil.disk_usage(_SHARED_MEMORY).free
+    except OSError:
+        return 0
 
 
 def _cpu_quota() -> float:
@@ -58,11 +75,11 @@ def _cpu_quota() -> float:
 def _control_groups(controller: str) -> list[Path]:
     """This process's cgroup and its ancestors, in both cgroup versions. Any of them may hold a limit."""
     folders = []
-    for line in _text(Path("/proc/self/cgroup")).splitlines():
+    for line in _text(_OWN_GROUPS).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
-            folders += [Path("/sys/fs/cgroup", controllers, part) for part in (group, *group.parents)]
+            folders += [_GROUP_TREE / controllers / part for part in (group, *group.parents)]
     return folders
 
 

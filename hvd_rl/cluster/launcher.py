@@ -24,8 +24,11 @@ class Launcher(NamedTuple):
 def detect_launcher() -> Launcher | None:
     for name, *variables in _LAUNCHERS:
         rank, tasks, local = (os.environ.get(variable, "") for variable in variables)
-        if tasks.isdigit():
-            return Launcher(name, int(rank or 0), int(tasks), int(local) if local.isdigit() else None)
+        # MPICH's mpiexec starts its helpers with srun, so its ranks inherit a step that is not theirs.
+        if tasks.isdigit() and not (name == "srun" and "MPI_LOCALNRANKS" in os.environ):
+            return Launcher(
+                name, int(rank) if rank.isdigit() else 0, int(tasks), int(local) if local.isdigit() else None
+            )
     return None
 
 
