@@ -38,6 +38,7 @@ class Parts:
     capacities: list[int]  # of the rings of all the job's envs
     validation: Validation | None
     fingerprint: str | None  # of the dataset
+    loading_seconds: float
     holding: str  # what this rank's store holds, in words
 
 
@@ -67,8 +68,10 @@ def assemble(config: Config, envs: Envs, team: Team, console: Console) -> Parts:
         if agent.replay_free
         else Replay(store, config, total_updates, ranks)
     )
-    fingerprint = data.dataset.fingerprint if data else None
-    return Parts(task, frame_stack, learner, source, statistics, capacities, validation, fingerprint, holding)
+    fingerprint, seconds = (data.dataset.fingerprint, data.loading_seconds) if data else (None, 0)
+    return Parts(
+        task, frame_stack, learner, source, statistics, capacities, validation, fingerprint, seconds, holding
+    )
 
 
 def _starting_policy(config: Config, ranks: int) -> PolicyFile | None:

@@ -78,7 +78,8 @@ class Job:
             f"rank {ranks.rank} on {socket.gethostname()}: {placement.description}, {placement.threads} "
             f"thread{'s' * (placement.threads > 1)}, batch {len(parts.source.samples)}, {parts.holding}"
         )
-        self._console.say("\n".join(ranks.gather(own)))
+        reduction = [f"allreduce: {ranks.choose_reduction(placement)}"] * (ranks.size > 1)
+        self._console.say("\n".join([*ranks.gather(own), *reduction]))
 
     def train(self, *, profile: bool) -> None:
         config, parts, progress, team, console = (
@@ -135,6 +136,7 @@ class Job:
             if progress.episodes
             else None,
             "dataset_fingerprint": self.parts.fingerprint,
+            "loading_seconds": round(self.parts.loading_seconds, 3),
             "seconds": round(progress.seconds, 3),
             "phase_seconds": {phase: round(spent, 3) for phase, spent in progress.phase_seconds.items()},
         } | (judge.final if judge else {})

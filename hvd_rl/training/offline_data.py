@@ -1,5 +1,6 @@
 """Loads a dataset across the job's ranks, and holds episodes out for validation."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ class OfflineData:
     task: TaskSpec
     shard: Shard
     episodes: int  # in all shards
+    loading_seconds: float
 
     def store(self, frame_stack: int, lots: tuple[float, float] = (0, 2)) -> Store:
         """The episodes whose lot is in this half-open range."""
@@ -69,6 +71,7 @@ def load_data(
     encoding: TaskSpec | None = None,
 ) -> OfflineData:
     """`wanted` is the task of the env or the policy called `name`; `encoding` fixes a table's features."""
+    began = time.monotonic()
     dataset = team.together(lambda: open_with(settings.paths, settings, task=encoding))
     spec = team.each(lambda: dataset_observations(dataset, wanted.observation if wanted else None, name))
     with console.task("reading the dataset") as show:
@@ -98,7 +101,9 @@ def load_data(
             )
         return TaskSpec(spec, action, dataset.masked)
 
-    return OfflineData(dataset, team.each(settle), shard, sum(facts[0] for facts in shards))
+    return OfflineData(
+        dataset, team.each(settle), shard, sum(facts[0] for facts in shards), time.monotonic() - began
+    )
 
 
 def _reporter(team: Team, show: Callable[[float], None]) -> Callable[[float], None]:

@@ -70,7 +70,7 @@ def test_a_run_stopped_on_two_ranks_comes_back_whole_on_one_and_on_three(tmp_pat
         "actors.envs=5",
         "env.frame_stack=2",
     ]
-    settings += ["replay.capacity=301", "train.env_steps=1_000_000", f"replay.prioritized={prioritized}"]
+    settings += ["replay.capacity=301", "train.env_steps=150_000", f"replay.prioritized={prioritized}"]
     with Job("train", "cartpole", *settings, "--run", tmp_path / "2", ranks=2) as job:
         log = tmp_path / "2/metrics.jsonl"
         wait_for(lambda: log.exists() and log.read_text())

@@ -1,0 +1,61 @@
+"""Times a checkpoint with the same number of new steps, at two sizes of a full Atari replay.
+
+    python benchmarks/checkpoints.py
+
+The replay is filled with repeats of real Pong play. It needs about 8 GB of memory and 2 GB of disk.
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import spread
+
+import hvd_rl
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+
+import_tensorflow()
+from hvd_rl.training.rounds import Rounds  # noqa: E402
+
+NEW_STEPS, REPEATS = 8000, 5
+
+
+class MeasuredError(BaseException):
+    """Leaves the job with its timings."""
+
+
+def measure(rounds: Rounds) -> None:
+    """In place of the training loop."""
+    rounds.acting.refresh()
+    envs, rows = rounds.acting.collect(range(NEW_STEPS)).rows()
+    for _ in range(rounds.config.replay.capacity // NEW_STEPS + 1):
+        rounds.parts.source.add(envs, rows)
+        rounds.checkpoints.spill()
+    rounds._checkpoint()
+    seconds = []
+    for _ in range(REPEATS):
+        rounds.parts.source.add(envs, rows)
+        began = time.perf_counter()
+        rounds._checkpoint(hurried=True)
+        seconds.append(time.perf_counter() - began)
+    raise MeasuredError(seconds)
+
+
+def main() -> None:
+    Rounds.run, medians = measure, []
+    for capacity in (100_000, 1_000_000):
+        config = hvd_rl.load_config("atari", [f"replay.capacity={capacity}", "evaluation.episodes=0"])
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(sys.stdout):
+            try:
+                hvd_rl.train(config, Path(folder))
+            except MeasuredError as measured:
+                print(f"{capacity:,} steps of replay, {NEW_STEPS:,} new: {spread(measured.args[0])} s")
+                medians.append(np.median(measured.args[0]))
+    print(f"ratio {medians[1] / medians[0]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

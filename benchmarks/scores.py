@@ -1,0 +1,99 @@
+"""Trains what docs/results.md reports, and keeps the curves in benchmarks/curves/.
+
+    python benchmarks/scores.py [NAME ...] [--runs DIR]
+
+Runs that are finished are not repeated, and interrupted ones resume.
+"""
+
+import argparse
+import csv
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import BIN, call, metrics, train
+
+
+class Experiment(NamedTuple):
+    preset: str
+    overrides: tuple[str, ...] = ()
+    ranks: int = 2
+    seeds: int = 3
+    log: tuple[str, int, float] | None = None  # an experiment to record from: its name, steps and epsilon
+
+
+_MILLION = ("train.env_steps=1_000_000", "cluster.threads=1")
+_CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
+_ON_CARTPOLE = ("env.id=CartPole-v1",)
+EXPERIMENTS = {
+    "cartpole": Experiment("cartpole", seeds=5),
+    "cartpole-one-rank": Experiment("cartpole", ranks=1, seeds=5),
+    "cartpole-offline": Experiment("offline", _ON_CARTPOLE, seeds=1, log=_CARTPOLE_LOG),
+    **{name: Experiment(name) for name in ("acrobot", "mountaincar", "lunarlander", "pendulum-ppo")},
+    **{
+        f"cartpole-{name}": Experiment(f"cartpole-{name}", seeds=5)
+        for name in ("pqn", "one-step-q", "ppo", "impala")
+    },
+    "breakout": Experiment("minatar", _MILLION, 1, 1),
+    "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
+    "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
+    "pong-cpu": Experiment("pong-cpu", ranks=1, seeds=2),
+}
+_COLUMNS = ("env_steps", "updates", "seconds", "train/return", "eval/return")
+
+
+def run_seed(name: str, seed: int, runs: Path) -> Path:
+    experiment, run = EXPERIMENTS[name], runs / name / f"seed-{seed}"
+    overrides = [*experiment.overrides, f"seed={seed}"]
+    if experiment.log:
+        source, steps, epsilon = experiment.log
+        log = runs / name / "log"
+        if not log.exists():
+            record = [
+                BIN / "hvd-rl",
+                "record",
+                run_seed(source, 0, runs),
+                log,
+                "--steps",
+                steps,
+                "--epsilon",
+                epsilon,
+            ]
+            print(call(record), end="")
+        overrides.append(f"dataset.path={log}")
+    summary = train(experiment.preset, overrides, run, experiment.ranks)
+    if len(set(summary["weights_sha256"])) != 1:
+        raise SystemExit(f"{run}: the ranks' weights differ")
+    print(
+        f"{name} seed {seed}: evaluation {summary['eval_return']}, training {summary['train_return']}, {summary['seconds']:.0f} s",
+        flush=True,
+    )
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
+    parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(EXPERIMENTS):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    for name in arguments.names or EXPERIMENTS:
+        curves = [metrics(run_seed(name, seed, arguments.runs)) for seed in range(EXPERIMENTS[name].seeds)]
+        with (Path(__file__).parent / "curves" / f"{name}.csv").open("w", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["seed", *_COLUMNS])
+            for seed, lines in enumerate(curves):
+                scored = (line for line in lines if "train/return" in line or "eval/return" in line)
+                writer.writerows(
+                    [seed, *(round(line[key], 2) if key in line else "" for key in _COLUMNS)]
+                    for line in scored
+                )
+        print(
+            f"{name}: median {statistics.median(lines[-1]['eval/return'] for lines in curves):.5g}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
