@@ -6,12 +6,15 @@ EXTRAS = {
     "atari": ["ale-py>=0.11.2"],
     "minatar": ["minatar>=1.0.15"],
     "box2d": ["box2d>=2.3.10", "pygame-ce"],
+    "onnx": ["tf2onnx>=1.17", "onnx", "onnxruntime"],
+    "video": ["av>=14", "pygame-ce"],
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
     "hypothesis",
     "import-linter",
     "mypy",
+    "playwright",
     "pytest",
     "pytest-xdist",
     "ruff",
@@ -28,7 +31,7 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=[*find_packages(include=["hvd_rl", "hvd_rl.*"]), "hvd_rl.presets"],
     package_dir={"hvd_rl": "hvd_rl", "hvd_rl.presets": "configs"},
-    package_data={"hvd_rl": ["py.typed"], "hvd_rl.presets": ["*.yaml"]},
+    package_data={"hvd_rl": ["py.typed"], "hvd_rl.experiments": ["*.html"], "hvd_rl.presets": ["*.yaml"]},
     install_requires=[
         "tensorflow>=2.22,<2.23",
         "keras>=3.10,<4",
@@ -49,6 +52,9 @@ setup(
         "msgpack",
         "pillow",
         "pyarrow",
+        "scipy>=1.15",
+        "matplotlib>=3.9",
+        "jinja2>=3.1",
         # Horovod's launcher imports distutils, which only setuptools provides from Python 3.12.
         "setuptools",
     ],

@@ -1,11 +1,13 @@
 """`hvd-rl evaluate`"""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hvd_rl.cli.options import Best, Json, Overrides, Run, TrustCode, require_one_process
+from hvd_rl.specs.errors import InputError
 
 if TYPE_CHECKING:
     from hvd_rl.training.saved_run import SavedRun
@@ -18,6 +20,9 @@ def command(
     overrides: Overrides = None,
     episodes: Annotated[
         int | None, typer.Option(min=1, max=1_000_000, help="Default: the run's evaluation.episodes.")
+    ] = None,
+    video: Annotated[
+        Path | None, typer.Option(help="Film the first episode into this new .mp4, .webm or .gif file.")
     ] = None,
     dataset: Annotated[
         str | None, typer.Option(help="Estimate the return from this log, by fitted Q evaluation.")
@@ -33,19 +38,23 @@ def command(
     from hvd_rl.training.saved_run import open_run
 
     require_one_process("evaluate")
+    if video and dataset:
+        raise InputError("--video films the env, and --dataset plays no episode. Give one of the two.")
     saved = open_run(run, overrides or [], best=best, trust_code=trust_code)
     changes = [f"evaluation.episodes={episodes or saved.config.evaluation.episodes or _DEFAULT_EPISODES}"]
     if dataset:
         # The share of one log that training used says nothing about another log.
         changes += [f"dataset.path={json.dumps(dataset)}", "dataset.fraction=1"]
     saved = open_run(run, [*changes, *(overrides or [])], best=best, trust_code=trust_code)
-    result, text = _estimate(saved, updates) if dataset else _play(saved)
+    result, text = _estimate(saved, updates) if dataset else _play(saved, video)
     print(json.dumps(result) if as_json else text)
 
 
-def _play(run: "SavedRun") -> tuple[dict[str, Any], str]:
+def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
+    from hvd_rl.experiments.video import film
     from hvd_rl.training.playing import score
 
+    filmed = film(run, video.expanduser()) if video else None  # first, so that a bad path costs no waiting
     result = score(run)
     lines = [
         f"return {result['eval_return']:.5g} ± {result['return_std']:.3g} over {result['episodes']} episodes "
@@ -54,6 +63,9 @@ def _play(run: "SavedRun") -> tuple[dict[str, Any], str]:
     if result["capped"]:
         lines.append(f"{result['capped']} were cut at evaluation.max_episode_steps")
     lines += [f"{name} {value:.5g}" for name, value in result.items() if name.startswith("info/")]
+    if filmed:
+        result["video"] = filmed
+        lines.append(f"{video}: {filmed['frames']:,} frames of an episode with return {filmed['return']:.5g}")
     return result, "\n".join(lines)
 
 

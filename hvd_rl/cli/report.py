@@ -1,0 +1,41 @@
+"""`hvd-rl report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvd_rl.cli.options import require_one_process
+
+
+def command(
+    runs: Annotated[list[Path], typer.Argument(help="Runs, sweeps, or folders that hold some.")],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")],
+    figures: Annotated[
+        Path | None, typer.Option(help="Also save every figure in this folder, as SVG, PDF and PNG.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also save each run's score in this CSV file.")] = None,
+    baselines: Annotated[
+        Path | None, typer.Option(help="A CSV file of task,low,high: the scores that count as 0 and 1.")
+    ] = None,
+) -> None:
+    """Write one self-contained page with learning curves, final scores and their intervals."""
+    from hvd_rl.datasets.command_line import printable
+    from hvd_rl.experiments.report import FIGURE_FORMATS, Report, write_files
+
+    require_one_process("report")
+    formats = FIGURE_FORMATS if figures else ["svg"]
+    report = Report([run.expanduser() for run in runs], baselines and baselines.expanduser(), formats)
+    files = [(out, report.page()), *([(csv, report.scores_csv())] if csv else [])]
+    if figures:
+        files += [
+            (figures / f"{d.name}.{form}", data) for d in report.drawn for form, data in d.files.items()
+        ]
+    replaced = write_files([(file.expanduser(), data) for file, data in files])
+    print(printable(f"{out}: {report.tally}"))
+    if csv:
+        print(printable(f"{csv}: {len(report.rows):,} rows"))
+    if figures:
+        print(printable(f"{figures}: {len(report.drawn):,} figures"))
+    if replaced:
+        print(f"Replaced {len(replaced):,} of an earlier report's files.")

@@ -1,0 +1,1 @@
+"""From runs to results: sweeps, reports, videos and export."""

@@ -1,0 +1,145 @@
+"""Both exports give the policy's outputs, in a process that cannot import hvd_rl."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from gymnasium import spaces
+
+import hvd_rl
+from hvd_rl.config.recipes import RECIPES
+from hvd_rl.datasets.tables.features import spec_of
+from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
+from tests.experiments.made_up import command, policy_run, task_of
+from tests.support import jobs
+from tests.support.agents import AGENTS
+from tests.support.envs import Dials, Nested
+
+ROWS = 37
+VECTOR, FROM_MINUS_2 = spaces.Box(-3, 3, (5,)), spaces.Discrete(4, start=-2)
+PLAIN, MASKED = task_of(VECTOR, FROM_MINUS_2), task_of(VECTOR, FROM_MINUS_2, masked=True)
+TABLE = TaskSpec(
+    spec_of([Feature("stock"), Feature("shop", ("north", "süd"))]), ActionSpec(3, 0, ("a", "b", "c"))
+)
+ODD_KEYS = spaces.Dict({"Leg-1": VECTOR, "leg 1": VECTOR, "action_mask": spaces.MultiBinary(4)})
+BOX = spaces.Box(np.float32([[-0.1, -np.inf]]), np.float32([[0.2, np.inf]]))
+SCREEN, GRID = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Box(0, 1, (10, 10, 4), bool)
+# name: agent, task, frames, overrides
+CASES = {name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1, []) for name in RECIPES} | {
+    "nested": ("dqn", task_of(Nested.observation_space, Nested.action_space), 2, []),
+    "odd keys": ("dqn", task_of(ODD_KEYS, FROM_MINUS_2, masked=True), 1, []),
+    "box": ("ppo", task_of(VECTOR, BOX), 1, []),
+    "dials": ("impala", task_of(VECTOR, Dials.action_space), 1, []),
+    "table": ("cql", TABLE, 1, []),
+    "atari": ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, []),
+    "minatar": ("dqn", task_of(GRID, FROM_MINUS_2), 1, []),
+}
+MORE_NETWORKS = {
+    name: ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, [f"agent.network={name}"])
+    for name in ("small_cnn", "impala")
+}
+
+
+def inputs_for(task, frames):
+    generator, leaves = np.random.default_rng(3), []
+    for field in task.observation.fields:
+        shape, top = (ROWS, *field.stacked_shape(frames)), 256 if field.dtype == "uint8" else 2
+        values = (
+            generator.normal(0, 2, shape) if "float" in field.dtype else generator.integers(top, size=shape)
+        )
+        leaves.append(values.astype(field.dtype))
+    mask = generator.random((ROWS, task.action.count)) < 0.4
+    mask[np.arange(ROWS), generator.integers(task.action.count, size=ROWS)] = True
+    observation = task.observation.nest(leaves)
+    if isinstance(observation, dict) and "action_mask" in observation:
+        observation["action_mask"] = mask.astype(np.int8)
+    return observation, mask if task.masked else None
+
+
+def export_both(folder, run, observation, mask):
+    """Returns the policy's own outputs. The inputs are named from the description alone, as a user would."""
+    command("export", run, folder / "model")
+    command("export", run, folder / "policy.onnx", "--format", "onnx")
+    description, named = json.loads((folder / "model/policy.json").read_text()), {}
+    assert json.loads((folder / "policy.onnx.json").read_text()) == description
+    for name, facts in description["inputs"].items():
+        named[name] = observation if "path" in facts else mask
+        for key in facts.get("path", []):
+            named[name] = named[name][key]
+    np.savez(folder / "inputs.npz", **named)
+    policy = hvd_rl.load_policy(run)
+    outputs = {"action": policy.act(observation, mask)}
+    return outputs | ({"q_values": policy.q_values(observation)} if policy.has_q_values else {})
+
+
+def require_served_alike(expected):
+    jobs.run(Path(__file__).with_name("serve.py"), *expected, program="python")
+    for folder, outputs in expected.items():
+        labels = json.loads((folder / "policy.onnx.json").read_text())["action_labels"]
+        for form in ("savedmodel", "onnx"):
+            served = dict(np.load(folder / f"{form}.npz"))
+            assert served.keys() == outputs.keys(), folder
+            if labels:
+                assert np.array(labels)[served.pop("action")].tolist() == outputs["action"].tolist()
+            for name, values in served.items():
+                assert (values.shape, values.dtype) == (outputs[name].shape, outputs[name].dtype), folder
+                assert np.abs(values - outputs[name]).max() < 1e-4, (folder, form, name)
+
+
+@pytest.mark.parametrize("cases", [CASES, pytest.param(MORE_NETWORKS, marks=pytest.mark.slow)])
+def test_every_agent_and_space_is_served_as_the_policy_acts(cases, tmp_path):
+    expected = {}
+    for name, (agent, task, frames, more) in cases.items():
+        preset, overrides = AGENTS[agent]
+        run = policy_run(tmp_path / name / "run", task, *overrides, *more, preset=preset, frames=frames)
+        expected[run.parent] = outputs = export_both(run.parent, run, *inputs_for(task, frames))
+        assert len(np.unique(outputs.get("q_values", outputs["action"]), axis=0)) > 1, name
+    require_served_alike(expected)
+
+
+def test_a_table_policy_carries_its_feature_names_and_action_labels(tmp_path):
+    printed = command("export", policy_run(tmp_path / "run", TABLE), tmp_path / "shop.onnx")
+    (entry,) = onnx.load(tmp_path / "shop.onnx").metadata_props
+    description = json.loads(entry.value)
+    assert description["feature_names"] == ["stock", "shop=north", "shop=süd"]
+    assert description["action_labels"] == ["a", "b", "c"]
+    assert description["inputs"] == {"observation": {"dtype": "float32", "shape": [None, 3], "path": []}}
+    assert "q_values: float32[batch, 3]" in printed
+
+
+def test_best_exports_the_best_policy_and_bfloat16_becomes_float32(tmp_path):
+    import onnxruntime
+
+    policy_run(tmp_path / "run", PLAIN, best=True)
+    observation = inputs_for(PLAIN, 1)[0]
+    wanted = hvd_rl.load_policy(tmp_path / "run", best=True).q_values(observation)
+    policy_run(tmp_path / "run", PLAIN, "agent.precision=bfloat16")
+    command("export", tmp_path / "run", tmp_path / "best.onnx", "--best")
+    (got,) = onnxruntime.InferenceSession(tmp_path / "best.onnx").run(
+        ["q_values"], {"observation": observation}
+    )
+    assert got == pytest.approx(wanted, abs=1e-4)
+
+
+def test_an_own_network_needs_trust_and_one_without_an_onnx_form_leaves_no_file(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import keras, tensorflow as tf\n"
+        "def build(x): return keras.layers.Lambda(tf.math.bessel_i0e, output_shape=(5,))(x)\n"
+    )
+    run = policy_run(tmp_path / "run", PLAIN, f"agent.network={tmp_path / 'net.py'}:build")
+    with pytest.raises(hvd_rl.InputError, match="--trust-code"):
+        command("export", run, tmp_path / "out/model")
+    with pytest.raises(hvd_rl.InputError, match=r"no ONNX form: .*BesselI0e"):
+        command("export", run, tmp_path / "out/model.onnx", "--trust-code")
+    command("export", run, tmp_path / "out/model", "--trust-code")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(("taken", "out"), [("a", "a"), ("a.onnx", "a.onnx"), ("a.onnx.json", "a.onnx")])
+def test_nothing_is_overwritten(taken, out, tmp_path):
+    (tmp_path / taken).write_text("mine")
+    with pytest.raises(hvd_rl.InputError, match=f"{taken}: already exists"):
+        command("export", policy_run(tmp_path / "run", PLAIN), tmp_path / out)
+    assert (tmp_path / taken).read_text() == "mine"
