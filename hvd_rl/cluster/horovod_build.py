@@ -31,6 +31,7 @@ from hvd_rl.specs.errors import InputError, JobError
 
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+_TROUBLE = r"\b(error|ERROR|Error):|CMake Error|Could NOT find|Killed|No module|[a-z]Error: (?!Command)"
 # Told what is going on, and how far along it is in percent where that is known.
 Progress = Callable[[str, int | None], None]
 
@@ -95,7 +96,11 @@ def _build_environment(flavour: Flavour, folder: Path) -> dict[str, str]:
         link.symlink_to(nccl.library)
         run_path = shlex.quote(f"-Wl,-rpath,{nccl.library.parent}")
         tools.insert(1, str(nccl.nvcc.parent))
+        # Horovod's search for CUDA misses the headers where conda keeps them.
+        targets = nccl.nvcc.parents[1].glob("targets/*-linux")
+        prefixes = [*map(str, targets), environment.get("CMAKE_PREFIX_PATH")]
         environment |= {
+            "CMAKE_PREFIX_PATH": os.pathsep.join(filter(None, prefixes)),
             "HOROVOD_GPU_OPERATIONS": "NCCL",
             "HOROVOD_CUDA_HOME": str(nccl.nvcc.parents[1]),
             "HOROVOD_NCCL_LINK": "SHARED",
@@ -178,7 +183,7 @@ def _run(
             lines.append(line.strip())
             on_line(line)
     if process.returncode:
-        errors = [line for line in lines if re.search(r"error\b|Killed|No module", line, re.IGNORECASE)]
+        errors = [line for line in lines if re.search(_TROUBLE, line)]
         shown = "\n".join(f"  {line[:200]}" for line in errors[:5] or lines[-5:])
         raise JobError(
             f"{step} failed:\n{shown}\nThe whole output is in {log}. Horovod needs pip, a package index, "

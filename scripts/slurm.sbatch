@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Trains under Slurm, stops before the wall time, and requeues itself until the run is finished.
+#
+#   sbatch [sbatch options] scripts/slurm.sbatch RUN CONFIG [key=value ...]
+#
+# Submit it from a shell where `hvd-rl` is on PATH, after `hvd-rl install-horovod --mpi`.
+# For GPUs, add --gpus-per-node and as many --ntasks-per-node.
+#SBATCH --job-name=hvd-rl
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+refuse() { echo "error: $1" >&2; exit 2; }
+[[ $# -ge 2 && -n ${SLURM_JOB_ID:-} ]] || refuse "Submit it as: sbatch scripts/slurm.sbatch RUN CONFIG [key=value ...]"
+command -v hvd-rl >/dev/null || refuse "hvd-rl is not on PATH. Activate its virtualenv, then submit again."
+run=$1
+shift
+
+# The margin has to cover the last round and one checkpoint.
+margin=${STOP_MARGIN_SECONDS:-120}
+[[ $margin =~ ^[1-9][0-9]*$ ]] || refuse "STOP_MARGIN_SECONDS is $margin. Give a whole number of seconds."
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %e)
+if [[ $end =~ ^[0-9]+$ ]]; then # otherwise there is no wall time
+  budget=$((end - $(date +%s) - margin))
+  ((budget > 0)) || refuse "The wall time is within the margin of $margin s. Raise --time, or lower STOP_MARGIN_SECONDS."
+  set -- "$@" "train.max_seconds=$budget"
+fi
+
+summary() { cat "$run/summary.json" 2>/dev/null || true; }
+earlier=$(summary)
+status=0
+srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
+  hvd-rl train "$@" --run "$run" || status=$?
+now=$(summary)
+
+if ((status == 0)) && [[ $now =~ \"status\":\ *\"finished\" ]]; then
+  exit 0
+fi
+# Only a stop for time, and only by this attempt: a failure would repeat, and a STOP file means it.
+if [[ $now != "$earlier" && $now =~ \"stop_reason\":\ *\"train.max_seconds ]]; then
+  echo "Out of time: requeueing job $SLURM_JOB_ID." >&2
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+echo "$run is not finished, and the job is not requeued. Submit the same command to resume it." >&2
+exit $((status ? status : 1))

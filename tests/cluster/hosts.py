@@ -1,0 +1,98 @@
+"""Two hosts on one machine: network namespaces on one link, each with its own name, sshd and disk."""
+
+import contextlib
+import shlex
+import shutil
+import subprocess
+import uuid
+
+from tests.cluster.programs import SYSTEM_PATH, call
+from tests.support.jobs import BIN, Job, wait_for
+
+
+class Host:
+    """All hosts see `folder`. At `local`, each sees its own `disk`."""
+
+    def __init__(self, folder, name, address):
+        self.folder, self.name, self.address = folder, name, address
+        self.local, self.disk = folder / "local", folder / f"disk-{name}"
+        self.namespace = f"hvd-rl-{uuid.uuid4().hex[:8]}"
+
+    def start(self, *command, env=None, programs=BIN):
+        path = f"{self.folder / 'bin'}:{programs}:{SYSTEM_PATH}"
+        env = {"PATH": path, "HOME": str(self.folder)} | (env or {})
+        return Job(*self._inside, *command, program=shutil.which("nsenter"), env=env)
+
+    def call(self, *command, **options):
+        return call("nsenter", *self._inside, *command, **options)
+
+    def set_link(self, state):
+        call("ip", "-n", self.namespace, "link", "set", "eth0", state)
+
+    @contextlib.contextmanager
+    def booted(self):
+        self.disk.mkdir()
+        call("ip", "-n", self.namespace, "address", "add", f"{self.address}/24", "dev", "eth0")
+        call("ip", "-n", self.namespace, "link", "set", "lo", "up")
+        self.set_link("up")
+        settings = {
+            "ListenAddress": self.address,
+            "HostKey": self.folder / "host-key",
+            "AuthorizedKeysFile": self.folder / "key.pub",
+            "PasswordAuthentication": "no",
+            "StrictModes": "no",
+            "PidFile": "none",
+            "SetEnv": f"HOME={self.folder}",
+        }
+        sshd = [shutil.which("sshd", path=SYSTEM_PATH), "-D", "-e", "-f", "/dev/null"]
+        steps = [
+            ["hostname", self.name],
+            ["mount", "--bind", self.disk, self.local],
+            ["mount", "--bind", self.folder / "hosts", "/etc/hosts"],
+            ["mount", "-t", "tmpfs", "none", "/run"],
+            ["mount", "-t", "tmpfs", "none", "/dev/shm"],
+            ["mkdir", "/run/sshd"],
+            ["exec", *sshd, *(f"-o{name}={value}" for name, value in settings.items())],
+        ]
+        script = " && ".join(shlex.join(map(str, step)) for step in steps)
+        boot = ["netns", "exec", self.namespace, "unshare", "--mount", "--uts", "sh", "-c", script]
+        log = self.folder / f"sshd-{self.name}.log"
+        with (
+            log.open("w") as output,
+            subprocess.Popen([shutil.which("ip", path=SYSTEM_PATH), *boot], stderr=output) as server,
+        ):
+            try:
+                wait_for(lambda: "listening" in log.read_text() or server.poll() is not None)
+                assert server.poll() is None, log.read_text()
+                self._inside = ["--target", server.pid, "--net", "--mount", "--uts", f"--wd={self.folder}"]
+                yield
+            finally:
+                # Everything in this namespace descends from this test.
+                if pids := call("ip", "netns", "pids", self.namespace).split():
+                    subprocess.run(["sh", "-c", f"kill -9 {' '.join(pids)}"], capture_output=True)
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    first, second = hosts = Host(folder, "alpha", "192.0.2.1"), Host(folder, "beta", "192.0.2.2")
+    for name in ("local", "bin"):
+        (folder / name).mkdir()
+    for key in ("key", "host-key"):
+        call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+    names = "".join(f"{host.address} {host.name}\n" for host in hosts)
+    (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+    # Stands in for ~/.ssh, which a test must leave alone.
+    options = (
+        f"-F /dev/null -i {folder}/key -oUserKnownHostsFile={folder}/known -oStrictHostKeyChecking=no -q"
+    )
+    (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
+    (folder / "bin/ssh").chmod(0o755)
+    with contextlib.ExitStack() as held:
+        for host in hosts:
+            call("ip", "netns", "add", host.namespace)
+            held.callback(call, "ip", "netns", "delete", host.namespace)
+        peer = ["peer", "name", "eth0", "netns", second.namespace]
+        call("ip", "-n", first.namespace, "link", "add", "eth0", "type", "veth", *peer)
+        for host in hosts:
+            held.enter_context(host.booted())
+        yield hosts

@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+
+from hvd_rl.cluster.devices import claim_device, gpu_for_rank
+from hvd_rl.cluster.nccl import Member, nccl_obstacle
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from tests.support.jobs import run_script
+
+GB = 2**30
+
+
+def test_two_ranks_take_their_own_devices_and_still_sum_when_they_share_one():
+    outcomes = run_script(Path(__file__).with_name("on_stand_in_gpus.py"), ranks=2)
+
+    def column(name):
+        return {int(count): [rank[name] for rank in ranks] for count, ranks in outcomes.items()}
+
+    assert column("device") == {0: [0, 0], 1: [1, 1], 4: [1, 2]}  # 0 is the host
+    assert column("on_gpu") == {0: [False, False], 1: [True, True], 4: [True, True]}
+    assert column("sum") == {count: [11, 11] for count in (0, 1, 4)}
+    assert column("way")[0] == ["Gloo in host memory"] * 2
+    assert "ranks 0 and 1 both use GPU" in column("way")[1][0]
+    assert "both use" not in column("way")[4][0]
+    assert column("reduced_on")[1] == [0, 0]
+    assert column("reduced_on")[4] == ([1, 2] if column("way")[4][0] == "NCCL" else [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"), [(0, [None] * 6), (1, [0] * 6), (4, [0, 1, 2, 3, 0, 1])], ids=["0", "1", "4"]
+)
+def test_more_ranks_than_gpus_wrap_around(visible, expected):
+    assert [gpu_for_rank(rank, visible) for rank in range(6)] == expected
+
+
+def test_a_program_that_has_used_tensorflow_is_told_the_gpu_that_it_really_has(monkeypatch):
+    tf = import_tensorflow()
+    tf.constant(0.0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,7")
+    for name in ("list_physical_devices", "get_visible_devices"):
+        monkeypatch.setattr(tf.config, name, lambda kind: ["first", "second"])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: {"device_name": gpu})
+    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", lambda: None)
+    assert claim_device(1, threads=13).description == "GPU 6 (first)"
+
+
+@pytest.mark.parametrize(
+    ("second", "obstacle"),
+    [
+        (Member(True, "a:1", 2, GB), None),
+        (Member(True, "b:0", 1, 0), None),  # alone on its host, it needs no shared memory
+        (Member(True, None, 2, GB), "rank 1 has no GPU"),
+        (Member(True, "a:0", 2, GB), "ranks 0 and 1 both use GPU a:0"),
+        (Member(False, "a:1", 2, GB), "install-horovod --nccl"),
+        (Member(True, "a:1", 2, 64 * 2**20), "64 MB free on rank 1. For NCCL, give Docker --shm-size"),
+    ],
+)
+def test_nccl_is_only_used_where_it_can_work(second, obstacle):
+    found = nccl_obstacle([Member(True, "a:0", 2, GB), second])
+    assert found is None if obstacle is None else obstacle in found

@@ -1,0 +1,85 @@
+"""Builds and runs the Dockerfile's cpu target without a Docker engine or an image registry."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from hvd_rl.cluster.host import cache_folder
+from tests.cluster.programs import call, require
+from tests.support.jobs import ROOT, Job, summary_of, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def buildah(folder, monkeypatch):
+    require("buildah", "debootstrap", root=True)
+    scratch = cache_folder() / "tests" / "buildah"  # holds the Dockerfile's cache mount between runs
+    scratch.mkdir(parents=True, exist_ok=True)
+    monkeypatch.setenv("BUILDAH_ISOLATION", "chroot")
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    return ["--storage-driver", "vfs", "--root", folder / "images", "--runroot", folder / "state"]
+
+
+def make_base(buildah, name):
+    """A minimal Debian that reaches package indexes the way this host does."""
+    system = cache_folder() / "tests" / "bookworm"
+    if not system.exists():
+        partial = system.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        call("debootstrap", "--variant=minbase", "bookworm", partial, seconds=1800)
+        partial.rename(system)
+    container = call("buildah", *buildah, "from", "scratch")
+    call("buildah", *buildah, "copy", container, system, "/", seconds=600)
+    settings = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+    settings |= {name: os.environ[name] for name in ("PIP_INDEX_URL",) if name in os.environ}
+    if certificates := os.environ.get("PIP_CERT"):
+        settings["PIP_CERT"] = "/etc/host-certificates.pem"
+        call("buildah", *buildah, "copy", container, certificates, settings["PIP_CERT"])
+    call(
+        "buildah", *buildah, "config", *(f"--env={key}={value}" for key, value in settings.items()), container
+    )
+    call("buildah", *buildah, "commit", "--rm", container, name, seconds=600)
+
+
+def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(buildah, folder):
+    make_base(buildah, "base")
+    bases = [f"--build-arg={name}=localhost/base" for name in ("CPU_BASE", "GPU_BASE", "GPU_BUILD_BASE")]
+    call(
+        "buildah", *buildah, "build", "--pull-never", *bases, "--target=cpu", "-t", "cpu", ROOT, seconds=7200
+    )
+    image = json.loads(call("buildah", *buildah, "inspect", "--type=image", "cpu"))["OCIv1"]["config"]
+    (mount_point,) = image["Volumes"]
+    volume, demo = folder / "volume", folder / "volume/demo"
+    volume.mkdir()
+    os.chown(volume, 1000, 1000)  # as Docker does for a new named volume
+
+    def new_container():
+        container = call("buildah", *buildah, "from", "--pull-never", "cpu", seconds=900)
+        return [*buildah, "run", "-v", f"{volume}:{mount_point}", container, "--"]
+
+    default, container = [*image["Entrypoint"], *image["Cmd"]], new_container()
+    compilers = "for name in cc c++ gcc g++ make cmake; do command -v $name; done; true"
+    assert call("buildah", *container, "sh", "-c", compilers) == ""
+    with Job(*container, *default, program=shutil.which("buildah")) as job:
+        metrics = demo / "metrics.jsonl"
+        wait_for(lambda: job.process.poll() is not None or (metrics.exists() and metrics.stat().st_size), 900)
+        assert job.process.poll() is None, job.finish().err
+        (init,) = [child for child in job.processes()[0].children(recursive=True) if child.name() == "tini"]
+        assert {process.uids().real for process in [init, *init.children(recursive=True)]} == {1000}
+        init.send_signal(signal.SIGTERM)  # what `docker stop` does
+        job.finish()
+    stopped = summary_of(demo)
+    assert (stopped["status"], stopped["world_size"]) == ("stopped", 2), job.err
+
+    call("buildah", *new_container(), *default, seconds=1800)
+    finished = summary_of(demo)
+    assert finished["status"] == "finished"
+    assert finished["resumed_from_updates"] == stopped["updates"] > 0
+    assert finished["replay_restored"] > 0
+    assert len(finished["weights_sha256"]) == 2
+    assert len(set(finished["weights_sha256"])) == 1
+    assert finished["eval_return"] > 200  # a random policy scores about 22

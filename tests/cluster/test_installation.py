@@ -1,0 +1,55 @@
+"""Installs the package as a user would, into a new virtualenv, and runs it away from the checkout."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.cluster.programs import call, require
+from tests.support.jobs import QUICK, ROOT, run, summary_of, the_error
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def source(folder):
+    """A repository of the files that git tracks, as they are now."""
+    require("git")
+    copy = folder / "source"
+    for name in call("git", "ls-files", "-z", cwd=ROOT).strip("\0").split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "."], [*identity, "commit", "--no-verify", "-m", "Copy"]):
+        call("git", *step, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_package_trains_alone_and_then_on_two_ranks(folder, source, origin):
+    call(sys.executable, "-m", "venv", folder / "venv")
+    programs, requirement = folder / "venv/bin", f"git+{source.as_uri()}"
+    if origin == "wheel":
+        call(programs / "pip", "wheel", "--no-deps", "-w", folder, source, seconds=600)
+        (requirement,) = folder.glob("hvd_rl-*.whl")
+    call(programs / "pip", "install", "--no-compile", requirement, seconds=3600)
+    shutil.rmtree(source)
+
+    def user(program, *arguments, **options):
+        env = {"PYTHONPATH": "", "PATH": f"{programs}:/usr/bin:/bin"}
+        return run(*arguments, program=programs / program, env=env, cwd=folder, **options)
+
+    assert str(folder) in user("python", "-c", "import hvd_rl; print(hvd_rl.__file__)").out
+    user("hvd-rl", "train", "cartpole", *QUICK)
+    alone = summary_of(folder / "runs/cartpole")
+    assert (alone["status"], alone["world_size"]) == ("finished", 1)
+    assert "horovod" not in alone["versions"]
+    as_rank = ["-c", "HOROVOD_RANK=0 HOROVOD_SIZE=2 hvd-rl train cartpole"]
+    assert "hvd-rl install-horovod" in the_error(user("/bin/sh", *as_rank, status=2))
+
+    user("hvd-rl", "install-horovod", seconds=7200)
+    user("horovodrun", "-np", 2, "hvd-rl", "train", "cartpole", *QUICK, "--run", "two")
+    two = summary_of(folder / "two")
+    assert (two["status"], two["world_size"]) == ("finished", 2)
+    assert two["weights_sha256"][0] == two["weights_sha256"][1]

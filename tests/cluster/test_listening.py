@@ -1,0 +1,32 @@
+import contextlib
+import ipaddress
+import time
+
+import psutil
+
+from tests.support.jobs import QUICK, Job, summary_of, wait_for
+
+
+def test_a_job_on_one_host_listens_on_loopback_only(tmp_path):
+    run, sockets = tmp_path / "run", set()
+    with Job("train", "cartpole", *QUICK, "train.env_steps=100_000_000", "--run", run, ranks=2) as job:
+        launcher = psutil.Process(job.process.pid)
+
+        def watch():
+            """From the first moment, since the launcher's servers start before any rank."""
+            time.sleep(0.2)
+            for process in [launcher, *launcher.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    sockets.update(
+                        (process.pid, s.status, s.laddr.ip) for s in process.net_connections("inet")
+                    )
+            return job.process.poll() is not None
+
+        wait_for(lambda: watch() or any(file.stat().st_size for file in run.glob("metrics.jsonl")), 300)
+        # A rank only listens until its peer has connected, and that connection then has the same address.
+        expected = {(launcher.pid, "LISTEN"), *((job.rank(rank).pid, "ESTABLISHED") for rank in (0, 1))}
+        (run / "STOP").touch()
+        wait_for(lambda: job.process.poll() is not None or watch())
+    assert summary_of(run)["status"] == "stopped"
+    assert expected <= {(pid, status) for pid, status, _ in sockets}
+    assert [socket for socket in sockets if not ipaddress.ip_address(socket[2]).is_loopback] == []

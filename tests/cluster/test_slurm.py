@@ -1,0 +1,111 @@
+"""The sbatch template under a real one-node Slurm, which lives inside one of the test's own hosts."""
+
+import contextlib
+import functools
+import os
+import re
+import time
+
+import pytest
+
+from tests.cluster.programs import SYSTEM_PATH, require
+from tests.support.jobs import QUICK, ROOT, summary_of, wait_for
+
+pytestmark = pytest.mark.slow
+CONFIG = """
+ClusterName=test
+SlurmctldHost=alpha
+SlurmUser=root
+AuthInfo=socket={state}/munge.socket,cred_expire=10
+StateSaveLocation={state}
+SlurmdSpoolDir={state}/spool
+SlurmctldPidFile={state}/slurmctld.pid
+SlurmdPidFile={state}/slurmd.pid
+SlurmctldLogFile={state}/slurmctld.log
+SlurmdLogFile={state}/slurmd.log
+TmpFS={state}
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=alpha CPUs=2
+PartitionName=all Nodes=alpha Default=YES State=UP
+"""
+
+
+class Slurm:
+    def __init__(self, host, env):
+        self.start, self.call = functools.partial(host.start, env=env), functools.partial(host.call, env=env)
+
+    def submit(self, log, *arguments, minutes, margin):
+        options = ["--parsable", "--cpus-per-task=1", f"--time={minutes}", f"--output={log}"]
+        options.append(f"--export=ALL,STOP_MARGIN_SECONDS={margin}")
+        return self.call("sbatch", *options, ROOT / "scripts/slurm.sbatch", *arguments)
+
+    def job(self, number):
+        return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", number)))
+
+    def wait(self, number, *states, restarts="0"):
+        def reached():
+            job = self.job(number)
+            ended = job["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED")
+            return (ended or (job["JobState"] in states and job["Restarts"] == restarts)) and job
+
+        return wait_for(lambda: time.sleep(1) or reached(), 900)
+
+
+@pytest.fixture
+def slurm(flavoured, hosts, folder):
+    require("slurmctld", "slurmd", "munged", "sbatch")
+    state = folder / "slurm"
+    (state / "spool").mkdir(parents=True)
+    (state / "slurm.conf").write_text(CONFIG.format(state=state))
+    (state / "munge.key").touch(0o600)
+    (state / "munge.key").write_bytes(os.urandom(128))
+    env = {"SLURM_CONF": str(state / "slurm.conf"), "PATH": f"{flavoured}:{SYSTEM_PATH}", "HOME": str(folder)}
+    cluster = Slurm(hosts[0], env)
+    files = [f"--{name}-file={state}/munge.{name}" for name in ("key", "pid", "seed", "log")]
+    with contextlib.ExitStack() as held:
+        held.enter_context(cluster.start("munged", "--foreground", f"--socket={state}/munge.socket", *files))
+        wait_for((state / "munge.socket").exists)
+        for daemon in ("slurmctld", "slurmd"):
+            held.enter_context(cluster.start("sh", "-c", f"exec {daemon} -D >{state}/{daemon}.out 2>&1"))
+        wait_for(lambda: cluster.call("sinfo", "--noheader", "--format=%t") == "idle")
+        yield cluster
+
+
+def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
+    run, log = folder / "run", folder / "job.log"
+    # Ten minutes less this margin leave five seconds, far too few for the run.
+    number = slurm.submit(log, run, "cartpole", *QUICK, "train.env_steps=16384", minutes=10, margin=595)
+    assert slurm.wait(number, "PENDING", restarts="1")["JobState"] == "PENDING", log.read_text()
+    stopped = summary_of(run)
+    assert (stopped["status"], stopped["world_size"]) == ("stopped", 2)
+    assert "train.max_seconds" in stopped["stop_reason"]
+
+    slurm.call("scontrol", "update", f"JobId={number}", "TimeLimit=30")
+    job = slurm.wait(number)
+    assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    finished = summary_of(run)
+    assert (finished["status"], finished["env_steps"]) == ("finished", 16384)
+    assert finished["replay_restored"] > 0
+    assert finished["weights_sha256"][0] == finished["weights_sha256"][1]
+
+
+def test_template_does_not_requeue_a_failure_on_an_earlier_attempts_summary(slurm, folder):
+    run, log = folder / "run", folder / "job.log"
+    run.mkdir()
+    (run / "summary.json").write_text('{"status": "stopped", "stop_reason": "train.max_seconds is spent"}')
+    job = slurm.wait(slurm.submit(log, run, "cartpole", "sead=1", minutes=10, margin=60))
+    assert (job["JobState"], job["Restarts"]) == ("FAILED", "0")
+    assert "Did you mean seed?" in log.read_text()
+
+
+def test_srun_without_a_process_manager_is_refused(slurm, folder):
+    command = ["srun", "--mpi=none", "-n", 2, "hvd-rl", "train", "cartpole", "--run", folder / "run"]
+    with slurm.start(*command) as job:
+        assert job.finish().status == 2
+    assert "srun --mpi=pmix" in job.err
+    assert not (folder / "run").exists()
