@@ -42,7 +42,8 @@ class AtariGame(gym.Env):
         options: dict[str, Any] = _PROTOCOL | of_id | kwargs | _FIXED
         self._game: Any = AtariVectorEnv(spec.kwargs["game"], 1, **options)
         self.action_space = self._game.single_action_space
-        self.observation_space = gym.spaces.Box(0, 255, self._game.observation_space.shape[2:], np.uint8)
+        batch_of_stacks: Any = self._game.observation_space.shape
+        self.observation_space = gym.spaces.Box(0, 255, batch_of_stacks[2:], np.uint8)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)

@@ -21,14 +21,14 @@ _SEEDING = {
     "process. Draw from self.np_random to be free of that.",
     "unrepeatable": "The env ignores its seed: the same seed and actions gave different episodes, so runs "
     "may not repeat. Call super().reset(seed=seed), draw from self.np_random, and keep no state across resets.",
-    "constant": "The env ignores its seed, or has no randomness: other seeds gave the same episodes. Every "
-    "env then starts alike, and the agent may learn one path by heart.",
+    "constant": "The env ignores its seed, or has no randomness: other seeds gave the same first {steps:,} "
+    "steps. Every env then starts alike, and the agent may learn one path by heart.",
 }
 
 
 def warnings_about(report: dict[str, Any], task: TaskSpec, config: Config) -> Iterator[str]:
     if report["seeding"] in _SEEDING:
-        yield _SEEDING[report["seeding"]]
+        yield _SEEDING[report["seeding"]].format(steps=report["replayed_steps"])
     for found in report["outside_space"]:
         yield (
             f"{found['field']} was outside its space in {found['count']:,} of {report['observations']:,} "

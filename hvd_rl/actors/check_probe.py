@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import numbers
 import platform
+import resource
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,8 @@ def probe(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
     stepper.envs[0] = watch = _Watch(env, stepper.task.observation)
     player, deadline = _Player(stepper, seed), time.monotonic() + seconds
     player.reset(seed)
-    rewards, lengths, terminations = [], [], 0
+    rewards: list[float] = []
+    lengths, terminations = [], 0
     while len(rewards) < _LEAST_STEPS or (len(rewards) < _MOST_STEPS and time.monotonic() < deadline):
         row = player.step()[0]
         rewards.append(float(row["reward"]))
@@ -54,7 +56,8 @@ def probe(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
         "reward": {"min": min(rewards), "max": max(rewards)},
         "info_keys": sorted(watch.info_keys),
     }
-    seen["seeding"] = _seeding(stepper, watch, seed, max(_LEAST_STEPS, len(rewards) // _REPLAYS))
+    replayed = max(_LEAST_STEPS, len(rewards) // _REPLAYS)
+    seen |= {"seeding": _seeding(stepper, watch, seed, replayed), "replayed_steps": replayed}
     return seen | {"observations": watch.observations, "outside_space": list(watch.outside.values())}
 
 
@@ -142,10 +145,11 @@ class _Watch(gym.Wrapper):
         return result
 
     def _timed(self, call: Callable[[], Any], times: list[float]) -> Any:
-        cpu, began = time.process_time(), time.perf_counter()
+        waits, cpu, began = _waits(), time.process_time(), time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)
-        self.cpu_seconds += time.process_time() - cpu
+        # A call that never waited was computing throughout, however little of a core a busy host gave it.
+        self.cpu_seconds += time.process_time() - cpu if _waits() > waits else times[-1]
         self.observations += 1
         # The stepper has the right words for a malformed result.
         with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
@@ -165,6 +169,10 @@ class _Watch(gym.Wrapper):
                 example = {"value": float(values[at]), "bounds": f"[{low[at]:g}, {high[at]:g}]"}
                 first = {"field": field.name, "element": at, **example, "count": 0}
                 self.outside.setdefault(field.name, first)["count"] += 1
+
+
+def _waits() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:

@@ -41,7 +41,7 @@ def test_json_stays_whole_though_the_env_prints():
 )
 def test_the_source_of_an_envs_randomness_is_found(source, verdict):
     report = check(*own("Dice", source=source))
-    assert report["seeding"] == verdict
+    assert report["seeding"] == verdict and report["cpu_share"] > 0.5
     assert ["ignores" in warning for warning in report["warnings"]] == [True] * (source != "own")
 
 

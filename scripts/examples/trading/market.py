@@ -30,10 +30,10 @@ class Market(gym.Env):
     ) -> None:
         self._closes = np.load(prices) if prices.endswith(".npy") else generate(prices)
         periods = split(len(self._closes), window, held_out_fraction)
-        for name, value, choices in [("simulator", simulator, ACCOUNTS), ("period", period, periods)]:
+        for name, value, choices in [("simulator", simulator, [*ACCOUNTS]), ("period", period, [*periods])]:
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}, and should be {' or '.join(choices)}")
-        if not 0 <= fee < 1:
+        if not (isinstance(fee, int | float) and 0 <= fee < 1):
             raise ValueError(f"fee is {fee}, and should be a share of a trade, such as 0.001")
         if not isinstance(episode_bars, int) or episode_bars < 2:
             raise ValueError(f"episode_bars is {episode_bars}, and should be a whole number, at least 2")

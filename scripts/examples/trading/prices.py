@@ -76,10 +76,11 @@ def _holds_clock_times(table: Table) -> bool:
 
 def _require_one_asset(sheets: Sheets) -> None:
     for name in (name for name in sheets.tables[0].names if name_key(name) in _SYMBOLS):
-        symbols = np.array([cell.casefold() for cell in sheets.text(name).to_pylist()])
-        named = np.flatnonzero(symbols != "")
-        if len(others := named[symbols[named] != symbols[named[:1]]]):
-            raise sheets.error(others[0], name, ", a second asset. Keep the rows of one.")
+        cells, rows = sheets.distinct(name)
+        named = [cell for cell in cells if cell]
+        if others := [cell for cell in named if name_key(cell) != name_key(named[0])]:
+            row = (rows == cells.index(others[0])).argmax()
+            raise sheets.error(row, name, f", a second asset after {named[0][:60]!r}. Keep the rows of one.")
 
 
 if __name__ == "__main__":

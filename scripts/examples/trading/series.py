@@ -21,7 +21,7 @@ def generate(shape: str) -> np.ndarray:
 
 def split(bars: int, window: int, held_out_fraction: float) -> dict[str, range]:
     """The bars that each period trades on. The first `window` bars only fill the first observation."""
-    if not 0 < held_out_fraction < 1:
+    if not (isinstance(held_out_fraction, float) and 0 < held_out_fraction < 1):
         raise ValueError(f"held_out_fraction is {held_out_fraction}, and should lie between 0 and 1")
     if not isinstance(window, int) or window < 1:
         raise ValueError(f"window is {window}, and should be a whole number of bars, at least 1")

@@ -45,7 +45,7 @@ def read_series(arguments: argparse.Namespace, config: Config) -> tuple[Prices, 
         prices = load_prices(Path(arguments.prices).expanduser(), arguments.column, config.dataset)
     kwargs: dict[str, Any] = config.env.kwargs
     try:
-        return prices, split(len(prices.closes), kwargs.get("window"), kwargs.get("held_out_fraction"))
+        return prices, split(len(prices.closes), kwargs.get("window", 0), kwargs.get("held_out_fraction", 0))
     except ValueError as error:
         raise hvd_rl.InputError(f"{arguments.prices}: cannot be split: {error}.") from None
 
