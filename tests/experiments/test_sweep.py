@@ -63,7 +63,7 @@ def test_a_killed_sweep_finishes_without_repeating_work_and_each_run_is_as_if_al
 def test_killing_the_sweep_ends_a_run_of_two_ranks_and_its_actors(tmp_path):
     sweep = tmp_path / "it's $(touch x); a sweep"
     with Job("sweep", "cartpole", *ENDLESS, "--seeds", 1, "--ranks", 2, "--run", sweep, cwd=tmp_path) as job:
-        wait_for(lambda: any(file.stat().st_size for file in sweep.glob("seed=0/metrics.jsonl")))
+        wait_for((sweep / "seed=0/metrics.jsonl").exists)
         assert job.rank(1) and job.actors()
         job.process.kill()
         wait_for(lambda: not job.processes(), 30)
@@ -76,7 +76,7 @@ def test_a_run_in_use_is_passed_over_and_a_signal_stops_the_others_with_checkpoi
         claim(tmp_path / "seed=0"),
         Job("sweep", "cartpole", *ENDLESS, "--seeds", 3, "--parallel", 1, "--run", tmp_path) as job,
     ):
-        wait_for(lambda: any(file.stat().st_size for file in tmp_path.glob("seed=1/metrics.jsonl")))
+        wait_for((tmp_path / "seed=1/metrics.jsonl").exists)
         job.process.send_signal(signal.SIGINT)
         assert job.finish().status == 75
         assert not job.processes()
