@@ -60,9 +60,8 @@ def phase_seconds(variant: Variant) -> dict[str, float]:
     """Means over the runs that have logged any, as far as they have logged it."""
     spent = []
     for run in variant.runs:
-        elapsed = run.curve("seconds", "time/learning_seconds")[0]
-        if len(elapsed) and elapsed[-1] > 0:
-            own = {phase: run.last(f"time/{phase}_seconds") or 0.0 for phase in PHASES}
+        if run.spent["total"] > 0:
+            own = {phase: run.spent.get(phase, 0.0) for phase in PHASES}
             own["learning"] = max(0.0, own["learning"] - own["allreduce"])
-            spent.append(own | {"other": max(0.0, elapsed[-1] - sum(own.values()))})
+            spent.append(own | {"other": max(0.0, run.spent["total"] - sum(own.values()))})
     return {phase: float(np.mean([own[phase] for own in spent])) for phase in PHASES} if spent else {}

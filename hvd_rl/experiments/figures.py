@@ -119,7 +119,7 @@ class Painter:
 
 
 def time_shares(title: str, variants: Mapping[str, dict[str, float]]) -> Figure:
-    labels = [f"{label} ({clock_text(sum(spent.values()))})" for label, spent in variants.items()]
+    labels = [f"{label} ({clock_text(sum(spent.values()))} a run)" for label, spent in variants.items()]
     figure, axes, heights = _rows(title, labels, 0.6)
     shades = mpl.colormaps["Set2"]([2, 1, 0, 5, 3, 4, 7])
     for y, spent in zip(heights, variants.values(), strict=True):

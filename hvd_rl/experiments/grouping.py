@@ -53,7 +53,15 @@ def group(runs: Sequence[Result], swept_keys: Sequence[str]) -> list[Task]:
         _add_ranks(members)
     keys = _telling_keys([[settings for _, settings in members] for members in by_task.values()], swept_keys)
     names = _task_names([json.loads(task) for task in by_task])
-    return [_task(name, members, keys) for name, members in zip(names, by_task.values(), strict=True)]
+    tasks = [_task(name, members, keys) for name, members in zip(names, by_task.values(), strict=True)]
+    order = labels_of(tasks)
+    for each in tasks:
+        each.variants.sort(key=lambda variant: order.index(variant.label))
+    return tasks
+
+
+def labels_of(tasks: Sequence[Task]) -> list[str]:
+    return list(dict.fromkeys(variant.label for task in tasks for variant in task.variants))
 
 
 def differing_keys(all_settings: Sequence[Settings]) -> list[str]:

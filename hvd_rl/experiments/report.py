@@ -20,7 +20,7 @@ from hvd_rl.experiments.aggregate import aggregate
 from hvd_rl.experiments.curves import METRICS, curves_of, phase_seconds, shown_metrics
 from hvd_rl.experiments.estimates import RESAMPLES, mean_score
 from hvd_rl.experiments.figures import MARK, Painter, ScoreRow
-from hvd_rl.experiments.grouping import Task, differing_keys, group
+from hvd_rl.experiments.grouping import Task, differing_keys, group, labels_of
 from hvd_rl.experiments.outputs import file_names
 from hvd_rl.experiments.results import Results, read_results
 from hvd_rl.specs.errors import InputError
@@ -45,8 +45,8 @@ class Report:
     def __init__(self, paths: Sequence[Path], baselines: Path | None, formats: Sequence[str]) -> None:
         results, self._formats = read_results(paths), formats
         self._tasks = tasks = group(results.runs, results.swept_keys)
-        self._painter = Painter(list(dict.fromkeys(v.label for task in tasks for v in task.variants)))
-        self._title = ", ".join(path.absolute().name for path in paths[:3]) + ", …" * (len(paths) > 3)
+        self._painter = Painter(labels_of(tasks))
+        self._title = ", ".join(path.absolute().name for path in paths[:3]) + " and more" * (len(paths) > 3)
         self.rows, self.drawn = _rows(tasks, results), list[Drawn]()
         self._across = aggregate(tasks, baselines)
         self._baselines = baselines

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Result:
     ranks: int | None
     score: float | None  # only a finished run has one
     columns: dict[str, np.ndarray]  # metrics by name, with NaN in the lines that lack one
+    spent: dict[str, float]  # seconds by phase, and in all as `total`
 
     def curve(self, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
         if x not in self.columns or y not in self.columns:
@@ -104,4 +105,14 @@ def _read(run: Path) -> Result:
         int(numbers["world_size"]) if "world_size" in numbers else None,
         numbers.get("eval_return") if status == "finished" else None,
         {name: np.array([line.get(name, np.nan) for line in lines]) for name in names},
+        _spent(summary, lines),
     )
+
+
+def _spent(summary: dict[str, Any], lines: list[dict[str, float]]) -> dict[str, float]:
+    """Only the summary includes the last checkpoint and the final evaluation."""
+    if phases := numbers_of(summary.get("phase_seconds")):
+        return phases | {"total": numbers_of(summary).get("seconds", 0.0)}
+    line = next((line for line in reversed(lines) if "time/learning_seconds" in line), {})
+    phases = {k[len("time/") :].removesuffix("_seconds"): v for k, v in line.items() if k.startswith("time/")}
+    return phases | {"total": line.get("seconds", 0.0)}

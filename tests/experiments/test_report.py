@@ -80,6 +80,13 @@ def test_curves_average_the_finished_seeds_and_time_is_split_without_overlap(stu
     }
 
 
+def test_the_time_of_an_ended_run_includes_its_final_evaluation(tmp_path):
+    summary = '{"status": "finished", "seconds": 30, "phase_seconds": {"acting": 9, "learning": 10, "evaluating": 8}}'
+    (logged_run(tmp_path / "run", 1) / "summary.json").write_text(summary)
+    spent = phase_seconds(tasks_of(tmp_path)["CartPole-v1"].variants[0])
+    assert {k: v for k, v in spent.items() if v} == {"learning": 10, "evaluating": 8, "other": 12}
+
+
 def test_tasks_are_scaled_by_their_own_range_or_by_baselines(study, tmp_path):
     logged_run(study / "alone", 9, "agent.name=c51")
     tasks, baselines = list(tasks_of(study).values()), tmp_path / "baselines.csv"
