@@ -152,9 +152,13 @@ class _Launch:
             reported = (
                 error if isinstance(error, InputError) else JobError(describe_failure(error, team.ranks))
             )
-        reported.shown_elsewhere, reported.alone = not self._folder.first_to_fail(), True
-        if not reported.shown_elsewhere:
+        first, reported.alone = self._folder.first_to_fail(), True
+        if first:
             self._record_failure(str(reported))
+        elif team.ranks.rank == 0 and self._folder.first_failed_elsewhere():
+            reported.shown_elsewhere = not isinstance(error, PeerLostError)
+        else:
+            reported.shown_elsewhere = True
         return reported
 
     def _stalled(self, cause: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import socket
 import time
 import uuid
 from pathlib import Path
@@ -23,6 +24,11 @@ def _try_lock(file: IO[Any]) -> bool:
     except OSError:
         pass  # some cluster file systems have no locks
     return True
+
+
+def _network() -> str:
+    """Containers may share a host's name and not its links."""
+    return os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
 
 
 class RunFolder:
@@ -76,12 +82,19 @@ class RunFolder:
     def first_to_fail(self) -> bool:
         """True for one rank only, so that the first cause is the one that is shown and kept."""
         try:
-            self._file("failed").touch(exist_ok=False)
+            with self._file("failed").open("x") as marker:
+                marker.write(socket.gethostname() + _network())
         except FileExistsError:
             return False
         except OSError:
             pass  # a full disk must not hide the cause
         return True
+
+    def first_failed_elsewhere(self) -> bool:
+        """On another host, whose output may be cut off from the launcher along with its link."""
+        with contextlib.suppress(OSError):
+            return self._file("failed").read_text() not in ("", socket.gethostname() + _network())
+        return False
 
     def lost_rank(self) -> str | None:
         """What became of a rank that shares this folder and no longer answers."""
