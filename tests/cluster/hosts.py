@@ -7,7 +7,13 @@ import subprocess
 import uuid
 
 from tests.cluster.programs import SYSTEM_PATH, call
-from tests.support.jobs import BIN, Job, wait_for
+from tests.support.jobs import BIN, QUICK, Job, factory, wait_for
+
+# A run that takes ten seconds on two ranks however fast the machine is, and little of its time.
+SLEEPY = [
+    *(*QUICK, *factory("Forever", sleep=0.005), "train.env_steps=4096"),
+    *("evaluation.max_episode_steps=5", "cluster.threads=1"),
+]
 
 
 class Host:

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from tests.support.jobs import QUICK, ROOT, summary_of, the_error, wait_for
+from tests.cluster.hosts import SLEEPY
+from tests.support.jobs import ROOT, summary_of, the_error, wait_for
 from tests.support.logs import write_cartpole_log
 
 pytestmark = pytest.mark.slow
@@ -19,12 +20,8 @@ def test_a_cut_link_ends_the_job_on_both_hosts_and_the_same_command_resumes_it(h
     alpha, beta = hosts
     run = (folder if shared else alpha.local) / "run"
     seen = [run] if shared else [host.disk / "run" for host in hosts]
-    settings = [
-        "train.env_steps=16384",
-        "checkpoint.every_seconds=0",
-        f"cluster.timeout_seconds={TIMEOUT_SECONDS}",
-    ]
-    command = [*HOROVODRUN, "hvd-rl", "train", "cartpole", *QUICK, *settings, "--run", run]
+    settings = ["checkpoint.every_seconds=0", f"cluster.timeout_seconds={TIMEOUT_SECONDS}"]
+    command = [*HOROVODRUN, "hvd-rl", "train", "cartpole", *SLEEPY, *settings, "--run", run]
     launching = alpha if shared else beta  # so rank 0 is once local and once behind ssh
 
     def trained_a_little():
@@ -44,7 +41,7 @@ def test_a_cut_link_ends_the_job_on_both_hosts_and_the_same_command_resumes_it(h
         wait_for(lambda: not job.processes(), 60)
         print(f"both hosts ended {time.monotonic() - cut:.1f} s after the cut")
         assert time.monotonic() - cut < TIMEOUT_SECONDS + 15  # the rest is for processes to exit
-    assert "stopped answering" in the_error(job)
+    told = job.err
     assert [summary_of(path)["status"] for path in seen] == ["failed"] * len(seen)
 
     beta.set_link("up")
@@ -52,10 +49,11 @@ def test_a_cut_link_ends_the_job_on_both_hosts_and_the_same_command_resumes_it(h
         assert job.finish(900).status == 0, job.err
     assert "missing" not in job.err
     for summary in map(summary_of, seen):
-        assert (summary["status"], summary["world_size"], summary["env_steps"]) == ("finished", 2, 16384)
+        assert (summary["status"], summary["world_size"], summary["env_steps"]) == ("finished", 2, 4096)
         assert summary["resumed_from_updates"] > 0
         assert summary["replay_restored"] >= 512
         assert summary["weights_sha256"][0] == summary["weights_sha256"][1]
+    assert "stopped answering" in told
 
 
 def refusal(hosts, *arguments, launcher=(), env=None):

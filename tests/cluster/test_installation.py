@@ -37,7 +37,7 @@ def test_installed_package_trains_alone_and_then_on_two_ranks(folder, source, or
     shutil.rmtree(source)
 
     def user(program, *arguments, **options):
-        env = {"PYTHONPATH": "", "PATH": f"{programs}:/usr/bin:/bin"}
+        env = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "", "PATH": f"{programs}:/usr/bin:/bin"}
         return run(*arguments, program=programs / program, env=env, cwd=folder, **options)
 
     assert str(folder) in user("python", "-c", "import hvd_rl; print(hvd_rl.__file__)").out

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
+from tests.cluster.hosts import SLEEPY
 from tests.cluster.programs import SYSTEM_PATH, require
-from tests.support.jobs import QUICK, ROOT, summary_of, wait_for
+from tests.support.jobs import ROOT, summary_of, wait_for
 
 pytestmark = pytest.mark.slow
 CONFIG = """
@@ -79,7 +80,7 @@ def slurm(flavoured, hosts, folder):
 def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
     run, log = folder / "run", folder / "job.log"
     # Ten minutes less this margin leave five seconds, far too few for the run.
-    number = slurm.submit(log, run, "cartpole", *QUICK, "train.env_steps=16384", minutes=10, margin=595)
+    number = slurm.submit(log, run, "cartpole", *SLEEPY, minutes=10, margin=595)
     assert slurm.wait(number, "PENDING", restarts="1")["JobState"] == "PENDING", log.read_text()
     stopped = summary_of(run)
     assert (stopped["status"], stopped["world_size"]) == ("stopped", 2)
@@ -89,7 +90,7 @@ def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
     job = slurm.wait(number)
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log.read_text()
     finished = summary_of(run)
-    assert (finished["status"], finished["env_steps"]) == ("finished", 16384)
+    assert (finished["status"], finished["env_steps"]) == ("finished", 4096)
     assert finished["replay_restored"] > 0
     assert finished["weights_sha256"][0] == finished["weights_sha256"][1]
 
