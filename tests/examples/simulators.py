@@ -29,7 +29,8 @@ class Dice(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        time.sleep(self.reset_sleep)
+        if self.reset_sleep:
+            time.sleep(self.reset_sleep)
         self.rolls = 0
         return np.zeros(1, np.float32), {}
 
