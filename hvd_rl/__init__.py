@@ -14,10 +14,11 @@ _HOMES = {
     "train": "hvd_rl.training.launch",
     "load_policy": "hvd_rl.training.saved_policy",
     "open_dataset": "hvd_rl.datasets.opening",
+    "exit_on_error": "hvd_rl.cli.errors",
     "InputError": "hvd_rl.specs.errors",
     "JobError": "hvd_rl.specs.errors",
 }
-__all__ = ["InputError", "JobError", "load_config", "load_policy", "open_dataset", "train"]
+__all__ = ["InputError", "JobError", "exit_on_error", "load_config", "load_policy", "open_dataset", "train"]
 
 
 def __getattr__(name: str) -> Any:

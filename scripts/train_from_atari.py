@@ -10,13 +10,11 @@ import hvd_rl
 if len(sys.argv) < 4:
     sys.exit(__doc__)
 game, log, run, *overrides = sys.argv[1:]
-try:
+with hvd_rl.exit_on_error():
     config = hvd_rl.load_config(
         "offline-atari-cql", [f"env.id=ALE/{game}-v5", f"dataset.path={log}", *overrides]
     )
     summary = hvd_rl.train(config, run)
-except (hvd_rl.InputError, hvd_rl.JobError) as error:
-    sys.exit(f"error: {error}")
 if summary["rank"] == 0:
     print(
         f"{summary['status']} after {summary['updates']:,} updates, with a return of {summary['eval_return']}"

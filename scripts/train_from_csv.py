@@ -10,10 +10,8 @@ import hvd_rl
 if len(sys.argv) < 3:
     sys.exit(__doc__)
 log, run, *overrides = sys.argv[1:]
-try:
+with hvd_rl.exit_on_error():
     summary = hvd_rl.train(hvd_rl.load_config("offline", [f"dataset.path={log}", *overrides]), run)
-except (hvd_rl.InputError, hvd_rl.JobError) as error:
-    sys.exit(f"error: {error}")
 if summary["rank"] == 0:
     print(
         f"{summary['status']} after {summary['updates']:,} updates. Next: hvd-rl predict {run} NEW.csv OUT.csv"

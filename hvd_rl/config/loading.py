@@ -19,6 +19,7 @@ from hvd_rl.specs.errors import InputError, suggestion
 _MAX_EXTENDS = 16
 _CODE_KEYS = ("env.factory", "agent.network", "agent.loss")
 _PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights")
+_TEXT_KEYS = (*_PATH_KEYS, *(key for key, field in KEYS.items() if field.annotation in (str, str | None)))
 
 
 class _Layer(NamedTuple):
@@ -80,14 +81,14 @@ def _override_layer(overrides: Iterable[str]) -> _Layer:
         if not equals or not key:
             raise InputError(f"{place}: {override!r} should have the form key=value, such as seed=1.")
         value: Any = text
-        if not (key in _CODE_KEYS + _PATH_KEYS and _is_plain_path(text)):
+        if not (key in _TEXT_KEYS and _is_plain_text(text)):
             value = parse_yaml(text, f"{place}: {key}")
         values |= flatten({key: value}, place)
     return _Layer(place, _anchor_paths(values, Path()))
 
 
-def _is_plain_path(text: str) -> bool:
-    """A path may look like a number, or hold `*`, `#` or `: `, which mean something else to YAML."""
+def _is_plain_text(text: str) -> bool:
+    """A path or a column's name may look like a number, or hold `*`, `#`, `%` or `: `, which mean something else to YAML."""
     return text not in ("", "null", "None") and text[0] not in "['\""
 
 

@@ -111,3 +111,11 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
 
 def test_the_reference_in_the_docs_is_current():
     assert (ROOT / "docs/config.md").read_text().endswith(tables())
+
+
+@pytest.mark.parametrize("text", ["%d/%m/%Y %H:%M", "2024", "no", "a: b #1"])
+def test_a_text_key_takes_the_command_lines_text_as_it_is(text):
+    dataset = hvd_rl.load_config(
+        "offline", [f"dataset.time_format={text}", f"dataset.columns.reward={text}"]
+    ).dataset
+    assert dataset.time_format == dataset.columns.reward == text

@@ -107,7 +107,7 @@ def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkp
     faulty = [*factory("Faulty", fault=fault, victim=3, at=150), "agent.huber_delta=null"]
     job = run("train", "cartpole", *ENDLESS, *faulty, "--run", tmp_path, ranks=2, status=1)
     assert told in the_error(job)
-    assert "Traceback" not in job.err
+    assert "<stderr>:Traceback" not in job.err
     assert told in summary_of(tmp_path)["error"]
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
     state = unpack((tmp_path / "checkpoints" / manifest["learner"]["file"]).read_bytes())

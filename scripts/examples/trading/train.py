@@ -6,9 +6,7 @@ horovodrun -np 2 python scripts/examples/trading/train.py --python SIMULATOR/bin
 import argparse
 import hashlib
 import json
-import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -95,13 +93,5 @@ def main(speaks: bool) -> int:
 
 if __name__ == "__main__":
     launcher = detect_launcher()
-    first = launcher is None or launcher.rank == 0
-    try:
-        sys.exit(main(speaks=first))
-    except (hvd_rl.InputError, hvd_rl.JobError) as error:
-        if not first and (error.shown_elsewhere or not error.alone):
-            time.sleep(10)  # rank 0 has the same error, and the launcher ends this rank once it is shown
-        if not error.shown_elsewhere:
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        # After a rank is lost, Horovod's shutdown would wait for it.
-        (os._exit if error.alone else sys.exit)(error.exit_status)
+    with hvd_rl.exit_on_error():
+        sys.exit(main(speaks=launcher is None or launcher.rank == 0))
