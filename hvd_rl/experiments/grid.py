@@ -58,7 +58,7 @@ def _axes(source: str, overrides: Sequence[str]) -> dict[str, list[str]]:
         key, equals, text = (part.strip() for part in word.partition("="))
         if not equals or key in ("", "config"):
             raise InputError(f"command line: {word!r} should be a setting, such as agent.name=dqn,c51.")
-        if key in axes:
+        if len(axes.get(key, ())) > 1:  # a lone value gives way to a later one, as in `train`
             raise InputError(f"command line: {key} is given twice. List its values in one place: {key}=a,b.")
         axes[key] = values = split_values(text)
         if key == "seed" and len(values) > 1:

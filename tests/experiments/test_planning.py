@@ -25,7 +25,9 @@ def test_only_commas_outside_brackets_and_quotes_separate_values(text, values):
 
 
 def test_a_grid_covers_every_combination_before_its_second_seed():
-    grid = expand("cartpole,cartpole-ppo", ["seed=7", "env.id=ALE/Pong-v5,Acrobot-v1", "agent.gamma=0.5"], 2)
+    grid = expand(
+        "cartpole,cartpole-ppo", ["seed=1", "seed=7", "env.id=ALE/Pong-v5,Acrobot-v1", "agent.gamma=0.5"], 2
+    )
     assert [run.name for run in grid.runs[1:5]] == [
         "config=cartpole,env.id=Acrobot-v1/seed=7",
         "config=cartpole-ppo,env.id=ALE_Pong-v5/seed=7",
@@ -49,7 +51,7 @@ def test_any_values_get_folders_of_their_own_inside_the_sweep():
         (["train.env_steps=50,000"], "Write 50_000"),
         (["optimizer.learning_rate=1e-3,0.001"], "are the same settings"),
         (["seed=1,2"], "--seeds counts up"),
-        (["agent.gamma=0.9", "agent.gamma=0.8"], "given twice"),
+        (["agent.gamma=0.9,0.7", "agent.gamma=0.8"], "given twice"),
         (["dqn"], "should be a setting"),
         (["--seeds", 10_001], "at most 10,000"),
     ],

@@ -60,6 +60,7 @@ def test_a_killed_sweep_finishes_without_repeating_work_and_each_run_is_as_if_al
     assert len(digests) == 2 * seeds
 
 
+@pytest.mark.slow
 def test_killing_the_sweep_ends_a_run_of_two_ranks_and_its_actors(tmp_path):
     sweep = tmp_path / "it's $(touch x); a sweep"
     with Job("sweep", "cartpole", *ENDLESS, "--seeds", 1, "--ranks", 2, "--run", sweep, cwd=tmp_path) as job:
