@@ -18,7 +18,7 @@ from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import Column, Rows, episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
 
-_GOLDEN = (5**0.5 - 1) / 2
+_PER_PART, _PER_EPISODE = 2**0.5 - 1, (5**0.5 - 1) / 2
 Report = Callable[[float], None]  # told the share that is done; it may raise to end the reading
 
 
@@ -37,7 +37,7 @@ def own_episodes(dataset: Dataset, size: int, rank: int) -> Iterator[tuple[Episo
     """A rank's episodes, each with its lot and the share of the reading that is done.
 
     Ranks take whole parts in turn. The parts left over, which are all of them if there are fewer than
-    ranks, are read by every rank and shared out by episode. Lots are multiples of the golden ratio, so the
+    ranks, are read by every rank and shared out by episode. Lots advance by irrational steps, so the
     episodes below any threshold are spread evenly over the log, whatever the number of ranks.
     """
     count = len(dataset.parts)
@@ -48,9 +48,9 @@ def own_episodes(dataset: Dataset, size: int, rank: int) -> Iterator[tuple[Episo
         )
         parts = [part for batch in dealt.batch(1 << 16).as_numpy_iterator() for part in batch.tolist()]
     for done, part in enumerate(parts, 1):
-        for number, episode in enumerate(dataset.parts[part](), part):
-            if part < whole or number % size == rank:
-                yield episode, (number + 0.5) * _GOLDEN % 1, done / len(parts)
+        for number, episode in enumerate(dataset.parts[part]()):
+            if part < whole or (part + number) % size == rank:
+                yield episode, ((part + 0.5) * _PER_PART + number * _PER_EPISODE) % 1, done / len(parts)
 
 
 def load_shard(

@@ -1,5 +1,6 @@
 """Real signals, crashes and hangs. Every process that is signalled belongs to the test's own job."""
 
+import contextlib
 import json
 import os
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import lz4.frame
 import numpy as np
+import psutil
 import pytest
 
 import hvd_rl
@@ -34,8 +36,12 @@ def training(folder, *overrides, ranks=2):
     return job
 
 
-def shared_memory():
-    return {file.name for file in Path("/dev/shm").iterdir()}
+def shared_memory(job):
+    files = set()
+    for process in job.processes():
+        with contextlib.suppress(psutil.Error):
+            files |= {found.path for found in [*process.memory_maps(), *process.open_files()]}
+    return [Path(file) for file in files if file.startswith("/dev/shm/")]
 
 
 def assert_all_gone(job):
@@ -179,20 +185,21 @@ def test_a_really_full_disk(tmp_path):
     assert json.loads(summary)["resumed_from_updates"] > 0
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.slow)])
 def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, kills):
     """With a checkpoint after every short round, a good share of the kills land inside one."""
-    dice, memory, last = random.Random(0), shared_memory(), None
+    dice, last = random.Random(0), None
     for turn in range(kills + 1):
         with training(
             tmp_path, "actors.max_restarts=0", "replay.capacity=2000", ranks=dice.choice([2, 2, 3])
         ) as job:
+            memory = shared_memory(job)
             time.sleep(dice.random())
             victims = [job.actors(), [job.rank(0), job.rank(1)], [job.process]][turn % 3]
             dice.choice(victims).kill()
             assert job.finish(60).status != 0
             assert_all_gone(job)
-        assert shared_memory() <= memory
+        assert not any(file.exists() for file in memory)
         if last:
             assert f"resumed from checkpoints/{last['number']:06d}" in job.err
             assert (

@@ -70,10 +70,11 @@ def test_shards_are_disjoint_and_complete_and_lots_do_not_depend_on_them(ranks, 
     assert all(shards)
 
 
-def test_a_fraction_is_spread_over_the_whole_log():
-    dataset = SimpleNamespace(parts=[range(start, start + 100).__iter__ for start in range(0, 5000, 100)])
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_a_fraction_is_spread_over_the_whole_log(size):
+    dataset = SimpleNamespace(parts=[range(start, start + size).__iter__ for start in range(0, 6000, size)])
     chosen = [episode for episode, lot, _ in own_episodes(dataset, 1, 0) if lot < 0.1]
-    assert np.bincount(np.array(chosen) // 500).tolist() == pytest.approx([50] * 10, abs=5)
+    assert np.bincount(np.array(chosen) // 600).tolist() == pytest.approx([60] * 10, abs=6)
 
 
 def test_more_ranks_than_episodes_still_learn_from_all_of_them(tmp_path):
