@@ -107,7 +107,7 @@ def _added_columns(
     return added
 
 
-def _inert(cell: str) -> str:
+def inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe comes first."""
     active = cell.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) and not _SIGNED_NUMBER.fullmatch(
         cell
@@ -128,8 +128,8 @@ def _write_delimited(draft: Path, table: Table, added: dict[str, np.ndarray], de
         marked = table.warnings or source.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
     with draft.open("w", encoding="utf-8-sig" if marked else "utf-8", newline="") as stream:
         writer = csv.writer(stream, delimiter=delimiter)
-        writer.writerow(map(_inert, [*table.names, *added]))
-        writer.writerows(map(_inert, row) for row in zip(*columns, strict=True))
+        writer.writerow(map(inert, [*table.names, *added]))
+        writer.writerows(map(inert, row) for row in zip(*columns, strict=True))
 
 
 def _records(table: Table, settings: ReadingSettings) -> list[dict[str, Any]]:

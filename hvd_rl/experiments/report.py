@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from hvd_rl import __version__
 from hvd_rl.datasets.atomic import staged
 from hvd_rl.datasets.command_line import printable
+from hvd_rl.datasets.prediction_table import inert
 from hvd_rl.experiments import figures
 from hvd_rl.experiments.aggregate import aggregate
 from hvd_rl.experiments.curves import METRICS, curves_of, phase_seconds, shown_metrics
@@ -32,7 +33,6 @@ _COLUMNS = (
     *("task", "variant", "seed", "status", "eval_return", "env_steps", "updates", "seconds", "ranks"),
     *("run", "note", "format_version"),
 )
-_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 class Drawn(NamedTuple):
@@ -151,8 +151,7 @@ def _rows(tasks: list[Task], results: Results) -> list[dict[str, Any]]:
 
 
 def _cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_SIGNS) else value
+    return inert(value) if isinstance(value, str) else value
 
 
 def write_files(files: Sequence[tuple[Path, bytes]]) -> list[Path]:

@@ -30,7 +30,7 @@ class Envs(contextlib.ExitStack):
         spare = share(max(total, size), size, rank)[: len(self.episodes)]
         wanted = config.actors.processes
         self._processes = wanted and max(1, len(share(wanted, size, rank)))
-        self._cores = cores_per_rank(local_size)
+        self._cores = config.cluster.threads or cores_per_rank(local_size)
         self.training = self._start(self.ids, evaluation=False)
         self.evaluation = self._start(range(total + spare.start, total + spare.stop), evaluation=True)
 

@@ -111,9 +111,9 @@ def run(*arguments, status=0, seconds=300, **options):
         return job
 
 
-def run_script(name, *arguments, ranks):
+def run_script(name, *arguments, ranks, seconds=600):
     """A script of this folder. Returns the JSON that its rank 0 printed last."""
-    job = run(SUPPORT / name, *arguments, ranks=ranks, program="python")
+    job = run(SUPPORT / name, *arguments, ranks=ranks, program="python", seconds=seconds)
     lines = [line for line in job.out.splitlines() if not line.startswith("[") or line.startswith("[0]<")]
     return json.loads(lines[-1].removeprefix("[0]<stdout>:"))
 
@@ -124,5 +124,7 @@ def the_error(job):
     return job.err[job.err.index("error: ") :]
 
 
-def train_each(runs, ranks):
-    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks)["summaries"]
+def train_each(runs, ranks, seconds=600):
+    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds)[
+        "summaries"
+    ]

@@ -179,7 +179,9 @@ def test_a_run_of_format_version_1_opens_and_goes_on(tmp_path):
     folder = tmp_path / "run"
     stored = summary_of(folder)
     observations = np.array([[0.1, -0.2, 0.03, 0.4]])
-    assert hvd_rl.load_policy(folder).q_values(observations)[0] == pytest.approx(FIXTURE_Q, rel=1e-4)
+    assert hvd_rl.load_policy(folder).q_values(observations)[0] == pytest.approx(
+        [0.8356052, -0.03875367], rel=1e-4
+    )
     summary = hvd_rl.train(hvd_rl.load_config(folder / "config.yaml", ["train.env_steps=1152"]), folder)
     assert (summary["resumed_from_updates"], summary["replay_restored"]) == (stored["updates"], 1024)
     assert (stored["world_size"], summary["status"], summary["updates"]) == (2, "finished", 56)
