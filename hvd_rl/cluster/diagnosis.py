@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,7 @@ def device(placement: Placement) -> Finding:
         )
         return Finding("device", "CPU: NVIDIA's driver is here, but TensorFlow sees no GPU", "warning", cure)
 
-    def compute(image: object) -> object:
+    def compute(image: Any) -> Any:
         maps = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "VALID")
         return tf.reshape(maps, [1, 4]) @ tf.ones([4, 1])
 

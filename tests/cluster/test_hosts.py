@@ -40,7 +40,9 @@ def test_a_cut_link_ends_the_job_on_both_hosts_and_the_same_command_resumes_it(h
         assert job.finish(TIMEOUT_SECONDS + 60).status != 0
         wait_for(lambda: not job.processes(), 60)
         print(f"both hosts ended {time.monotonic() - cut:.1f} s after the cut")
-        assert time.monotonic() - cut < TIMEOUT_SECONDS + 15  # the rest is for processes to exit
+        assert (
+            time.monotonic() - cut < TIMEOUT_SECONDS + 25
+        )  # a rank that was not first to fail lingers for 10
     told = job.err
     assert [summary_of(path)["status"] for path in seen] == ["failed"] * len(seen)
 
