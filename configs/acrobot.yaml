@@ -29,4 +29,4 @@ train:
   round_env_steps: 256
 evaluation:
   episodes: 100
-  every_env_steps: 20_000
+  every_env_steps: 50_000
