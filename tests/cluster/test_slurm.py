@@ -29,6 +29,7 @@ MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName=alpha CPUs=2
@@ -63,6 +64,7 @@ def slurm(flavoured, hosts, folder):
     state = folder / "slurm"
     (state / "spool").mkdir(parents=True)
     (state / "slurm.conf").write_text(CONFIG.format(state=state))
+    (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but the host has none to detect
     (state / "munge.key").touch(0o600)
     (state / "munge.key").write_bytes(os.urandom(128))
     env = {"SLURM_CONF": str(state / "slurm.conf"), "PATH": f"{flavoured}:{SYSTEM_PATH}", "HOME": str(folder)}
@@ -71,9 +73,18 @@ def slurm(flavoured, hosts, folder):
     with contextlib.ExitStack() as held:
         held.enter_context(cluster.start("munged", "--foreground", f"--socket={state}/munge.socket", *files))
         wait_for((state / "munge.socket").exists)
-        for daemon in ("slurmctld", "slurmd"):
-            held.enter_context(cluster.start("sh", "-c", f"exec {daemon} -D >{state}/{daemon}.out 2>&1"))
-        wait_for(lambda: cluster.call("sinfo", "--noheader", "--format=%t") == "idle")
+        log = state / "daemons.log"
+        daemons = [
+            held.enter_context(cluster.start("sh", "-c", f"exec {name} -D >>{log} 2>&1"))
+            for name in ("slurmctld", "slurmd")
+        ]
+
+        def ready():
+            time.sleep(1)
+            assert all(daemon.process.poll() is None for daemon in daemons), log.read_text()
+            return cluster.call("sinfo", "--noheader", "--format=%t") == "idle"
+
+        wait_for(ready)
         yield cluster
 
 
