@@ -7,12 +7,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvd_rl.actors.pool import default_processes, env_recipe
 from hvd_rl.cluster.horovod_version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.loading import override
-from hvd_rl.config.settings import Config
 from hvd_rl.experiments.attempt import Attempt, claim
 from hvd_rl.experiments.grid import Grid, GridRun
 from hvd_rl.experiments.packing import array_share, pack, visible_gpus
@@ -37,7 +35,7 @@ def run_sweep(grid: Grid, folder: Path, ranks: int, parallel: int | None) -> lis
     wanted = [run.config.cluster.threads or 0 for run in own]
     # Finished runs count too, so that the same command always gives a run the same threads.
     packing = pack(len(own), ranks, max(wanted, default=0), parallel, cores_per_rank(1), visible_gpus())
-    rows = [_row(run, folder, ranks, packing.threads) for run in own]
+    rows = [_row(run, folder, packing.threads) for run in own]
     write_manifest(folder, manifest)
     console = Console()
     share = f", of which array task {task + 1} of {tasks} takes {len(own)}" if tasks > 1 else ""
@@ -71,21 +69,15 @@ def _extended_manifest(grid: Grid, folder: Path) -> Manifest:
     return Manifest(grid.keys, list(dict.fromkeys([*earlier.runs, *(run.name for run in grid.runs)])))
 
 
-def _row(run: GridRun, folder: Path, ranks: int, threads: int) -> Row:
+def _row(run: GridRun, folder: Path, threads: int) -> Row:
     """Raises InputError if its folder holds another experiment."""
     path, config = folder / run.name, run.config
     if run_files.is_run(path) and committed_numbers(path / "checkpoints"):
         require_same_settings(path, *map(experiment_settings, (run_files.read_config(path), config)))
     status = "finished" if finished_summary(path, config) else "waiting"
-    return Row(run.name, path, _within_share(config, ranks, config.cluster.threads or threads), status)
-
-
-def _within_share(config: Config, ranks: int, threads: int) -> Config:
-    """Left to itself, each run would size its threads and actors for the whole host."""
-    changes, recipe = [f"cluster.threads={threads}"], env_recipe(config)
-    if not (config.actors.processes or recipe.names_code):
-        changes.append(f"actors.processes={ranks * default_processes(recipe, config.actors.envs, threads)}")
-    return override(config, changes, ("cluster.", "actors."))
+    # Left to itself, each run would size its threads and actors for the whole host.
+    share = [f"cluster.threads={config.cluster.threads or threads}"]
+    return Row(run.name, path, override(config, share, ("cluster.",)), status)
 
 
 class _Slots:
