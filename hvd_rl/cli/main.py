@@ -1,6 +1,8 @@
 """The `hvd-rl` program and its commands."""
 
 import importlib
+import io
+import sys
 
 import typer
 
@@ -24,5 +26,9 @@ for name in _COMMANDS:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # in an ASCII locale, a name must not end the command
     with exit_on_error():
         app(prog_name="hvd-rl")

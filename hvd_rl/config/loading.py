@@ -57,7 +57,7 @@ def _file_layers(source: str, folder: Path, extending: tuple[Path, ...]) -> list
     if not os.path.exists(file) or file.is_dir():  # noqa: PTH110 (Path.exists raises on an overlong name)
         where = f"{extending[-1]}: extends: " if extending else ""
         raise InputError(
-            f"{where}{source} is neither a file nor a preset.{suggestion(Path(source).stem, presets)} "
+            f"{where}{source} is neither a file nor a preset.{suggestion(Path(source).stem.lower(), presets)} "
             "`hvd-rl presets` lists them."
         )
     if file.resolve() in (earlier.resolve() for earlier in extending) or len(extending) > _MAX_EXTENDS:

@@ -48,6 +48,4 @@ def read_policy(file: Path) -> PolicyFile:
         task = TaskSpec.from_json(facts["task"])
         return PolicyFile(task, facts["frame_stack"], weights, facts["updates"], facts["score"])
     except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"{file}: is damaged ({error}). Running the train command again rewrites it."
-        ) from None
+        raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None
