@@ -29,20 +29,24 @@ if [[ $end =~ ^[0-9]+$ ]]; then # otherwise there is no wall time
   set -- "$@" "train.max_seconds=$budget"
 fi
 
-summary() { cat "$run/summary.json" 2>/dev/null || true; }
-earlier=$(summary)
+says() { grep -Eqs "\"$1\": *\"$2" "$run/summary.json"; }
+progress() { grep -Eos '"(env_steps|updates)": *[0-9]+' "$run/summary.json" || true; }
+earlier=$(progress)
 status=0
 srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit \
   hvd-rl train "$@" --run "$run" || status=$?
-now=$(summary)
 
-if ((status == 0)) && [[ $now =~ \"status\":\ *\"finished\" ]]; then
+if ((status == 0)) && says status finished; then
   exit 0
 fi
-# Only a stop for time, and only by this attempt: a failure would repeat, and a STOP file means it.
-if [[ $now != "$earlier" && $now =~ \"stop_reason\":\ *\"train.max_seconds ]]; then
-  echo "Out of time: requeueing job $SLURM_JOB_ID." >&2
-  exec scontrol requeue "$SLURM_JOB_ID"
+# Only a stop for time is requeued: a failure would repeat, and a STOP file means it.
+if says stop_reason train.max_seconds; then
+  # Otherwise the summary is an earlier attempt's, or the job would be requeued for ever.
+  if [[ $(progress) != "$earlier" ]]; then
+    echo "Out of time: requeueing job $SLURM_JOB_ID." >&2
+    exec scontrol requeue "$SLURM_JOB_ID"
+  fi
+  echo "This attempt made no progress. Unless there is an error above, raise --time." >&2
 fi
-echo "$run is not finished, and the job is not requeued. Submit the same command to resume it." >&2
+echo "$run is not finished, and the job is not requeued. Submit it again to resume it." >&2
 exit $((status ? status : 1))

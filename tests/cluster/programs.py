@@ -1,4 +1,4 @@
-"""Runs the system's programs for the opt-in tests."""
+"""Runs the system's programs, and writes scripts that stand in for them."""
 
 import os
 import shutil
@@ -28,3 +28,9 @@ def call(*command, seconds=120, env=None, cwd=None):
     )
     assert done.returncode == 0, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
     return done.stdout.strip()
+
+
+def write_program(file, script=""):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"#!/bin/sh\n{script}\n")
+    file.chmod(0o755)

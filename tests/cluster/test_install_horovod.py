@@ -11,13 +11,8 @@ from hvd_rl.cluster.horovod_edits import EDITS, apply_edits
 from hvd_rl.cluster.horovod_version import transports
 from hvd_rl.cluster.toolchains import Flavour, choose_flavour
 from hvd_rl.specs.errors import InputError, JobError
+from tests.cluster.programs import write_program
 from tests.support.jobs import run, the_error
-
-
-def write_program(file, script=""):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(f"#!/bin/sh\n{script}\n")
-    file.chmod(0o755)
 
 
 @pytest.fixture

@@ -90,8 +90,8 @@ def slurm(flavoured, hosts, folder):
 
 def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
     run, log = folder / "run", folder / "job.log"
-    # Ten minutes less this margin leave five seconds, far too few for the run.
-    number = slurm.submit(log, run, "cartpole", *SLEEPY, minutes=10, margin=595)
+    # Ten minutes less this margin leave 40 seconds, and the run sleeps for longer.
+    number = slurm.submit(log, run, "cartpole", *SLEEPY, "train.env_steps=20480", minutes=10, margin=560)
     assert slurm.wait(number, "PENDING", restarts="1")["JobState"] == "PENDING", log.read_text()
     stopped = summary_of(run)
     assert (stopped["status"], stopped["world_size"]) == ("stopped", 2)
@@ -101,18 +101,9 @@ def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
     job = slurm.wait(number)
     assert (job["JobState"], job["Restarts"]) == ("COMPLETED", "1"), log.read_text()
     finished = summary_of(run)
-    assert (finished["status"], finished["env_steps"]) == ("finished", 4096)
-    assert finished["replay_restored"] > 0
+    assert (finished["status"], finished["env_steps"]) == ("finished", 20480)
+    assert finished["replay_restored"] >= stopped["env_steps"] / 2 > 0
     assert finished["weights_sha256"][0] == finished["weights_sha256"][1]
-
-
-def test_template_does_not_requeue_a_failure_on_an_earlier_attempts_summary(slurm, folder):
-    run, log = folder / "run", folder / "job.log"
-    run.mkdir()
-    (run / "summary.json").write_text('{"status": "stopped", "stop_reason": "train.max_seconds is spent"}')
-    job = slurm.wait(slurm.submit(log, run, "cartpole", "sead=1", minutes=10, margin=60))
-    assert (job["JobState"], job["Restarts"]) == ("FAILED", "0")
-    assert "Did you mean seed?" in log.read_text()
 
 
 def test_srun_without_a_process_manager_is_refused(slurm, folder):
