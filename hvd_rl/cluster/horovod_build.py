@@ -31,7 +31,9 @@ from hvd_rl.specs.errors import InputError, JobError
 
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-_TROUBLE = r"\b(error|ERROR|Error):|CMake Error|Could NOT find|Killed|No module|[a-z]Error: (?!Command)"
+_TROUBLE = (
+    r"\b(error|ERROR|Error):|CMake Error|Could NOT find|Killed|Segmentation|No module|Error: (?!Command)"
+)
 # Told what is going on, and how far along it is in percent where that is known.
 Progress = Callable[[str, int | None], None]
 
