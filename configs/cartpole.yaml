@@ -1,11 +1,13 @@
-# Double DQN on CartPole, tuned to be quick and steady.
+# Dueling Double DQN on CartPole, tuned to be quick and steady.
 # Our own settings: large batches and few updates, so that little time goes to the allreduce.
+# Its actions differ little in value, and the dueling head is what keeps the cart from drifting away.
 env:
   id: CartPole-v1
 actors:
   envs: 16
 agent:
   double: true
+  dueling: true
   n_step: 5
   hidden_units: [128, 128]
   layer_norm: true
@@ -21,7 +23,7 @@ optimizer:
 replay:
   capacity: 100_000
 train:
-  env_steps: 80_000
+  env_steps: 60_000
   batch_size: 256
   updates_per_env_step: 0.0625
   warmup_env_steps: 1000

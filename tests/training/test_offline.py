@@ -217,7 +217,14 @@ def test_fitted_q_evaluation_finds_the_policys_value_and_not_the_best_or_the_log
 
 
 def test_an_online_run_starts_from_offline_weights_and_keeps_the_dataset(tmp_path, rooms_log):
-    shared = [*SMALL, "agent.name=dqn", "agent.gamma=0.5", "agent.n_step=1", "agent.layer_norm=false"]
+    shared = [
+        *SMALL,
+        "agent.name=dqn",
+        "agent.gamma=0.5",
+        "agent.n_step=1",
+        "agent.layer_norm=false",
+        "agent.dueling=false",
+    ]
     offline(tmp_path / "offline", rooms_log, *shared, "train.updates=400")
     online = [
         *factory("TwoRooms"),

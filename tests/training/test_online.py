@@ -20,9 +20,9 @@ SHORT = [
 def test_cartpole_is_solved_on_two_ranks_and_the_run_folder_is_whole(tmp_path):
     job = run("train", "cartpole", "--run", tmp_path, ranks=2)
     summary, lines = summary_of(tmp_path), metrics_of(tmp_path)
-    assert (summary["status"], summary["world_size"], summary["env_steps"]) == ("finished", 2, 80_000)
+    assert (summary["status"], summary["world_size"], summary["env_steps"]) == ("finished", 2, 60_000)
     assert summary["eval_return"] >= 475
-    assert summary["updates"] == (80_000 - 1000) // 16
+    assert summary["updates"] == (60_000 - 1000) // 16
     assert len(set(summary["weights_sha256"])) == 1
     assert all(line.startswith("[0]<stderr>:") for line in job.err.splitlines()), job.err
     assert "rank 1 on" in job.err

@@ -27,7 +27,7 @@ def test_cartpole_stopped_on_two_ranks_is_solved_on_one_and_on_three(tmp_path):
             stopped["updates"],
             stopped["env_steps"],
         )
-        assert summary["updates"] == (80_000 - 1000) // 16
+        assert summary["updates"] == (60_000 - 1000) // 16
         assert summary["eval_return"] >= 475
 
 
