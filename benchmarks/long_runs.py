@@ -28,7 +28,8 @@ def job(steps: int, capacity: int) -> float:
         rate = steady_rate(Path(folder), "env_steps")
     late = [memory[int(len(memory) * share)] for share in (0.6, 0.75, 0.9)]
     print(
-        f"{steps:,} steps, replay {capacity:,}: {rate:,.0f} steps/s; {', '.join(f'{m:,.0f}' for m in late)} MB at 60, 75 and 90% of the run"
+        f"{steps:,} steps, replay {capacity:,}: {rate:,.0f} steps/s; "
+        f"{', '.join(f'{m:,.0f}' for m in late)} MB at 60, 75 and 90% of the run"
     )
     return rate
 

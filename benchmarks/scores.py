@@ -65,7 +65,8 @@ def run_seed(name: str, seed: int, runs: Path) -> Path:
     if len(set(summary["weights_sha256"])) != 1:
         raise SystemExit(f"{run}: the ranks' weights differ")
     print(
-        f"{name} seed {seed}: evaluation {summary['eval_return']}, training {summary['train_return']}, {summary['seconds']:.0f} s",
+        f"{name} seed {seed}: evaluation {summary['eval_return']}, "
+        f"training {summary['train_return']}, {summary['seconds']:.0f} s",
         flush=True,
     )
     return run

@@ -88,7 +88,7 @@ def _override_layer(overrides: Iterable[str]) -> _Layer:
 
 
 def _is_plain_text(text: str) -> bool:
-    """A path or a column's name may look like a number, or hold `*`, `#`, `%` or `: `, which mean something else to YAML."""
+    """A path or a column's name may look like a number, or hold signs that mean something else to YAML."""
     return text not in ("", "null", "None") and text[0] not in "['\""
 
 

@@ -34,7 +34,8 @@ Summary = dict[str, Any]
 def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False) -> Summary:
     """Trains in the folder `run`, or resumes there, and returns what `summary.json` holds.
 
-    Under a launcher every rank calls this, and finds its own number under `rank`. A job that is asked to stop returns with the status `stopped`.
+    Under a launcher every rank calls this, and finds its own number under `rank`.
+    A job that is asked to stop returns with the status `stopped`.
     Wrong input raises InputError, and a failure raises JobError.
     """
     if not isinstance(config, Config):
