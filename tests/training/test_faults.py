@@ -189,10 +189,10 @@ def test_a_really_full_disk(tmp_path):
 def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, kills):
     """With a checkpoint after every short round, a good share of the kills land inside one."""
     dice, last = random.Random(0), None
+    # So that the death of any actor ends the job. One that evaluates would only be missed at the end.
+    fragile = ["actors.max_restarts=0", "evaluation.episodes=0", "replay.capacity=2000"]
     for turn in range(kills + 1):
-        with training(
-            tmp_path, "actors.max_restarts=0", "replay.capacity=2000", ranks=dice.choice([2, 2, 3])
-        ) as job:
+        with training(tmp_path, *fragile, ranks=dice.choice([2, 2, 2, 2, 3])) as job:
             memory = shared_memory(job)
             time.sleep(dice.random())
             victims = [job.actors(), [job.rank(0), job.rank(1)], [job.process]][turn % 3]
