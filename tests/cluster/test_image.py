@@ -1,5 +1,6 @@
 """Builds and runs the Dockerfile's cpu target without a Docker engine or an image registry."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import pytest
 
 from hvd_rl.cluster.host import cache_folder
 from tests.cluster.programs import call, require
-from tests.support.jobs import ROOT, Job, summary_of, wait_for
+from tests.support.jobs import ROOT, Job, metrics_of, summary_of, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,11 @@ def make_base(buildah, name):
     call("buildah", *buildah, "commit", "--rm", container, name, seconds=600)
 
 
+def has_learnt_a_while(run):
+    with contextlib.suppress(OSError, ValueError):  # no file yet, or half a line
+        return any(line["updates"] > 100 for line in metrics_of(run))
+
+
 def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(buildah, folder):
     make_base(buildah, "base")
     bases = [f"--build-arg={name}=localhost/base" for name in ("CPU_BASE", "GPU_BASE", "GPU_BUILD_BASE")]
@@ -65,15 +71,16 @@ def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(build
     compilers = "for name in cc c++ gcc g++ make cmake; do command -v $name; done; true"
     assert call("buildah", *container, "sh", "-c", compilers) == ""
     with Job(*container, *default, program=shutil.which("buildah")) as job:
-        metrics = demo / "metrics.jsonl"
-        wait_for(lambda: job.process.poll() is not None or (metrics.exists() and metrics.stat().st_size), 900)
+        # Not sooner: on a busy machine the first updates compile for longer than a stop may take.
+        wait_for(lambda: job.process.poll() is not None or has_learnt_a_while(demo), 900)
         assert job.process.poll() is None, job.finish().err
         (init,) = [child for child in job.processes()[0].children(recursive=True) if child.name() == "tini"]
         assert {process.uids().real for process in [init, *init.children(recursive=True)]} == {1000}
         init.send_signal(signal.SIGTERM)  # what `docker stop` does
         job.finish()
+    assert "stopped by SIGTERM" in job.err
     stopped = summary_of(demo)
-    assert (stopped["status"], stopped["world_size"]) == ("stopped", 2), job.err
+    assert (stopped["status"], stopped["world_size"]) == ("stopped", 2)
 
     call("buildah", *new_container(), *default, seconds=1800)
     finished = summary_of(demo)
