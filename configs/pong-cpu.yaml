@@ -1,4 +1,4 @@
-# Pong in minutes on two cores: a small network on 42x42 frames, without sticky actions.
+# Pong for a CPU: a small network on 42x42 frames, without sticky actions. Untuned.
 # Our own settings. Scores are not comparable with those under Dopamine's protocol.
 env:
   id: ALE/Pong-v5

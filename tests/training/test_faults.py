@@ -28,12 +28,13 @@ def committed(folder):
     return next(iter(manifests.committed_numbers(folder / "checkpoints")), 0)
 
 
+@contextlib.contextmanager
 def training(folder, *overrides, ranks=2):
     """A job that has taken a few checkpoints."""
     earlier = committed(folder)
-    job = Job("train", "cartpole", *ENDLESS, *overrides, "--run", folder, ranks=ranks)
-    wait_for(lambda: committed(folder) > earlier + 4 or job.process.poll() is not None)
-    return job
+    with Job("train", "cartpole", *ENDLESS, *overrides, "--run", folder, ranks=ranks) as job:
+        wait_for(lambda: committed(folder) > earlier + 4 or job.process.poll() is not None)
+        yield job
 
 
 def shared_memory(job):

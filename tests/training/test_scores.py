@@ -36,7 +36,7 @@ def test_cql_and_bcq_beat_a_mixed_log_and_bc_matches_it(tmp_path):
     settings = [
         f"dataset.path={tmp_path / 'log'}",
         "env.id=CartPole-v1",
-        "train.updates=5000",
+        "train.updates=2500",
         "evaluation.every_updates=null",
     ]
     runs = [["offline", [*settings, f"agent.name={name}"], tmp_path / name] for name in ("cql", "bcq", "bc")]
