@@ -57,6 +57,13 @@ EDITS = (
         "... and a job on one host keeps it on loopback.",
     ),
     Edit(
+        "horovod/common/gloo/gloo_context.cc",
+        "assert(global_context.IsEnabled());",
+        "assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;",
+        "Otherwise ranks ignore the launcher's interface, loopback included, and listen wherever their host's "
+        "name resolves to. If it does not resolve, they crash.",
+    ),
+    Edit(
         "horovod/common/tensor_queue.h",
         "protected:\n",
         "  void WaitForWork(std::chrono::steady_clock::duration limit) {\n"

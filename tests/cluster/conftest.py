@@ -22,7 +22,7 @@ def folder():
 
 @pytest.fixture
 def hosts(folder):
-    require("ip", "sshd", "ssh", "nsenter", "unshare", root=True)
+    require("ip", "ss", "sshd", "ssh", "nsenter", "unshare", root=True)
     with two_hosts(folder) as pair:
         yield pair
 

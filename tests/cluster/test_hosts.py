@@ -95,11 +95,27 @@ def test_a_host_without_the_named_interface_says_which_it_has(hosts):
     assert "beta has no network interface eth0, only lo, ens5" in message
 
 
+def test_a_local_job_stays_on_loopback_on_a_host_whose_name_has_a_network_address(hosts, folder):
+    def addresses():
+        """Of all sockets on the host but its sshd's."""
+        time.sleep(0.2)
+        own = [line.split()[4] for line in hosts[0].call("ss", "-Htuan").splitlines()]
+        return {address.rpartition(":")[0] for address in own if not address.endswith(":22")}
+
+    seen = set()
+    train = ["hvd-rl", "train", "cartpole", *SLEEPY, "--run", folder / "run"]
+    with hosts[0].start("horovodrun", "-np", 2, *train) as job:
+        wait_for(lambda: seen.update(addresses()) or job.process.poll() is not None, 600)
+        assert job.finish().status == 0, job.err
+    assert seen == {"127.0.0.1"}
+
+
 def test_doctor_reduces_across_hosts_and_notices_separate_folders(hosts):
+    hosts[1].call("hostname", "unlisted")  # a host's own name need not resolve
     with hosts[0].start(*HOROVODRUN, "hvd-rl", "doctor", "--json", "--run", hosts[0].local / "run") as job:
         assert job.finish(600).status == 0, job.err
     report = json.loads(job.out.removeprefix("[0]<stdout>:"))
-    assert report["hosts"] == ["alpha", "beta"]
+    assert report["hosts"] == ["alpha", "unlisted"]
     assert report["allreduce"]["ranks"] == 2
     assert [finding["verdict"] for finding in report["findings"] if finding["check"] == "sharing"] == [
         "warning"
