@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from hvd_rl.cli.options import Json
+
 
 def command(
     dataset: Annotated[
@@ -15,7 +17,7 @@ def command(
             help="Files, folders or globs, and reading options such as columns.reward=profit.",
         ),
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Read and check a dataset, and show its episodes, returns, actions and dropped rows."""
     from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from hvd_rl.cli.options import Best, Run, TrustCode
 from hvd_rl.specs.errors import InputError
 
 
 def command(
-    run: Annotated[Path, typer.Argument(help="The folder of a training run.")],
+    run: Run,
     table: Annotated[Path, typer.Argument(help="A CSV, TSV, JSON Lines or Parquet file with the features.")],
     out: Annotated[Path, typer.Argument(help="The file to write: .csv, .tsv, .jsonl or .parquet.")],
     options: Annotated[
@@ -18,10 +19,8 @@ def command(
             metavar="[KEY=VALUE...]", help="Reading options, such as decimal=, or encoding=cp1250."
         ),
     ] = None,
-    best: Annotated[bool, typer.Option("--best", help="Use the best policy, not the latest.")] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Import the code that the run's config names.")
-    ] = False,
+    best: Best = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Add the policy's action and Q-values to each row of a table. Features are matched by name."""
     from hvd_rl.datasets.command_line import printable, split_words
