@@ -7,6 +7,7 @@ import sys
 import typer
 
 from hvd_rl.cli.errors import exit_on_error
+from hvd_rl.cluster.tensorflow_import import skip_keras_extras
 
 _COMMANDS = (
     *("train", "evaluate", "record", "export", "inspect", "convert", "predict", "sweep", "report"),
@@ -30,5 +31,6 @@ def main() -> None:
         sys.stdout.reconfigure(
             errors="backslashreplace"
         )  # in an ASCII locale, a name must not end the command
+    skip_keras_extras()
     with exit_on_error():
         app(prog_name="hvd-rl")

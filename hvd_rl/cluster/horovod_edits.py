@@ -97,6 +97,12 @@ EDITS = (
         "Gloo unless --mpi is given: it leaves five seconds for a checkpoint, and notices a frozen rank.",
     ),
     Edit(
+        "horovod/runner/gloo_run.py",
+        "\n        if exit_code != 0:\n            raise RuntimeError(",
+        "\n        if exit_code != 0:\n            raise SystemExit(",
+        "The launcher's own traceback would bury the message of the rank that failed.",
+    ),
+    Edit(
         "horovod/common/util.py",
         "def gloo_built(verbose=False):\n",
         "def gloo_built(verbose=False):\n    return True\n",

@@ -1,8 +1,11 @@
 """Imports TensorFlow with the settings that it reads only once, and without its start-up noise."""
 
+import contextlib
+import gc
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from types import ModuleType
 
 # Defaults: a user who sets one of these keeps their value.
@@ -11,6 +14,12 @@ _ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # convolutions on the CPU are about a third faster
     "NO_GCE_CHECK": "true",  # never ask a cloud metadata server who we are
 }
+_hidden: list[str] = []
+
+
+def skip_keras_extras() -> None:
+    """For a process that is ours alone. Keras' image galleries and audio files cost a quarter of the import."""
+    _hidden[:] = ["matplotlib", "scipy.signal", "scipy.io"]
 
 
 def import_tensorflow() -> ModuleType:
@@ -18,11 +27,28 @@ def import_tensorflow() -> ModuleType:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         os.environ["KERAS_BACKEND"] = "tensorflow"
-        if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
-            _import_silently()
+        with _importing_quickly():
+            if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
+                _import_silently()
     import tensorflow
 
     return tensorflow
+
+
+@contextlib.contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """Looking for garbage among objects that all stay would take a third of the time, and again at exit."""
+    hidden, collecting = [name for name in _hidden if name not in sys.modules], gc.isenabled()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes their import fail
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if collecting:
+            gc.enable()
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _import_silently() -> None:

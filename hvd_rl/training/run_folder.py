@@ -13,7 +13,8 @@ from hvd_rl.specs.errors import InputError
 from hvd_rl.training.team import Team
 
 _LOCK_WAIT_SECONDS = 2.0
-_SILENT_SECONDS = 2.0
+_SILENT_SECONDS = 3.0
+_DYING_SECONDS = 2.0  # a killed process may close its sockets well before it lets go of its lock
 
 
 def _try_lock(file: IO[Any]) -> bool:
@@ -98,17 +99,25 @@ class RunFolder:
 
     def lost_rank(self) -> str | None:
         """What became of a rank that shares this folder and no longer answers."""
-        self.pulse()
+        others = [rank for rank in self._neighbours if rank != self._rank]
+        deadline = time.monotonic() + _DYING_SECONDS
         with contextlib.suppress(OSError):
-            others = [rank for rank in self._neighbours if rank != self._rank]
-            for rank in others:
-                with self._file(rank).open("r+") as file:
-                    if _try_lock(file):
-                        return f"Rank {rank} died. If it was killed, the host may have run out of memory."
-            now = self._file(self._rank).stat().st_mtime
-            for rank in others:
-                if now - self._file(rank).stat().st_mtime > _SILENT_SECONDS:
-                    return f"Rank {rank} stopped answering: it is frozen, or its host is cut off."
+            while others and time.monotonic() < deadline:
+                if fate := self._fate(others):
+                    return fate
+                time.sleep(0.05)
+        return None
+
+    def _fate(self, ranks: list[int]) -> str | None:
+        self.pulse()
+        for rank in ranks:
+            with self._file(rank).open("r+") as file:
+                if _try_lock(file):
+                    return f"Rank {rank} died. If it was killed, the host may have run out of memory."
+        now = self._file(self._rank).stat().st_mtime
+        for rank in ranks:
+            if now - self._file(rank).stat().st_mtime > _SILENT_SECONDS:
+                return f"Rank {rank} stopped answering: it is frozen, or its host is cut off."
         return None
 
     def release(self) -> None:

@@ -31,8 +31,12 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
+        modules = 0
         while not self._closed.wait(_TICK_SECONDS):
             self._pulse()
+            if len(sys.modules) > modules:  # loading libraries is progress, however slow the disk is
+                modules = len(sys.modules)
+                self.beat()
             self._ticks += 1
             if (stalled := self._ticks * _TICK_SECONDS) <= self._limit:
                 continue

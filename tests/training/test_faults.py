@@ -114,7 +114,7 @@ def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkp
     faulty = [*factory("Faulty", fault=fault, victim=3, at=150), "agent.huber_delta=null"]
     job = run("train", "cartpole", *ENDLESS, *faulty, "--run", tmp_path, ranks=2, status=1)
     assert told in the_error(job)
-    assert "<stderr>:Traceback" not in job.err
+    assert "Traceback" not in job.err
     assert told in summary_of(tmp_path)["error"]
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
     state = unpack((tmp_path / "checkpoints" / manifest["learner"]["file"]).read_bytes())
@@ -144,7 +144,7 @@ def test_a_rank_stuck_in_its_own_code_is_ended_with_the_place(tmp_path):
     (tmp_path / "net.py").write_text(
         "import os, time\n\ndef build(x):\n    time.sleep(1000 * int(os.environ['HOROVOD_RANK']))\n    return x\n"
     )
-    stuck = [f"agent.network={tmp_path}/net.py:build", "cluster.stall_seconds=10"]
+    stuck = [f"agent.network={tmp_path}/net.py:build", "cluster.stall_seconds=15"]
     job = run("train", "cartpole", *QUICK, *stuck, "--run", tmp_path / "run", ranks=2, status=1, seconds=120)
     assert "Rank 1 made no progress" in the_error(job)
     assert 'net.py", line 4' in job.err
