@@ -37,7 +37,8 @@ EXPERIMENTS = {
     "breakout": Experiment("minatar", _MILLION, 1, 1),
     "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
     "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
-    "pong-cpu": Experiment("pong-cpu", ranks=1, seeds=2),
+    "pong-cpu": Experiment("pong-cpu", ("cluster.threads=1",), ranks=1, seeds=2),
+    "pong-offline": Experiment("offline-pong-cpu", seeds=1, log=("pong-cpu", 100_000, 0.2)),
 }
 _COLUMNS = ("env_steps", "updates", "seconds", "train/return", "eval/return")
 

@@ -6,6 +6,7 @@ Each peer is installed into a virtualenv of its own. The sides take turns, and e
 """
 
 import argparse
+import functools
 import os
 import subprocess
 import sys
@@ -31,7 +32,7 @@ PEERS = {
     ],
 }
 NO_EVALUATION = "evaluation.episodes=0"
-ATARI = [NO_EVALUATION, "replay.capacity=10_000", "train.warmup_env_steps=256", "train.env_steps=2304"]
+ATARI = [NO_EVALUATION, "replay.capacity=10_000", "train.warmup_env_steps=256", "train.env_steps=1408"]
 Side = Callable[[Path], float]  # given a scratch folder, returns work per second
 
 
@@ -40,18 +41,29 @@ def peer_python(root: Path, name: str) -> Path:
     if not done.exists():
         call([sys.executable, "-m", "venv", root / name])
         for packages in PEERS[name]:
-            call([python, "-m", "pip", "install", *packages])
+            call([python, "-m", "pip", "install", "--no-compile", *packages])
         done.touch()
     return python
 
 
-def peer(root: Path, name: str, script: str, *arguments: object, whole: bool = False) -> Side:
-    python = peer_python(root, name)
+def peer(root: Path, name: str, script: str, *arguments: object, steps: int, whole: bool = False) -> Side:
+    """A script that takes its threads and its steps last, and prints its rate."""
+    command = [peer_python(root, name), HERE / "peers" / script, *arguments]
+
+    def rate(threads: int, steps: int) -> float:
+        # An empty value lets Python cache what it compiles, as an installation would have.
+        return float(call([*command, threads, steps], PYTHONDONTWRITEBYTECODE="").split()[-1])
+
+    @functools.cache
+    def best_threads() -> int:
+        """By a short trial of each. JAX chooses its own, so there the trial only warms the caches."""
+        uses_jax = name == "dopamine" or "sbx" in arguments
+        return max((2,) if uses_jax else (1, 2), key=lambda threads: rate(threads, steps // 16))
 
     def side(scratch: Path) -> float:
-        began = time.perf_counter()
-        printed = call([python, HERE / "peers" / script, *arguments])
-        return 1 / (time.perf_counter() - began) if whole else float(printed.split()[-1])
+        threads, began = best_threads(), time.perf_counter()
+        steady = rate(threads, steps)
+        return 1 / (time.perf_counter() - began) if whole else steady
 
     return side
 
@@ -84,21 +96,16 @@ def uncoupled(*overrides: str) -> Side:
 def cartpole(peers: Path) -> dict[str, Side]:
     return {
         "hvd_rl": ours("cartpole-zoo", NO_EVALUATION, unit="runs"),
-        **{
-            f"SB3, {n} thread(s)": peer(
-                peers, "sb3", "sb3.py", "stable_baselines3", "cartpole", n, whole=True
-            )
-            for n in (1, 2)
-        },
-        "SBX": peer(peers, "sb3", "sb3.py", "sbx", "cartpole", 1, whole=True),
+        "SB3": peer(peers, "sb3", "sb3.py", "stable_baselines3", "cartpole", steps=50_000, whole=True),
+        "SBX": peer(peers, "sb3", "sb3.py", "sbx", "cartpole", steps=50_000, whole=True),
     }
 
 
 def atari(peers: Path) -> dict[str, Side]:
     return {
         "hvd_rl": ours("atari", *ATARI),
-        "SB3": peer(peers, "sb3", "sb3.py", "stable_baselines3", "atari", 2),
-        "Dopamine": peer(peers, "dopamine", "dopamine_dqn.py"),
+        "SB3": peer(peers, "sb3", "sb3.py", "stable_baselines3", "atari", steps=512),
+        "Dopamine": peer(peers, "dopamine", "dopamine_dqn.py", steps=512),
     }
 
 
@@ -115,10 +122,11 @@ def cql(peers: Path) -> dict[str, Side]:
             "offline",
             f"dataset.path={log}",
             "train.batch_size=64",
+            "train.updates=6000",
             "evaluation.every_updates=null",
             unit="updates",
         ),
-        **{f"d3rlpy, {n} thread(s)": peer(peers, "d3rlpy", "d3rlpy_cql.py", log, n) for n in (1, 2)},
+        "d3rlpy": peer(peers, "d3rlpy", "d3rlpy_cql.py", log, steps=1000),
     }
 
 
@@ -129,17 +137,17 @@ def ranks(peers: Path) -> dict[str, Side]:
         "actors.envs=16",
         "train.round_env_steps=256",
     ]
-    doubled += ["train.warmup_env_steps=512", "train.env_steps=4608", "cluster.threads=1"]
+    doubled += ["train.warmup_env_steps=512", "train.env_steps=2816", "cluster.threads=1"]
     return {"two ranks": ours("atari", *ATARI, *doubled, ranks=2), "two uncoupled runs": uncoupled(*ATARI)}
 
 
 def small_ranks(peers: Path) -> dict[str, Side]:
-    brief = NO_EVALUATION, "train.env_steps=30_000"
+    brief = NO_EVALUATION, "train.env_steps=15_000"
     return {"two ranks": ours("cartpole", *brief, ranks=2), "one rank": ours("cartpole", *brief)}
 
 
 def priorities(peers: Path) -> dict[str, Side]:
-    brief = NO_EVALUATION, "train.env_steps=15_000"
+    brief = NO_EVALUATION, "train.warmup_env_steps=1000", "train.env_steps=6000"
     return {
         "prioritised": ours("minatar", *brief, "replay.prioritized=true"),
         "uniform": ours("minatar", *brief),

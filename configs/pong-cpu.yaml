@@ -1,4 +1,4 @@
-# Pong for a CPU: a small network on 42x42 frames, without sticky actions. Untuned.
+# Pong for a CPU: a small network on standardised 42x42 frames, without sticky actions.
 # Our own settings. Scores are not comparable with those under Dopamine's protocol.
 env:
   id: ALE/Pong-v5
@@ -10,24 +10,28 @@ actors:
   envs: 16
 agent:
   network: small_cnn
+  standardize: true
   layer_norm: true
-  n_step: 3
+  gamma: 0.98
+  n_step: 5
   huber_delta: null
   reward_clip: 1
-  target_period_updates: 500
+  target_period_updates: 250
 exploration:
   final_epsilon: 0.01
-  decay_env_steps: 80_000
+  decay_env_steps: 40_000
 optimizer:
-  learning_rate: 3e-4
+  learning_rate: 5e-4
+  final_learning_rate: 5e-5
+  schedule: linear
   epsilon: 1.5e-5
 replay:
   capacity: 100_000
 train:
-  env_steps: 350_000
+  env_steps: 250_000
   batch_size: 32
   updates_per_env_step: 0.5
-  warmup_env_steps: 10_000
+  warmup_env_steps: 8000
   round_env_steps: 256
 evaluation:
   episodes: 20

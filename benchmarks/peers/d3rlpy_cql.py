@@ -1,4 +1,7 @@
-"""d3rlpy's discrete CQL, MLP 256x256, batch 64: d3rlpy_cql.py LOG.npz THREADS. Prints updates per second."""
+"""d3rlpy's discrete CQL, MLP 256x256, batch 64. Prints updates per second.
+
+d3rlpy_cql.py LOG.npz THREADS UPDATES
+"""
 
 import sys
 import time
@@ -25,4 +28,4 @@ def seconds_for(updates: int) -> float:
 
 
 seconds_for(100)
-print(1000 / seconds_for(1000))
+print(int(sys.argv[3]) / seconds_for(int(sys.argv[3])))

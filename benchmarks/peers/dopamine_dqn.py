@@ -1,5 +1,6 @@
-"""Dopamine's JAX DQN on Pong, in steady state. Prints env steps per second."""
+"""Dopamine's JAX DQN on Pong, in steady state: dopamine_dqn.py THREADS STEPS. Prints env steps per second."""
 
+import sys
 import time
 
 import ale_py  # noqa: F401 (registers the games)
@@ -24,5 +25,5 @@ def seconds_for(steps: int) -> float:
     return time.perf_counter() - began
 
 
-seconds_for(512)
-print(1024 / seconds_for(1024))
+seconds_for(288)
+print(int(sys.argv[2]) / seconds_for(int(sys.argv[2])))

@@ -1,4 +1,7 @@
-"""Stable-Baselines3 or SBX on the work of `cartpole-zoo` or `atari`: sb3.py LIBRARY WORK THREADS."""
+"""Stable-Baselines3 or SBX on the work of `cartpole-zoo` or `atari`. Prints env steps per second.
+
+sb3.py LIBRARY WORK THREADS STEPS
+"""
 
 import importlib
 import sys
@@ -8,7 +11,7 @@ import torch
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-library, work, threads = sys.argv[1:]
+library, work, threads, steps = sys.argv[1:]
 DQN = importlib.import_module(library).DQN
 torch.set_num_threads(int(threads))
 if work == "cartpole":
@@ -19,7 +22,7 @@ if work == "cartpole":
         "exploration_final_eps": 0.04,
         "policy_kwargs": {"net_arch": [256, 256]},
     }
-    DQN("MlpPolicy", "CartPole-v1", seed=0, **zoo).learn(50_000)
+    model = DQN("MlpPolicy", "CartPole-v1", seed=0, **zoo)
 else:
     import ale_py  # noqa: F401 (registers the games)
 
@@ -33,7 +36,7 @@ else:
         "exploration_final_eps": 0.01,
     }
     model = DQN("CnnPolicy", env, buffer_size=10_000, learning_starts=256, batch_size=32, **steady)
-    model.learn(512)
-    began = time.perf_counter()
-    model.learn(1024, reset_num_timesteps=False)
-    print(1024 / (time.perf_counter() - began))
+    model.learn(288)
+began = time.perf_counter()
+model.learn(int(steps), reset_num_timesteps=False)
+print(int(steps) / (time.perf_counter() - began))

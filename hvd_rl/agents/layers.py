@@ -66,6 +66,10 @@ class Standardize(keras.layers.Layer):
     def set_statistics(self, mean: np.ndarray, deviation: np.ndarray) -> None:
         """Both have the shape of one frame. A feature that never varied is only shifted."""
         self.limit.assign(_MAX_DEVIATIONS)
+        if self.field.dtype == "uint8":  # which Encode has scaled
+            mean, deviation = mean / self.field.high, deviation / self.field.high
+            if len(self.field.shape) > 1:  # one scale for all pixels, so that a thing looks the same anywhere
+                deviation = np.full_like(deviation, np.sqrt(np.mean(deviation**2)))
         varies = deviation > 1e-7 * np.abs(mean) + 1e-30
         for weight, values in [(self.shift, mean), (self.scale, 1 / np.where(varies, deviation, 1))]:
             frames = np.broadcast_to(values, (1, self._frame_stack, *self.field.shape))
@@ -73,10 +77,18 @@ class Standardize(keras.layers.Layer):
 
 
 class PatchConv(keras.layers.Conv2D):
-    """A convolution without stride or padding as one matrix product, which XLA runs faster on small grids."""
+    """A convolution as one matrix product, which XLA runs faster on small grids.
+
+    It has no padding, and its size has to be a multiple of its stride.
+    """
 
     def convolution_op(self, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
-        size = self.kernel_size[0]
+        stride = self.strides[0]
+        size = self.kernel_size[0] // stride
+        if stride > 1:  # each block of stride x stride pixels becomes one pixel
+            height, width = (side - side % stride for side in inputs.shape[1:3])
+            inputs = tf.nn.space_to_depth(inputs[:, :height, :width], stride)
+            kernel = tf.transpose(tf.reshape(kernel, [size, stride, size, -1]), [0, 2, 1, 3])
         height, width = (side - size + 1 for side in inputs.shape[1:3])
         shifted = [inputs[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
         patches = tf.reshape(tf.concat(shifted, -1), [-1, size * size * inputs.shape[-1]])

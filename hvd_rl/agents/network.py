@@ -57,7 +57,7 @@ class Network:
     @property
     def suits_xla(self) -> bool:
         """XLA's convolutions are slower than oneDNN's on a CPU, and a user's network may not compile."""
-        return self.name in ("mlp", "minatar")
+        return self.name in ("mlp", "minatar", "small_cnn")
 
     @property
     def has_q_values(self) -> bool:

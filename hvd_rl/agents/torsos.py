@@ -12,8 +12,8 @@ from hvd_rl.specs.plugins import describe_exception, load_callable
 from hvd_rl.specs.spaces import Field, ObservationSpec
 
 _NATURE_SIDE = 36  # the smallest image that the Nature CNN's strides leave a pixel of
-_HIDDEN_UNITS = {"mlp": [256, 256], "minatar": [128], "nature": [512], "small_cnn": [256], "impala": [256]}
-_SMALLEST_SIDE = {"minatar": 3, "nature": _NATURE_SIDE, "small_cnn": 10, "impala": 1}
+_HIDDEN_UNITS = {"mlp": [256, 256], "minatar": [128], "nature": [512], "small_cnn": [128], "impala": [256]}
+_SMALLEST_SIDE = {"minatar": 3, "nature": _NATURE_SIDE, "small_cnn": 12, "impala": 1}
 
 
 def _conv(image: Any, filters: int, size: int, stride: int, **options: Any) -> Any:
@@ -21,9 +21,14 @@ def _conv(image: Any, filters: int, size: int, stride: int, **options: Any) -> A
     return keras.layers.Conv2D(filters, size, stride, **start, **options)(image)
 
 
+def _patch_conv(image: Any, filters: int, size: int, stride: int) -> Any:
+    start = uniform_start(size * size * image.shape[-1])
+    return PatchConv(filters, size, stride, activation="relu", **start)(image)
+
+
 def _minatar(image: Any) -> Any:
     """Young and Tian (2019)."""
-    return PatchConv(16, 3, activation="relu", **uniform_start(9 * image.shape[-1]))(image)
+    return _patch_conv(image, 16, 3, 1)
 
 
 def _nature(image: Any) -> Any:
@@ -34,10 +39,10 @@ def _nature(image: Any) -> Any:
 
 
 def _small_cnn(image: Any) -> Any:
-    """For CPUs: works at about 42 pixels a side, with an eighth of the Nature CNN's arithmetic."""
+    """For CPUs: works at about 42 pixels a side, with a sixteenth of the Nature CNN's arithmetic."""
     if (shrink := min(image.shape[1:3]) // 42) > 1:
         image = keras.layers.AveragePooling2D(shrink)(image)
-    return _conv(_conv(image, 16, 4, 2, activation="relu"), 32, 4, 2, activation="relu")
+    return _patch_conv(_patch_conv(image, 16, 3, 3), 32, 4, 2)
 
 
 def _impala(image: Any) -> Any:
@@ -88,7 +93,7 @@ def hidden_units(settings: AgentSettings, name: str) -> list[int]:
 
 def standardized_fields(settings: AgentSettings, spec: ObservationSpec) -> list[Field]:
     wanted = bool(spec.features) if settings.standardize is None else settings.standardize
-    return [f for f in spec.fields if wanted and not f.counts and f.dtype not in ("uint8", "bool", "int8")]
+    return [f for f in spec.fields if wanted and not f.counts and f.dtype not in ("bool", "int8")]
 
 
 def build_torso(

@@ -108,7 +108,7 @@ class AgentSettings(Section):
     layer_norm: bool = False
     """LayerNorm after each hidden dense layer."""
     standardize: bool | None = None
-    """Standardise numeric features inside the model. Default: on for a table's columns, else off."""
+    """Standardise numeric features and images inside the model. Default: on for a table's columns, else off."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
     initial_weights: str | None = None

@@ -1,5 +1,6 @@
 """The one learner: gradient, allreduce, clipping, optimizer and target network, for any loss."""
 
+import functools
 import hashlib
 from typing import Any, NamedTuple
 
@@ -116,6 +117,9 @@ class Learner:
         small = self.network.suits_xla and not config.agent.loss
         whole = small and self._ranks.size == 1
         self._gradient_step = compiled(self._gradient, eager=eager or whole or not small, xla=True)
+        # TensorFlow's own transpose takes seven times as long over bytes.
+        join = functools.partial(self.network.task.observation.join_frames, library=tf)
+        self._join_frames = compiled(join, eager=eager or small, xla=True)
         self._apply_step = compiled(self._apply, eager=eager or whole, xla=True)
         run = compiled(self._updates, eager=eager, xla=whole)
         self._run = run if eager else run.get_concrete_function(*inputs)
@@ -157,7 +161,7 @@ class Learner:
         """This rank's part of the gradient and of the report, which travel as one tensor, and its priorities."""
         network, columns = self.network, dict(columns)
         for name in {"observation", "next_observation"} & columns.keys():
-            columns[name] = network.task.observation.join_frames(columns[name], tf)
+            columns[name] = self._join_frames(columns[name])
         weight = columns.pop("weight")
         batch = (RolloutBatch if self._config.agent.replay_free else Batch)(**columns)
         seed = tf.constant(seeds(self._config.seed, "loss")[0])

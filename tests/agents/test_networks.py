@@ -42,11 +42,19 @@ def test_bfloat16_keeps_float32_weights_and_nearly_the_same_values(name):
     assert 0 < np.abs(rough(frames).q - exact(frames).q).max() < 0.02
 
 
-def test_the_patch_convolution_is_a_convolution():
-    image, layer = np.random.default_rng(0).normal(size=(2, 5, 7, 3)).astype("f"), PatchConv(4, 3)
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 3), (4, 2)])
+def test_the_patch_convolution_is_a_convolution(size, stride):
+    image, layer = np.random.default_rng(0).normal(size=(2, 8, 11, 3)).astype("f"), PatchConv(4, size, stride)
     assert layer(image).numpy() == pytest.approx(
-        tf.nn.conv2d(image, layer.kernel, 1, "VALID").numpy(), abs=1e-5
+        tf.nn.conv2d(image, layer.kernel, stride, "VALID").numpy(), abs=1e-5
     )
+
+
+def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
+    (layer,) = Network(AgentSettings(network="mlp", standardize=True), task_of((2, 2)), 1).standardizers
+    layer.set_statistics(np.array([[10.0, 20], [30, 40]]), np.array([[0.0, 0], [6, 8]]))  # 5 over all
+    frame = np.array([[[15, 20], [20, 255]]], "f") / 255
+    assert layer(frame).numpy()[0] == pytest.approx(np.array([[1, 0], [-2, 10]]), abs=1e-5)
 
 
 @pytest.mark.parametrize("epsilon", [0, 1])

@@ -19,7 +19,7 @@ import hvd_rl
 from hvd_rl.specs.rows import NO_STEP, TERMINAL
 from hvd_rl.training import manifests
 from hvd_rl.training.array_files import unpack
-from tests.support.jobs import BIN, QUICK, Job, factory, run, summary_of, the_error, train, wait_for
+from tests.support.jobs import BIN, QUICK, SUPPORT, Job, factory, run, summary_of, the_error, train, wait_for
 
 ENDLESS = [*QUICK, "train.env_steps=100_000_000", "checkpoint.every_seconds=0"]
 
@@ -60,6 +60,23 @@ def test_a_signal_stops_all_ranks_at_one_update_with_a_checkpoint(tmp_path, rank
     assert ranks > 1 or job.status == 75
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
     assert (manifest["progress"]["updates"], manifest["replay_complete"]) == (summary["updates"], True)
+
+
+@pytest.mark.slow
+def test_a_stop_with_a_full_atari_replay_fits_the_launchers_five_seconds(tmp_path):
+    """Needs about 9 GB of memory."""
+    with Job(SUPPORT / "full_replay.py", tmp_path, ranks=2, program="python") as job:
+        log = tmp_path / "metrics.jsonl"
+        wait_for(lambda: job.process.poll() is not None or (log.exists() and "loss" in log.read_text()), 600)
+        job.process.terminate()
+        asked = time.time()
+        job.finish(60)
+    summary = summary_of(tmp_path)
+    manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
+    seconds = (tmp_path / "summary.json").stat().st_mtime - asked
+    print(f"stopped in {seconds:.2f} s")
+    assert (summary["status"], manifest["replay_complete"], seconds < 5) == ("stopped", True, True)
+    assert manifest["transitions"] > 990_000
 
 
 def test_the_time_budget_stops_a_job_even_in_a_slow_round(tmp_path):
