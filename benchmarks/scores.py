@@ -1,6 +1,6 @@
 """Trains what docs/results.md reports, and keeps the curves in benchmarks/curves/.
 
-    python benchmarks/scores.py [NAME ...] [--runs DIR]
+    python benchmarks/scores.py [NAME ...] [--runs DIR] [--seeds N]
 
 Runs that are finished are not repeated, and interrupted ones resume.
 """
@@ -22,16 +22,20 @@ class Experiment(NamedTuple):
     log: tuple[str, int, float] | None = None  # an experiment to record from: its name, steps and epsilon
 
 
-_MILLION = ("train.env_steps=1_000_000", "cluster.threads=1")
+_AT_THE_END = ("evaluation.every_env_steps=null",)  # which changes nothing that is learned
+_MILLION = ("train.env_steps=1_000_000", "cluster.threads=1", *_AT_THE_END)
 _CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
 _ON_CARTPOLE = ("env.id=CartPole-v1",)
 EXPERIMENTS = {
     "cartpole": Experiment("cartpole", seeds=5),
     "cartpole-one-rank": Experiment("cartpole", ranks=1, seeds=5),
     "cartpole-offline": Experiment("offline", _ON_CARTPOLE, seeds=1, log=_CARTPOLE_LOG),
-    **{name: Experiment(name) for name in ("acrobot", "mountaincar", "lunarlander", "pendulum-ppo")},
     **{
-        f"cartpole-{name}": Experiment(f"cartpole-{name}", seeds=5)
+        name: Experiment(name, _AT_THE_END)
+        for name in ("acrobot", "mountaincar", "lunarlander", "pendulum-ppo")
+    },
+    **{
+        f"cartpole-{name}": Experiment(f"cartpole-{name}", _AT_THE_END, seeds=5)
         for name in ("pqn", "one-step-q", "ppo", "impala")
     },
     "breakout": Experiment("minatar", _MILLION, 1, 1),
@@ -77,11 +81,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--seeds", type=int, help="default: as many as docs/results.md reports")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(EXPERIMENTS):
         parser.error(f"unknown: {', '.join(unknown)}")
     for name in arguments.names or EXPERIMENTS:
-        curves = [metrics(run_seed(name, seed, arguments.runs)) for seed in range(EXPERIMENTS[name].seeds)]
+        seeds = range(arguments.seeds or EXPERIMENTS[name].seeds)
+        curves = [metrics(run_seed(name, seed, arguments.runs)) for seed in seeds]
         with (Path(__file__).parent / "curves" / f"{name}.csv").open("w", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(["seed", *_COLUMNS])

@@ -4,8 +4,9 @@ env:
   id: ALE/Pong-v5
   kwargs:
     repeat_action_probability: 0
-    img_height: 42
+    img_height: 55
     img_width: 42
+    keep_rows: [9, 51]  # the court, without the score
 agent:
   name: cql
   network: small_cnn

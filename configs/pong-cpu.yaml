@@ -4,16 +4,20 @@ env:
   id: ALE/Pong-v5
   kwargs:
     repeat_action_probability: 0
-    img_height: 42
+    img_height: 55
     img_width: 42
+    keep_rows: [9, 51]  # the court, without the score
 actors:
   envs: 16
 agent:
   network: small_cnn
+  hidden_units: [128, 64]
+  double: true
+  dueling: true
   standardize: true
   layer_norm: true
   gamma: 0.98
-  n_step: 5
+  n_step: 4
   huber_delta: null
   reward_clip: 1
   target_period_updates: 250
@@ -28,9 +32,9 @@ optimizer:
 replay:
   capacity: 100_000
 train:
-  env_steps: 250_000
+  env_steps: 360_000
   batch_size: 32
-  updates_per_env_step: 0.5
+  updates_per_env_step: 0.375
   warmup_env_steps: 8000
   round_env_steps: 256
 evaluation:

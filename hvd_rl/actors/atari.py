@@ -40,19 +40,34 @@ class AtariGame(gym.Env):
             "max_num_frames_per_episode": _MAX_FRAMES if limited else 2**31 - 1,
         }
         options: dict[str, Any] = _PROTOCOL | of_id | kwargs | _FIXED
+        rows = options.pop("keep_rows", None)
         self._game: Any = AtariVectorEnv(spec.kwargs["game"], 1, **options)
         self.action_space = self._game.single_action_space
         batch_of_stacks: Any = self._game.observation_space.shape
-        self.observation_space = gym.spaces.Box(0, 255, batch_of_stacks[2:], np.uint8)
+        height, *rest = batch_of_stacks[2:]
+        self._rows = _kept_rows(rows, height)
+        self.observation_space = gym.spaces.Box(0, 255, (self._rows.stop - self._rows.start, *rest), np.uint8)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        return self._game.reset(seed=seed)[0][0, 0], {}
+        return self._game.reset(seed=seed)[0][0, 0, self._rows], {}
 
     def step(self, action: Any) -> Any:
         frames, reward, terminated, truncated, info = self._game.step(np.array([action]))
         info = {name: values[0] for name, values in info.items()}
-        return frames[0, 0], float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
+        return frames[0, 0, self._rows], float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def close(self) -> None:
         self._game.close()
+
+
+def _kept_rows(rows: Any, height: int) -> slice:
+    match rows:
+        case None:
+            return slice(0, height)
+        case [int(first), int(stop)] if 0 <= first < stop <= height:
+            return slice(first, stop)
+    raise InputError(
+        f"env.kwargs.keep_rows: {rows} should be [first, stop] within the frame's {height} rows, "
+        f"such as [0, {height}]."
+    )

@@ -21,7 +21,7 @@ from hvd_rl.specs.errors import InputError, missing_extra
 _HEADER = struct.Struct("<fIII")  # frames per second, height, width, compressed bytes
 _DEFAULT_RATE = 15
 _ATARI_RATE = 60
-_ATARI_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160}
+_ATARI_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "keep_rows": None}
 _SMALLEST_IMAGE = 8
 
 

@@ -5,6 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hvd_rl
+from hvd_rl.actors.environments import make_env
+from hvd_rl.actors.recipe import EnvRecipe
 from tests.support.jobs import QUICK, ROOT, factory, metrics_of, run, summary_of, train, train_each
 
 SMALL = ["agent.hidden_units=[32]", "optimizer.learning_rate=0.01", "actors.envs=2", "evaluation.episodes=4"]
@@ -180,6 +182,19 @@ def test_real_games_run_on_two_ranks_and_an_atari_step_costs_one_frame(tmp_path)
     assert (second[0][..., :-1] == first[0][..., 1:]).all()
     assert second[4]["frame_number"] - first[4]["frame_number"] == 4
     assert policy.q_values(second[0][None]).shape == (1, 6)
+
+
+def test_an_atari_frame_can_be_cut_to_some_of_its_rows():
+    def first_frames(**kwargs):
+        env = make_env(EnvRecipe("ALE/Pong-v5", None, kwargs))
+        frames = np.array([env.reset(seed=0)[0], env.step(2)[0]])
+        assert frames.shape[1:] == env.observation_space.shape
+        return frames
+
+    assert np.array_equal(first_frames(keep_rows=[14, 77]), first_frames()[:, 14:77])
+    for rows in ([14, 85], [20, 10], 14, [1.5, 9]):
+        with pytest.raises(hvd_rl.InputError, match=r"env\.kwargs\.keep_rows: .* 84 rows"):
+            first_frames(keep_rows=rows)
 
 
 def test_actors_are_light_seeded_and_free_to_print(tmp_path):
