@@ -141,11 +141,6 @@ def ranks(peers: Path) -> dict[str, Side]:
     return {"two ranks": ours("atari", *ATARI, *doubled, ranks=2), "two uncoupled runs": uncoupled(*ATARI)}
 
 
-def small_ranks(peers: Path) -> dict[str, Side]:
-    brief = NO_EVALUATION, "train.env_steps=15_000"
-    return {"two ranks": ours("cartpole", *brief, ranks=2), "one rank": ours("cartpole", *brief)}
-
-
 def priorities(peers: Path) -> dict[str, Side]:
     brief = NO_EVALUATION, "train.warmup_env_steps=1000", "train.env_steps=6000"
     return {
@@ -154,9 +149,7 @@ def priorities(peers: Path) -> dict[str, Side]:
     }
 
 
-COMPARISONS = {
-    function.__name__: function for function in (cartpole, atari, cql, ranks, small_ranks, priorities)
-}
+COMPARISONS = {function.__name__: function for function in (cartpole, atari, cql, ranks, priorities)}
 
 
 def compare(name: str, sides: dict[str, Side], repeats: int) -> None:
