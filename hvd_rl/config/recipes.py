@@ -44,4 +44,4 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 # These names are the names of their heads, so another head under them is a mistake.
 NAMED_FOR_HEAD = ("c51", "qr_dqn", "iqn", "rem")
-REPLAY_PARTS = tuple(_REPLAY_FREE)
+REPLAY_PARTS = tuple(key for key in _REPLAY_FREE if key != "agent.dueling")

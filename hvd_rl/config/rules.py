@@ -77,6 +77,8 @@ def _rollouts(config: Config) -> Problems:
         yield "agent.target_network", f"only pqn can do without one, and this agent is {agent.name}."
     if agent.max_kl and not agent.actor_critic:
         yield "agent.max_kl", f"{agent.name} has no action probabilities to measure it on."
+    if agent.dueling and agent.actor_critic:
+        yield "agent.dueling", f"{agent.name} has no Q-values to split."
     if not agent.replay_free:
         return
     if not config.online or config.dataset.paths:

@@ -62,6 +62,12 @@ def test_a_wrong_setting_is_named_with_its_cause(override, message):
         hvd_rl.load_config("cartpole", [override])
 
 
+def test_a_dueling_head_needs_q_values_and_no_replay():
+    assert hvd_rl.load_config("cartpole-pqn", ["agent.dueling=true"]).agent.dueling
+    with pytest.raises(hvd_rl.InputError, match=r"agent\.dueling: ppo has no Q-values"):
+        hvd_rl.load_config("cartpole-ppo", ["agent.dueling=true"])
+
+
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
 
 
