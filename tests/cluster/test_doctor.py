@@ -41,6 +41,7 @@ def test_doctor_under_horovodrun_checks_every_rank_and_leaves_nothing_behind(tmp
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_doctor_alone_starts_two_ranks_itself_and_fails_on_an_unusable_run_folder(tmp_path):
     (tmp_path / "file").touch()
     result = CliRunner().invoke(app, ["doctor", "--run", str(tmp_path / "file/run")])

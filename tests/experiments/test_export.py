@@ -16,6 +16,7 @@ from tests.experiments.made_up import command, policy_run, task_of
 from tests.support import jobs
 from tests.support.agents import AGENTS
 from tests.support.envs import Dials, Nested
+from tests.support.marks import slow
 
 ROWS = 37
 VECTOR, FROM_MINUS_2 = spaces.Box(-3, 3, (5,)), spaces.Discrete(4, start=-2)
@@ -36,10 +37,11 @@ CASES = {name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1,
     "atari": ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, []),
     "minatar": ("dqn", task_of(GRID, FROM_MINUS_2), 1, []),
 }
-MORE_NETWORKS = {
-    name: ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, [f"agent.network={name}"])
+CASES |= {
+    f"{name} network": ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, [f"agent.network={name}"])
     for name in ("small_cnn", "impala")
 }
+ALWAYS = ("rainbow", "iqn", "bcq", "ppo", "nested", "odd keys", "box", "table", "minatar")
 
 
 def inputs_for(task, frames):
@@ -88,10 +90,11 @@ def require_served_alike(expected):
                 assert np.abs(values - outputs[name]).max() < 1e-4, (folder, form, name)
 
 
-@pytest.mark.parametrize("cases", [CASES, pytest.param(MORE_NETWORKS, marks=pytest.mark.slow)])
-def test_every_agent_and_space_is_served_as_the_policy_acts(cases, tmp_path):
+@pytest.mark.parametrize("names", [ALWAYS, slow([name for name in CASES if name not in ALWAYS])])
+def test_every_agent_and_space_is_served_as_the_policy_acts(names, tmp_path):
     expected = {}
-    for name, (agent, task, frames, more) in cases.items():
+    for name in names:
+        agent, task, frames, more = CASES[name]
         preset, overrides = AGENTS[agent]
         run = policy_run(tmp_path / name / "run", task, *overrides, *more, preset=preset, frames=frames)
         expected[run.parent] = outputs = export_both(run.parent, run, *inputs_for(task, frames))

@@ -25,9 +25,9 @@ def stamps(folder):
     return {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("seeds", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_killed_sweep_finishes_without_repeating_work_and_each_run_is_as_if_alone(seeds, tmp_path):
-    sweep, settings = tmp_path / "sweep", [*QUICK, "cluster.threads=1"]
+@pytest.mark.slow
+def test_a_killed_sweep_finishes_without_repeating_work_and_each_run_is_as_if_alone(tmp_path):
+    sweep, settings, seeds = tmp_path / "sweep", [*QUICK, "cluster.threads=1"], 3
     words = (
         "sweep",
         "cartpole",

@@ -125,6 +125,8 @@ def the_error(job):
 
 
 def train_each(runs, ranks, seconds=600):
+    if ranks == 1:
+        return [train(folder, *overrides, preset=preset) for preset, overrides, folder in runs]
     return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds)[
         "summaries"
     ]

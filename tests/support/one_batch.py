@@ -41,7 +41,7 @@ def batches(replay_free):
     return own | {"observation": (floats(1, 4),), "action": action, "mask": legal, "weight": weight}
 
 
-def updated(name, ranks):
+def updated(name, ranks, eager):
     """The change in all weights, the mean gradient norm, and the weights' digest."""
     tf = import_tensorflow()
     from hvd_rl.training.learner import Learner
@@ -49,9 +49,8 @@ def updated(name, ranks):
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
     preset, overrides = AGENTS[name]
-    config = hvd_rl.load_config(
-        preset, [*overrides, *optimizer, "agent.target_period_updates=2", "optimizer.name=rmsprop"]
-    )
+    more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
+    config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
     learner, own = Learner(config, TASK, 1, 100, ranks), share(BATCH, ranks.size, ranks.rank)
     before = learner.network.arrays()
     chunk = tf.nest.map_structure(
@@ -67,4 +66,4 @@ def updated(name, ranks):
 if __name__ == "__main__":
     ranks = Ranks(detect_launcher())
     claim_device(0, 1)
-    print(json.dumps({name: updated(name, ranks) for name in sys.argv[1:]}))
+    print(json.dumps({name: updated(name, ranks, eager) for name, eager in json.loads(sys.argv[1]).items()}))

@@ -1,5 +1,7 @@
 """What every agent has to do: learn known values, not depend on the rank count, repeat, and resume."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -12,15 +14,24 @@ from tests.support.agents import AGENTS, OFFLINE
 from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import run_script, train
 from tests.support.logs import write_log
+from tests.support.marks import slow
 from tests.support.one_batch import CLIP, updated
+
+ONE_OF_EACH_KIND = ("dqn", "ppo", "cql")
 
 
 def latest_state(run):
     return unpack(max(run.glob("checkpoints/*/learner.npz")).read_bytes())
 
 
-@pytest.mark.parametrize("name", AGENTS)
-def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "resumes"),
+    [
+        *((name, name in ONE_OF_EACH_KIND) for name in AGENTS),
+        *(slow(name, True) for name in AGENTS if name not in ONE_OF_EACH_KIND),
+    ],
+)
+def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp_path, monkeypatch):
     preset, overrides = AGENTS[name]
     if name in OFFLINE:
         write_log(tmp_path / "log", TwoRooms(), 300, lambda room, episode, draw: int(draw.random() < 0.7))
@@ -34,6 +45,8 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, tmp_path, mo
             policy.q_values(rooms)
     elif name != "munchausen":
         assert policy.q_values(rooms) == pytest.approx(TWO_ROOMS_Q, abs=0.1)
+    if not resumes:
+        return
 
     # The same seed again, stopped once it has all its data, and resumed. Envs would restart their episodes.
     with monkeypatch.context() as patch:
@@ -55,10 +68,19 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, tmp_path, mo
     assert all((first[key] == second[key]).all() for key in first)
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(2, list(AGENTS)), (3, ["dqn", "iqn"])])
-def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, names):
-    for name, (change, norm, digests) in run_script("one_batch.py", *names, ranks=ranks).items():
-        alone, norm_alone, _ = updated(name, Ranks())
+@pytest.mark.parametrize(
+    ("ranks", "eager"),
+    [
+        (2, {name: name != "dqn" for name in AGENTS}),  # compiling takes far longer than three updates
+        slow(2, dict.fromkeys(AGENTS, False)),
+        slow(3, {"dqn": False, "iqn": False}),
+    ],
+)
+def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager):
+    results = run_script("one_batch.py", json.dumps(eager), ranks=ranks)
+    for name in eager:
+        change, norm, digests = results[name]
+        alone, norm_alone, _ = updated(name, Ranks(), eager[name])
         assert norm > 2 * CLIP, "clipping has to be active"
         assert np.abs(alone).max() > 1e-3
         assert change == pytest.approx(alone, abs=1e-6), name

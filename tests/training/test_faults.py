@@ -20,6 +20,7 @@ from hvd_rl.specs.rows import NO_STEP, TERMINAL
 from hvd_rl.training import manifests
 from hvd_rl.training.array_files import unpack
 from tests.support.jobs import BIN, QUICK, SUPPORT, Job, factory, run, summary_of, the_error, train, wait_for
+from tests.support.marks import slow
 
 ENDLESS = [*QUICK, "train.env_steps=100_000_000", "checkpoint.every_seconds=0"]
 
@@ -49,7 +50,9 @@ def assert_all_gone(job):
     wait_for(lambda: not job.processes(), 10)
 
 
-@pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM), (2, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("ranks", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM), slow(2, signal.SIGINT)]
+)
 def test_a_signal_stops_all_ranks_at_one_update_with_a_checkpoint(tmp_path, ranks, number):
     with training(tmp_path, ranks=ranks) as job:
         job.process.send_signal(number)
@@ -125,7 +128,7 @@ def test_restarts_end_at_their_budget(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "told"),
-    [("nan", "rank 1: env 3 ("), ("huge", "the loss on rank 1 is not finite")],
+    [slow("nan", "rank 1: env 3 ("), ("huge", "the loss on rank 1 is not finite")],
 )
 def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkpoint(tmp_path, fault, told):
     faulty = [*factory("Faulty", fault=fault, victim=3, at=150), "agent.huber_delta=null"]
@@ -146,7 +149,7 @@ def test_a_reward_beyond_float32_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("rank", "number", "told"),
-    [(0, signal.SIGKILL, "Rank 0 died"), (1, signal.SIGSTOP, "Rank 1 stopped answering")],
+    [(0, signal.SIGKILL, "Rank 0 died"), slow(1, signal.SIGSTOP, "Rank 1 stopped answering")],
 )
 def test_a_dead_or_frozen_rank_ends_the_job_and_is_named_once(tmp_path, rank, number, told):
     with training(tmp_path, "cluster.timeout_seconds=12") as job:
@@ -157,6 +160,7 @@ def test_a_dead_or_frozen_rank_ends_the_job_and_is_named_once(tmp_path, rank, nu
     assert (summary_of(tmp_path)["status"], summary_of(tmp_path)["error"][: len(told)]) == ("failed", told)
 
 
+@pytest.mark.slow
 def test_a_rank_stuck_in_its_own_code_is_ended_with_the_place(tmp_path):
     (tmp_path / "net.py").write_text(
         "import os, time\n\ndef build(x):\n    time.sleep(1000 * int(os.environ['HOROVOD_RANK']))\n    return x\n"
@@ -203,7 +207,7 @@ def test_a_really_full_disk(tmp_path):
     assert json.loads(summary)["resumed_from_updates"] > 0
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, slow(30)])
 def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, kills):
     """With a checkpoint after every short round, a good share of the kills land inside one."""
     dice, last = random.Random(0), None

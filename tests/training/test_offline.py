@@ -179,6 +179,7 @@ def test_a_table_in_huge_units_is_learned_validated_and_predicted_through_the_sc
     assert ("buy" in first, "sell" in second, first.lstrip('"').startswith("=")) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_the_atari_script_trains_on_a_real_log_and_plays_the_game(tmp_path):
     log = ROOT / "tests/data/datasets/rlds_rlu_atari_pong_arrayrecord"
     brief = ["train.updates=4", "evaluation.episodes=2", "evaluation.max_episode_steps=100"]

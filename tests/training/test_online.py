@@ -8,6 +8,7 @@ import hvd_rl
 from hvd_rl.actors.environments import make_env
 from hvd_rl.actors.recipe import EnvRecipe
 from tests.support.jobs import QUICK, ROOT, factory, metrics_of, run, summary_of, train, train_each
+from tests.support.marks import slow
 
 SMALL = ["agent.hidden_units=[32]", "optimizer.learning_rate=0.01", "actors.envs=2", "evaluation.episodes=4"]
 SHORT = [
@@ -38,7 +39,8 @@ def test_cartpole_is_solved_on_two_ranks_and_the_run_folder_is_whole(tmp_path):
         assert result["eval_return"] == pytest.approx(expected, abs=5)
 
 
-def test_the_schedule_is_the_same_on_one_two_and_three_ranks(tmp_path):
+@pytest.mark.parametrize("several", [2, slow(3)])
+def test_the_schedule_is_the_same_on_one_rank_and_on_several(tmp_path, several):
     odd = [
         *QUICK,
         "train.round_env_steps=101",
@@ -46,15 +48,15 @@ def test_the_schedule_is_the_same_on_one_two_and_three_ranks(tmp_path):
         "exploration.decay_env_steps=500",
     ]
     logs = []
-    for ranks in (1, 2, 3):
+    for ranks in (1, several):
         folder = tmp_path / str(ranks)
-        summary = train_each([["cartpole", odd, folder]], ranks)[0] if ranks > 1 else train(folder, *odd)
+        summary = train_each([["cartpole", odd, folder]], ranks)[0]
         assert (summary["updates"], summary["target_copies"]) == (230, 230 // 7)
         assert summary["weights_sha256"] == [summary["weights_sha256"][0]] * ranks
         assert len(summary["eval_returns"]) == 2
         keys = ("env_steps", "updates", "train/target_copies", "train/epsilon")
         logs.append([[line[key] for key in keys] for line in metrics_of(folder) if "train/epsilon" in line])
-    assert logs[0] == logs[1] == logs[2]
+    assert logs[0] == logs[1]
     assert {steps: epsilon for steps, _, _, epsilon in logs[0]}[505] == pytest.approx(1 - 0.95 * 249 / 500)
 
 
@@ -141,7 +143,8 @@ def test_ppo_learns_multi_discrete_actions_and_stops_a_round_at_max_kl(tmp_path)
     assert len(set(summary["weights_sha256"])) == 1
 
 
-def test_the_examples_of_a_network_and_a_loss_learn_on_two_ranks_and_eagerly(tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_the_examples_of_a_network_and_a_loss_learn_also_eagerly(tmp_path, ranks):
     examples = ROOT / "scripts/examples"
     own = [
         f"agent.network={examples}/own_network.py:residual_mlp",
@@ -155,7 +158,7 @@ def test_the_examples_of_a_network_and_a_loss_learn_on_two_ranks_and_eagerly(tmp
         "agent.n_step=1",
         "optimizer.learning_rate=1e-3",
     ]
-    (summary,) = train_each([["cartpole", [*settings, "exploration.final_epsilon=1"], tmp_path / "a"]], 2)
+    (summary,) = train_each([["cartpole", [*settings, "exploration.final_epsilon=1"], tmp_path / "a"]], ranks)
     assert len(set(summary["weights_sha256"])) == 1
     with pytest.raises(hvd_rl.InputError, match=r"agent\.network names code"):
         hvd_rl.load_policy(tmp_path / "a")
@@ -167,11 +170,12 @@ def test_the_examples_of_a_network_and_a_loss_learn_on_two_ranks_and_eagerly(tmp
     assert eager == pytest.approx(graph, rel=1e-3)
 
 
-def test_real_games_run_on_two_ranks_and_an_atari_step_costs_one_frame(tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_real_games_run_and_an_atari_step_costs_one_frame(tmp_path, ranks):
     brief = ["train.env_steps=400", "train.warmup_env_steps=360", "actors.envs=2", "replay.capacity=1000"]
     brief += ["evaluation.episodes=2", "evaluation.max_episode_steps=100"]
     runs = [[name, brief, tmp_path / name] for name in ("minatar", "atari")]
-    minatar, atari = train_each(runs, 2)
+    minatar, atari = train_each(runs, ranks)
     assert (minatar["updates"], atari["updates"]) == (40, 10)
     assert atari["eval_return"] in (-1, -2)  # Pong's opponent scores once in about 45 steps
     assert sum(atari["store_bytes"]) / 1000 <= 7300
@@ -197,7 +201,8 @@ def test_an_atari_frame_can_be_cut_to_some_of_its_rows():
             first_frames(keep_rows=rows)
 
 
-def test_actors_are_light_seeded_and_free_to_print(tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_actors_are_light_seeded_and_free_to_print(tmp_path, ranks):
     settings = [*QUICK, "env.max_episode_steps=4"]
     runs = [
         [
@@ -207,7 +212,7 @@ def test_actors_are_light_seeded_and_free_to_print(tmp_path):
         ],
         *(["cartpole", [*settings, *factory("GlobalDice")], tmp_path / name] for name in "bc"),
     ]
-    _, first, again = train_each(runs, 2)
+    _, first, again = train_each(runs, ranks)
     line = metrics_of(tmp_path / "a")[0]
     assert (line["train/info/heavy"], line["train/info/inherited"]) == (0, 0)
     assert (first["weights_sha256"], first["eval_returns"]) == (
@@ -226,6 +231,7 @@ def test_the_ladder_gives_each_env_of_the_job_its_own_rate():
     )
 
 
+@pytest.mark.slow
 def test_the_profile_flag_writes_a_profile_and_a_timeline(tmp_path):
     run("train", "cartpole", *QUICK, "--profile", "--run", tmp_path, ranks=2)
     assert "ALLREDUCE" in (tmp_path / "horovod_timeline.json").read_text()

@@ -23,6 +23,7 @@ from tests.support.jobs import (
     train_each,
     wait_for,
 )
+from tests.support.marks import slow
 
 EVERY_ROUND = [*QUICK, "checkpoint.every_seconds=0"]
 
@@ -62,8 +63,10 @@ def test_a_folder_of_the_users_own_is_not_overwritten_and_a_refusal_leaves_no_fo
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
-def test_a_run_stopped_on_two_ranks_comes_back_whole_on_one_and_on_three(tmp_path, prioritized):
+@pytest.mark.parametrize(
+    ("prioritized", "counts"), [(True, (1, 3)), slow(True, (1, 2)), slow(False, (1, 2, 3))]
+)
+def test_a_run_stopped_on_two_ranks_comes_back_whole_on_any_number(tmp_path, prioritized, counts):
     settings = [
         *QUICK,
         *factory("Counting", endings=[[5, True], [9, False]]),
@@ -81,18 +84,19 @@ def test_a_run_stopped_on_two_ranks_comes_back_whole_on_one_and_on_three(tmp_pat
     stopped = summary_of(tmp_path / "2")
     assert (stopped["status"], len(set(stopped["weights_sha256"]))) == ("stopped", 1)
     held = {}
-    for ranks in (1, 2, 3):
+    for ranks in counts:
         shutil.copytree(tmp_path / "2", copy := tmp_path / f"on {ranks}")
         held[ranks] = run_script("resumed_replay.py", json.dumps(settings), copy, ranks=ranks)
         assert held[ranks]["progress"] == [stopped["env_steps"], stopped["updates"]]
         assert held[ranks]["weights"] == stopped["weights_sha256"][0]
-    assert held[1] == held[2] == held[3]
+        assert held[ranks] == held[1]
     assert len(held[1]["transitions"]) == sum(stopped["transitions"]) > 200
     for _, _, seen, action, reward, following, _ in held[1]["transitions"]:
         assert (reward, following) == (10 * seen[1] + seen[2] + (action - 1) / 4, [*seen[:2], seen[2] + 1])
     assert (len({row[-1] for row in held[1]["transitions"]}) > 10) == prioritized
 
 
+@pytest.mark.slow
 def test_without_a_shared_folder_each_rank_restores_what_it_can_see(tmp_path):
     settings = [*QUICK, "train.warmup_env_steps=900"]
     own = [["cartpole", settings, tmp_path / "host{rank}"]]
@@ -117,8 +121,13 @@ def finished(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("victim", ["manifest", "learner", "replay"])
-@pytest.mark.parametrize("damage", ["truncate", "flip"])
+@pytest.mark.parametrize(
+    ("victim", "damage"),
+    [
+        *[("manifest", "truncate"), ("learner", "flip"), ("replay", "flip")],
+        *[slow("manifest", "flip"), slow("learner", "truncate"), slow("replay", "truncate")],
+    ],
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, capsys, victim, damage):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     last, root = newest(tmp_path), tmp_path / "checkpoints"
