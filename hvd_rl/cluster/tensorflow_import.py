@@ -30,6 +30,8 @@ def import_tensorflow() -> ModuleType:
         with _importing_quickly():
             if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
                 _import_silently()
+            else:
+                import tensorflow
     import tensorflow
 
     return tensorflow
