@@ -27,7 +27,15 @@ PEERS = {
     "d3rlpy": [[TORCH, "d3rlpy"]],
     "dopamine": [
         ["jax==0.5.3", "flax", "optax", "gin-config", "tensorflow-cpu", "tensorboard", "tf-keras", "tf-slim"],
-        ["gym", "gymnasium", "ale-py", "opencv-python-headless", "python-snappy", "tqdm"],
+        [
+            "gym",
+            "gymnasium",
+            "ale-py",
+            "opencv-python-headless",
+            "python-snappy",
+            "tqdm",
+            "tensorflow-probability",
+        ],
         ["--no-deps", "dopamine-rl==4.1.2", "baselines"],
     ],
 }
