@@ -81,7 +81,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
-    parser.add_argument("--seeds", type=int, help="default: as many as docs/results.md reports")
+    parser.add_argument(
+        "--seeds", type=int, help="default: 5 for CartPole, 3 for other control tasks, else 1 or 2"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(EXPERIMENTS):
         parser.error(f"unknown: {', '.join(unknown)}")
