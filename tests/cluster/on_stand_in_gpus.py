@@ -1,6 +1,5 @@
 """Under horovodrun: places ranks on logical CPU devices that are shown to them as 0, 1 and 4 GPUs."""
 
-import json
 import os
 from unittest import mock
 
@@ -8,6 +7,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from tests.support.result import hand_over
 
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 ranks, tf = Ranks(detect_launcher()), import_tensorflow()
@@ -54,4 +54,4 @@ def outcome(count):
 
 outcomes = {count: outcome(count) for count in (0, 1, 4)}
 if ranks.rank == 0:
-    print(json.dumps(outcomes))
+    hand_over(outcomes)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -112,10 +113,11 @@ def run(*arguments, status=0, seconds=300, **options):
 
 
 def run_script(name, *arguments, ranks, seconds=600):
-    """A script of this folder. Returns the JSON that its rank 0 printed last."""
-    job = run(SUPPORT / name, *arguments, ranks=ranks, program="python", seconds=seconds)
-    lines = [line for line in job.out.splitlines() if not line.startswith("[") or line.startswith("[0]<")]
-    return json.loads(lines[-1].removeprefix("[0]<stdout>:"))
+    """A script of this folder. Returns what its rank 0 gave to `hand_over`."""
+    with tempfile.NamedTemporaryFile() as result:
+        env = {"RESULT_FILE": result.name}
+        run(SUPPORT / name, *arguments, ranks=ranks, program="python", seconds=seconds, env=env)
+        return json.load(result)
 
 
 def the_error(job):
@@ -127,6 +129,4 @@ def the_error(job):
 def train_each(runs, ranks, seconds=600):
     if ranks == 1:
         return [train(folder, *overrides, preset=preset) for preset, overrides, folder in runs]
-    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds)[
-        "summaries"
-    ]
+    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds)

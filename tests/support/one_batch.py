@@ -13,6 +13,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from tests.support.agents import AGENTS
+from tests.support.result import hand_over
 
 UPDATES, BATCH, CLIP = 3, 16, 0.05
 TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
@@ -66,4 +67,4 @@ def updated(name, ranks, eager):
 if __name__ == "__main__":
     ranks = Ranks(detect_launcher())
     claim_device(0, 1)
-    print(json.dumps({name: updated(name, ranks, eager) for name, eager in json.loads(sys.argv[1]).items()}))
+    hand_over({name: updated(name, ranks, eager) for name, eager in json.loads(sys.argv[1]).items()})

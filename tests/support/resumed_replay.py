@@ -1,10 +1,11 @@
-"""Resumes a run, and prints what the job holds before it would take its first step."""
+"""Resumes a run, and reports what the job holds before it would take its first step."""
 
 import json
 import sys
 
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from tests.support.result import hand_over
 
 import_tensorflow()
 from hvd_rl.training.job import Job  # noqa: E402
@@ -32,7 +33,7 @@ def report(job, **_):
         "progress": [job.progress.env_steps, job.progress.updates],
         "weights": job.parts.learner.weights_sha256(),
     }
-    print(json.dumps(held))
+    hand_over(held)
     sys.exit()
 
 

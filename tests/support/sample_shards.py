@@ -1,6 +1,4 @@
-"""Shards of unlike size and priority. Prints the weighted mean of the rewards that the job draws."""
-
-import json
+"""Shards of unlike size and priority. Reports the weighted mean of the rewards that the job draws."""
 
 import numpy as np
 
@@ -12,6 +10,7 @@ from hvd_rl.experience.store import Store
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from tests.support.result import hand_over
 
 ranks = Ranks(detect_launcher())
 task = TaskSpec(ObservationSpec((Field((), (), "float32"),)), ActionSpec(2))
@@ -30,4 +29,4 @@ for name in ("uniform", "prioritized"):
     drawn = replay.draw(range(1000)).columns
     sums = np.sum(ranks.gather([float((drawn["weight"] * value).sum()) for value in (drawn["reward"], 1)]), 0)
     result[name] = sums[0] / sums[1]
-print(json.dumps(result))
+hand_over(result)

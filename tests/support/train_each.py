@@ -8,9 +8,10 @@ import os
 import sys
 
 import hvd_rl
+from tests.support.result import hand_over
 
 summaries = [
     hvd_rl.train(hvd_rl.load_config(preset, overrides), run.format(rank=os.environ.get("HOROVOD_RANK")))
     for preset, overrides, run in json.loads(sys.argv[1])
 ]
-print(json.dumps({"summaries": summaries}))
+hand_over(summaries)
