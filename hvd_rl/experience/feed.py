@@ -12,6 +12,7 @@ from hvd_rl.specs.spaces import ObservationSpec
 # A chunk is one graph call, which no signal can interrupt, so it has to stay short.
 _MAX_CHUNK_UPDATES = 64
 _MAX_CHUNK_BYTES = 8 << 20
+_LARGE_BATCH_THREADS = 2
 
 
 class Feed:
@@ -61,19 +62,21 @@ class Feed:
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False  # they cost time every round
-        options.threading.private_threadpool_size = 1
+        threads = _LARGE_BATCH_THREADS if size > _MAX_CHUNK_BYTES else None
+        options.threading.private_threadpool_size = threads or 1
         with tf.device("/CPU:0"):
             starts = tf.data.Dataset.range(0, 1 << 40, self.chunk_updates)
             starts = starts.take_while(tf.autograph.experimental.do_not_convert(more))
-            chunks = starts.map(tf.autograph.experimental.do_not_convert(gather))
+            chunks = starts.map(tf.autograph.experimental.do_not_convert(gather), threads)
             self._dataset = chunks.prefetch(1).with_options(options)
 
     def _has(self, start: int) -> bool:
-        self._current = drawn = self._drawn  # the pipeline's own reference, which outlives an early end
-        return drawn is not None and start < len(drawn.columns["weight"])
+        if (drawn := self._drawn) is None:
+            return False
+        self._current = drawn  # the pipeline's own reference, which outlives an early end
+        return start < len(drawn.columns["weight"])
 
     def _leaves(self, start: int) -> list[np.ndarray]:
-        assert self._current is not None
         return tf.nest.flatten(self._gather(self._current, start))
 
     def _gather(self, drawn: Transitions, start: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_rl.experience.buffers import Buffers
 from hvd_rl.specs.rows import NO_STEP, TERMINAL, Column, Rows
 
 
@@ -29,6 +30,7 @@ class Store:
         self._firsts = self.heads.copy()  # above 0 where a restored stream's older rows were lost
         self._steps: int | np.integer = 0  # rows that are not NO_STEP
         self.action_start = 0  # a dataset's cache holds the log's own action values
+        self._buffers = Buffers()
 
     @classmethod
     def empty(
@@ -167,5 +169,12 @@ class Store:
         return Transitions(columns | {"mask": legal, "next_mask": legal}, frames)
 
     def observations(self, names: Sequence[str], frame_slots: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Fresh arrays [..., frame_stack, *shape], one per field."""
-        return tuple(np.asarray(self.arrays[name]).take(frame_slots, axis=0) for name in names)
+        """Copies [..., frame_stack, *shape], one per field."""
+        # NumPy's own check of the slots would gather into a temporary array first.
+        assert 0 <= frame_slots.min() <= frame_slots.max() < len(self.arrays["kind"])
+        return tuple(
+            array.take(
+                frame_slots, 0, self._buffers.empty(frame_slots.shape + array.shape[1:], array.dtype), "clip"
+            )
+            for array in (np.asarray(self.arrays[name]) for name in names)
+        )
