@@ -19,6 +19,7 @@ from hvd_rl.specs.errors import InputError
 from hvd_rl.specs.keys import seeds
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.parcels import Parcels
 
 _MAX_REPORT = MAX_METRICS + 4  # with the loss, the gradient norm and two flags
 
@@ -116,6 +117,9 @@ class Learner:
         self._samples, self._batch_size = samples, batch_size
         small = self.network.suits_xla and not config.agent.loss
         whole = small and self._ranks.size == 1
+        # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
+        overlap = self.network.name in ("nature", "impala") and not config.agent.loss
+        self._parcels = Parcels(self.network.trainable_weights, overlap=overlap)
         self._gradient_step = compiled(self._gradient, eager=eager or whole or not small, xla=True)
         # TensorFlow's own transpose takes seven times as long over bytes.
         join = functools.partial(self.network.task.observation.join_frames, library=tf)
@@ -130,9 +134,9 @@ class Learner:
                 tf.nest.map_structure(lambda column: column[index], chunk), stop
             )
             if self._ranks.size > 1:
-                began = _time_after(report)
-                (summed,) = gradients = [self._ranks.sum(gradients[0])]
-                seconds += _time_after(summed) - began
+                began = _time_after(gradients)
+                gradients = self._sum_in_turn(gradients)
+                seconds += _time_after(gradients) - began
             halt, report = self._apply_step(gradients, report)
             self._move_target_if_due()
             if self._config.replay.prioritized:
@@ -155,10 +159,17 @@ class Learner:
         )
         return done, totals[: self._report_size], priorities, seconds
 
+    def _sum_in_turn(self, parcels: list[tf.Tensor]) -> list[tf.Tensor]:
+        sums: list[tf.Tensor] = []
+        for parcel in parcels:
+            with tf.control_dependencies(sums[-1:]):
+                sums.append(self._ranks.sum(parcel))
+        return sums
+
     def _gradient(
         self, columns: dict[str, Any], stop: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """This rank's part of the gradient and of the report, which travel as one tensor, and its priorities."""
+        """This rank's part of the gradient and of the report, packed for several ranks, and its priorities."""
         network, columns = self.network, dict(columns)
         for name in {"observation", "next_observation"} & columns.keys():
             columns[name] = self._join_frames(columns[name])
@@ -190,15 +201,13 @@ class Learner:
         by_rank = faulty * tf.one_hot(self._ranks.rank, self._ranks.size)
         report = tf.concat([tf.stack([*metrics.values(), stop]), by_rank], 0)
         if self._ranks.size > 1:
-            gradients = [tf.concat([*(tf.reshape(gradient, [-1]) for gradient in gradients), report], 0)]
+            gradients = self._parcels.pack(gradients, report)
         return gradients, report, result.priorities
 
     def _apply(self, gradients: list[tf.Tensor], report: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         variables, config = self.network.trainable_weights, self._config
         if self._ranks.size > 1:
-            sizes = [int(np.prod(variable.shape)) for variable in variables]
-            *flat, report = tf.split(gradients[0], [*sizes, report.shape[0]])
-            gradients = [tf.reshape(part, v.shape) for part, v in zip(flat, variables, strict=True)]
+            gradients, report = self._parcels.unpack(gradients)
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
         if limit := config.optimizer.max_gradient_norm:
             # Clip after the allreduce, or the update would depend on the rank count.
@@ -227,6 +236,6 @@ class Learner:
         tf.cond(self._optimizer.iterations % agent.target_period_updates == 0, move, lambda: None)
 
 
-def _time_after(tensor: tf.Tensor) -> tf.Tensor:
-    with tf.control_dependencies([tensor]):
+def _time_after(tensors: list[tf.Tensor]) -> tf.Tensor:
+    with tf.control_dependencies(tensors):
         return tf.timestamp()

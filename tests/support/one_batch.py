@@ -17,9 +17,13 @@ from tests.support.result import hand_over
 
 UPDATES, BATCH, CLIP = 3, 16, 0.05
 TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
+# Its dense layer is large enough to travel alone.
+CNN = "nature"
+CNN_AGENT = "cartpole", [*AGENTS["dqn"][1], "agent.network=nature", "agent.hidden_units=[1024]"]
+CNN_TASK = TaskSpec(ObservationSpec((Field((), (44, 44, 1), "float32"),)), ActionSpec(3))
 
 
-def batches(replay_free):
+def batches(replay_free, shape=(4,)):
     generator = np.random.default_rng(0)
 
     def floats(*shape):
@@ -33,13 +37,13 @@ def batches(replay_free):
         else {
             "reward": floats() * outlier,
             "discount": np.abs(floats()) / 4,
-            "next_observation": (floats(1, 4),),
+            "next_observation": (floats(1, *shape),),
             "next_mask": legal,
         }
     )
     action = generator.integers(0, 3, (UPDATES, BATCH), np.int32)
     weight = np.full((UPDATES, BATCH), 1 / BATCH, np.float32)
-    return own | {"observation": (floats(1, 4),), "action": action, "mask": legal, "weight": weight}
+    return own | {"observation": (floats(1, *shape),), "action": action, "mask": legal, "weight": weight}
 
 
 def updated(name, ranks, eager):
@@ -49,15 +53,17 @@ def updated(name, ranks, eager):
 
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
-    preset, overrides = AGENTS[name]
+    (preset, overrides), task = (CNN_AGENT, CNN_TASK) if name == CNN else (AGENTS[name], TASK)
     more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
-    learner, own = Learner(config, TASK, 1, 100, ranks), share(BATCH, ranks.size, ranks.rank)
+    learner, own = Learner(config, task, 1, 100, ranks), share(BATCH, ranks.size, ranks.rank)
     before = learner.network.arrays()
     chunk = tf.nest.map_structure(
-        lambda a: tf.constant(a[:, own.start : own.stop]), batches(config.agent.replay_free)
+        lambda a: tf.constant(a[:, own.start : own.stop]),
+        batches(config.agent.replay_free, task.observation.fields[0].shape),
     )
     outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
+    assert len(learner._parcels._early) == (name == CNN)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )

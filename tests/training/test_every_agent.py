@@ -15,7 +15,7 @@ from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import run_script, train
 from tests.support.logs import write_log
 from tests.support.marks import slow
-from tests.support.one_batch import CLIP, updated
+from tests.support.one_batch import CLIP, CNN, updated
 
 ONE_OF_EACH_KIND = ("dqn", "ppo", "cql")
 
@@ -71,9 +71,10 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
 @pytest.mark.parametrize(
     ("ranks", "eager"),
     [
-        (2, {name: name != "dqn" for name in AGENTS}),  # compiling takes far longer than three updates
+        # Compiling takes far longer than three updates.
+        (2, {name: name not in ("dqn", CNN) for name in [*AGENTS, CNN]}),
         slow(2, dict.fromkeys(AGENTS, False)),
-        slow(3, {"dqn": False, "iqn": False}),
+        slow(3, {"dqn": False, "iqn": False, CNN: False}),
     ],
 )
 def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager):
