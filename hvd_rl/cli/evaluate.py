@@ -35,13 +35,14 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Score a run's policy in its env, or estimate its return from a log."""
+    from hvd_rl.training.run_files import read_config
     from hvd_rl.training.saved_run import open_run
 
     require_one_process("evaluate")
     if video and dataset:
         raise InputError("--video films the env, and --dataset plays no episode. Give one of the two.")
-    saved = open_run(run, overrides or [], best=best, trust_code=trust_code)
-    changes = [f"evaluation.episodes={episodes or saved.config.evaluation.episodes or _DEFAULT_EPISODES}"]
+    episodes = episodes or read_config(run.expanduser()).evaluation.episodes or _DEFAULT_EPISODES
+    changes = [f"evaluation.episodes={episodes}"]
     if dataset:
         # The share of one log that training used says nothing about another log.
         changes += [f"dataset.path={json.dumps(dataset)}", "dataset.fraction=1"]
