@@ -63,6 +63,10 @@ class ActorPool:
         for index in range(count):
             self._start(index, 0)
 
+    @property
+    def pids(self) -> list[int]:
+        return [actor.pid for actor in self._actors.values()]
+
     def describe(self, cancel: threading.Event) -> tuple[TaskSpec, int]:
         """What the envs are, and how many frames are usually stacked for them. Call it once, first."""
         descriptions: list[dict[str, Any]] = []

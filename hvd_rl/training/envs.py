@@ -67,5 +67,9 @@ class Envs(contextlib.ExitStack):
             pool.stack_frames(frame_stack)
 
     @property
+    def pids(self) -> list[int]:
+        return [pid for pool in (self.training, self.evaluation) if pool for pid in pool.pids]
+
+    @property
     def restarts(self) -> int:
         return sum(pool.restarts for pool in (self.training, self.evaluation) if pool)

@@ -12,6 +12,7 @@ from hvd_rl.cluster.collectives import PeerLostError, Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.scheduling import batch_scheduling
 from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.specs.errors import InputError, JobError, ReportedError
@@ -87,6 +88,8 @@ class _Launch:
             return summary
         place = ranks.rank, ranks.size, ranks.local_size
         started = team.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
+        if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn
+            self._held.enter_context(batch_scheduling(started.pids))
         from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
 
         try:

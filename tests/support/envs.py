@@ -57,6 +57,14 @@ class Forever(gym.Env):
         return np.ones(1, np.float32), self.pay, False, False, {"price": 7}
 
 
+class Scheduled(Forever):
+    """One step, which pays the scheduling policy of its actor, plus ten times that of its rank."""
+
+    def step(self, action):
+        pay = os.sched_getscheduler(0) + 10 * os.sched_getscheduler(os.getppid())
+        return np.ones(1, np.float32), pay, True, False, {}
+
+
 class TwoRooms(gym.Env):
     """Action 0 ends the episode, paying 0.5 in room 0 and 0 in room 1. Action 1 leads from room 0 to room 1,
     and from there out, paying 2. With gamma 0.5, Q is `TWO_ROOMS_Q`."""

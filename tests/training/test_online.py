@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -229,6 +230,13 @@ def test_the_ladder_gives_each_env_of_the_job_its_own_rate():
     assert epsilon_at(config, np.arange(8000, 8016)) == pytest.approx(
         [0.4**power for power in range(1, 9)] * 2
     )
+
+
+def test_a_cpu_job_runs_under_the_batch_policy_and_gives_the_caller_its_own_back(tmp_path):
+    before = os.sched_getscheduler(0)
+    summary = train(tmp_path, *QUICK, *factory("Scheduled"), "train.env_steps=8")
+    assert summary["eval_return"] == 11 * (os.SCHED_BATCH if before == os.SCHED_OTHER else before)
+    assert os.sched_getscheduler(0) == before
 
 
 @pytest.mark.slow
