@@ -26,6 +26,10 @@ _AT_THE_END = ("evaluation.every_env_steps=null",)  # which changes nothing that
 _MILLION = ("train.env_steps=1_000_000", "cluster.threads=1", *_AT_THE_END)
 _CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
 _ON_CARTPOLE = ("env.id=CartPole-v1",)
+_PONG_BY_PQN = (
+    *("agent.name=pqn", "agent.dueling=true", "agent.trace_lambda=0.8", "optimizer.learning_rate=1e-3"),
+    *("train.epochs=3", "train.batch_size=64", "cluster.threads=1"),
+)
 EXPERIMENTS = {
     "cartpole": Experiment("cartpole", seeds=5),
     "cartpole-one-rank": Experiment("cartpole", ranks=1, seeds=5),
@@ -42,6 +46,7 @@ EXPERIMENTS = {
     "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
     "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
     "pong-cpu": Experiment("pong-cpu", ("cluster.threads=1",), ranks=1, seeds=2),
+    "pong-pqn": Experiment("pong-cpu", _PONG_BY_PQN, ranks=1, seeds=1),
     "pong-offline": Experiment("offline-pong-cpu", seeds=1, log=("pong-cpu", 100_000, 0.2)),
 }
 _COLUMNS = ("env_steps", "updates", "seconds", "train/return", "eval/return")
