@@ -33,6 +33,7 @@ class Envs(contextlib.ExitStack):
         self._cores = config.cluster.threads or cores_per_rank(local_size)
         self.training = self._start(self.ids, evaluation=False)
         self.evaluation = self._start(range(total + spare.start, total + spare.stop), evaluation=True)
+        self._pools = [pool for pool in (self.training, self.evaluation) if pool]
 
     def _start(self, ids: range, *, evaluation: bool) -> ActorPool | None:
         if not ids:
@@ -47,7 +48,7 @@ class Envs(contextlib.ExitStack):
         """The task and its usual frame stack; None if the job has no env."""
 
         def ask() -> list[Any]:
-            found = [pool.describe(team.cancel) for pool in (self.training, self.evaluation) if pool]
+            found = [pool.describe(team.cancel) for pool in self._pools]
             for task, _ in found[1:]:
                 require_same_task(found[0][0], task, ("The env", "with evaluation.env_kwargs it"))
             return [json.dumps([task.to_json(), frames]) for task, frames in found[:1]]
@@ -63,13 +64,13 @@ class Envs(contextlib.ExitStack):
         return TaskSpec.from_json(task), frames
 
     def stack_frames(self, frame_stack: int) -> None:
-        for pool in filter(None, (self.training, self.evaluation)):
+        for pool in self._pools:
             pool.stack_frames(frame_stack)
 
     @property
     def pids(self) -> list[int]:
-        return [pid for pool in (self.training, self.evaluation) if pool for pid in pool.pids]
+        return [pid for pool in self._pools for pid in pool.pids]
 
     @property
     def restarts(self) -> int:
-        return sum(pool.restarts for pool in (self.training, self.evaluation) if pool)
+        return sum(pool.restarts for pool in self._pools)
