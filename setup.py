@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
+    "gpu": ["tensorflow[and-cuda]"],
     "atari": ["ale-py>=0.11.2"],
     "minatar": ["minatar>=1.0.15"],
     "box2d": ["box2d>=2.3.10", "pygame-ce"],
@@ -10,15 +11,18 @@ EXTRAS = {
     "video": ["av>=14", "pygame-ce"],
 }
 EXTRAS["dev"] = [
-    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    *(requirement for name, extra in EXTRAS.items() if name != "gpu" for requirement in extra),
     "hypothesis",
     "import-linter",
+    "minigrid",
     "mypy",
+    "nvidia-cuda-nvcc-cu12",  # XLA's GPU compiler needs its ptxas, also on the mock driver
     "playwright",
     "pytest",
     "pytest-xdist",
     "ruff",
     "types-psutil",
+    "types-python-dateutil",
     "types-PyYAML",
 ]
 
@@ -41,6 +45,10 @@ setup(
         "numpy>=2",
         "pydantic>=2.7,<3",
         "PyYAML>=6",
+        "ruamel.yaml>=0.18",
+        "charset-normalizer>=3.3",
+        "python-dateutil",
+        "xxhash>=3",
         "typer>=0.16",
         "rich",
         "psutil",

@@ -12,11 +12,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "load_config": "hvd_rl.config.loading",
     "train": "hvd_rl.training.launch",
-    "load_policy": "hvd_rl.training.saved_policy",
+    "load_policy": "hvd_rl.serving.policy",
     "open_dataset": "hvd_rl.datasets.opening",
     "exit_on_error": "hvd_rl.cli.errors",
-    "InputError": "hvd_rl.specs.errors",
-    "JobError": "hvd_rl.specs.errors",
+    "InputError": "hvd_rl.errors",
+    "JobError": "hvd_rl.errors",
 }
 __all__ = ["InputError", "JobError", "exit_on_error", "load_config", "load_policy", "open_dataset", "train"]
 

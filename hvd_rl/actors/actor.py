@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.recipe import EnvRecipe
+from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.cluster.launcher import environment_without_launcher
 from hvd_rl.config.settings import ActorSettings
-from hvd_rl.specs.errors import InputError, JobError
+from hvd_rl.errors import InputError, JobError
 
 # Loads this package by its path alone. With `actors.python`, putting our site-packages on the path would
 # bring in the very versions that the other virtualenv is there to avoid. Any Python can parse this text,

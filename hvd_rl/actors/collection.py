@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.group import Chooser, Group, draw_count
+from hvd_rl.actors.group import ActFunction, Group, draw_count
 from hvd_rl.actors.pool import ActorPool
-from hvd_rl.specs.keys import seeds, uniform
+from hvd_rl.specs.randomness import seeds, uniform
 from hvd_rl.specs.rows import Rows
 
 
@@ -34,7 +34,7 @@ class Collection:
     def __init__(
         self,
         pool: ActorPool,
-        choose: Chooser,
+        choose: ActFunction,
         steps: range,
         total_envs: int,
         epsilon: Callable[[np.ndarray], np.ndarray],

@@ -9,7 +9,7 @@ from hvd_rl.specs.rows import NO_STEP
 from hvd_rl.specs.spaces import Leaves, TaskSpec
 
 # (frames, mask, uniform draws, epsilon, seed of the network's noise) -> (actions, their log-probabilities)
-Chooser = Callable[[Leaves, np.ndarray, np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+ActFunction = Callable[[Leaves, np.ndarray, np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
 def draw_count(task: TaskSpec) -> int:

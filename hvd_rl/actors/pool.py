@@ -11,11 +11,11 @@ import numpy as np
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError
+from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.actors.group import Group
-from hvd_rl.actors.recipe import EnvRecipe
 from hvd_rl.config.settings import ActorSettings, Config
-from hvd_rl.specs.errors import InputError, JobError
-from hvd_rl.specs.keys import seeds
+from hvd_rl.errors import InputError, JobError
+from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.check_probe import probe
-from hvd_rl.actors.recipe import EnvRecipe
-from hvd_rl.actors.stepper import Stepper
-from hvd_rl.specs.errors import InputError, ReportedError
+from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.actors.envs.stepper import Stepper
+from hvd_rl.actors.probe import probe
+from hvd_rl.errors import InputError, ReportedError
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.group import Chooser, Group, draw_count
+from hvd_rl.actors.group import ActFunction, Group, draw_count
 from hvd_rl.actors.pool import ActorPool
-from hvd_rl.specs.keys import seeds, uniform
+from hvd_rl.specs.randomness import seeds, uniform
 
 
 class PlayedEpisode(NamedTuple):
@@ -22,7 +22,7 @@ class Trial:
     """A driver. An episode's seed and random actions follow from its number alone."""
 
     def __init__(
-        self, pool: ActorPool, choose: Chooser, numbers: range, epsilon: float, max_steps: int, seed: int
+        self, pool: ActorPool, choose: ActFunction, numbers: range, epsilon: float, max_steps: int, seed: int
     ) -> None:
         self._choose, self._epsilon, self._max_steps, self._seed = choose, epsilon, max_steps, seed
         self._end, self._draws = numbers.stop, np.arange(draw_count(pool.task))

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.distributions import distribution, random_action
-from hvd_rl.agents.heads import Values
-from hvd_rl.agents.masking import best_action
-from hvd_rl.agents.network import Network
-from hvd_rl.agents.random_key import Key
-from hvd_rl.specs.keys import seeds
+from hvd_rl.networks.distributions import distribution, random_action
+from hvd_rl.networks.heads import Values
+from hvd_rl.networks.inference import compiled
+from hvd_rl.networks.masking import best_action
+from hvd_rl.networks.network import Network
+from hvd_rl.networks.random_key import Key
+from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.spaces import Leaves
 
 
@@ -21,12 +22,8 @@ def greedy_action(network: Network, values: Values, mask: tf.Tensor) -> tf.Tenso
     return distribution(values.policy, mask, network.task.action).mode()
 
 
-def compiled(function: Any, *, eager: bool, xla: bool) -> Any:
-    return function if eager else tf.function(function, autograph=False, jit_compile=xla)
-
-
 class Behaviour:
-    """An actors' Chooser. With `explore`, noisy layers are noisy and a stochastic policy is sampled."""
+    """An actors' ActFunction. With `explore`, noisy layers are noisy and a stochastic policy is sampled."""
 
     def __init__(
         self, network: Network, *, explore: bool, seed: int = 0, device: str = "/CPU:0", eager: bool = False

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from hvd_rl.agents.distributions import distribution
-from hvd_rl.agents.heads import TD_LOSSES, Target, Values, huber
-from hvd_rl.agents.masking import best_action, legal_only, of_action
-from hvd_rl.agents.network import Network
-from hvd_rl.agents.random_key import Key
 from hvd_rl.config.settings import AgentSettings
+from hvd_rl.networks.distributions import distribution
+from hvd_rl.networks.heads import TD_LOSSES, Target, Values, huber
+from hvd_rl.networks.masking import best_action, legal_only, of_action
+from hvd_rl.networks.network import Network
+from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch
 
 _BCQ_LOGIT_PENALTY = 0.01

@@ -5,9 +5,9 @@ from typing import Any
 import tensorflow as tf
 
 from hvd_rl.agents.losses import Loss, LossFunction, Networks
-from hvd_rl.agents.random_key import Key
-from hvd_rl.specs.errors import InputError
-from hvd_rl.specs.plugins import describe_exception, load_callable
+from hvd_rl.errors import InputError
+from hvd_rl.networks.random_key import Key
+from hvd_rl.plugins import describe_exception, load_callable
 
 MAX_METRICS = 24
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hvd_rl.cli.options import Json, Overrides, require_one_process
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 _SEEDING = {
     "obeyed": "obeyed",
@@ -24,8 +24,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Try a config's env with random actions, and suggest actor settings."""
-    from hvd_rl.actors.check_run import check_env
     from hvd_rl.config.loading import load_config
+    from hvd_rl.diagnostics.check_env import check_env
 
     require_one_process("check-env")
     if not seconds > 0:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 if TYPE_CHECKING:
     from hvd_rl.specs.episodes import Episode
@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Write a dataset again as RLDS, which TFDS opens and ranks share out by episode."""
     from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
-    from hvd_rl.datasets.rlds_writer import convert_to_rlds
+    from hvd_rl.datasets.formats.rlds_writer import convert_to_rlds
 
     paths, options = split_words(arguments)
     if len(paths) < 2:

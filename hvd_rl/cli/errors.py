@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.specs.errors import ReportedError
+from hvd_rl.errors import ReportedError
 
 # How long a rank other than 0 holds an error back. Rank 0 usually has the same one, and when it exits
 # the launcher ends the others, so the user reads it once.

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hvd_rl.cli.options import Best, Json, Overrides, Run, TrustCode, require_one_process
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 if TYPE_CHECKING:
-    from hvd_rl.training.saved_run import SavedRun
+    from hvd_rl.serving.saved_run import SavedRun
 
 _DEFAULT_EPISODES = 10
 
@@ -35,8 +35,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Score a run's policy in its env, or estimate its return from a log."""
-    from hvd_rl.training.run_files import read_config
-    from hvd_rl.training.saved_run import open_run
+    from hvd_rl.runs.run_files import read_config
+    from hvd_rl.serving.saved_run import open_run
 
     require_one_process("evaluate")
     if video and dataset:
@@ -52,8 +52,8 @@ def command(
 
 
 def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
-    from hvd_rl.experiments.video import film
-    from hvd_rl.training.playing import score
+    from hvd_rl.evaluation.playing import score
+    from hvd_rl.evaluation.video import film
 
     filmed = film(run, video.expanduser()) if video else None  # first, so that a bad path costs no waiting
     result = score(run)
@@ -73,10 +73,10 @@ def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
 def _estimate(run: "SavedRun", updates: int | None) -> tuple[dict[str, Any], str]:
     from hvd_rl.cluster.devices import claim_device
     from hvd_rl.cluster.host import usable_cores
-    from hvd_rl.training.console import Console
+    from hvd_rl.console import Console
 
     claim_device(0, run.config.cluster.threads or usable_cores())
-    from hvd_rl.training.fitted_q import estimate_value
+    from hvd_rl.evaluation.fitted_q import estimate_value
 
     result = estimate_value(run, updates, Console())
     lines = [

@@ -24,9 +24,9 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a run's policy as a SavedModel or as ONNX, to be served without hvd_rl."""
-    from hvd_rl.experiments.export import export_onnx, export_saved_model
-    from hvd_rl.training.console import Console
-    from hvd_rl.training.saved_run import open_run
+    from hvd_rl.console import Console
+    from hvd_rl.serving.export import export_onnx, export_saved_model
+    from hvd_rl.serving.saved_run import open_run
 
     require_one_process("export")
     onnx = form == Format.ONNX if form else out.suffix.lower() == ".onnx"

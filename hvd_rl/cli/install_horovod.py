@@ -17,8 +17,8 @@ def command(
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Compile again, ignoring the cache.")] = False,
 ) -> None:
     """Build Horovod against the installed TensorFlow, install it and check it on two ranks."""
-    from hvd_rl.cluster.horovod_build import install_horovod
-    from hvd_rl.cluster.horovod_version import transports
+    from hvd_rl.cluster.horovod.build import install_horovod
+    from hvd_rl.cluster.horovod.version import transports
 
     console = Console(stderr=True, soft_wrap=True)
     last_line = ""

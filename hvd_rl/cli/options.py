@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from hvd_rl.cli.options import Best, Run, TrustCode
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 
 def command(
@@ -25,8 +25,8 @@ def command(
     """Add the policy's action and Q-values to each row of a table. Features are matched by name."""
     from hvd_rl.datasets.command_line import printable, split_words
     from hvd_rl.datasets.opening import reading_settings
-    from hvd_rl.datasets.prediction_table import annotate_table
-    from hvd_rl.training.saved_policy import load_policy
+    from hvd_rl.serving.policy import load_policy
+    from hvd_rl.serving.predict import annotate_table
 
     extra, reading_options = split_words(options or [])
     if extra:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.config.presets import preset_files, preset_summary
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 
 def command(name: Annotated[str | None, typer.Argument(help="Print this preset's YAML.")] = None) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cli.options import Best, Overrides, Run, TrustCode, require_one_process
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 
 def command(
@@ -20,9 +20,9 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset."""
-    from hvd_rl.training.console import Console
-    from hvd_rl.training.playing import record
-    from hvd_rl.training.saved_run import open_run
+    from hvd_rl.console import Console
+    from hvd_rl.evaluation.playing import record
+    from hvd_rl.serving.saved_run import open_run
 
     require_one_process("record")
     if not 0 <= epsilon <= 1:

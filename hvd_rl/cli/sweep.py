@@ -8,7 +8,7 @@ import typer
 
 from hvd_rl.cli.options import require_one_process
 from hvd_rl.cli.train import STOPPED_STATUS
-from hvd_rl.specs.errors import JobError
+from hvd_rl.errors import JobError
 
 
 def command(

@@ -18,7 +18,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.specs.errors import JobError, ReportedError
+from hvd_rl.errors import JobError, ReportedError
 
 ON_TWO_LOCAL_RANKS = [
     *(sys.executable, "-m", "horovod.runner.launch", "--gloo", "--disable-cache", "-np", "2"),

@@ -16,12 +16,12 @@ import numpy as np
 import psutil
 
 from hvd_rl.cluster.devices import Placement
-from hvd_rl.cluster.horovod_version import horovod_problem, wakes_on_work
+from hvd_rl.cluster.horovod.version import horovod_problem, wakes_on_work
 from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.launcher import Launcher
 from hvd_rl.cluster.nccl import Member, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.specs.errors import InputError, JobError
+from hvd_rl.errors import InputError, JobError
 
 
 class PeerLostError(JobError):

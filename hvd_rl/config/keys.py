@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 
 from hvd_rl.config.section import Section
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 
 def _fields(model: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

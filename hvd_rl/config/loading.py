@@ -14,7 +14,7 @@ from hvd_rl.config.recipes import RECIPES
 from hvd_rl.config.rules import check_combinations
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import parse_yaml, read_yaml
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 _MAX_EXTENDS = 16
 _CODE_KEYS = ("env.factory", "agent.network", "agent.loss")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hvd_rl.config.recipes import NAMED_FOR_HEAD, RECIPES, REPLAY_PARTS
 from hvd_rl.config.settings import AgentSettings, Config
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 NETWORKS = ("auto", "mlp", "minatar", "nature", "small_cnn", "impala")
 _REFERENCE = re.compile(r".+:[^\W\d]\w*")

@@ -27,6 +27,8 @@ class EnvSettings(Section):
     """A time limit, in place of the env's own."""
     action_mask: bool = True
     """Obey the env's legal actions: `info["action_mask"]`, an `action_mask` key or `action_masks()`."""
+    ignore_keys: Annotated[list[str], Field(max_length=1024)] = Field(default_factory=list)
+    """Keys of a Dict observation that the policy does not see, such as `mission` or `arm/camera`."""
     info_metrics: Annotated[list[str], Field(max_length=64)] = Field(default_factory=list)
     """Keys of `info` whose values at the end of an episode are logged."""
 

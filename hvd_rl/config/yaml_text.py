@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 20_000  # with aliases expanded

@@ -12,8 +12,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from hvd_rl.config.yaml_text import parse_yaml
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_dataset
+from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.errors import InputError
 
 # Their values are text that YAML would misread, such as `,`, `%d/%m` or a column called `no`.
 _VERBATIM = re.compile(r"decimal|encoding|time_format|policy_id|splits|action_labels|columns\..+")

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode, Transition
-from hvd_rl.specs.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
 # The smallest piece that can be read without the others: one episode if the format can seek, else a file.

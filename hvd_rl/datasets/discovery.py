@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvd_rl.datasets.formats.tfds_names import SCHEME, prepare_by_name
 from hvd_rl.datasets.guards import listing, reading
+from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.ordering import natural_key
 from hvd_rl.datasets.recognition import Kind, NotALog, file_kind, folder_kind, folder_of, is_candidate
-from hvd_rl.datasets.tfds_names import SCHEME, prepare_by_name
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from hvd_rl.cluster.host import free_memory_bytes
-from hvd_rl.specs.errors import InputError, ReportedError
+from hvd_rl.errors import InputError, ReportedError
 
 # Asking the system for its free memory costs more than reading a small episode.
 _ALWAYS_FITS_BYTES = 64 << 20

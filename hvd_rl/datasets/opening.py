@@ -11,13 +11,13 @@ from hvd_rl.config.reading import ColumnSettings, ReadingSettings
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.discovery import find_sources
 from hvd_rl.datasets.fingerprint import fingerprint_of
-from hvd_rl.datasets.formats import open_source
 from hvd_rl.datasets.guards import listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
+from hvd_rl.datasets.readers import open_source
 from hvd_rl.datasets.values import checked_episode
+from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.errors import InputError, suggestion
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
 
 PathName = str | os.PathLike[str]

@@ -5,8 +5,8 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
+from hvd_rl.datasets.formats.rlds_shards import SHARD_NAME
 from hvd_rl.datasets.guards import Unreadable
-from hvd_rl.datasets.rlds_shards import SHARD_NAME
 
 CHECKPOINT_NAME = re.compile(r"(?P<array>[^.].*)_ckpt\.(?P<number>\d+)\.gz")
 RLLIB_COLUMNS = {"obs", "new_obs", "actions", "rewards"}

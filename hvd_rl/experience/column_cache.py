@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 from hvd_rl.specs.rows import Column, Rows, row_bytes
 
 FORMAT_VERSION = 1

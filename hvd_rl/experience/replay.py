@@ -8,7 +8,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
 from hvd_rl.experience.priorities import Priorities
 from hvd_rl.experience.store import Store, Transitions
-from hvd_rl.specs.keys import uniform
+from hvd_rl.specs.randomness import uniform
 from hvd_rl.specs.rows import Rows
 from hvd_rl.specs.shares import share
 

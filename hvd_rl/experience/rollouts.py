@@ -6,15 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.agents import returns
-from hvd_rl.agents.distributions import distribution
-from hvd_rl.agents.inference import BatchedInference
-from hvd_rl.agents.masking import legal_only
-from hvd_rl.agents.network import Network
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
 from hvd_rl.experience.moments import Moments
 from hvd_rl.experience.store import Store, Transitions
-from hvd_rl.specs.keys import uniform
+from hvd_rl.networks.distributions import distribution
+from hvd_rl.networks.inference import BatchedInference
+from hvd_rl.networks.masking import legal_only
+from hvd_rl.networks.network import Network
+from hvd_rl.specs.randomness import uniform
 from hvd_rl.specs.rows import Rows
 
 

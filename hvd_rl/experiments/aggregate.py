@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from hvd_rl.errors import InputError, suggestion
 from hvd_rl.experiments.estimates import Estimate, interquartile_mean
 from hvd_rl.experiments.grouping import Task
-from hvd_rl.specs.errors import InputError, suggestion
 
 _COLUMNS = ("task", "low", "high")
 

@@ -15,10 +15,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from hvd_rl.console import clock_text
 from hvd_rl.datasets.command_line import printable
 from hvd_rl.experiments.curves import PHASES, Curves
 from hvd_rl.experiments.estimates import Estimate
-from hvd_rl.training.console import clock_text
 
 MARK = "hvd_rl report, format version 1"
 _WIDTH_INCHES, _WIDTH_LETTERS = 4.6, 52

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hvd_rl.config.loading import load_config, override
 from hvd_rl.config.settings import Config
+from hvd_rl.errors import InputError
 from hvd_rl.experiments.outputs import digest, file_names
-from hvd_rl.specs.errors import InputError
 
 MAX_RUNS = 10_000
 _MAX_FOLDER_NAME = 200

@@ -1,21 +1,11 @@
-"""Names for the files that commands write, and guards for those that are already there."""
+"""Names for the files that commands write."""
 
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-
-from hvd_rl.specs.errors import InputError
 
 _MAX_NAME = 48
-
-
-def require_new(*outs: Path) -> None:
-    for out in outs:
-        if os.path.lexists(out):
-            raise InputError(f"{out}: already exists. Remove it, or choose another name.")
 
 
 def file_names(texts: Sequence[str]) -> list[str]:

@@ -13,9 +13,10 @@ import jinja2
 from matplotlib.figure import Figure
 
 from hvd_rl import __version__
-from hvd_rl.datasets.atomic import staged
+from hvd_rl.atomic import staged
+from hvd_rl.console import clock_text
 from hvd_rl.datasets.command_line import printable
-from hvd_rl.datasets.prediction_table import inert
+from hvd_rl.errors import InputError
 from hvd_rl.experiments import figures
 from hvd_rl.experiments.aggregate import aggregate
 from hvd_rl.experiments.curves import METRICS, curves_of, phase_seconds, shown_metrics
@@ -24,8 +25,7 @@ from hvd_rl.experiments.figures import MARK, Painter, ScoreRow
 from hvd_rl.experiments.grouping import Task, differing_keys, group, labels_of
 from hvd_rl.experiments.outputs import file_names
 from hvd_rl.experiments.results import Results, read_results
-from hvd_rl.specs.errors import InputError
-from hvd_rl.training.console import clock_text
+from hvd_rl.serving.predict import inert
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
 _CSV_VERSION = 1

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvd_rl.config.settings import Config
+from hvd_rl.errors import InputError
 from hvd_rl.experiments.metric_lines import numbers_of, read_metrics
 from hvd_rl.experiments.sweep_files import MANIFEST, read_failure, read_manifest
-from hvd_rl.specs.errors import InputError
-from hvd_rl.training import run_files
+from hvd_rl.runs import run_files
 
 _SEARCH_DEPTH = 3
 

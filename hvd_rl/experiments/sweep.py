@@ -7,20 +7,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvd_rl.cluster.horovod_version import horovod_problem
+from hvd_rl.checkpoints.manifests import committed_numbers
+from hvd_rl.cluster.horovod.version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.loading import override
+from hvd_rl.console import Console
+from hvd_rl.errors import InputError
 from hvd_rl.experiments.attempt import Attempt, claim
 from hvd_rl.experiments.grid import Grid, GridRun
 from hvd_rl.experiments.packing import array_share, pack, visible_gpus
 from hvd_rl.experiments.sweep_files import Manifest, read_manifest, write_failure, write_manifest
 from hvd_rl.experiments.sweep_table import Row, watching
-from hvd_rl.specs.errors import InputError
-from hvd_rl.training import run_files
-from hvd_rl.training.admission import finished_summary, require_same_settings
-from hvd_rl.training.console import Console
-from hvd_rl.training.manifests import committed_numbers
+from hvd_rl.runs import run_files
+from hvd_rl.training.compatibility import finished_summary, require_same_settings
 
 _POLL_SECONDS = 0.1
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from hvd_rl.datasets.atomic import staged
-from hvd_rl.specs.errors import InputError
+from hvd_rl.atomic import staged
+from hvd_rl.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"

@@ -14,8 +14,8 @@ import rich.table
 from rich.text import Text
 
 from hvd_rl.config.settings import Config
+from hvd_rl.console import Console, clock_text
 from hvd_rl.experiments.metric_lines import read_metrics
-from hvd_rl.training.console import Console, clock_text
 from hvd_rl.training.schedule import Schedule
 
 _TAIL_BYTES = 1 << 14

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 # An observation, flattened: one array per field of its spec, in the spec's order.
 Leaves = tuple[np.ndarray, ...]

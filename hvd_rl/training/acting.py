@@ -8,19 +8,19 @@ import tensorflow as tf
 from hvd_rl.actors.collection import Collection
 from hvd_rl.agents.behaviour import Behaviour
 from hvd_rl.agents.exploration import epsilon_at
-from hvd_rl.agents.network import Network
+from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
+from hvd_rl.networks.network import Network
 from hvd_rl.training.envs import Envs
-from hvd_rl.training.team import Team
 
 
 class Acting:
     def __init__(
-        self, config: Config, network: Network, envs: Envs, placement: Placement, team: Team
+        self, config: Config, network: Network, envs: Envs, placement: Placement, coordinator: Coordinator
     ) -> None:
-        self._config, self._envs, self._team = config, envs, team
+        self._config, self._envs, self._coordinator = config, envs, coordinator
         wanted = config.actors.policy_device
         if wanted == "gpu" and not placement.on_gpu:
             raise InputError(f"{config.place('actors.policy_device')}: this rank has no GPU.")
@@ -42,5 +42,5 @@ class Acting:
         assert pool is not None
         epsilon = functools.partial(epsilon_at, config)
         collection = Collection(pool, self._explorer, steps, config.actors.envs, epsilon, config.seed)
-        pool.run(collection, self._team.cancel)
+        pool.run(collection, self._coordinator.cancel)
         return collection

@@ -5,13 +5,13 @@ import json
 from typing import Any
 
 from hvd_rl.actors.pool import ActorPool, default_processes, env_recipe
+from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
+from hvd_rl.experience.task_matching import require_same_task
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.task_matching import require_same_task
-from hvd_rl.training.team import Team
 
 
 class Envs(contextlib.ExitStack):
@@ -44,18 +44,18 @@ class Envs(contextlib.ExitStack):
         self.callback(pool.close)
         return pool
 
-    def describe(self, team: Team) -> tuple[TaskSpec, int] | None:
+    def describe(self, coordinator: Coordinator) -> tuple[TaskSpec, int] | None:
         """The task and its usual frame stack; None if the job has no env."""
 
         def ask() -> list[Any]:
-            found = [pool.describe(team.cancel) for pool in self._pools]
+            found = [pool.describe(coordinator.cancel) for pool in self._pools]
             for task, _ in found[1:]:
                 require_same_task(found[0][0], task, ("The env", "with evaluation.env_kwargs it"))
             return [json.dumps([task.to_json(), frames]) for task, frames in found[:1]]
 
-        described = {text for own in team.ranks.gather(team.together(ask)) for text in own}
+        described = {text for own in coordinator.ranks.gather(coordinator.together(ask)) for text in own}
         if len(described) > 1:
-            team.fail(
+            coordinator.fail(
                 InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")
             )
         if not described:

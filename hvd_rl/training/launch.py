@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from hvd_rl import __version__
 from hvd_rl.cluster.collectives import PeerLostError, Ranks
+from hvd_rl.cluster.coordinator import Coordinator, StoppedError, describe_failure
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.scheduling import batch_scheduling
+from hvd_rl.cluster.stopping import StopRequests
+from hvd_rl.cluster.watchdog import Watchdog
 from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError, JobError, ReportedError
-from hvd_rl.training import run_files
-from hvd_rl.training.admission import finished_summary, require_agreement
-from hvd_rl.training.array_files import write_json
-from hvd_rl.training.console import Console, clock_text
+from hvd_rl.console import Console, clock_text
+from hvd_rl.errors import InputError, JobError, ReportedError
+from hvd_rl.runs import run_files
+from hvd_rl.runs.array_files import write_json
+from hvd_rl.runs.folder import RunFolder
+from hvd_rl.training.compatibility import finished_summary, require_agreement
 from hvd_rl.training.envs import Envs
-from hvd_rl.training.run_folder import RunFolder
-from hvd_rl.training.stopping import StopRequests
-from hvd_rl.training.team import StoppedError, Team, describe_failure
-from hvd_rl.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from hvd_rl.training.job import Job
@@ -52,23 +52,25 @@ def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False)
                 envs = held.enter_context(Envs(config, *place))
         timeline = path / "horovod_timeline.json" if profile else None
         ranks = Ranks(launcher, config.cluster.timeout_seconds, timeline)
-        summary = _Launch(config, RunFolder(path), Team(ranks, requests), held).run(envs, profile)
+        summary = _Launch(config, RunFolder(path), Coordinator(ranks, requests), held).run(envs, profile)
     return summary | {"rank": ranks.rank}
 
 
 class _Launch:
-    def __init__(self, config: Config, folder: RunFolder, team: Team, held: contextlib.ExitStack) -> None:
-        self._config, self._folder, self._team, self._held = config, folder, team, held
-        self._console = Console(speaks=team.ranks.rank == 0)
+    def __init__(
+        self, config: Config, folder: RunFolder, coordinator: Coordinator, held: contextlib.ExitStack
+    ) -> None:
+        self._config, self._folder, self._coordinator, self._held = config, folder, coordinator, held
+        self._console = Console(speaks=coordinator.ranks.rank == 0)
         self._job: Job | None = None
         self._began = False  # from then on the folder is this job's, and a failure belongs in its summary
 
     def run(self, envs: Envs | None, profile: bool) -> Summary:
-        config, team = self._config, self._team
+        config, coordinator = self._config, self._coordinator
         limit = math.inf if config.train.eager else config.cluster.stall_seconds  # a breakpoint is no stall
-        watchdog = Watchdog(team.ranks.rank, limit, self._folder.pulse, self._stalled)
-        team.beat = watchdog.beat
-        for undo in (self._folder.release, watchdog.close, team.cancel.set):
+        watchdog = Watchdog(coordinator.ranks.rank, limit, self._folder.pulse, self._stalled)
+        coordinator.beat = watchdog.beat
+        for undo in (self._folder.release, watchdog.close, coordinator.cancel.set):
             self._held.callback(undo)
         try:
             return self._train(envs, profile)
@@ -76,24 +78,29 @@ class _Launch:
             raise self._failed(error) from None
 
     def _train(self, envs: Envs | None, profile: bool) -> Summary:
-        config, team, folder, ranks = self._config, self._team, self._folder, self._team.ranks
+        config, coordinator, folder, ranks = (
+            self._config,
+            self._coordinator,
+            self._folder,
+            self._coordinator.ranks,
+        )
         placement = claim_device(ranks.local_rank, config.cluster.threads or cores_per_rank(ranks.local_size))
-        require_agreement(team, {"the version of hvd_rl": __version__} | job_settings(config))
-        folder.claim(team)
-        team.requests.watch_file()
-        own = team.each(lambda: finished_summary(folder.path, config) if folder.owner else None)
+        require_agreement(coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
+        folder.claim(coordinator)
+        coordinator.requests.watch_file()
+        own = coordinator.each(lambda: finished_summary(folder.path, config) if folder.owner else None)
         if summary := next(filter(None, ranks.gather(own)), None):
             key = "train.env_steps" if config.online else "train.updates"
             self._console.say(f"{folder.path} is already finished. Raise {key} to continue it.")
             return summary
         place = ranks.rank, ranks.size, ranks.local_size
-        started = team.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
+        started = coordinator.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
         if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn
             self._held.enter_context(batch_scheduling(started.pids))
         from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
 
         try:
-            self._job = Job(config, folder, started, placement, team, self._console)
+            self._job = Job(config, folder, started, placement, coordinator, self._console)
             self._began = True
             self._job.train(profile=profile)
         except StoppedError as reason:
@@ -101,14 +108,14 @@ class _Launch:
         return self._end("finished", {})
 
     def _end(self, status: str, facts: Summary) -> Summary:
-        folder, team = self._folder, self._team
-        summary = team.ranks.gather(
+        folder, coordinator = self._folder, self._coordinator
+        summary = coordinator.ranks.gather(
             self._summary(status, facts | (self._job.joint_facts() if self._job else {}))
         )[0]
 
         def record() -> None:
             if folder.owner:
-                team.requests.file.unlink(missing_ok=True)
+                coordinator.requests.file.unlink(missing_ok=True)
                 if self._began or not run_files.is_run(folder.path):
                     self._write(summary)
             if status == "finished":
@@ -117,7 +124,7 @@ class _Launch:
                 where = f"at update {summary['updates']:,}" if self._began else "before training"
                 self._console.say(f"stopped by {facts['stop_reason']} {where}. The same command resumes it.")
 
-        team.each(record)  # no rank exits before this is done, or the launcher would end the others
+        coordinator.each(record)  # no rank exits before this is done, or the launcher would end the others
         return summary
 
     def _summary(self, status: str, facts: Summary) -> Summary:
@@ -127,7 +134,7 @@ class _Launch:
                 "format_version": run_files.FORMAT_VERSION,
                 "rank": 0,
                 "status": status,
-                "world_size": self._team.ranks.size,
+                "world_size": self._coordinator.ranks.size,
             }
             | blank
             | {"eval_return": None, "weights_sha256": []}
@@ -143,23 +150,25 @@ class _Launch:
 
     def _failed(self, error: Exception) -> ReportedError:
         """The error to raise on this rank. Only the first cause is shown and written down."""
-        team = self._team
-        if error is team.failure:
+        coordinator = self._coordinator
+        if error is coordinator.failure:
             if self._folder.owner and self._folder.first_to_fail():
                 self._record_failure(str(error))
             with contextlib.suppress(PeerLostError):
-                team.ranks.gather(None)
-            return team.failure
+                coordinator.ranks.gather(None)
+            return coordinator.failure
         if isinstance(error, PeerLostError):
             reported: ReportedError = PeerLostError(self._folder.lost_rank() or str(error))
         else:
             reported = (
-                error if isinstance(error, InputError) else JobError(describe_failure(error, team.ranks))
+                error
+                if isinstance(error, InputError)
+                else JobError(describe_failure(error, coordinator.ranks))
             )
         first, reported.alone = self._folder.first_to_fail(), True
         if first:
             self._record_failure(str(reported))
-        elif team.ranks.rank == 0 and self._folder.first_failed_elsewhere():
+        elif coordinator.ranks.rank == 0 and self._folder.first_failed_elsewhere():
             reported.shown_elsewhere = not isinstance(error, PeerLostError)
         else:
             reported.shown_elsewhere = True

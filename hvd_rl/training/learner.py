@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.behaviour import compiled
 from hvd_rl.agents.losses import LossFunction, Networks, built_in_loss
-from hvd_rl.agents.network import Network
-from hvd_rl.agents.optimizers import build_optimizer
 from hvd_rl.agents.own_loss import MAX_METRICS, load_loss
-from hvd_rl.agents.random_key import Key
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError
-from hvd_rl.specs.keys import seeds
+from hvd_rl.errors import InputError
+from hvd_rl.networks.inference import compiled
+from hvd_rl.networks.network import Network
+from hvd_rl.networks.random_key import Key
+from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.parcels import Parcels
+from hvd_rl.training.gradient_buckets import GradientBuckets
+from hvd_rl.training.optimizers import build_optimizer
 
 _MAX_REPORT = MAX_METRICS + 4  # with the loss, the gradient norm and two flags
 
@@ -119,7 +119,7 @@ class Learner:
         whole = small and self._ranks.size == 1
         # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
         overlap = self.network.name in ("nature", "impala") and not config.agent.loss
-        self._parcels = Parcels(self.network.trainable_weights, overlap=overlap)
+        self._buckets = GradientBuckets(self.network.trainable_weights, overlap=overlap)
         self._gradient_step = compiled(self._gradient, eager=eager or whole or not small, xla=True)
         # TensorFlow's own transpose takes seven times as long over bytes.
         join = functools.partial(self.network.task.observation.join_frames, library=tf)
@@ -159,11 +159,11 @@ class Learner:
         )
         return done, totals[: self._report_size], priorities, seconds
 
-    def _sum_in_turn(self, parcels: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _sum_in_turn(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
         sums: list[tf.Tensor] = []
-        for parcel in parcels:
+        for bucket in buckets:
             with tf.control_dependencies(sums[-1:]):
-                sums.append(self._ranks.sum(parcel))
+                sums.append(self._ranks.sum(bucket))
         return sums
 
     def _gradient(
@@ -201,13 +201,13 @@ class Learner:
         by_rank = faulty * tf.one_hot(self._ranks.rank, self._ranks.size)
         report = tf.concat([tf.stack([*metrics.values(), stop]), by_rank], 0)
         if self._ranks.size > 1:
-            gradients = self._parcels.pack(gradients, report)
+            gradients = self._buckets.pack(gradients, report)
         return gradients, report, result.priorities
 
     def _apply(self, gradients: list[tf.Tensor], report: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         variables, config = self.network.trainable_weights, self._config
         if self._ranks.size > 1:
-            gradients, report = self._parcels.unpack(gradients)
+            gradients, report = self._buckets.unpack(gradients)
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
         if limit := config.optimizer.max_gradient_norm:
             # Clip after the allreduce, or the update would depend on the rank count.

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors.collection import FinishedEpisode
+from hvd_rl.actors.scores import info_means
 from hvd_rl.agents.exploration import epsilon_at
+from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
-from hvd_rl.training.console import Console, Pace, clock_text
-from hvd_rl.training.evaluation import info_means
+from hvd_rl.console import Console, Pace, clock_text
+from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.training.learner import Learner, Outcome
-from hvd_rl.training.metrics import MetricsLog
 from hvd_rl.training.schedule import Progress, Schedule
-from hvd_rl.training.team import Team
 
 # Acting overlaps sampling and learning, and `allreduce` is a part of learning.
 PHASES = ("acting", "sampling", "learning", "allreduce", "waiting", "evaluating", "checkpointing")
@@ -30,11 +30,16 @@ class Reporter:
         config: Config,
         progress: Progress,
         learner: Learner,
-        team: Team,
+        coordinator: Coordinator,
         console: Console,
         log: MetricsLog | None,
     ) -> None:
-        self._config, self._progress, self._learner, self._team = config, progress, learner, team
+        self._config, self._progress, self._learner, self._coordinator = (
+            config,
+            progress,
+            learner,
+            coordinator,
+        )
         self._console, self._log, self._schedule = console, log, Schedule(config)
         self._began = time.monotonic() - progress.seconds
         self._pace = Pace(self._schedule.position(progress))
@@ -104,7 +109,9 @@ class Reporter:
 
     def _episode_values(self) -> dict[str, float]:
         progress = self._progress
-        episodes = sorted(FinishedEpisode(*e) for own in self._team.ranks.gather(self._episodes) for e in own)
+        episodes = sorted(
+            FinishedEpisode(*e) for own in self._coordinator.ranks.gather(self._episodes) for e in own
+        )
         self._episodes = []
         progress.episodes += len(episodes)
         progress.recent_returns = (progress.recent_returns + [e.score for e in episodes])[-_RECENT_EPISODES:]
@@ -125,7 +132,7 @@ class Reporter:
             "updates": progress.updates,
             "seconds": round(progress.seconds, 3),
         }
-        self._team.each(
+        self._coordinator.each(
             lambda: self._log.write(self._schedule.position(progress), place | values) if self._log else None
         )
 

@@ -2,45 +2,45 @@
 
 from pathlib import Path
 
+from hvd_rl.checkpoints.manifests import Manifest, folder_name
+from hvd_rl.checkpoints.recovery import Candidate, Recovery
+from hvd_rl.checkpoints.writing import Checkpoints
+from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
-from hvd_rl.specs.errors import InputError
+from hvd_rl.console import Console
+from hvd_rl.errors import InputError
+from hvd_rl.runs.array_files import pack, unpack
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.admission import require_length, require_same_settings
-from hvd_rl.training.array_files import pack, unpack
-from hvd_rl.training.assembly import Parts
-from hvd_rl.training.checkpoints import Checkpoints
-from hvd_rl.training.console import Console
-from hvd_rl.training.manifests import Manifest, folder_name
-from hvd_rl.training.recovery import Candidate, Recovery
+from hvd_rl.training.compatibility import require_length, require_same_settings
+from hvd_rl.training.replica import Replica
 from hvd_rl.training.schedule import Progress, Schedule
-from hvd_rl.training.team import Team
 
 
-def start_afresh(parts: Parts, team: Team) -> None:
+def start_afresh(replica: Replica, coordinator: Coordinator) -> None:
     """A user's network may ignore the seed, so every rank takes rank 0's weights."""
-    if team.ranks.size > 1:
-        parts.learner.restore(unpack(team.ranks.broadcast(pack(parts.learner.state()))), "rank 0")
+    if coordinator.ranks.size > 1:
+        replica.learner.restore(unpack(coordinator.ranks.broadcast(pack(replica.learner.state()))), "rank 0")
 
 
 def resume(
     chosen: Candidate,
     config: Config,
-    parts: Parts,
+    replica: Replica,
     recovery: Recovery,
     checkpoints: Checkpoints,
-    team: Team,
+    coordinator: Coordinator,
     console: Console,
 ) -> tuple[Progress, int]:
     """The counters, and the number of transitions that came back."""
     manifest, run = chosen.manifest, recovery.run
     progress, name = Progress(**manifest["progress"]), f"checkpoints/{folder_name(manifest['number'])}"
-    team.each(lambda: _require_same_run(run, manifest, config, parts, progress))
-    team.each(lambda: parts.learner.restore(chosen.learner, str(run / name)))
-    parts.statistics.load_json(manifest["statistics"])
-    fixed = sum(team.ranks.gather(len(parts.source.store)))  # a dataset's
+    coordinator.each(lambda: _require_same_run(run, manifest, config, replica, progress))
+    coordinator.each(lambda: replica.learner.restore(chosen.learner, str(run / name)))
+    replica.statistics.load_json(manifest["statistics"])
+    fixed = sum(coordinator.ranks.gather(len(replica.source.store)))  # a dataset's
     recovery.load_replay(manifest, checkpoints)
-    held = sum(team.ranks.gather(len(parts.source.store)))
+    held = sum(coordinator.ranks.gather(len(replica.source.store)))
     restored, lost = held - fixed, manifest["transitions"] - held
     steps = f"{progress.env_steps:,} steps, " * config.online
     replay = f", {restored:,} transitions of replay" * config.online
@@ -62,19 +62,19 @@ def resume(
 
 
 def _require_same_run(
-    run: Path, manifest: Manifest, config: Config, parts: Parts, progress: Progress
+    run: Path, manifest: Manifest, config: Config, replica: Replica, progress: Progress
 ) -> None:
     require_same_settings(run, manifest["settings"], experiment_settings(config))
     require_length(run, config, Schedule(config).position(progress))
-    if manifest["dataset_fingerprint"] != parts.fingerprint:
+    if manifest["dataset_fingerprint"] != replica.fingerprint:
         raise InputError(
             f"{config.place('dataset.path')}: is not the data that {run} was trained on. To go on with other data, "
             f"start a new run with agent.initial_weights={run}."
         )
     before = TaskSpec.from_json(manifest["task"])
-    if (before, manifest["frame_stack"]) != (parts.task, parts.frame_stack):
+    if (before, manifest["frame_stack"]) != (replica.task, replica.frame_stack):
         raise InputError(
             f"{run}: the env's spaces have changed. It was trained on {before.observation.describe()} with "
-            f"{before.action.count} actions, and now gets {parts.task.observation.describe()} with "
-            f"{parts.task.action.count}."
+            f"{before.action.count} actions, and now gets {replica.task.observation.describe()} with "
+            f"{replica.task.action.count}."
         )

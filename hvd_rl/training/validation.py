@@ -6,12 +6,12 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.agents.behaviour import greedy_action
-from hvd_rl.agents.inference import BatchedInference
-from hvd_rl.agents.masking import of_action
-from hvd_rl.agents.network import Network
+from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.experience.store import Store
-from hvd_rl.training.team import Team
+from hvd_rl.networks.inference import BatchedInference
+from hvd_rl.networks.masking import of_action
+from hvd_rl.networks.network import Network
 
 _MAX_TRANSITIONS = 8192  # on each rank, evenly spaced
 _MARGIN = 1.1
@@ -19,10 +19,15 @@ _MARGIN = 1.1
 
 class Validation:
     def __init__(
-        self, config: Config, network: Network, training: Store, held_out: Store | None, team: Team
+        self,
+        config: Config,
+        network: Network,
+        training: Store,
+        held_out: Store | None,
+        coordinator: Coordinator,
     ) -> None:
         """With nothing held out, the training data is used, and only to watch the size of Q."""
-        self._team, self._held_out, agent = team, held_out is not None, config.agent
+        self._coordinator, self._held_out, agent = coordinator, held_out is not None, config.agent
         store = training if held_out is None else held_out
         slots = store.usable_slots()
         self._size, slots = len(slots), slots[:: max(1, -(-len(slots) // _MAX_TRANSITIONS))]
@@ -30,7 +35,8 @@ class Validation:
         names = [field.name for field in network.task.observation.fields]
         self._frames_at = functools.partial(store.observations, names)
         largest = min(
-            max(team.ranks.gather(float(np.abs(store.arrays["reward"]).max()))), agent.reward_clip or np.inf
+            max(coordinator.ranks.gather(float(np.abs(store.arrays["reward"]).max()))),
+            agent.reward_clip or np.inf,
         )
         # No policy can earn more than the largest reward at every step.
         self.q_limit = largest / (1 - agent.gamma) if agent.gamma < 1 else np.inf
@@ -49,7 +55,9 @@ class Validation:
 
     def measure(self) -> dict[str, float]:
         reports = [
-            own for own in self._team.ranks.gather([self._size, self._team.together(self._own)]) if own[0]
+            own
+            for own in self._coordinator.ranks.gather([self._size, self._coordinator.together(self._own)])
+            if own[0]
         ]
         sizes, means = zip(*reports, strict=True)
         return {name: float(np.average([own[name] for own in means], weights=sizes)) for name in means[0]}

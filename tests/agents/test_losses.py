@@ -8,10 +8,10 @@ import pytest
 import tensorflow as tf
 
 from hvd_rl.agents import losses
-from hvd_rl.agents.heads import QHead, Values
-from hvd_rl.agents.network import Network
-from hvd_rl.agents.random_key import Key
 from hvd_rl.config.settings import AgentSettings
+from hvd_rl.networks.heads import QHead, Values
+from hvd_rl.networks.network import Network
+from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import ActionSpec
 

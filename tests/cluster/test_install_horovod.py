@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from hvd_rl.cluster import horovod_build
-from hvd_rl.cluster.horovod_edits import EDITS, apply_edits
-from hvd_rl.cluster.horovod_version import transports
-from hvd_rl.cluster.toolchains import Flavour, choose_flavour
-from hvd_rl.specs.errors import InputError, JobError
+from hvd_rl.cluster.horovod import build as horovod_build
+from hvd_rl.cluster.horovod.edits import EDITS, apply_edits
+from hvd_rl.cluster.horovod.toolchains import Flavour, choose_flavour
+from hvd_rl.cluster.horovod.version import transports
+from hvd_rl.errors import InputError, JobError
 from tests.cluster.programs import write_program
 from tests.support.jobs import run, the_error
 

@@ -3,10 +3,10 @@ from unittest import mock
 
 import pytest
 
-from hvd_rl.cluster import horovod_version
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.horovod import version as horovod_version
 from hvd_rl.cluster.launcher import Launcher, detect_launcher, environment_without_launcher
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 from tests.support.jobs import run, the_error
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}

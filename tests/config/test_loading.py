@@ -6,7 +6,7 @@ import hvd_rl
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.recipes import RECIPES
 from hvd_rl.config.reference import tables
-from hvd_rl.training.run_files import read_config, write_config
+from hvd_rl.runs.run_files import read_config, write_config
 from tests.support.jobs import ROOT
 
 CLEAN = "extends: cartpole\nseed: 3\noptimizer:\n  learning_rate: 1e-4\ntrain:\n  env_steps: 50_000\n"

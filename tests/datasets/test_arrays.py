@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hvd_rl import InputError, open_dataset
-from hvd_rl.datasets import npz
+from hvd_rl.datasets.formats import npz
 from tests.datasets.damage import corrupt, cut, digests_after
 from tests.datasets.samples import SAMPLES, copy_of, digest_of, expected, steps_of
 from tests.datasets.writers import npy_header, write_hdf5

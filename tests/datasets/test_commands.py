@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from hvd_rl import InputError
 from hvd_rl.cli import convert, inspect, predict
-from hvd_rl.datasets.prediction_table import annotate_table
+from hvd_rl.serving import policy as saved_policy
+from hvd_rl.serving.predict import annotate_table
 from hvd_rl.specs.spaces import ActionSpec, Feature, Field, ObservationSpec, TaskSpec
-from hvd_rl.training import saved_policy
 from tests.datasets.samples import SAMPLES, digest_of, expected
 
 TASK = TaskSpec(

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hvd_rl import InputError, open_dataset
+from hvd_rl.datasets.codecs.pickles import load_pickle
 from hvd_rl.datasets.guards import Unreadable
-from hvd_rl.datasets.pickles import load_pickle
 from tests.datasets.samples import copy_of
 from tests.datasets.writers import packed, write_gzip, write_lines
 

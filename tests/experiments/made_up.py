@@ -6,11 +6,11 @@ import numpy as np
 from typer.testing import CliRunner
 
 import hvd_rl
-from hvd_rl.actors.space_reading import action_spec, observation_spec
+from hvd_rl.actors.envs.space_reading import action_spec, observation_spec
 from hvd_rl.cli.main import app
+from hvd_rl.runs.policy_file import PolicyFile, policy_path, write_policy
+from hvd_rl.runs.run_files import write_config
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.policy_file import PolicyFile, policy_path, write_policy
-from hvd_rl.training.run_files import write_config
 
 
 def command(*words):
@@ -25,7 +25,7 @@ def task_of(observations, actions, *, masked=False):
 
 def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     """Every weight is random and large enough for the action to depend on the observation."""
-    from hvd_rl.agents.network import Network
+    from hvd_rl.networks.network import Network
 
     config, generator = hvd_rl.load_config(preset, overrides), np.random.default_rng(int(best))
     network = Network(config.agent, task, frames)

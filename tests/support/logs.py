@@ -3,8 +3,8 @@
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.actors.space_reading import action_spec, observation_spec
-from hvd_rl.datasets.rlds_writer import write_rlds
+from hvd_rl.actors.envs.space_reading import action_spec, observation_spec
+from hvd_rl.datasets.formats.rlds_writer import write_rlds
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import TaskSpec
 

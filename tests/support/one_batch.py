@@ -63,7 +63,7 @@ def updated(name, ranks, eager):
         batches(config.agent.replay_free, task.observation.fields[0].shape),
     )
     outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
-    assert len(learner._parcels._early) == (name == CNN)
+    assert len(learner._buckets._early) == (name == CNN)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )

@@ -29,7 +29,7 @@ def report(job, **_):
     )
     own = list(zip(*(column.tolist() for column in table), strict=True))
     held = {
-        "transitions": sorted(row for rows in job._team.ranks.gather(own) for row in rows),
+        "transitions": sorted(row for rows in job._coordinator.ranks.gather(own) for row in rows),
         "progress": [job.progress.env_steps, job.progress.updates],
         "weights": job.parts.learner.weights_sha256(),
     }

@@ -7,9 +7,9 @@ import pytest
 
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.training.array_files import unpack
+from hvd_rl.cluster.coordinator import StoppedError
+from hvd_rl.runs.array_files import unpack
 from hvd_rl.training.reporting import Reporter
-from hvd_rl.training.team import StoppedError
 from tests.support.agents import AGENTS, OFFLINE
 from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import run_script, train

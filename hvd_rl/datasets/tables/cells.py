@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hvd_rl.datasets.tables.table import Sheets, Table
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
 TRUE = frozenset(["true", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "yes"])

@@ -12,7 +12,7 @@ from hvd_rl.datasets.tables.cells import FALSE, MISSING, TRUE, numbers, only_num
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import looks_like_time
 from hvd_rl.datasets.values import DISCRETE_ONLY
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import Feature, Field, ObservationSpec
 
 _MOST_CATEGORIES = 1000

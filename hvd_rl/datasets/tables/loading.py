@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.arrow_arrays import is_list, plain, read_table
+from hvd_rl.datasets.codecs.arrow_arrays import is_list, plain, read_table
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.recognition import is_parquet, table_suffix
 from hvd_rl.datasets.tables.delimited import open_text, read_delimited

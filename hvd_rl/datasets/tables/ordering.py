@@ -7,11 +7,11 @@ from os.path import commonpath
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.ordering import natural_key
+from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.tables.cells import numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import time_ranks
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 
 @dataclass(frozen=True)

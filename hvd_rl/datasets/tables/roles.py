@@ -8,7 +8,7 @@ from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.tables.table import Sheets, Table, name_key
 from hvd_rl.datasets.tables.times import looks_like_time
-from hvd_rl.specs.errors import InputError
+from hvd_rl.errors import InputError
 
 # Groups of names, the surest first. A name in a later group is a feature if an earlier group has a match.
 SYNONYMS = {

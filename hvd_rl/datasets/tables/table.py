@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from hvd_rl.datasets.guards import listing
-from hvd_rl.specs.errors import InputError, suggestion
+from hvd_rl.errors import InputError, suggestion
 
 TEXT = pa.large_string()
 

@@ -15,10 +15,10 @@ from prices import Prices, load_prices
 from series import SHAPES, generate, split
 
 import hvd_rl
+from hvd_rl.atomic import staged
 from hvd_rl.cli.train import STOPPED_STATUS
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.config.settings import Config
-from hvd_rl.datasets.atomic import staged
 
 CONFIG = Path(__file__).with_name("trading.yaml")
 

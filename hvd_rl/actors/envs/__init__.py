@@ -1,0 +1,1 @@
+"""Making and stepping envs, inside the actor process. Internal."""

@@ -1,0 +1,1 @@
+"""Writing checkpoints, and reading them back on any number of ranks. Internal."""

@@ -1,0 +1,98 @@
+"""Chooses the checkpoint to resume from, in whichever rank's folder it lies, and loads it on all ranks."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hvd_rl.checkpoints import manifests
+from hvd_rl.checkpoints.manifests import Manifest
+from hvd_rl.checkpoints.writing import Checkpoints
+from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.errors import InputError
+from hvd_rl.runs.array_files import read_entry, unpack
+from hvd_rl.runs.folder import RunFolder
+
+
+class Candidate(NamedTuple):
+    manifest: Manifest
+    learner: dict[str, np.ndarray]
+
+
+class Recovery:
+    def __init__(self, folder: RunFolder, coordinator: Coordinator, warn: Callable[[str], None]) -> None:
+        self._folder, self._coordinator, self._warn = folder, coordinator, warn
+        self.run, self._root = folder.path, folder.checkpoints
+        self._intact: dict[str, bool] = {}
+
+    def choose(self, checkpoints: Checkpoints) -> Candidate | None:
+        """The newest whole checkpoint; failing that, the newest whose learner is whole. None for a new run."""
+        coordinator = self._coordinator
+        own = coordinator.each(lambda: manifests.committed_numbers(self._root) if self._folder.owner else [])
+        numbers = sorted({number for seen in coordinator.ranks.gather(own) for number in seen}, reverse=True)
+        chosen, faults = None, {}
+        for number in numbers:
+            candidate = self._read(number)
+            if candidate is None:
+                faults[number] = "its manifest or learner.npz"
+            elif damaged := self._damaged_file(candidate.manifest, checkpoints):
+                chosen, faults[number] = chosen or candidate, damaged
+            else:
+                chosen = candidate
+                break
+        if numbers and chosen is None:
+            coordinator.fail(
+                InputError(
+                    f"{self._root}: every checkpoint is damaged. Restore one from a copy, or start again "
+                    "with another --run folder."
+                )
+            )
+        for number, what in faults.items():
+            if chosen and number >= chosen.manifest["number"]:
+                self._warn(f"Checkpoint {number} is damaged: {what} is missing or fails its checksum.")
+        return chosen
+
+    def _read(self, number: int) -> Candidate | None:
+        def read() -> tuple[bytes, bytes] | None:
+            manifest = manifests.read_manifest(self._root, number) if self._folder.owner else None
+            learner = manifest and read_entry(self._root, manifest["learner"])
+            return (json.dumps(manifest).encode(), learner) if learner else None
+
+        ranks, own = self._coordinator.ranks, self._coordinator.each(read)
+        holders = ranks.gather(own is not None)
+        if not any(holders):
+            return None
+        manifest, learner = (ranks.broadcast(data, holders.index(True)) for data in own or (b"", b""))
+        return Candidate(json.loads(manifest), unpack(learner))
+
+    def _damaged_file(self, manifest: Manifest, checkpoints: Checkpoints) -> str | None:
+        """Without a shared folder, a file that is not here may just be on another host."""
+
+        def find() -> str | None:
+            for entry in [*checkpoints.needed(manifest), *manifest["priorities"]]:
+                name = entry["file"]
+                if name not in self._intact:
+                    elsewhere = not self._folder.shared and not (self._root / name).exists()
+                    self._intact[name] = elsewhere or read_entry(self._root, entry) is not None
+                    self._coordinator.beat()
+                if not self._intact[name]:
+                    return name
+            return None
+
+        return next(
+            filter(None, self._coordinator.ranks.gather(self._coordinator.together(find, supervised=False))),
+            None,
+        )
+
+    def load_replay(self, manifest: Manifest, checkpoints: Checkpoints) -> None:
+        files, ranks, priorities = checkpoints.files, self._coordinator.ranks, manifest["priorities"]
+        # A dataset's shards, and so its priorities, are only the same at the same number of ranks.
+        own = priorities[ranks.rank] if priorities and manifest["world_size"] == ranks.size else None
+
+        def load() -> None:
+            files.restore_rows(checkpoints.needed(manifest), manifest["heads"])
+            files.restore_priorities(priorities, manifest["highest_priority"], own)
+
+        self._coordinator.together(load)
+        checkpoints.continue_from(manifest)

@@ -1,0 +1,123 @@
+"""Saves the replay incrementally. Rows never change, so each is written once, named by env and position.
+
+Those names say nothing of ranks, which is what lets any number of ranks read them back.
+"""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+from hvd_rl.experience.priorities import Priorities
+from hvd_rl.experience.store import Store
+from hvd_rl.runs.array_files import FileEntry, pack, read_entry, unpack, write_entry
+
+
+class Segment(FileEntry):
+    """Rows `starts[i]` to `stops[i]` of env `first_env + i`, or their priorities."""
+
+    first_env: int
+    starts: list[int]
+    stops: list[int]
+
+
+def holds_any(segment: Segment, envs: range, tails: np.ndarray) -> bool:
+    """Whether it has rows of these envs at or after the positions `tails`, which is indexed by env."""
+    spans = enumerate(zip(segment["starts"], segment["stops"], strict=True), segment["first_env"])
+    return any(env in envs and stop > max(start, tails[env]) for env, (start, stop) in spans)
+
+
+def _rows_of(starts: Any, stops: Any) -> tuple[np.ndarray, np.ndarray]:
+    counts = np.subtract(stops, starts)
+    streams = np.repeat(np.arange(len(counts)), counts)
+    return streams, np.arange(len(streams)) + (starts - (np.cumsum(counts) - counts))[streams]
+
+
+class ReplayFiles:
+    """One rank's envs. The store may have one more stream, a dataset, whose rows are never saved."""
+
+    def __init__(self, root: Path, store: Store, envs: range, priorities: Priorities | None) -> None:
+        self._root, self._store, self.envs, self._priorities = root, store, envs, priorities
+        self._saved = np.zeros(len(envs), np.int64)
+
+    @property
+    def saved_heads(self) -> list[int]:
+        return self._saved.tolist()
+
+    def write_new_rows(self) -> Segment | None:
+        count = len(self.envs)
+        starts, stops = np.maximum(self._saved, self._store.tails[:count]), self._store.heads[:count].copy()
+        if (starts == stops).all():
+            return None
+        slots = self._store.slots(*_rows_of(starts, stops))
+        rows = {name: array[slots] for name, array in self._store.arrays.items()}
+        segment = self._write(f"replay/{uuid.uuid4().hex}.npz.lz4", rows, starts, stops)
+        self._saved = stops
+        return segment
+
+    def write_priorities(self, name: str) -> Segment | None:
+        if not self._priorities:
+            return None
+        store, count, weights = self._store, len(self.envs), self._priorities.tree.weights
+        starts, stops = store.tails[:count], store.heads[:count]
+        arrays = {
+            "envs": weights[store.slots(*_rows_of(starts, stops))],
+            "dataset": weights[self._dataset_slots()],
+        }
+        return self._write(name, arrays, starts, stops)
+
+    def _dataset_slots(self) -> np.ndarray:
+        store, count = self._store, len(self.envs)
+        streams, positions = _rows_of(store.tails[count:], store.heads[count:])
+        return store.slots(streams + count, positions)
+
+    def _write(self, name: str, arrays: dict[str, np.ndarray], starts: Any, stops: Any) -> Segment:
+        entry = write_entry(self._root, name, lz4.frame.compress(pack(arrays)))
+        return {**entry, "first_env": self.envs.start, "starts": starts.tolist(), "stops": stops.tolist()}
+
+    def restore_rows(self, segments: list[Segment], heads: list[int]) -> None:
+        """From those of the segments that this rank can read. Transitions that touch a gap are left out."""
+        if not self.envs:
+            return
+        store, written = self._store, np.zeros(len(self._store.arrays["kind"]), bool)
+        self._saved = np.array(heads[self.envs.start : self.envs.stop], np.int64)
+        store.clear(np.arange(len(self.envs)), self._saved)
+        for segment in segments:
+            if arrays := self._read(segment):
+                own, streams, positions = self._own_rows(segment)
+                written[
+                    store.write(streams, positions, {name: rows[own] for name, rows in arrays.items()})
+                ] = True
+        for stream in range(len(self.envs)):
+            store.close_gaps(stream, written)
+
+    def restore_priorities(
+        self, segments: list[Segment], highest: float, own_dataset: Segment | None
+    ) -> None:
+        """A transition whose priority is lost gets that of a new one."""
+        if not self._priorities:
+            return
+        store, weights = self._store, np.zeros(len(self._store.arrays["kind"]), np.float32)
+        for segment in segments:
+            if arrays := self._read(segment):
+                own, streams, positions = self._own_rows(segment)
+                held = (positions >= store.tails[streams]) & (positions < store.heads[streams])
+                weights[store.slots(streams[held], positions[held])] = arrays["envs"][own][held]
+        if own_dataset and (arrays := self._read(own_dataset)):
+            weights[self._dataset_slots()] = arrays["dataset"]
+        slots, self._priorities.highest = store.usable_slots(), highest
+        self._priorities.admit(slots, np.where(weights[slots] > 0, weights[slots], highest))
+
+    def _read(self, segment: Segment) -> dict[str, np.ndarray] | None:
+        data = read_entry(self._root, segment)
+        return None if data is None else unpack(lz4.frame.decompress(data))
+
+    def _own_rows(self, segment: Segment) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        streams, positions = _rows_of(
+            np.array(segment["starts"], np.int64), np.array(segment["stops"], np.int64)
+        )
+        streams += segment["first_env"] - self.envs.start
+        own = (streams >= 0) & (streams < len(self.envs))
+        return own, streams[own], positions[own]

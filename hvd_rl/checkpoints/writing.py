@@ -1,0 +1,115 @@
+"""Takes checkpoints jointly: every rank writes its files, and only then is the manifest committed."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hvd_rl.checkpoints import manifests
+from hvd_rl.checkpoints.manifests import Manifest
+from hvd_rl.checkpoints.replay_segments import ReplayFiles, Segment, holds_any
+from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.config.settings import Config
+from hvd_rl.errors import JobError
+from hvd_rl.runs.array_files import pack, write_entry
+from hvd_rl.runs.folder import RunFolder
+
+# Rows go to disk whenever a rank has this much unsaved, so that a stop never has more to write.
+SPILL_BYTES = 64 << 20
+T = TypeVar("T")
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        coordinator: Coordinator,
+        files: ReplayFiles,
+        capacities: list[int],
+    ) -> None:
+        """`capacities`: of the rings of all the job's envs."""
+        self._config, self._folder, self._coordinator, self.files = config, folder, coordinator, files
+        self._root, self._capacities = folder.checkpoints, np.array(capacities, np.int64)
+        self._number = 0
+        self._segments: list[Segment] = []  # of all ranks, equal on each
+        self._heads = [0] * len(capacities)
+        self._taken_at = coordinator.clock
+
+    def continue_from(self, manifest: Manifest) -> None:
+        self._number, self._segments, self._heads = manifest["number"], manifest["replay"], manifest["heads"]
+
+    def needed(self, manifest: Manifest) -> list[Segment]:
+        """The segments of a checkpoint that hold rows for this rank."""
+        tails = np.array(manifest["heads"]) - self._capacities
+        return [segment for segment in manifest["replay"] if holds_any(segment, self.files.envs, tails)]
+
+    def restart_clock(self) -> None:
+        self._taken_at = self._coordinator.clock
+
+    def due(self) -> bool:
+        return self._coordinator.clock - self._taken_at >= self._config.checkpoint.every_seconds
+
+    def spill(self) -> None:
+        segment = self._write(self.files.write_new_rows)
+        segments, heads = zip(*self._coordinator.ranks.gather([segment, self.files.saved_heads]), strict=True)
+        self._heads = [head for own in heads for head in own]
+        tails, everyone = np.array(self._heads) - self._capacities, range(len(self._heads))
+        self._segments = [
+            s for s in [*self._segments, *filter(None, segments)] if holds_any(s, everyone, tails)
+        ]
+
+    def take(
+        self,
+        state: dict[str, np.ndarray],
+        weights_sha256: str,
+        facts: dict[str, Any],
+        *,
+        hurried: bool = False,
+    ) -> None:
+        """When `hurried`, the learner's state is committed before the replay's tail is written."""
+        ranks = self._coordinator.ranks
+        finite = all(np.isfinite(array).all() for array in state.values())
+        checks = ranks.gather([weights_sha256, finite])
+        if not all(finite for _, finite in checks):
+            self._coordinator.fail(
+                JobError("The weights are no longer finite. Lower optimizer.learning_rate.")
+            )
+        if len({digest for digest, _ in checks}) > 1:
+            self._coordinator.fail(
+                JobError("The ranks' weights have drifted apart. Do the hosts differ in hardware?")
+            )
+        self._number += 1
+        name, owner = manifests.folder_name(self._number), self._folder.owner
+        entry = self._write(lambda: owner and write_entry(self._root, f"{name}/learner.npz", pack(state)))
+        manifest: Manifest = facts | {
+            "number": self._number,
+            "learner": entry,
+            "world_size": ranks.size,
+            "priorities": [],
+        }
+        if hurried:
+            self._commit(manifest | {"replay_complete": False})
+        self.spill()
+        own = self._write(lambda: self.files.write_priorities(f"{name}/priorities-{ranks.rank}.npz.lz4"))
+        self._commit(
+            manifest | {"replay_complete": True, "priorities": list(filter(None, ranks.gather(own)))}
+        )
+        self._write(lambda: manifests.prune(self._root, self._config.checkpoint.keep) if owner else None)
+        self.restart_clock()
+
+    def _commit(self, manifest: Manifest) -> None:
+        whole = manifest | {"replay": self._segments, "heads": self._heads}
+        self._write(lambda: manifests.commit(self._root, whole) if self._folder.owner else None)
+
+    def _write(self, work: Callable[[], T]) -> T:
+        def explained() -> T:
+            try:
+                return work()
+            except OSError as error:
+                raise JobError(
+                    f"{error.filename}: cannot be written: {error.strerror}. Earlier checkpoints are intact; "
+                    "once that is cured, the same command resumes."
+                ) from None
+
+        return self._coordinator.each(explained)

@@ -1,0 +1,1 @@
+"""Builds Horovod against the installed TensorFlow. Internal."""

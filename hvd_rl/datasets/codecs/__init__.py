@@ -1,0 +1,1 @@
+"""Containers and encodings that the formats are stored in. Internal."""

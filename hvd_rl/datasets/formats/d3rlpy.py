@@ -1,0 +1,81 @@
+"""The three HDF5 layouts that d3rlpy has had."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import h5py
+
+from hvd_rl.datasets.codecs.hdf5 import child, member, values
+from hvd_rl.datasets.formats.flat import D4RL_KEYS, FlatRows, column, flat_log, rows_place
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.steps import Span, Steps, spans_of, unpaired_episode
+from hvd_rl.datasets.values import DISCRETE_ONLY, field_of, flags, require_one_action
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import ObservationSpec
+
+
+def is_d3rlpy(root: h5py.File) -> bool:
+    return "num_episodes" in root or "discrete_action" in root
+
+
+def open_d3rlpy(file: Path, root: h5py.File) -> Log:
+    if "num_episodes" in root:
+        return _open_episodes(file, root)
+    if not values(root, "discrete_action"):
+        raise Unreadable(f"says that its actions are continuous. {DISCRETE_ONLY}")
+    arrays = {key: member(root, key) for key in D4RL_KEYS[:4]}
+    rows = FlatRows.of(arrays)
+    ends = rows.terminals
+    if "version" in root or "episode_terminals" in root:  # the earliest files have neither
+        ends = flags(
+            column(arrays | {"ends": member(root, "episode_terminals")}, "ends"), "episode_terminals"
+        )
+    spans = spans_of(rows.terminals, ends)
+    if "version" in root:
+        return flat_log("d3rlpy 1.1", file, rows, spans, Notes())
+    parts = [
+        LogPart(rows_place(file, span), partial(_read_arrivals, rows, n, span))
+        for n, span in enumerate(spans)
+    ]
+    return Log("d3rlpy 1.0", [file], rows.spec, None, parts)
+
+
+def _read_arrivals(rows: FlatRows, number: int, span: Span, notes: Notes) -> Iterator[Episode]:
+    """Up to 1.0, a row has the reward for arriving there, and the final observation has a row of its own."""
+    steps = rows.rows(span)
+    if len(steps.actions) == 1:
+        notes.drop("the episode has an observation but no action")
+        return
+    yield Episode(
+        number, steps.observations, steps.actions[:-1], steps.rewards[1:], span.terminated, span.truncated
+    )
+
+
+def _open_episodes(file: Path, root: h5py.File) -> Log:
+    count = int(values(root, "num_episodes"))
+    if count < 1 or f"actions_{count - 1}" not in root or f"actions_{count}" in root or count > len(root):
+        raise Unreadable(f"`num_episodes` is {count}, which is not the number of episodes in it.")
+    require_one_action(child(root, "actions_0").shape[1:])
+    paths: list[tuple[int, ...]] = [()]
+    if "observations_0_0" in root:
+        paths = [
+            (j,) for j in itertools.takewhile(lambda j: f"observations_0_{j}" in root, itertools.count())
+        ]
+
+    def keys(number: int) -> list[str]:
+        return ["_".join(map(str, ("observations", number, *path))) for path in paths]
+
+    def read(number: int, notes: Notes) -> Iterator[Episode]:
+        observations = tuple(values(root, key) for key in keys(number))
+        steps = Steps(observations, values(root, f"actions_{number}"), values(root, f"rewards_{number}"))
+        terminated = flags([values(root, f"terminated_{number}")], f"terminated_{number}")[0]
+        yield from unpaired_episode(number, steps, terminated, notes)
+
+    leaves = [child(root, key) for key in keys(0)]
+    fields = (field_of(path, leaf.shape[1:], leaf.dtype) for path, leaf in zip(paths, leaves, strict=True))
+    parts = [LogPart(str(file), partial(read, number)) for number in range(count)]
+    return Log("d3rlpy 2", [file], ObservationSpec(tuple(fields)), None, parts)

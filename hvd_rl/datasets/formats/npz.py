@@ -1,0 +1,72 @@
+"""D4RL's layout in NumPy's zip archive."""
+
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.codecs.npy import NpyStream
+from hvd_rl.datasets.formats.flat import D4RL_KEYS, open_d4rl, require_d4rl_keys
+from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.specs.episodes import Episode
+
+_IN_MEMORY_BYTES = 128 << 20
+
+
+def open_npz(file: Path, settings: ReadingSettings) -> Log:
+    archive = zipfile.ZipFile(file)
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    for member in members.values():
+        # Nothing else protects the directory, where a changed name would hide `timeouts`.
+        archive.open(member).close()
+    if len(members) != _stated_members(file, len(members)):
+        raise Unreadable("is damaged: its directory lacks some of its arrays.")
+    require_d4rl_keys(list(members))
+    arrays = {key: _array(file, archive, members[key], key) for key in D4RL_KEYS if key in members}
+    log = open_d4rl(file, arrays, settings.time_limit_steps)
+    streams = [array for array in arrays.values() if isinstance(array, NpyStream)]
+    if not streams:
+        archive.close()
+        return log
+    lock = Lock()
+
+    def read(notes: Notes) -> Iterator[Episode]:
+        """Deflate cannot seek, so the file is one part."""
+        for part in log.parts:
+            with lock, reading(part.place):
+                episodes = list(part.read(notes))
+            yield from episodes
+        with lock:
+            for stream in streams:
+                stream.finish()
+
+    return replace(log, parts=[LogPart(str(file), read)])
+
+
+def _stated_members(file: Path, default: int) -> int:
+    with file.open("rb") as stream:
+        stream.seek(-22, 2)
+        end = stream.read()
+    count = int.from_bytes(end[10:12], "little")
+    return count if end.startswith(b"PK\x05\x06") and count != 0xFFFF else default
+
+
+def _array(file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, key: str) -> Any:
+    stream = NpyStream(archive.open(member), f"`{key}`", min(member.compress_size, file.stat().st_size))
+    if stream.nbytes <= _IN_MEMORY_BYTES or stream.fortran:
+        return stream.whole()
+    if member.compress_type != zipfile.ZIP_STORED:
+        return stream
+    stream.finish()
+    with file.open("rb") as raw:
+        raw.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+    return np.asarray(np.memmap(file, stream.dtype, "r", start + stream.offset, stream.shape))

@@ -1,0 +1,144 @@
+"""RLlib's files of transitions as blocks of rows that can be read again: lines of JSON, and row groups."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group, to_arrays
+from hvd_rl.datasets.formats.rllib_values import Nested, from_any
+from hvd_rl.datasets.guards import Unreadable, listing, reading
+
+OBSERVATIONS = ("obs", "new_obs")
+# One value per step. Others, such as `prev_actions`, are never needed.
+SCALARS = ("actions", "rewards", "terminateds", "truncateds", "dones", "t", "eps_id")
+AGENTS = ("agent_index", "agent_id", "module_id")
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Block:
+    file: Path
+    start: int  # a byte of a JSON file, or the number of a row group
+    size: int | None  # in bytes; None for a row group
+    line: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}: " + (
+            f"row group {self.start}" if self.size is None else f"from line {self.line}"
+        )
+
+
+class Rows:
+    """A block in memory. Observations that are packed one by one stay so until they are asked for."""
+
+    def __init__(self, columns: dict[str, Any] | pa.Table) -> None:
+        self._columns = columns
+        self._batched: dict[str, Nested] = {}
+
+    def scalars(self) -> dict[str, list[Any]]:
+        columns = self._columns
+        if isinstance(columns, pa.Table):
+            return {
+                key: columns[key].to_pylist() for key in (*SCALARS, *AGENTS) if key in columns.column_names
+            }
+        return {key: _as_list(columns[key], key) for key in (*SCALARS, *AGENTS) if key in columns}
+
+    def observations(self, key: str, rows: list[int]) -> Nested:
+        column = self._columns[key]
+        if isinstance(self._columns, pa.Table):
+            return from_any(to_arrays(column.take(rows), self._columns.field(key)), key)
+        if isinstance(column, list):
+            self._require_all(key, len(column))
+            return from_any([column[row] for row in rows], key)
+        if key not in self._batched:
+            self._batched[key] = from_any(column, key)
+        for leaf in self._batched[key].values():
+            self._require_all(key, len(leaf))
+        return {path: leaf[rows] for path, leaf in self._batched[key].items()}
+
+    def _require_all(self, key: str, count: int) -> None:
+        if count != (steps := len(_as_list(self._columns["rewards"], "rewards"))):
+            raise Unreadable(f"has {count} of `{key}` for {steps} rewards.")
+
+
+def _as_list(column: Any, key: str) -> list[Any]:
+    if isinstance(column, list):
+        return column
+    nested = from_any(column, key)
+    if list(nested) != [()]:
+        raise Unreadable(f"`{key}` is compound; there must be one value per step.")
+    return list(nested[()].tolist())
+
+
+def scan(file: Path, policy: str | None) -> Iterator[tuple[Block, Rows]]:
+    """Every block of a file. The rows of a Parquet file come without their observations."""
+    with reading(file), file.open("rb") as stream:
+        if stream.read(4) == b"PAR1":
+            with open_parquet(file) as parquet:
+                wanted = [key for key in (*SCALARS, *AGENTS) if key in parquet.schema_arrow.names]
+                for group in range(parquet.num_row_groups):
+                    yield Block(file, group, None), Rows(read_row_group(parquet, group, wanted))
+            return
+        stream.seek(0)
+        start, line = 0, 1
+        while data := stream.readline():
+            if b'"type"' not in data or b'Batch"' not in data:
+                data += b"".join(stream.readlines(_BLOCK_BYTES))
+            block = Block(file, start, len(data), line)
+            if columns := _parsed(data, block, policy):
+                yield block, Rows(columns)
+            start, line = start + len(data), line + data.count(b"\n")
+
+
+def load(block: Block, policy: str | None) -> Rows:
+    if block.size is None:
+        with open_parquet(block.file) as parquet:
+            return Rows(read_row_group(parquet, block.start, list(OBSERVATIONS)))
+    with block.file.open("rb") as stream:
+        stream.seek(block.start)
+        return Rows(_parsed(stream.read(block.size), block, policy))
+
+
+def _parsed(data: bytes, block: Block, policy: str | None) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for number, text in enumerate(data.split(b"\n"), block.line):
+        if not text.strip():
+            continue
+        with reading(f"{block.file}: line {number}"):
+            record = json.loads(text)
+            if record.get("type") in ("SampleBatch", "MultiAgentBatch"):
+                if columns:
+                    raise Unreadable("is a batch, after lines of single steps.")
+                return _batch(record, policy)
+            row = {key: record[key] for key in (*OBSERVATIONS, *SCALARS, *AGENTS) if key in record}
+            if different := (row.keys() ^ columns.keys() if columns else set(OBSERVATIONS) - row.keys()):
+                raise Unreadable(f"is not like RLlib's other lines: see {listing(sorted(different))}.")
+            for key, value in row.items():
+                columns.setdefault(key, []).append(value)
+    return columns
+
+
+def _batch(record: dict[str, Any], policy: str | None) -> dict[str, Any]:
+    if record["type"] == "MultiAgentBatch":
+        batches = record["policy_batches"]
+        if policy is None:
+            if len(batches) > 1:
+                raise several_policies(sorted(batches))
+            policy = next(iter(batches), "")
+        if policy not in batches:
+            return {}
+        record = batches[policy]
+        # So that two policies on different lines are not mistaken for one.
+        record["module_id"] = [policy] * len(_as_list(record["rewards"], "rewards"))
+    if missing := [key for key in OBSERVATIONS if key not in record]:
+        raise Unreadable(f"has no `{missing[0]}`.")
+    return record
+
+
+def several_policies(names: list[str]) -> Unreadable:
+    return Unreadable(f"has steps of the policies {listing(names)}. Choose one with dataset.policy_id.")

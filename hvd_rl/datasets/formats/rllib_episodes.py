@@ -1,0 +1,152 @@
+"""RLlib's Parquet files of episodes: each row is a chunk of one episode, in msgpack."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+import pyarrow as pa
+
+from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group
+from hvd_rl.datasets.formats.rllib_blocks import several_policies
+from hvd_rl.datasets.formats.rllib_values import (
+    Nested,
+    from_any,
+    from_columns,
+    from_rows,
+    leaves_of,
+    numpy_value,
+    spec_of,
+)
+from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import REPEATED, Notes
+from hvd_rl.datasets.stated_spaces import stated_action
+from hvd_rl.datasets.steps import Span, Steps, episodes_of, join_steps
+from hvd_rl.datasets.values import discrete_actions, flags, per_step, require_one_action
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
+
+_CACHED_GROUPS = 4
+_Items = Callable[[Path, int], pa.ChunkedArray]
+
+
+class _Chunk(NamedTuple):
+    start: int
+    stop: int
+    file: Path
+    group: int
+    row: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}: row group {self.group}, row {self.row}"
+
+
+def holds_episodes(file: Path) -> bool:
+    with reading(file), file.open("rb") as stream:
+        if stream.read(4) != b"PAR1":
+            return False
+        with open_parquet(file) as parquet:
+            return bool(parquet.schema_arrow.names == ["item"])
+
+
+def open_rllib_episodes(files: list[Path], policy: str | None) -> Log:
+    items = lru_cache(_CACHED_GROUPS)(_load_items)
+    episodes: dict[str, list[_Chunk]] = defaultdict(list)
+    policies: set[str] = set()
+    for file in files:
+        with reading(file), open_parquet(file) as parquet:
+            groups = parquet.num_row_groups
+        for group in range(groups):
+            for row, item in enumerate(items(file, group)):
+                with reading(_Chunk(0, 0, file, group, row).place):
+                    state = _state(item)
+                    if (module := state.get("module_id")) is not None:
+                        policies.add(str(module))
+                    if state["t"] > state["t_started"] and (policy is None or module in (None, policy)):
+                        chunk = _Chunk(int(state["t_started"]), int(state["t"]), file, group, row)
+                        episodes[str(state["id_"])].append(chunk)
+    if len(policies) > 1 and policy not in policies:
+        raise several_policies(sorted(policies))
+    if not episodes:
+        raise Unreadable("holds no steps.")
+    first = next(iter(episodes.values()))[0]
+    with reading(first.place):
+        state = _state(items(first.file, first.group)[first.row])
+        action, spec = _action_spec(state.get("_action_space")), spec_of(_buffer(state, "observations"))
+    parts = [
+        LogPart(chunks[0].place, partial(_read, name, chunks, spec, items))
+        for name, chunks in episodes.items()
+    ]
+    return Log("RLlib", files, spec, action, parts)
+
+
+def _load_items(file: Path, group: int) -> pa.ChunkedArray:
+    with reading(file), open_parquet(file) as parquet:
+        return read_row_group(parquet, group)["item"]
+
+
+def _state(item: pa.Scalar) -> dict[str, Any]:
+    state: dict[str, Any] = msgpack.unpackb(item.as_py(), object_hook=numpy_value, strict_map_key=False)
+    if "agent_episodes" in state:
+        raise Unreadable(
+            "is a multi-agent episode, which is not read. Record each agent's episodes on their own."
+        )
+    return state
+
+
+def _action_spec(space: dict[str, Any] | None) -> ActionSpec | None:
+    if not space:
+        return None
+    return stated_action(space | {"type": space["space"].title().replace("-", "").replace("_", "")})
+
+
+def _buffer(state: dict[str, Any], key: str) -> Nested:
+    """Its first `lookback` entries repeat the end of the chunk before."""
+    buffer = state[key]
+    data = buffer["data"]
+    if (buffer.get("space") or {}).get("space") == "tuple":  # msgpack turns tuples into lists
+        batched = buffer.get("finalized")
+        nested = from_columns(tuple(data), key) if batched else from_rows(list(map(tuple, data)), key)
+    else:
+        nested = from_any(data, key)
+    return {path: leaf[buffer["lookback"] :] for path, leaf in nested.items()}
+
+
+def _steps(state: dict[str, Any], count: int, spec: ObservationSpec) -> Steps:
+    observations = leaves_of(_buffer(state, "observations"), spec)
+    compound = _buffer(state, "actions")
+    require_one_action((len(compound),))
+    actions = discrete_actions(next(iter(compound.values())))
+    rewards = per_step(_buffer(state, "rewards")[()], "rewards")
+    if {len(actions), len(rewards), *(len(leaf) - 1 for leaf in observations)} != {count}:
+        raise Unreadable(f"does not hold the {count} steps from t_started to t.")
+    return Steps(
+        tuple(leaf[:-1] for leaf in observations), actions, rewards, tuple(leaf[1:] for leaf in observations)
+    )
+
+
+def _read(
+    name: str, chunks: list[_Chunk], spec: ObservationSpec, items: _Items, notes: Notes
+) -> Iterator[Episode]:
+    runs: list[Steps] = []
+    reached, ends = 0, [False, False]
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.start, -chunk.stop)):
+        notes.drop(REPEATED, max(0, min(reached, chunk.stop) - chunk.start))
+        if chunk.stop <= reached:
+            continue
+        with reading(chunk.place):
+            if any(ends):
+                raise Unreadable(f"continues episode {name} after its end at step {reached}.")
+            state = _state(items(chunk.file, chunk.group)[chunk.row])
+            steps = _steps(state, chunk.stop - chunk.start, spec)
+            ends = [bool(flags([state[key]], key)[0]) for key in ("is_terminated", "is_truncated")]
+        if runs and chunk.start > reached:
+            yield from episodes_of(name, join_steps(runs), Span(0, 0, False, False), notes)
+            runs = []
+        runs.append(steps.rows(slice(max(0, reached - chunk.start), None)))
+        reached = chunk.stop
+    yield from episodes_of(name, join_steps(runs), Span(0, 0, ends[0], ends[1]), notes)

@@ -1,0 +1,97 @@
+"""The ways in which RLlib stores an array: as nested lists, as a packed pickle, or as a msgpack map."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+from hvd_rl.datasets.codecs.pickles import load_pickle
+from hvd_rl.datasets.guards import Unreadable, require_memory
+from hvd_rl.datasets.values import FieldPath, field_of, nested_leaves
+from hvd_rl.specs.spaces import ObservationSpec
+
+Nested = dict[FieldPath, np.ndarray]  # the arrays of a run of observations, each [steps, ...]
+_MOST_INFLATION = 256  # LZ4's limit
+_DEEPEST = 16
+
+
+def unpacked(value: Any) -> Any:
+    """A packed value is a pickle, in an LZ4 frame, in base64. Any other value comes back as it is."""
+    if not isinstance(value, str | bytes):
+        return value
+    if value[:4] not in ("BCJN", b"BCJN"):
+        raise Unreadable(f"holds the text {value[:20]!r} in place of numbers.")
+    frame = base64.b64decode(value)
+    size = lz4.frame.get_frame_info(frame)["content_size"]
+    if size > len(frame) * _MOST_INFLATION:
+        raise Unreadable(f"a packed observation claims {size:,} bytes, more than it can hold.")
+    require_memory("a packed observation", [size])
+    value = load_pickle(lz4.frame.decompress(frame))
+    _require_tree(value, set(), 0)
+    return value
+
+
+def _require_tree(value: Any, seen: set[int], depth: int) -> None:
+    """A pickle can nest one list in the next twice over, and so describe more than any memory holds."""
+    if isinstance(value, dict | list | tuple) and value:
+        if id(value) in seen or depth > _DEEPEST:
+            raise Unreadable("a packed observation refers to itself.")
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_tree(item, seen, depth + 1)
+
+
+def numpy_value(value: dict[Any, Any]) -> Any:
+    """msgpack's `object_hook`. A flag may be such a map too, and a map left undecoded is always true."""
+    if b"nd" not in value:
+        return value
+    kind = value[b"type"]
+    dtype = np.dtype(kind) if isinstance(kind, str) and not value.get(b"kind") else None
+    if dtype is None or dtype.kind not in "biuf":
+        return None  # `infos` may hold anything
+    array = np.frombuffer(value[b"data"], dtype)
+    return array.reshape(value[b"shape"]) if value[b"nd"] else array[0]
+
+
+def from_columns(value: Any, name: str) -> Nested:
+    """Observations that are already batched: an array, or dicts and tuples of arrays."""
+    nested = {}
+    for path, leaf in nested_leaves(value):
+        try:
+            nested[path] = np.asarray(leaf)
+        except ValueError:
+            raise Unreadable(f"`{name}` does not have the same shape at every step.") from None
+        if nested[path].dtype.kind not in "biuf" or not nested[path].ndim:
+            raise Unreadable(f"`{name}` holds values that are missing or not numbers.")
+    return nested
+
+
+def from_rows(rows: Sequence[Any], name: str) -> Nested:
+    """Observations one by one, each perhaps packed."""
+    leaves = [dict(nested_leaves(unpacked(row))) for row in rows]
+    if any(row.keys() != leaves[0].keys() for row in leaves):
+        raise Unreadable(f"`{name}` does not have the same keys at every step.")
+    return {path: from_columns([row[path] for row in leaves], name)[()] for path in leaves[0]}
+
+
+def from_any(value: Any, name: str) -> Nested:
+    value = unpacked(value)
+    by_row = isinstance(value, list) and value and isinstance(value[0], str | bytes | Mapping | tuple)
+    return from_rows(value, name) if by_row else from_columns(value, name)
+
+
+def spec_of(observations: Nested) -> ObservationSpec:
+    """JSON has no bytes, so an image arrives as whole numbers."""
+    fields = []
+    for path, leaf in observations.items():
+        pixels = leaf.dtype == np.int64 and leaf.ndim == 4 and leaf.min() >= 0 and leaf.max() <= 255
+        fields.append(field_of(path, leaf.shape[1:], np.uint8 if pixels else leaf.dtype))
+    return ObservationSpec(tuple(fields))
+
+
+def leaves_of(observations: Nested, spec: ObservationSpec) -> tuple[np.ndarray, ...]:
+    if list(observations) != [field.path for field in spec.fields]:
+        raise Unreadable(f"has observations with other keys than the first: {spec.describe()}.")
+    return tuple(observations.values())

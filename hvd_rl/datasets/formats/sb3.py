@@ -1,0 +1,112 @@
+"""The pickle of a Stable-Baselines3 replay buffer, read in place and without PyTorch."""
+
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.codecs.pickles import Inert, load_pickle, plain_dtype
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.stated_spaces import stated_action, stated_observation
+from hvd_rl.datasets.steps import Span, Steps, episodes_of, judge_end, spans_of, unpaired_episode
+from hvd_rl.datasets.values import flags, nested_leaves
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.spaces import Leaves, ObservationSpec
+
+_KEYS = ("observations", "actions", "rewards", "dones", "pos", "full", "observation_space", "action_space")
+_UNKNOWN_END = "the episode's start is overwritten, so its end may be a time limit or a termination"
+
+
+def open_sb3(file: Path, settings: ReadingSettings) -> Log:
+    with file.open("rb") as stream:
+        pickled = load_pickle(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
+    if missing := [key for key in _KEYS if key not in state]:
+        raise Unreadable(f"is not a Stable-Baselines3 ReplayBuffer: it has no `{missing[0]}`.")
+    action = stated_action(_described(state["action_space"]))
+    buffer = _Buffer.of(state, stated_observation(_described(state["observation_space"])))
+    limit, notes = settings.time_limit_steps, Notes()
+    # The slot at the cursor already holds the newest step's successor.
+    notes.drop("its observation is overwritten", buffer.envs * (buffer.full and not buffer.after))
+    marked = state.get("handle_timeout_termination") and "timeouts" in state
+    parts = []
+    for env in range(buffer.envs):
+        dones = flags(state["dones"][buffer.slots, env], "dones")
+        timeouts = flags(state["timeouts"][buffer.slots, env], "timeouts") if marked else np.zeros_like(dones)
+        for number, span in enumerate(spans_of(dones & ~timeouts, dones)):
+            if not marked:
+                ended = span.terminated
+                span = judge_end(
+                    span, span.stop - span.start, limit, notes, whole=bool(number) or not buffer.full
+                )
+                if ended and not (span.terminated or span.truncated) and buffer.after:
+                    notes.drop(_UNKNOWN_END)
+                    span = span._replace(stop=span.stop - 1)
+            if span.stop > span.start:
+                read = partial(buffer.read, f"{env}:{number}", env, span, bool(dones[span.stop - 1]))
+                parts.append(LogPart(f"{file}: env {env}, from row {buffer.slots[span.start]}", read))
+    return Log("Stable-Baselines3", [file], buffer.spec, action, parts, notes)
+
+
+def _described(space: Inert) -> dict[str, Any]:
+    described = space.state | {"type": space.name.rpartition(".")[2]}
+    if isinstance(subspaces := described.get("spaces"), dict):
+        described["subspaces"] = {key: _described(subspace) for key, subspace in subspaces.items()}
+    if described["type"] == "Box":
+        described |= {"shape": described["low"].shape, "dtype": plain_dtype(described["dtype"])}
+    return described
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """Every array is [slots, envs, ...]: time runs down the first axis for each env on its own."""
+
+    spec: ObservationSpec
+    now: Leaves
+    after: Leaves  # empty with `optimize_memory_usage`
+    actions: np.ndarray
+    rewards: np.ndarray
+    slots: np.ndarray  # the live ones, oldest first
+    full: bool
+
+    @classmethod
+    def of(cls, state: dict[str, Any], spec: ObservationSpec) -> "_Buffer":
+        now = tuple(leaf for _, leaf in nested_leaves(state["observations"]))
+        paired = not state.get("optimize_memory_usage")
+        after = tuple(leaf for _, leaf in nested_leaves(state["next_observations"])) if paired else ()
+        arrays = (*now, *after, state["actions"], state["rewards"], state["dones"])
+        if not all(isinstance(array, np.ndarray) and array.ndim > 1 for array in arrays):
+            raise Unreadable("holds something other than arrays of numbers for its steps.")
+        size, cursor, full = len(now[0]), int(state["pos"]), bool(state["full"])
+        if len({array.shape[:2] for array in arrays}) > 1 or not 0 <= cursor < size:
+            raise Unreadable(f"its arrays differ in length, or `pos` ({cursor}) lies outside them.")
+        slots = np.arange(cursor + (not paired), cursor + size) % size if full else np.arange(cursor)
+        return cls(spec, now, after, state["actions"], state["rewards"], slots, full)
+
+    @property
+    def envs(self) -> int:
+        return int(self.actions.shape[1])
+
+    def read(self, name: str, env: int, span: Span, done: bool, notes: Notes) -> Iterator[Episode]:
+        slots = self.slots[span.start : span.stop]
+        actions, rewards = self.actions[slots, env], self.rewards[slots, env]
+        steps = Steps(self._rows(self.now, slots, env), actions, rewards, self._rows(self.after, slots, env))
+        if self.after:
+            # A second call of learn() resets the env and leaves no mark.
+            yield from episodes_of(name, steps, span, notes, breaks_are_resets=True)
+        elif done:
+            yield from unpaired_episode(name, steps, span.terminated, notes)
+        else:
+            slots = np.append(slots, (slots[-1] + 1) % len(self.actions))
+            yield Episode(name, self._rows(self.now, slots, env), actions, rewards, False, span.truncated)
+
+    def _rows(self, leaves: Leaves, slots: np.ndarray, env: int) -> Leaves:
+        pairs = zip(leaves, self.spec.fields, strict=True) if leaves else ()
+        return tuple(leaf[slots, env].reshape(len(slots), *field.shape) for leaf, field in pairs)

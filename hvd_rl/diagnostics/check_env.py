@@ -1,0 +1,88 @@
+"""Checks a config's env in real actors, so that `actors.python` applies and a crash or a hang is survived."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from hvd_rl.actors.actor import Actor, ActorFailedError
+from hvd_rl.actors.pool import env_recipe
+from hvd_rl.cluster.host import free_memory_bytes, usable_cores
+from hvd_rl.config.settings import Config
+from hvd_rl.diagnostics.env_advice import suggest_settings, warnings_about
+from hvd_rl.errors import InputError, JobError, ReportedError
+from hvd_rl.specs.randomness import seeds
+from hvd_rl.specs.spaces import TaskSpec
+
+_CLOSE_SECONDS = 1.0
+
+
+def check_env(config: Config, seconds: float) -> dict[str, Any]:
+    """What `check-env --json` prints. What would end a training run is raised, as it would be there."""
+    if not config.env.given:
+        raise InputError("env.id: the config names no env to check. Set env.id or env.factory.")
+    recipe, began = env_recipe(config), time.monotonic()
+    with _actor(config, 0, evaluation=False, probe_seconds=seconds) as (actor, description):
+        start_seconds = time.monotonic() - began
+        try:
+            seen = actor.hear(starting=False)
+        except ActorFailedError as error:
+            raise JobError(f"{recipe.key}: while playing {recipe.name}, its actor {error}") from None
+        memory, children = _footprint(actor.pid)
+        _check_second_env(config, description)
+    task, cores = TaskSpec.from_json(description["task"]), usable_cores()
+    report = {"env": recipe.name, **seen, "masked": task.masked, "start_seconds": start_seconds}
+    report |= {"actor_memory_mb": memory / 1e6, "child_processes": children, "cores": cores}
+    return report | {
+        "warnings": list(warnings_about(report, task, config)),
+        "suggested": suggest_settings(report, config, free_memory_bytes() / 1e6),
+    }
+
+
+@contextlib.contextmanager
+def _actor(
+    config: Config, index: int, *, evaluation: bool, probe_seconds: float = 0
+) -> Iterator[tuple[Actor, dict[str, Any]]]:
+    """An actor with one env, and its description."""
+    recipe, seed = env_recipe(config, evaluation=evaluation), int(seeds(config.seed, "actor", index, 0)[0])
+    actor = Actor(recipe, range(index, index + 1), seed, config.actors, probe_seconds)
+    try:
+        try:
+            description = actor.hear(starting=True)
+        except ActorFailedError as error:
+            raise error.at_start(recipe, config.actors) from None
+        yield actor, description
+    finally:
+        actor.ask_to_close()
+        actor.kill(_CLOSE_SECONDS)
+
+
+def _check_second_env(config: Config, first: dict[str, Any]) -> None:
+    """A job has many envs at once, and this finds those that claim the same port or lock."""
+    evaluation = config.evaluation.episodes > 0
+    if not evaluation and config.actors.envs == 1:
+        return
+    changed = evaluation and bool(config.evaluation.env_kwargs)
+    which = "The env with evaluation.env_kwargs" if changed else "A second env"
+    try:
+        with _actor(config, config.actors.envs if evaluation else 1, evaluation=evaluation) as (_, second):
+            same = second == first
+    except ReportedError as error:
+        raise type(error)(
+            f"{error}\n{which} failed like this while the first was running. If each env needs a port or a "
+            "folder of its own, give the factory an env_index parameter."
+        ) from None
+    if not same:
+        raise InputError(f"{env_recipe(config).key}: {which} has other spaces than the first.")
+
+
+def _footprint(pid: int) -> tuple[int, int]:
+    """The resident bytes of an actor with all that its simulator started, and how many those are."""
+    sizes = []
+    with contextlib.suppress(psutil.Error):
+        for process in [actor := psutil.Process(pid), *actor.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                sizes.append(process.memory_info().rss)
+    return sum(sizes), len(sizes[1:])

@@ -1,0 +1,146 @@
+"""What `hvd-rl doctor` asks of one rank's host: each answer, and the cure for a bad one."""
+
+import fcntl
+import os
+import platform
+import shutil
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hvd_rl import __version__
+from hvd_rl.cluster import host
+from hvd_rl.cluster.devices import Placement
+from hvd_rl.cluster.horovod.toolchains import INSTALL_CUDA
+from hvd_rl.cluster.horovod.version import (
+    horovod_problem,
+    installed_version,
+    is_up_to_date,
+    tensorflow_version,
+    transports,
+)
+from hvd_rl.cluster.nccl import SHARED_MEMORY_PER_RANK, lacks_shared_memory
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+
+_GB = 1e9  # also about what a rank needs before any replay, and a run folder before any checkpoint
+
+
+class Finding(NamedTuple):
+    check: str
+    text: str
+    verdict: Literal["ok", "warning", "failed"] = "ok"
+    cure: str = ""
+
+
+def versions() -> Finding:
+    packages = ", ".join(f"{name} {metadata.version(name)}" for name in ("keras", "numpy", "gymnasium"))
+    own = f"hvd_rl {__version__}, python {platform.python_version()}, tensorflow {tensorflow_version()}"
+    return Finding("versions", f"{own}, {packages}")
+
+
+def horovod() -> Finding:
+    version = installed_version()
+    if version is None:
+        cure = "One rank trains without it. For more, run: hvd-rl install-horovod"
+        return Finding("horovod", "not installed", "warning", cure)
+    if problem := horovod_problem():
+        return Finding("horovod", version, "failed", problem)
+    if not is_up_to_date():
+        cure = "It may lack this release's source edits, loopback listening among them. Run: hvd-rl install-horovod"
+        return Finding("horovod", version, "warning", cure)
+    return Finding("horovod", f"{version}, with {transports(version)}")
+
+
+def device(placement: Placement) -> Finding:
+    tf = import_tensorflow()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not placement.on_gpu and not hidden and shutil.which("nvidia-smi"):
+        cure = (
+            f"If nvidia-smi lists a GPU, run: {INSTALL_CUDA}. Under Slurm, ask for --gpus-per-node. "
+            "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses."
+        )
+        return Finding("device", "CPU: NVIDIA's driver is here, but TensorFlow sees no GPU", "warning", cure)
+
+    def compute(image: Any) -> Any:
+        maps = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "VALID")
+        return tf.reshape(maps, [1, 4]) @ tf.ones([4, 1])
+
+    # On a GPU these need cuDNN, cuBLAS and ptxas, which TensorFlow only looks for on first use.
+    try:
+        with tf.device(placement.device):
+            image = tf.ones([1, 3, 3, 1])
+            results = [compute(image), tf.function(compute, jit_compile=True)(image)]
+            fault = None if np.allclose(results, 16) else "a convolution gave a wrong result"
+    except tf.errors.OpError as error:
+        fault = error.message.strip().splitlines()[-1]
+    if fault:
+        cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then: {INSTALL_CUDA}"
+        return Finding("device", f"{placement.description}: {fault}", "failed", cure)
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    return Finding("device", f"{placement.description}; {gpus or 'no'} GPU{'s' * (gpus != 1)} visible")
+
+
+def cores(local_ranks: int) -> Finding:
+    usable = host.usable_cores()
+    text = f"{usable} usable of {os.cpu_count()}, {host.cores_per_rank(local_ranks)} for each rank"
+    if host.core_share(local_ranks) < 1:
+        cure = "Ranks will wait for each other's turn on a core. Start fewer on this host, or ask for more cores."
+        return Finding("cores", f"{usable} usable for {local_ranks} ranks", "warning", cure)
+    return Finding("cores", text)
+
+
+def memory(local_ranks: int) -> Finding:
+    free = host.free_memory_bytes()
+    text = f"{free / _GB:,.1f} GB free" if free < 10 * _GB else f"{free / _GB:,.0f} GB free"
+    if free < local_ranks * _GB:
+        cure = "Allow each rank 1 GB, plus its replay. Raise Docker's --memory or Slurm's --mem."
+        return Finding("memory", text, "warning", cure)
+    return Finding("memory", text)
+
+
+def shared_memory(local_ranks: int) -> Finding:
+    free, ranks = host.free_shared_memory_bytes(), max(local_ranks, 2)
+    text = f"{free / _GB:,.1f} GB free" if free >= _GB else f"{free // 2**20} MB free"
+    if lacks_shared_memory(ranks, free):
+        cure = (
+            f"Gloo needs none, but NCCL is only used with {SHARED_MEMORY_PER_RANK // 2**20} MB for each rank, "
+            "and MPI needs some too. Give Docker --shm-size=2g."
+        )
+        return Finding("/dev/shm", text, "warning", cure)
+    return Finding("/dev/shm", text)
+
+
+def nearest_existing(run: Path) -> Path:
+    """Where a run folder would be made. Checking there leaves nothing behind."""
+    return next(path for path in (run.absolute(), *run.absolute().parents) if os.path.lexists(path))
+
+
+def run_folder(run: Path) -> Finding:
+    folder = nearest_existing(run)
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"probe")
+            locks = _can_lock(file.fileno())
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        cure = "Choose another --run folder. In Docker, mount one that the container's user may write to."
+        return Finding("run folder", f"{folder}: {error.strerror}", "failed", cure)
+    text = f"{run}: writable, {free / _GB:,.0f} GB free"
+    if free < _GB:
+        cure = "Checkpoints hold the replay. Make room, or choose another --run folder."
+        return Finding("run folder", f"{run}: only {free // 2**20} MB free", "warning", cure)
+    if not locks:
+        cure = "Nothing will stop two jobs from writing to one run, so give each its own --run folder."
+        return Finding("run folder", f"{text}, no file locks", "warning", cure)
+    return Finding("run folder", text)
+
+
+def _can_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Scores a saved policy: in its env, or from a log. Internal."""

@@ -1,0 +1,1 @@
+"""Torsos, heads and layers. Internal."""

@@ -1,0 +1,164 @@
+"""The part of a network that turns observations into features: a built-in one, or the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from hvd_rl.config.settings import AgentSettings
+from hvd_rl.errors import InputError
+from hvd_rl.networks.layers import Encode, PatchConv, Standardize, layer_normalization, uniform_start
+from hvd_rl.plugins import describe_exception, load_callable
+from hvd_rl.specs.spaces import Field, ObservationSpec
+
+_NATURE_SIDE = 36  # the smallest image that the Nature CNN's strides leave a pixel of
+_HIDDEN_UNITS = {"mlp": [256, 256], "minatar": [128], "nature": [512], "small_cnn": [128], "impala": [256]}
+_SMALLEST_SIDE = {"minatar": 3, "nature": _NATURE_SIDE, "small_cnn": 12, "impala": 1}
+
+
+def _conv(image: Any, filters: int, size: int, stride: int, **options: Any) -> Any:
+    start = uniform_start(size * size * image.shape[-1])
+    return keras.layers.Conv2D(filters, size, stride, **start, **options)(image)
+
+
+def _patch_conv(image: Any, filters: int, size: int, stride: int) -> Any:
+    start = uniform_start(size * size * image.shape[-1])
+    return PatchConv(filters, size, stride, activation="relu", **start)(image)
+
+
+def _minatar(image: Any) -> Any:
+    """Young and Tian (2019)."""
+    return _patch_conv(image, 16, 3, 1)
+
+
+def _nature(image: Any) -> Any:
+    """Mnih et al. (2015)."""
+    for filters, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
+        image = _conv(image, filters, size, stride, activation="relu")
+    return image
+
+
+def _small_cnn(image: Any) -> Any:
+    """For CPUs: works at about 42 pixels a side, with a sixteenth of the Nature CNN's arithmetic."""
+    if (shrink := min(image.shape[1:3]) // 42) > 1:
+        image = keras.layers.AveragePooling2D(shrink)(image)
+    return _patch_conv(_patch_conv(image, 16, 3, 3), 32, 4, 2)
+
+
+def _impala(image: Any) -> Any:
+    """The residual network of Espeholt et al. (2018)."""
+    for filters in (16, 32, 32):
+        image = keras.layers.MaxPooling2D(3, 2, padding="same")(_conv(image, filters, 3, 1, padding="same"))
+        for _ in range(2):
+            inner = _conv(keras.ops.relu(image), filters, 3, 1, padding="same", activation="relu")
+            image = image + _conv(inner, filters, 3, 1, padding="same")
+    return keras.ops.relu(image)
+
+
+_CONVOLUTIONS: dict[str, Callable[[Any], Any]] = {
+    "minatar": _minatar,
+    "nature": _nature,
+    "small_cnn": _small_cnn,
+    "impala": _impala,
+}
+
+
+def _channels_first(field: Field) -> bool:
+    return len(field.shape) == 3 and field.shape[1] >= _NATURE_SIDE and field.shape[0] < 17 < field.shape[2]
+
+
+def _image_side(field: Field) -> int:
+    """The shorter side, or 0 for a field that is no grid."""
+    if field.counts or len(field.shape) not in (2, 3):
+        return 0
+    return min(field.shape[1:] if _channels_first(field) else field.shape[:2])
+
+
+def network_name(settings: AgentSettings, spec: ObservationSpec) -> str:
+    """`agent.network`, with `auto` resolved. A matrix is an image only if it is large and holds bytes."""
+    if settings.network != "auto":
+        return settings.network
+    sides = [
+        _image_side(field)
+        for field in spec.fields
+        if len(field.shape) == 3 or (field.dtype == "uint8" and _image_side(field) >= _NATURE_SIDE)
+    ]
+    side = max(sides, default=0)
+    return "nature" if side >= _NATURE_SIDE else "minatar" if side >= 3 else "mlp"
+
+
+def hidden_units(settings: AgentSettings, name: str) -> list[int]:
+    return _HIDDEN_UNITS.get(name, []) if settings.hidden_units is None else settings.hidden_units
+
+
+def standardized_fields(settings: AgentSettings, spec: ObservationSpec) -> list[Field]:
+    wanted = bool(spec.features) if settings.standardize is None else settings.standardize
+    return [f for f in spec.fields if wanted and not f.counts and f.dtype not in ("bool", "int8")]
+
+
+def build_torso(
+    settings: AgentSettings, spec: ObservationSpec, frames: int, widths: list[int]
+) -> keras.Model:
+    """A model from the list of stacked fields to float32 features, ending in dense layers of `widths`."""
+    name = network_name(settings, spec)
+    inputs = [keras.Input(field.stacked_shape(frames), dtype=field.dtype) for field in spec.fields]
+    encoded = []
+    for field, values in zip(spec.fields, inputs, strict=True):
+        values = Encode(field, frames)(values)
+        if field in standardized_fields(settings, spec):
+            values = Standardize(field, frames)(values)
+        encoded.append(values)
+    previous = keras.config.dtype_policy()
+    keras.config.set_dtype_policy("mixed_bfloat16" if settings.precision == "bfloat16" else "float32")
+    try:
+        features = _built_in(name, spec, encoded) if name in _HIDDEN_UNITS else _own(name, spec.nest(encoded))
+        for width in widths:
+            features = keras.layers.Dense(width, **uniform_start(features.shape[-1]))(features)
+            features = keras.ops.relu(layer_normalization()(features) if settings.layer_norm else features)
+        model = keras.Model(inputs, keras.ops.cast(features, "float32"))
+    finally:
+        keras.config.set_dtype_policy(previous)
+    _refuse_batch_dependence(model, name)
+    return model
+
+
+def _built_in(name: str, spec: ObservationSpec, encoded: list[Any]) -> Any:
+    is_image = [name != "mlp" and _image_side(field) >= _SMALLEST_SIDE[name] for field in spec.fields]
+    if name != "mlp" and not any(is_image):
+        raise InputError(
+            f"agent.network: {name} needs an image of at least {_SMALLEST_SIDE[name]} pixels a side, "
+            f"and the observation is {spec.describe()}. Use auto or mlp."
+        )
+    parts = []
+    for field, values, image in zip(spec.fields, encoded, is_image, strict=True):
+        if image:
+            values = values if len(values.shape) == 4 else keras.ops.expand_dims(values, -1)
+            values = keras.layers.Permute((2, 3, 1))(values) if _channels_first(field) else values
+            values = _CONVOLUTIONS[name](values)
+        parts.append(keras.layers.Flatten()(values))
+    return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
+
+
+def _own(reference: str, observation: Any) -> Any:
+    build = load_callable(reference, "agent.network")
+    try:
+        features = build(observation)
+    except Exception as error:
+        raise InputError(f"agent.network: {reference} raised {describe_exception(error)}") from None
+    if not isinstance(features, keras.KerasTensor):
+        raise InputError(
+            f"agent.network: {reference} returned a {type(features).__name__}. It has to apply Keras layers "
+            "to the observation that it is given, and return the features."
+        )
+    return keras.layers.Flatten()(features)
+
+
+def _refuse_batch_dependence(model: keras.Model, name: str) -> None:
+    for layer in model._flatten_layers():
+        learns_statistics = isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        drops = isinstance(layer, keras.layers.Dropout) and layer.rate > 0
+        if learns_statistics or (drops and layer.trainable):
+            raise InputError(
+                f"agent.network: {name} has a {type(layer).__name__} layer, whose result would depend on how "
+                "the batch is split among ranks. Use LayerNormalization, or freeze it with trainable=False."
+            )

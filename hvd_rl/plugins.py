@@ -1,0 +1,67 @@
+"""Loads the code that a config names as `module:callable` or `file.py:callable`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hvd_rl.errors import InputError, suggestion
+
+
+def load_callable(reference: str, key: str) -> Callable[..., Any]:
+    """`key` is the config key that holds the reference, for messages."""
+    source, _, name = reference.rpartition(":")
+    module = load_module(source, key)
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise InputError(f"{key}: {source} has no function or class {name}.{suggestion(name, dir(module))}")
+    return found
+
+
+def load_module(source: str, key: str) -> ModuleType:
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"{key}: there is no file {source}.")
+    try:
+        if source.endswith(".py"):
+            return _load_file(Path(source))
+        _search_last(Path.cwd())  # as `python -m` would; a console script does not look there by itself
+        return importlib.import_module(source)
+    except Exception as error:
+        raise InputError(f"{key}: importing {source} failed: {describe_exception(error)}") from None
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception from the user's code on one line, with the place that raised it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(part in frame.filename for part in ("importlib", "site-packages", "/hvd_rl/"))
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _load_file(file: Path) -> ModuleType:
+    file = file.resolve()
+    name = f"{file.stem}_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        _search_last(file.parent)  # the file may import its neighbours
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,1 @@
+"""A run folder: its lock, config, summary, metrics and policy files. Internal."""

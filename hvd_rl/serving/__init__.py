@@ -1,0 +1,1 @@
+"""The saved policy, its exports, and predictions for a table. Internal."""

@@ -1,0 +1,71 @@
+"""A run folder, opened to use its policy. Code that its config names is imported only when trusted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.actors.pool import env_recipe
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.config.loading import override
+from hvd_rl.config.settings import Config
+from hvd_rl.errors import InputError
+from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
+from hvd_rl.runs.run_files import read_config
+
+if TYPE_CHECKING:
+    from hvd_rl.networks.network import Network
+
+_CHANGEABLE = ("seed", "env.", "evaluation.", "actors.", "dataset.", "cluster.")
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    path: Path
+    config: Config
+    policy: PolicyFile
+    untrusted: dict[str, str]  # code that the folder names, by key
+
+    def network(self) -> "Network":
+        self._require_trust("agent.network")
+        import_tensorflow()
+        from hvd_rl.networks.network import Network
+
+        network = Network(self.config.agent, self.policy.task, self.policy.frame_stack)
+        network.load(self.policy.weights, str(self.path))
+        return network
+
+    def recipe(self, *, in_actors: bool = True) -> EnvRecipe:
+        """Of the evaluation env."""
+        if not self.config.env.given:
+            raise InputError(
+                f"{self.path}: was trained without an env. On the command line, add one such as "
+                "env.id=CartPole-v1; evaluate can also use a log, with --dataset."
+            )
+        self._require_trust("env.factory", "env.id", *["actors.python"] * in_actors)
+        return env_recipe(self.config, evaluation=True)
+
+    def _require_trust(self, *keys: str) -> None:
+        for key in self.untrusted.keys() & keys:
+            raise InputError(
+                f"{self.path / 'config.yaml'}: {key} names code to run: {self.untrusted[key]}\n"
+                "If you trust it, pass --trust-code (in Python, trust_code=True)."
+            )
+
+
+def open_run(
+    run: Path, overrides: Sequence[str] = (), *, best: bool = False, trust_code: bool = False
+) -> SavedRun:
+    """Code named in `overrides` is the user's own, and needs no trust."""
+    run = run.expanduser()
+    config = override(read_config(run), overrides, _CHANGEABLE)
+    policy = read_policy(policy_path(run, best=best))
+    if config.env.frame_stack not in (None, policy.frame_stack):
+        raise InputError(f"{config.place('env.frame_stack')}: this policy sees {policy.frame_stack} frames.")
+    code = {"agent.network": config.agent.network, "env.factory": config.env.factory, "env.id": config.env.id}
+    named = {key: value for key, value in code.items() if value and ":" in value}
+    if config.actors.python:
+        named["actors.python"] = config.actors.python
+    stored = {key: value for key, value in named.items() if not config.place(key).startswith("command line:")}
+    return SavedRun(run, config, policy, {} if trust_code else stored)

@@ -1,0 +1,122 @@
+"""A run's evaluations, and the policies that it keeps: the latest and the best."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvd_rl.actors.group import ActFunction
+from hvd_rl.actors.scores import episode_statistics
+from hvd_rl.actors.trial import PlayedEpisode, Trial
+from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.config.settings import Config
+from hvd_rl.console import Console
+from hvd_rl.errors import InputError
+from hvd_rl.runs.folder import RunFolder
+from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
+from hvd_rl.training.acting import Acting
+from hvd_rl.training.envs import Envs
+from hvd_rl.training.replica import Replica
+from hvd_rl.training.reporting import Reporter
+from hvd_rl.training.schedule import Progress, Schedule
+
+
+@dataclass
+class Evaluator:
+    config: Config
+    replica: Replica
+    progress: Progress
+    envs: Envs
+    acting: Acting
+    folder: RunFolder
+    reporter: Reporter
+    coordinator: Coordinator
+    console: Console
+    best_score: float | None = None
+    final: dict[str, Any] = field(default_factory=dict)  # for the summary
+
+    def recall_best(self) -> None:
+        """The file is the record: it may be newer than the checkpoint."""
+        with contextlib.suppress(InputError):
+            self.best_score = read_policy(policy_path(self.folder.path, best=True)).score
+
+    def evaluate(self, *, final: bool = False) -> None:
+        with self.reporter.timing("evaluating"):
+            played, scores = self._play()
+            validated = self._validate()
+        self.progress.evaluated_at = position = Schedule(self.config).position(self.progress)
+        if final:
+            self.final = {
+                "eval_return": played.get("return"),
+                "eval_returns": scores,
+                "validation": validated,
+            }
+        values = {f"eval/{k}": v for k, v in played.items()} | {
+            f"validation/{k}": v for k, v in validated.items()
+        }
+        if not values:
+            return
+        self.reporter.write(values)
+        words = [f"{name.replace('_', ' ')} {value:.3g}" for name, value in validated.items()]
+        if played:
+            capped = f", {played['capped']} cut at evaluation.max_episode_steps" if played["capped"] else ""
+            words.insert(
+                0,
+                f"return {played['return']:.5g} ± {played['return_std']:.3g} ({len(scores)} episodes{capped})",
+            )
+        where = f"at {position:,} {'steps' if self.config.online else 'updates'}"
+        self.console.say(f"{'final evaluation' if final else 'evaluation'} {where}: {', '.join(words)}")
+
+    def _play(self) -> tuple[dict[str, float], list[float]]:
+        if not (self.config.env.given and self.config.evaluation.episodes):
+            return {}, []
+        self.acting.refresh()
+        episodes = play_episodes(self.config, self.envs, self.acting.greedy, self.coordinator)
+        played = episode_statistics(episodes, self.config.env.info_metrics)
+        better = self.best_score is None or played["return"] >= self.best_score
+        self.best_score = played["return"] if better else self.best_score
+        self.coordinator.each(lambda: self._write(best=True) if better else None)
+        return played, [episode.score for episode in episodes]
+
+    def _validate(self) -> dict[str, float]:
+        validation = self.replica.validation
+        measured = validation.measure() if validation else {}
+        if validation and (warning := validation.warning(measured)):
+            self.console.warn(warning, once_for="diverging")
+        return measured
+
+    def save_policy(self) -> None:
+        self.coordinator.each(lambda: self._write(best=False))
+
+    def _write(self, *, best: bool) -> None:
+        if self.folder.owner:
+            replica, score = self.replica, self.best_score if best else None
+            policy = PolicyFile(
+                replica.task,
+                replica.frame_stack,
+                replica.learner.network.arrays(),
+                self.progress.updates,
+                score,
+            )
+            write_policy(policy_path(self.folder.path, best=best), policy)
+
+
+def play_episodes(
+    config: Config, envs: Envs, choose: ActFunction, coordinator: Coordinator
+) -> list[PlayedEpisode]:
+    """Every evaluation of a run plays the same seeds, so that its scores can be compared."""
+
+    def play() -> list[PlayedEpisode]:
+        if envs.evaluation is None:
+            return []
+        settings = config.evaluation
+        trial = Trial(
+            envs.evaluation, choose, envs.episodes, settings.epsilon, settings.max_episode_steps, config.seed
+        )
+        envs.evaluation.run(trial, coordinator.cancel)
+        return trial.episodes
+
+    return sorted(
+        PlayedEpisode(*fields)
+        for own in coordinator.ranks.gather(coordinator.together(play))
+        for fields in own
+    )
