@@ -18,7 +18,9 @@ _HEADER = struct.Struct("<BQ")
 
 
 def order_dtype(task: TaskSpec) -> np.dtype:
-    return np.dtype([("seed", "i8"), ("action", task.action.dtype, task.action.flat_shape), ("op", "u1")])
+    return np.dtype(
+        [("seed", "i8"), ("action", task.action.field.dtype, task.action.field.shape), ("op", "u1")]
+    )
 
 
 def report_dtype(task: TaskSpec, info_metrics: int) -> np.dtype:

@@ -14,7 +14,7 @@ ActFunction = Callable[[Leaves, np.ndarray, np.ndarray, np.ndarray, int], tuple[
 
 def draw_count(task: TaskSpec) -> int:
     """Uniform draws per action: one decides whether to explore, and one per element picks the action."""
-    return 1 + int(np.prod(task.action.flat_shape))
+    return 1 + int(np.prod(task.action.field.shape))
 
 
 class Group:

@@ -112,7 +112,7 @@ def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec 
 def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
     """Box and MultiDiscrete actions, which are only ever written: [steps, *shape], from that or flat rows."""
     stored = np.asarray(values)
-    if stored.shape[1:] not in (action.shape, action.flat_shape):
+    if stored.shape[1:] not in (action.shape, action.field.shape):
         raise Unreadable(f"has actions of shape {list(stored.shape[1:])}, not {list(action.shape)}.")
     stored = stored.reshape(len(stored), *action.shape)
     return _finite(stored, stored.astype(np.float32 if action.low else np.int64), "the action")

@@ -72,9 +72,7 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
             if done >= updates * 0.75:
                 history.append(scale * float(look(firsts)["value"].mean()))
     steps = _thinned(store.usable_slots())
-    agreement = float(
-        np.mean(look(steps - 1)["action"] == store.arrays["action"][steps] - store.action_start)
-    )
+    agreement = float(np.mean(look(steps - 1)["action"] == store.arrays["action"][steps]))
     return {
         "estimated_return": history[-1],
         "logged_return": float(logged.mean()),

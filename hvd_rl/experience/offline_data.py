@@ -15,7 +15,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.experience.shards import Shard, load_shard
 from hvd_rl.experience.store import Store
 from hvd_rl.experience.task_matching import dataset_actions, dataset_observations
-from hvd_rl.specs.rows import NO_STEP
+from hvd_rl.specs.rows import NO_STEP, Rows
 from hvd_rl.specs.spaces import TaskSpec
 
 _MAX_ACTIONS = 65_536
@@ -37,9 +37,14 @@ class OfflineData:
         arrays["kind"] = np.where((lot >= lots[0]) & (lot < lots[1]), arrays["kind"], NO_STEP).astype(
             np.uint8
         )
-        store = Store.over(arrays, frame_stack, self.task.action.count)
-        store.action_start = self.task.action.start
-        return store
+        arrays["action"] = self._stored_actions(self.shard.arrays)
+        return Store.over(arrays, frame_stack, self.task.action.count)
+
+    def _stored_actions(self, rows: Rows) -> np.ndarray:
+        """A shard holds the log's own values, since their range is known only once all ranks have read."""
+        actions = self.task.action.stored_values(rows["action"])
+        actions[rows["kind"] == NO_STEP] = 0
+        return actions
 
     def split(
         self, frame_stack: int, held_out: float, coordinator: Coordinator
@@ -59,7 +64,7 @@ class OfflineData:
         """Fills a stream of an online replay."""
         for start in range(1, self.rows + 1, _COPY_ROWS):
             rows = {name: array[start : start + _COPY_ROWS] for name, array in self.shard.arrays.items()}
-            rows["action"] = np.where(rows["kind"] == NO_STEP, 0, rows["action"] - self.task.action.start)
+            rows["action"] = self._stored_actions(rows)
             rows.setdefault("mask", np.ones((len(rows["kind"]), self.task.action.count), bool))
             store.append(np.full(len(rows["kind"]), stream), rows)
 

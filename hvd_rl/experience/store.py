@@ -29,7 +29,6 @@ class Store:
         self.heads = np.zeros(len(capacities), np.int64)  # the next position of each stream
         self._firsts = self.heads.copy()  # above 0 where a restored stream's older rows were lost
         self._steps: int | np.integer = 0  # rows that are not NO_STEP
-        self.action_start = 0  # a dataset's cache holds the log's own action values
         self._buffers = Buffers()
 
     @classmethod
@@ -152,7 +151,7 @@ class Store:
         before = self.frame_slots(streams, positions - 1)
         after = self.frame_slots(streams, positions + steps - 1)
         columns = {
-            "action": self.arrays["action"][slots[..., 0]] - self.action_start,
+            "action": self.arrays["action"][slots[..., 0]],
             "reward": (rewards * gamma ** np.arange(n_step)).sum(-1).astype(np.float32),
             "discount": np.where(terminal, 0, gamma**steps).astype(np.float32),
             "mask": self.masks(before[..., -1]),
@@ -164,7 +163,7 @@ class Store:
         """Harmless filler, made of the zero row."""
         slots = np.zeros((*shape, self.frame_stack), np.int64)
         zeros, legal = np.zeros(shape, np.float32), np.ones((*shape, self._action_count), bool)
-        columns = {"action": np.zeros(shape, np.int32), "reward": zeros, "discount": zeros}
+        columns = {"action": self.arrays["action"][slots[..., 0]], "reward": zeros, "discount": zeros}
         frames = {"observation": slots, "next_observation": slots}
         return Transitions(columns | {"mask": legal, "next_mask": legal}, frames)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvd_rl.config.settings import AgentSettings
-from hvd_rl.networks.layers import HeadDense, Stream
+from hvd_rl.networks.dense import HeadDense, Stream
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.random_key import Key
 

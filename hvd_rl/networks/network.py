@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from hvd_rl.config.settings import AgentSettings
 from hvd_rl.errors import InputError
+from hvd_rl.networks.dense import Stream
 from hvd_rl.networks.heads import QHead, Values
-from hvd_rl.networks.layers import Standardize, Stream
+from hvd_rl.networks.layers import Standardize
 from hvd_rl.networks.masking import legal_only
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name

@@ -80,7 +80,7 @@ class Policy:
             raise InputError(f"mask has shape {mask.shape}, and this batch needs {(count, action.count)}.")
         if not mask.any(1).all():
             raise InputError(f"mask allows no action in row {int(np.argmin(mask.any(1)))}.")
-        draws = self._generator.random((count, 1 + int(np.prod(action.flat_shape))), np.float32)
+        draws = self._generator.random((count, 1 + int(np.prod(action.field.shape))), np.float32)
         step = max(1, _MAX_BATCH_BYTES * count // max(sum(leaf.nbytes for leaf in leaves), 1))
         parts = [
             self._call(*(self._tf.constant(array[start : start + step]) for array in (mask, draws, *leaves)))

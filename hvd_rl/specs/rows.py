@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """Transitions for one update. `discount` is gamma to the power of the steps summed, or 0 at the end."""
 
     observation: Any  # nested as the env nests it, frames stacked, unscaled
-    action: Any  # [batch] int32, indices from 0
+    action: Any  # [batch, *field.shape]: indices from 0, or a Box's flat values
     reward: Any  # [batch] float32, the discounted sum over up to n steps
     discount: Any  # [batch] float32
     next_observation: Any  # up to n steps later
@@ -57,7 +57,7 @@ def row_columns(task: TaskSpec, *, log_prob: bool = False) -> dict[str, Column]:
     if log_prob:
         columns["log_prob"] = Column((), "float32")
     return columns | {
-        "action": Column(task.action.flat_shape, task.action.dtype),
+        "action": Column(task.action.field.shape, task.action.field.dtype),
         "reward": Column((), "float32"),
         "kind": Column((), "uint8"),
         "depth": Column((), "uint8"),
@@ -82,7 +82,7 @@ def episode_rows(episode: Episode, task: TaskSpec) -> Rows:
         legal = np.ones((count, task.action.count), bool) if episode.masks is None else episode.masks
         rows["mask"] = legal
     return rows | {
-        "action": np.concatenate([[0], episode.actions - task.action.start]).astype(np.int32),
+        "action": np.insert(task.action.stored_values(episode.actions), 0, 0, axis=0),
         "reward": np.concatenate([[0], episode.rewards]).astype(np.float32),
         "kind": kind,
         "depth": np.minimum(np.arange(count), MAX_DEPTH).astype(np.uint8),

@@ -14,7 +14,7 @@ Leaves = tuple[np.ndarray, ...]
 
 @dataclass(frozen=True)
 class Field:
-    """One array of an observation."""
+    """One array of an observation, or an action."""
 
     path: tuple[str | int, ...]  # Dict keys and Tuple positions that lead to it; empty for a lone array
     shape: tuple[int, ...]
@@ -119,12 +119,15 @@ class ActionSpec:
         return not (self.counts or self.low)
 
     @property
-    def flat_shape(self) -> tuple[int, ...]:
-        return () if self.discrete else (len(self.counts or self.low),)
+    def field(self) -> Field:
+        """An action as networks and the store have it."""
+        shape = () if self.discrete else (len(self.counts or self.low),)
+        return Field((), shape, "float32" if self.low else "int32")
 
-    @property
-    def dtype(self) -> str:
-        return "float32" if self.low else "int32"
+    def stored_values(self, actions: np.ndarray) -> np.ndarray:
+        """A batch of the env's or the log's own actions, in the form of `field`."""
+        field = self.field
+        return (actions.reshape(-1, *field.shape) - np.array(self.starts or self.start)).astype(field.dtype)
 
     def own_values(self, actions: np.ndarray) -> np.ndarray:
         """What the env or the log calls this batch of actions."""

@@ -1,7 +1,7 @@
 """Builds one rank's part of an experiment: its task, its store, its learner and its source of batches."""
 
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from hvd_rl.cluster.coordinator import Coordinator
@@ -9,12 +9,12 @@ from hvd_rl.cluster.host import free_memory_bytes
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, bytes_text
 from hvd_rl.errors import InputError
-from hvd_rl.experience.offline_data import OfflineData, load_data
+from hvd_rl.experience.offline_data import OfflineData
 from hvd_rl.experience.replay import Replay
 from hvd_rl.experience.rollouts import Rollouts, rollout_capacity
 from hvd_rl.experience.statistics import ObservationStatistics
 from hvd_rl.experience.store import Store
-from hvd_rl.experience.task_matching import describe_actions, require_same_task
+from hvd_rl.experience.task_matching import describe_actions
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.specs.rows import row_bytes, row_columns
 from hvd_rl.specs.shares import share
@@ -22,6 +22,7 @@ from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.learner import Learner
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.task_setup import settle_task
 from hvd_rl.training.validation import Validation
 
 _PRIORITY_BYTES = 5  # a row's leaf and its share of the tree
@@ -45,7 +46,17 @@ class Replica:
 def assemble(config: Config, envs: Envs, coordinator: Coordinator, console: Console) -> Replica:
     ranks, agent, total_updates = coordinator.ranks, config.agent, Schedule(config).total_updates
     start = coordinator.each(lambda: _starting_policy(config, ranks.size))
-    task, frame_stack, data = _settle_task(config, envs, coordinator, console, start)
+    env = envs.describe(coordinator)
+    task = env[0] if env else None
+    if task and not task.action.discrete and not agent.actor_critic:
+        coordinator.fail(
+            InputError(
+                f"{config.place('env.factory' if config.env.factory else 'env.id')}: the env has "
+                f"{describe_actions(task.action)}, and {agent.name} needs Discrete ones. Use a ppo preset, such "
+                "as pendulum-ppo, or wrap the env so that it takes one of a few actions."
+            )
+        )
+    task, frame_stack, data = settle_task(config, env, coordinator, console, start)
     envs.stack_frames(frame_stack)
     learner = coordinator.each(lambda: _learner(config, task, frame_stack, total_updates, coordinator, start))
     statistics, validation, capacities = ObservationStatistics(learner.network, ranks), None, []
@@ -82,39 +93,6 @@ def _starting_policy(config: Config, ranks: int) -> PolicyFile | None:
         raise InputError(f"{place}: {config.train.batch_size} samples cannot be shared among {ranks} ranks.")
     run = config.agent.initial_weights
     return None if run is None else read_policy(policy_path(Path(run)))
-
-
-def _settle_task(
-    config: Config, envs: Envs, coordinator: Coordinator, console: Console, start: PolicyFile | None
-) -> tuple[TaskSpec, int, OfflineData | None]:
-    task, usual_stack = envs.describe(coordinator) or (None, None)
-    name, agent = "the env" if task else "agent.initial_weights", config.agent
-    if task and not task.action.discrete and not agent.actor_critic:
-        coordinator.fail(
-            InputError(
-                f"{config.place('env.factory' if config.env.factory else 'env.id')}: the env has "
-                f"{describe_actions(task.action)}, and {agent.name} needs Discrete ones. Use a ppo preset, such "
-                "as pendulum-ppo, or wrap the env so that it takes one of a few actions."
-            )
-        )
-    if start and task:
-        env_task = task
-        coordinator.each(
-            lambda: require_same_task(start.task, env_task, ("agent.initial_weights", "the env"))
-        )
-        task = replace(task, observation=replace(task.observation, features=start.task.observation.features))
-    data, saved = None, start.task if start else None
-    if config.dataset.paths:
-        data = load_data(config.dataset, coordinator, console, task or saved, name, saved)
-        usual_stack = max(data.dataset.frame_stack or 1, usual_stack or 1)
-        if config.online and task and data.task.observation.fields != task.observation.fields:
-            coordinator.fail(
-                InputError(f"{data.dataset.name}: holds floats, which cannot join the env's integers.")
-            )
-        masked = task.masked if task and config.online else data.task.masked
-        task = replace(data.task, masked=masked)
-    assert task is not None
-    return task, config.env.frame_stack or (start and start.frame_stack) or usual_stack or 1, data
 
 
 def _learner(

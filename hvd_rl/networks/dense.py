@@ -1,0 +1,66 @@
+"""The dense layers of heads, which may be noisy."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from hvd_rl.networks.layers import layer_normalization, uniform_start
+from hvd_rl.networks.random_key import Key
+
+
+class HeadDense(keras.layers.Dense):
+    """A dense layer with factorised Gaussian noise as an option (Fortunato et al., 2018)."""
+
+    def __init__(self, inputs: int, units: int, *, noisy: bool = False, gain: float | None = None) -> None:
+        start = {"kernel_initializer": keras.initializers.Orthogonal(gain)} if gain else uniform_start(inputs)
+        super().__init__(units, dtype="float32", **start)
+        self._noisy = noisy
+        self.build((None, inputs))
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        if self._noisy:
+            spread = keras.initializers.Constant(0.5 / math.sqrt(input_shape[-1]))
+            self.kernel_spread = self.add_weight(shape=self.kernel.shape, initializer=spread)
+            self.bias_spread = self.add_weight(shape=self.bias.shape, initializer=spread)
+
+    def apply(self, inputs: tf.Tensor, key: Key | None) -> tf.Tensor:
+        """Without a key there is no noise."""
+        if not self._noisy or key is None:
+            return tf.matmul(inputs, self.kernel) + self.bias
+        noise = key.normal([sum(self.kernel.shape)])
+        before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))
+        kernel = self.kernel + self.kernel_spread * (before[:, None] * after)
+        return tf.matmul(inputs, kernel) + self.bias + self.bias_spread * after
+
+
+class Stream:
+    """Hidden layers and a linear output. `output_gain` asks for the tanh and orthogonal start of PPO."""
+
+    def __init__(
+        self,
+        widths: list[int],
+        *,
+        layer_norm: bool = False,
+        noisy: bool = False,
+        output_gain: float | None = None,
+    ) -> None:
+        gains = [output_gain and math.sqrt(2)] * (len(widths) - 2) + [output_gain]
+        self._activation = tf.tanh if output_gain else tf.nn.relu
+        self._dense = [
+            HeadDense(inputs, units, noisy=noisy, gain=gain)
+            for inputs, units, gain in zip(widths, widths[1:], gains, strict=False)
+        ]
+        self._norms = [layer_normalization("float32") for _ in widths[1:-1]] if layer_norm else []
+        for norm, width in zip(self._norms, widths[1:], strict=False):
+            norm.build((None, width))
+        self.weights = [weight for layer in self._dense + self._norms for weight in layer.weights]
+
+    def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
+        for index, dense in enumerate(self._dense):
+            values = dense.apply(values, key and key.fold(str(index)))
+            if dense is not self._dense[-1]:
+                values = self._activation(self._norms[index](values) if self._norms else values)
+        return values
