@@ -13,7 +13,7 @@ from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError
 from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.actors.group import Group
-from hvd_rl.config.settings import ActorSettings, Config
+from hvd_rl.config.settings import ActorSettings
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.shares import share
@@ -30,14 +30,6 @@ class Driver(Protocol):
         """The group's next orders, or None when it is done. Orders that an actor died on are asked again."""
 
     def receive(self, group: Group, rows: np.ndarray) -> None: ...
-
-
-def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
-    env = config.env
-    kwargs = env.kwargs | (config.evaluation.env_kwargs if evaluation else {})
-    return EnvRecipe(
-        env.id, env.factory, kwargs, env.max_episode_steps, env.action_mask, tuple(env.info_metrics)
-    )
 
 
 def default_processes(recipe: EnvRecipe, envs: int, cores: int) -> int:

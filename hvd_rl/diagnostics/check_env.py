@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from hvd_rl.actors.actor import Actor, ActorFailedError
-from hvd_rl.actors.pool import env_recipe
+from hvd_rl.actors.envs.from_config import env_recipe
 from hvd_rl.cluster.host import free_memory_bytes, usable_cores
 from hvd_rl.config.settings import Config
 from hvd_rl.diagnostics.env_advice import suggest_settings, warnings_about

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hvd_rl.actors.envs.from_config import env_recipe
 from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.pool import env_recipe
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.config.loading import override
 from hvd_rl.config.settings import Config

@@ -4,7 +4,8 @@ import contextlib
 import json
 from typing import Any
 
-from hvd_rl.actors.pool import ActorPool, default_processes, env_recipe
+from hvd_rl.actors.envs.from_config import env_recipe
+from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import hvd_rl
 from hvd_rl.actors.collection import Collection
-from hvd_rl.actors.pool import ActorPool, env_recipe
+from hvd_rl.actors.envs.from_config import env_recipe
+from hvd_rl.actors.pool import ActorPool
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.experience.feed import Feed
 from hvd_rl.experience.replay import Replay

@@ -1,0 +1,12 @@
+"""The recipe of the env that a config names. It is apart from the recipe, since an actor imports no config."""
+
+from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.config.settings import Config
+
+
+def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
+    env = config.env
+    kwargs = env.kwargs | (config.evaluation.env_kwargs if evaluation else {})
+    return EnvRecipe(
+        env.id, env.factory, kwargs, env.max_episode_steps, env.action_mask, tuple(env.info_metrics)
+    )
