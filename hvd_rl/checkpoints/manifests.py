@@ -7,8 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from hvd_rl.atomic import write_whole
 from hvd_rl.errors import InputError
-from hvd_rl.runs.array_files import write_whole
 
 FORMAT_VERSION = 1
 Manifest = dict[str, Any]

@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
+from hvd_rl.atomic import write_whole
 from hvd_rl.cluster.launcher import detect_launcher, environment_without_launcher
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import format_yaml
 from hvd_rl.experiments.sweep_files import FAILURE, FORMAT_VERSION
-from hvd_rl.runs.array_files import write_whole
 from hvd_rl.runs.run_files import read_summary
 
 LOG = "output.log"

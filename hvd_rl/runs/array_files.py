@@ -1,13 +1,13 @@
-"""Files that are written whole or not at all, and arrays as bytes that cannot run code."""
+"""Files that a manifest names by their digests, and arrays as bytes that cannot run code."""
 
 import hashlib
 import io
-import json
-import os
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
+
+from hvd_rl.atomic import write_whole
 
 
 class FileEntry(TypedDict):
@@ -15,29 +15,6 @@ class FileEntry(TypedDict):
 
     file: str  # relative to the checkpoints folder
     sha256: str
-
-
-def write_whole(file: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, even after a power cut."""
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(file)
-        folder = os.open(file.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(file)) from None
-
-
-def write_json(file: Path, data: Any) -> None:
-    write_whole(file, json.dumps(data, indent=2).encode() + b"\n")
 
 
 def write_entry(root: Path, name: str, data: bytes) -> FileEntry:

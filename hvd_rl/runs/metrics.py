@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from hvd_rl.runs.array_files import write_whole
+from hvd_rl.atomic import write_whole
 
 
 class MetricsLog:

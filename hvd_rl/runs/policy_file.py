@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvd_rl.atomic import write_whole
 from hvd_rl.errors import InputError
-from hvd_rl.runs.array_files import pack, unpack, write_whole
+from hvd_rl.runs.array_files import pack, unpack
 from hvd_rl.specs.spaces import TaskSpec
 
 FORMAT_VERSION = 1

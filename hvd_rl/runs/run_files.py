@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl import __version__
+from hvd_rl.atomic import write_whole
 from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import format_yaml, read_yaml
 from hvd_rl.errors import InputError
-from hvd_rl.runs.array_files import write_whole
 
 FORMAT_VERSION = 1
 _MARK = "# hvd_rl run folder, format version "

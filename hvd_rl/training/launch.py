@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvd_rl import __version__
+from hvd_rl.atomic import write_json
 from hvd_rl.cluster.collectives import PeerLostError, Ranks
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError, describe_failure
 from hvd_rl.cluster.devices import claim_device
@@ -21,7 +22,6 @@ from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
 from hvd_rl.errors import InputError, JobError, ReportedError
 from hvd_rl.runs import run_files
-from hvd_rl.runs.array_files import write_json
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.training.compatibility import finished_summary, require_agreement
 from hvd_rl.training.envs import Envs
