@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 from typing import IO, Any
 
+from hvd_rl.atomic import remove_abandoned_drafts
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import InputError
 
@@ -73,8 +74,9 @@ class RunFolder:
             time.sleep(0.1)
         self.owner = True
         stale = [file for file in self._jobs.glob("*-*") if not file.name.startswith(self._token)]
-        for file in [*stale, *self.path.glob(".*.partial"), self.path / "STOP"]:
+        for file in [*stale, self.path / "STOP"]:
             file.unlink(missing_ok=True)
+        remove_abandoned_drafts(self.path)
 
     def pulse(self) -> None:
         with contextlib.suppress(OSError):
