@@ -17,6 +17,7 @@ from hvd_rl.actors.envs.environments import make_env
 from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.actors.envs.space_reading import observation_spec
 from hvd_rl.errors import InputError, missing_extra
+from hvd_rl.specs.spaces import Field
 
 _HEADER = struct.Struct("<fIII")  # frames per second, height, width, compressed bytes
 _DEFAULT_RATE = 15
@@ -82,8 +83,8 @@ class _Camera(gym.Wrapper):
                 needs = missing_extra("pygame", "video", self._name)
                 raise InputError(needs if "pygame" in str(error) else f"{self._name}: {error}") from None
         for field, leaf in zip(self._seen.fields, self._seen.flatten(observation), strict=True):
-            if field.dtype == "uint8" and _is_image(leaf) and min(leaf.shape[:2]) >= _SMALLEST_IMAGE:
-                return leaf / field.high
+            if field.dtype == "uint8" and min(field.image_sides, default=0) >= _SMALLEST_IMAGE:
+                return _newest_picture(field, leaf.reshape(field.shape)) / field.high
         raise InputError(
             f'{self._name} has nothing to film. It needs the render mode "rgb_array", or an image to observe.'
         )
@@ -100,6 +101,13 @@ class _Camera(gym.Wrapper):
         data = zlib.compress(np.broadcast_to(frame, (*frame.shape[:2], 3)).tobytes(), 1)
         with self._reel.open(mode) as file:
             file.write(_HEADER.pack(self._rate, *frame.shape[:2], len(data)) + data)
+
+
+def _newest_picture(field: Field, image: np.ndarray) -> np.ndarray:
+    image = image[-1] if field.layout.startswith("F") else image
+    if field.layout.endswith("CHW"):  # four planes are a stack of grey frames far more often than RGBA
+        return np.moveaxis(image, 0, -1) if len(image) == 3 else image[-1]
+    return image if _is_image(image) else image[..., -1]
 
 
 def _is_image(array: np.ndarray) -> bool:

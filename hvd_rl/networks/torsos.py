@@ -63,15 +63,20 @@ _CONVOLUTIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _channels_first(field: Field) -> bool:
-    return len(field.shape) == 3 and field.shape[1] >= _NATURE_SIDE and field.shape[0] < 17 < field.shape[2]
-
-
 def _image_side(field: Field) -> int:
     """The shorter side, or 0 for a field that is no grid."""
-    if field.counts or len(field.shape) not in (2, 3):
-        return 0
-    return min(field.shape[1:] if _channels_first(field) else field.shape[:2])
+    return min(field.image_sides, default=0)
+
+
+def _channels_last(field: Field, values: Any) -> Any:
+    """[batch, height, width, channels], where the channels are those of each frame in turn."""
+    match field.layout:
+        case "CHW" | "CH(FW)":
+            return keras.layers.Permute((2, 3, 1))(values)
+        case "FCHW" | "FHWC":
+            order = (3, 4, 1, 2) if field.layout == "FCHW" else (2, 3, 1, 4)
+            return keras.layers.Reshape((*field.image_sides, -1))(keras.layers.Permute(order)(values))
+    return values if len(values.shape) == 4 else keras.ops.expand_dims(values, -1)
 
 
 def network_name(settings: AgentSettings, spec: ObservationSpec) -> str:
@@ -81,7 +86,7 @@ def network_name(settings: AgentSettings, spec: ObservationSpec) -> str:
     sides = [
         _image_side(field)
         for field in spec.fields
-        if len(field.shape) == 3 or (field.dtype == "uint8" and _image_side(field) >= _NATURE_SIDE)
+        if len(field.shape) > 2 or (field.dtype == "uint8" and _image_side(field) >= _NATURE_SIDE)
     ]
     side = max(sides, default=0)
     return "nature" if side >= _NATURE_SIDE else "minatar" if side >= 3 else "mlp"
@@ -132,9 +137,7 @@ def _built_in(name: str, spec: ObservationSpec, encoded: list[Any]) -> Any:
     parts = []
     for field, values, image in zip(spec.fields, encoded, is_image, strict=True):
         if image:
-            values = values if len(values.shape) == 4 else keras.ops.expand_dims(values, -1)
-            values = keras.layers.Permute((2, 3, 1))(values) if _channels_first(field) else values
-            values = _CONVOLUTIONS[name](values)
+            values = _CONVOLUTIONS[name](_channels_last(field, values))
         parts.append(keras.layers.Flatten()(values))
     return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
 

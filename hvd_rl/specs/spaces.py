@@ -1,12 +1,13 @@
 """Observation and action spaces as plain data, so that a policy or a dataset needs no env to describe them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hvd_rl.errors import InputError
+from hvd_rl.specs.layouts import Layout, is_ambiguous, layout_of, unrecorded_layout
 
 # An observation, flattened: one array per field of its spec, in the spec's order.
 Leaves = tuple[np.ndarray, ...]
@@ -24,25 +25,59 @@ class Field:
     starts: tuple[int, ...] = ()
     # uint8 only: the value that is scaled to 1.
     high: int = 255
+    # Set only where a stored policy reads the array otherwise than its shape suggests.
+    stored_layout: Layout | None = None
 
     @property
     def name(self) -> str:
         return "/".join(["observation", *map(str, self.path)])
 
+    @property
+    def layout(self) -> Layout:
+        return self.stored_layout or ("none" if self.counts else layout_of(self.shape))
+
+    @property
+    def image_sides(self) -> tuple[int, ...]:
+        """Height and width; empty for an array that is no image."""
+        axes = self.layout.replace("(FW)", "W")
+        return () if axes == "none" else (self.shape[axes.index("H")], self.shape[axes.index("W")])
+
+    @property
+    def layout_warning(self) -> str | None:
+        """For an image whose channels might as well be at the other end."""
+        minatar = (self.shape, self.dtype) == ((10, 10, 10), "bool")  # a cube whose order is known
+        if self.counts or minatar or not is_ambiguous(self.shape):
+            return None
+        (height, width), end = self.image_sides, "first" if self.layout.endswith("CHW") else "last"
+        return (
+            f"{self.name} has the shape {list(self.shape)}, whose channels could be first or last. It is read "
+            f"as {height} x {width} with channels {end}. If that is wrong, transpose it, or set agent.network "
+            "to mlp or to a network of your own."
+        )
+
+    def with_layout(self, layout: Layout) -> "Field":
+        usual = replace(self, stored_layout=None)
+        return usual if self.counts or layout == usual.layout else replace(self, stored_layout=layout)
+
+    @property
+    def _frame_axis(self) -> int:
+        if self.layout in ("CHW", "FHWC", "FCHW"):
+            return 0
+        return 2 if len(self.shape) == 3 else len(self.shape)
+
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
-        """Frames join the channels of a [height, width, channels] image, or else form a new last axis."""
+        """Frames join an image's channels or its own frames, wherever those are, or else form a new last axis."""
         if frames == 1:
             return self.shape
-        if len(self.shape) == 3:
-            return (*self.shape[:2], self.shape[2] * frames)
-        return (*self.shape, frames)
+        axis, shape = self._frame_axis, self.shape
+        return (*shape[:axis], frames * (*shape, 1)[axis], *shape[axis + 1 :])
 
     def join_frames(self, frames: Any, library: Any = np) -> Any:
         """[batch, frames, *shape] to [batch, *stacked_shape], oldest first, in NumPy or TensorFlow."""
         count = frames.shape[1]
-        if count > 1:
+        if count > 1 and self._frame_axis:
             axes = list(range(2, 2 + len(self.shape)))
-            axes.insert(2 if len(self.shape) == 3 else len(axes), 1)
+            axes.insert(self._frame_axis, 1)
             frames = library.transpose(frames, [0, *axes])
         return library.reshape(frames, (-1, *self.stacked_shape(count)))
 
@@ -84,11 +119,21 @@ class ObservationSpec:
         pairs = zip(self.fields, frames, strict=True)
         return self.nest([field.join_frames(leaf, library) for field, leaf in pairs])
 
+    def read_as(self, stored: "ObservationSpec") -> "ObservationSpec":
+        """With the layouts that a stored policy has for the same arrays."""
+        layouts = {(field.path, field.shape): field.layout for field in stored.fields}
+        fields = (f.with_layout(layouts.get((f.path, f.shape), f.layout)) for f in self.fields)
+        return replace(self, fields=tuple(fields))
+
     def describe(self) -> str:
         return ", ".join(f"{field.name} {field.dtype}{list(field.shape)}" for field in self.fields)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without layouts: they are a policy's reading, and no property of the data."""
+        data = asdict(self)
+        for field in data["fields"]:
+            del field["stored_layout"]
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ObservationSpec":
@@ -153,13 +198,20 @@ class TaskSpec:
     action: ActionSpec
     masked: bool = False  # each observation comes with the set of legal actions
 
+    def read_as(self, stored: "TaskSpec") -> "TaskSpec":
+        """This task for a run that resumes or starts from `stored`, whose weights fix how images are read."""
+        return replace(self, observation=self.observation.read_as(stored.observation))
+
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        layouts = [field.layout for field in self.observation.fields]
+        return asdict(self) | {"observation": self.observation.to_json(), "layouts": layouts}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "TaskSpec":
-        observation = ObservationSpec.from_json(data["observation"])
-        return cls(observation, ActionSpec.from_json(data["action"]), data["masked"])
+        spec = ObservationSpec.from_json(data["observation"])
+        layouts = data.get("layouts") or [unrecorded_layout(field.shape) for field in spec.fields]
+        spec = replace(spec, fields=tuple(map(Field.with_layout, spec.fields, layouts)))
+        return cls(spec, ActionSpec.from_json(data["action"]), data["masked"])
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from hvd_rl.specs.spaces import ObservationSpec
 
 def make_stacked_env(recipe: EnvRecipe, spec: ObservationSpec, frame_stack: int) -> gym.Env:
     env = make_env(recipe)
-    as_it_is = frame_stack == 1 and observation_spec(env.observation_space).fields == spec.fields
+    as_it_is = (
+        frame_stack == 1 and observation_spec(env.observation_space).read_as(spec).fields == spec.fields
+    )
     return env if as_it_is else _Stacked(env, spec, frame_stack)
 
 

@@ -1,0 +1,76 @@
+"""Images reach the convolutions the same way, whichever order the env has them in."""
+
+import json
+import tarfile
+
+import numpy as np
+import pytest
+
+import hvd_rl
+from hvd_rl.config.settings import AgentSettings
+from hvd_rl.networks.network import Network
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from tests.experiments.made_up import command
+from tests.support.jobs import ROOT, train
+
+
+def q_values(frames):
+    """`frames` is [batch, frames, *shape]."""
+    field = Field((), frames.shape[2:], "uint8")
+    task = TaskSpec(ObservationSpec((field,)), ActionSpec(3))
+    return Network(AgentSettings(hidden_units=[8]), task, frames.shape[1])(
+        field.join_frames(frames)
+    ).q.numpy()
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda frames: frames.transpose(0, 1, 4, 2, 3),
+        lambda frames: frames[:, None],
+        lambda frames: frames.transpose(0, 1, 4, 2, 3)[:, None],
+        lambda frames: frames.reshape(2, 2, 2, 8, 9, 3),
+    ],
+    ids=["channels first", "stacked by the env", "both", "stacked twice"],
+)
+def test_any_order_gives_the_values_of_channels_last(arrange):
+    frames = np.random.default_rng(0).integers(256, size=(2, 4, 8, 9, 3), dtype=np.uint8)
+    assert np.array_equal(q_values(arrange(frames)), q_values(frames))
+
+
+def test_stacked_planes_stay_first_in_training_make_env_and_export(tmp_path):
+    env = ["env.factory=tests.actors.simulators:Planes", "env.kwargs.shape=[1,6,6]", "env.frame_stack=3"]
+    steps = ["train.env_steps=64", "train.warmup_env_steps=32", "train.round_env_steps=32"]
+    train(tmp_path / "run", *env, *steps, "actors.envs=1", "agent.hidden_units=[4]", "evaluation.episodes=0")
+    policy = hvd_rl.load_policy(tmp_path / "run", trust_code=True)
+    game = policy.make_env()
+    game.reset()
+    seen = game.step(0)[0]
+    assert seen.tolist() == [np.full((6, 6), time).tolist() for time in (0, 1, 2)]
+    assert policy.q_values(seen[None]).shape == (1, 3)
+    command("export", tmp_path / "run", tmp_path / "model")
+    description = json.loads((tmp_path / "model/policy.json").read_text())
+    assert description["inputs"]["observation"]["shape"] == [None, 3, 6, 6]
+
+
+@pytest.fixture
+def released(tmp_path):
+    """Runs that release 311be2c trained on [2, 5, 5] and [1, 36, 36], two frames each, and on [2, 4, 4, 3]."""
+    with tarfile.open(ROOT / "tests/data/runs_without_layouts.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "answer"),
+    [
+        ("small", (2, 5, 10), [0.45963785, -0.09710781, -0.24046011]),
+        ("large", (1, 36, 72), [0.02597620, 0.21634498, -0.08708147]),
+        ("stacked", (2, 4, 4, 3), [0.50290728, -0.04413107, -0.22733359]),
+    ],
+)
+def test_a_run_without_layouts_answers_as_it_did(released, name, shape, answer):
+    policy = hvd_rl.load_policy(released / name, trust_code=True)
+    assert policy.make_env().reset()[0].shape == shape
+    observation = (np.arange(np.prod(shape)) * 7 % 256).reshape(1, *shape)
+    assert policy.q_values(observation)[0] == pytest.approx(answer, abs=1e-6)
