@@ -34,10 +34,10 @@ def command(
 
     def counted() -> Iterator["Episode"]:
         nonlocal transitions
-        for episode in with_progress(dataset):
-            names.add(episode.id)
-            transitions += len(episode)
-            yield episode
+        for block in with_progress(dataset):
+            names.update(block.ids)
+            transitions += int((block.lengths - block.leads).sum())
+            yield from block
 
     convert_to_rlds(out, dataset, counted())
     print(printable(f"Wrote {transitions:,} transitions in {len(names):,} episodes to {out}."))

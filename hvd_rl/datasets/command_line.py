@@ -13,7 +13,7 @@ from hvd_rl.config.yaml_text import parse_yaml
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_dataset
 from hvd_rl.errors import InputError
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock
 
 # Their values are text that YAML would misread, such as `,`, `%d/%m` or a column called `no`.
 _VERBATIM = re.compile(r"decimal|encoding|time_format|policy_id|splits|action_labels|columns\..+")
@@ -45,15 +45,15 @@ def open_named(paths: list[str], options: dict[str, Any]) -> Dataset:
     return open_dataset(paths, **options)
 
 
-def with_progress(dataset: Dataset) -> Iterator[Episode]:
+def with_progress(dataset: Dataset) -> Iterator[EpisodeBlock]:
     """The dataset's episodes, counted on standard error if that is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.completed:,.0f} transitions"), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=None)
-        for episode in dataset.episodes():
-            yield episode
-            progress.advance(task, len(episode))
+        for block in dataset.blocks():
+            yield block
+            progress.advance(task, int((block.lengths - block.leads).sum()))
 
 
 def printable(text: str) -> str:

@@ -5,11 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hvd_rl.errors import InputError
-from hvd_rl.specs.episodes import Episode, Transition
+from hvd_rl.specs.episodes import Episode, EpisodeBlock, Transition
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
-# The smallest piece that can be read without the others: one episode if the format can seek, else a file.
-Part = Callable[[], Iterator[Episode]]
+
+@dataclass(frozen=True)
+class Part:
+    """What can be read without the rest: an episode, many short ones, or a file that cannot seek."""
+
+    blocks: Callable[[], Iterator[EpisodeBlock]]  # none is empty
+    groups: int = 1  # the episodes of a group stay on one rank, while there are groups enough
+
+    def __call__(self) -> Iterator[Episode]:
+        return (episode for block in self.blocks() for episode in block)
 
 
 @dataclass
@@ -30,11 +38,15 @@ class Dataset:
 
     def episodes(self) -> Iterator[Episode]:
         """Every episode, one at a time, in the log's order."""
+        return (episode for block in self.blocks() for episode in block)
+
+    def blocks(self) -> Iterator[EpisodeBlock]:
+        """The same, many at a time."""
         empty = True
         for part in self.parts:
-            for episode in part():
+            for block in part.blocks():
                 empty = False
-                yield episode
+                yield block
         if empty:
             reasons = "".join(f" Dropped {count:,}: {reason}." for reason, count in self.dropped.items())
             raise InputError(f"{self.name}: holds no transitions.{reasons}")

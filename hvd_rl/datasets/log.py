@@ -1,18 +1,22 @@
 """What a format's reader returns. `opening` checks its episodes and joins several logs into a dataset."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
 
 class LogPart(NamedTuple):
+    """What is read at once. Ranks share out its groups: logged episodes, or all of a file that cannot seek."""
+
     place: str  # starts every message about this part
-    read: Callable[[Notes], Iterator[Episode]]  # arrays may still be in the file's own dtypes
+    read: Callable[[Notes], Iterable[Episode | EpisodeBlock]]  # arrays may still be in the file's own dtypes
+    groups: int = 1
+    group_place: Callable[[int], str] | None = None  # a more exact place, for a message about one group
 
 
 @dataclass

@@ -3,21 +3,23 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
-from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.discovery import find_sources
 from hvd_rl.datasets.fingerprint import fingerprint_of
-from hvd_rl.datasets.guards import listing, reading
+from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
 from hvd_rl.datasets.readers import open_source
-from hvd_rl.datasets.values import checked_episode
+from hvd_rl.datasets.values import checked_block
 from hvd_rl.errors import InputError, suggestion
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
 
 PathName = str | os.PathLike[str]
@@ -58,12 +60,13 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         files = [file for log in logs for file in log.files]
         fingerprint, stamp = fingerprint_of(files, settings, (spec, action))
     ledger.add(found)
-    parts: list[_CheckedPart] = []
+    parts: list[Part] = []
     for number, log in enumerate(logs):
         ledger.add(log.notes)
         # Each log numbers its episodes from zero.
-        context = _Context(spec, action, ledger, f"{number}:" if len(logs) > 1 else "")
-        parts += [_CheckedPart(part, index, context) for index, part in enumerate(log.parts, len(parts))]
+        checker = _Checker(spec, action, ledger, f"{number}:" if len(logs) > 1 else "")
+        for part in log.parts:
+            parts.append(Part(partial(checker.blocks, part, len(parts)), part.groups))
     if not parts:
         raise InputError(f"{name}: holds no transitions.")
     return Dataset(
@@ -82,34 +85,35 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
 
 
 @dataclass(frozen=True)
-class _Context:
+class _Checker:
     spec: ObservationSpec
     action: ActionSpec | None
     ledger: Ledger
     id_prefix: str
 
+    def blocks(self, part: LogPart, index: int) -> Iterator[EpisodeBlock]:
+        notes = Notes()
+        with reading(part.place):
+            for found in part.read(notes):
+                block = self._checked(EpisodeBlock.of(found), part)
+                block = block.select(block.lengths > block.leads)
+                if self.id_prefix:
+                    block = replace(block, ids=np.array([f"{self.id_prefix}{n}" for n in block.ids], object))
+                if len(block.ids):
+                    yield block
+        self.ledger.add(notes, index)
 
-@dataclass(frozen=True, slots=True)
-class _CheckedPart:
-    part: LogPart
-    index: int
-    context: _Context
-
-    def __call__(self) -> Iterator[Episode]:
-        context, notes = self.context, Notes()
-        episodes = self.part.read(notes)
-        while True:
-            with reading(self.part.place):
-                episode = next(episodes, None)
-            if episode is None:
-                break
-            with reading(f"{self.part.place}: episode {episode.id}"):
-                episode = checked_episode(episode, context.spec, context.action)
-            if len(episode):
-                yield (
-                    replace(episode, id=f"{context.id_prefix}{episode.id}") if context.id_prefix else episode
-                )
-        context.ledger.add(notes, self.index)
+    def _checked(self, block: EpisodeBlock, part: LogPart) -> EpisodeBlock:
+        try:
+            return checked_block(block, self.spec, self.action)
+        except Unreadable as error:
+            # Again in halves, for a message that names the first faulty episode and counts its own steps.
+            if len(block.ids) > 1:
+                first_half = np.arange(len(block.ids)) < len(block.ids) // 2
+                self._checked(block.select(first_half), part)
+                self._checked(block.select(~first_half), part)
+            place = part.group_place(int(block.groups[0])) if part.group_place else part.place
+            raise InputError(f"{place}: episode {block.ids[0]}: {error}") from None
 
 
 def _shared_observation(logs: list[Log]) -> ObservationSpec:

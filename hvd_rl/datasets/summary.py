@@ -7,36 +7,39 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.datasets.dataset import Dataset
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock
 
 
-def summarize(dataset: Dataset, episodes: Iterable[Episode]) -> dict[str, Any]:
+def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any]:
     """Plain data for JSON. The pieces of an episode with holes count as one episode."""
-    lengths: Counter[int | str] = Counter()
-    returns: dict[int | str, float] = {}
+    pieces = []
     actions: Counter[int] = Counter()
     terminated = truncated = 0
     lowest, highest = np.inf, -np.inf
-    for episode in episodes:
-        rewards = episode.rewards[episode.lead :]
-        lengths[episode.id] += len(episode)
-        returns[episode.id] = returns.get(episode.id, 0.0) + float(rewards.sum(dtype=np.float64))
-        actions.update(episode.actions[episode.lead :].tolist())
-        terminated += episode.terminated
-        truncated += episode.truncated
+    for block in blocks:
+        steps, counts = block.transition_steps, block.lengths - block.leads
+        rewards = block.rewards[steps]
+        pieces.append((block.ids, counts, np.add.reduceat(rewards.astype(float), counts.cumsum() - counts)))
+        actions.update(block.actions[steps].tolist())
+        terminated += int(block.terminated.sum())
+        truncated += int(block.truncated.sum())
         lowest, highest = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
+    ids, counts, sums = map(np.concatenate, zip(*pieces, strict=True))
+    numbers: dict[int | str, int] = {}
+    episode = np.array([numbers.setdefault(name, len(numbers)) for name in ids.tolist()])
+    lengths, returns = np.bincount(episode, counts).astype(int), np.bincount(episode, sums)
     spec, stated = dataset.observation_spec, dataset.action_spec
     known = range(stated.start, stated.start + stated.count) if stated else sorted(actions)
     return {
         "format": dataset.format,
         "episodes": len(lengths),
-        "transitions": lengths.total(),
+        "transitions": int(lengths.sum()),
         "terminated": terminated,
         "truncated": truncated,
         "unfinished": len(lengths) - terminated - truncated,
-        "episode_length": _spread(lengths.values()),
-        "return": _spread(returns.values()),
-        "reward": {"min": lowest, "max": highest, "sum": sum(returns.values())},
+        "episode_length": _spread(lengths),
+        "return": _spread(returns),
+        "reward": {"min": lowest, "max": highest, "sum": float(returns.sum())},
         "action_count": stated.count if stated else None,
         "action_counts": {
             stated.labels[action] if stated and stated.labels else str(action): actions[action]
@@ -56,8 +59,7 @@ def summarize(dataset: Dataset, episodes: Iterable[Episode]) -> dict[str, Any]:
     }
 
 
-def _spread(values: Iterable[float]) -> dict[str, float]:
-    array = np.array(list(values))
+def _spread(array: np.ndarray) -> dict[str, float]:
     return {
         "mean": float(array.mean()),
         "std": float(array.std()),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.datasets.guards import Unreadable
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
 FieldPath = tuple[str | int, ...]
@@ -76,37 +76,34 @@ def discrete_actions(values: Any) -> np.ndarray:
 
 
 def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec | None) -> Episode:
+    return next(iter(checked_block(EpisodeBlock.of(episode), spec, action)))
+
+
+def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec | None) -> EpisodeBlock:
+    """Messages count steps from the start of the block."""
     with np.errstate(over="ignore", invalid="ignore"):
         if action and not action.discrete:
-            actions = _vector_actions(episode.actions, action)
+            actions = _vector_actions(block.actions, action)
         else:
-            actions = discrete_actions(episode.actions)
-        rewards = per_step(episode.rewards, "rewards")
+            actions = discrete_actions(block.actions)
+        rewards = per_step(block.rewards, "rewards")
         if len(rewards) != len(actions):
             raise Unreadable(f"has {len(actions)} actions but {len(rewards)} rewards.")
-        if len(episode.observations) != len(spec.fields):
-            raise Unreadable(
-                f"has {len(episode.observations)} arrays per observation, not {spec.describe()}."
-            )
+        if len(block.observations) != len(spec.fields):
+            raise Unreadable(f"has {len(block.observations)} arrays per observation, not {spec.describe()}.")
         observations = tuple(
-            _observations(np.asarray(leaf), field, len(actions), episode.terminated)
-            for leaf, field in zip(episode.observations, spec.fields, strict=True)
+            _observations(np.asarray(leaf), field, block)
+            for leaf, field in zip(block.observations, spec.fields, strict=True)
         )
         rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
     if action and action.discrete:
         _require_known(actions, action)
-    if action and episode.masks is not None and episode.masks.shape != (len(actions) + 1, action.count):
-        raise Unreadable(f"its masks have the shape {list(episode.masks.shape)}, for {action.count} actions.")
-    if not 0 <= episode.lead <= len(actions):
-        raise Unreadable(f"claims {episode.lead} leading steps, out of {len(actions)}.")
-    return replace(
-        episode,
-        observations=observations,
-        actions=actions,
-        rewards=rewards,
-        terminated=bool(episode.terminated),
-        truncated=bool(episode.truncated and not episode.terminated),
-    )
+    if action and block.masks is not None and block.masks.shape != (len(observations[0]), action.count):
+        raise Unreadable(f"its masks have the shape {list(block.masks.shape)}, for {action.count} actions.")
+    if ((block.leads < 0) | (block.leads > block.lengths)).any():
+        raise Unreadable(f"claims {block.leads[0]} leading steps, out of {len(actions)}.")
+    truncated = block.truncated & ~block.terminated
+    return replace(block, observations=observations, actions=actions, rewards=rewards, truncated=truncated)
 
 
 def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
@@ -128,19 +125,22 @@ def _require_known(actions: np.ndarray, action: ActionSpec) -> None:
         )
 
 
-def _observations(stored: np.ndarray, field: Field, steps: int, terminated: bool) -> np.ndarray:
-    if stored.shape != (steps + 1, *field.shape):
+def _observations(stored: np.ndarray, field: Field, block: EpisodeBlock) -> np.ndarray:
+    steps = len(block.actions)
+    if stored.shape != (needed := (steps + len(block.ids), *field.shape)):
         raise Unreadable(
-            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need "
-            f"{[steps + 1, *field.shape]}."
+            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need {list(needed)}."
         )
     if stored.dtype.kind not in "biuf":
         raise Unreadable(f"{field.name} holds values that are missing or not numbers.")
     cast = stored.astype(field.dtype, copy=False)
     if cast.dtype.kind == "f":
-        if terminated and steps and not np.isfinite(cast[-1].astype(np.float32)).all():
-            # Nothing is bootstrapped from it, but NaN times a discount of zero is still NaN.
-            cast = np.concatenate([cast[:-1], cast[-2:-1]])
+        if np.isfinite(cast.astype(np.float32, copy=False)).all():
+            return cast
+        # Nothing is bootstrapped from a terminal observation, but NaN times a discount of zero is still NaN.
+        final, cast = block.final_rows[block.terminated & (block.lengths > 0)], cast.copy()
+        final = final[~np.isfinite(cast[final].astype(np.float32)).all(axis=tuple(range(1, cast.ndim)))]
+        cast[final] = cast[final - 1]
         return _finite(stored, cast, field.name)
     if cast.dtype != stored.dtype and (wrong := cast != stored).any():
         raise Unreadable(f"{_first(stored, wrong, field.name)}, which {field.dtype} cannot hold.")

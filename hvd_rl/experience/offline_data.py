@@ -30,13 +30,12 @@ class OfflineData:
     episodes: int  # in all shards
     loading_seconds: float
 
-    def store(self, frame_stack: int, lots: tuple[float, float] = (0, 2)) -> Store:
-        """The episodes whose lot is in this half-open range."""
+    def store(self, frame_stack: int, quantiles: tuple[float, float] = (0, 2)) -> Store:
+        """The episodes whose quantile is in this half-open range."""
         arrays = dict(self.shard.arrays)
-        lot = arrays.pop("lot")
-        arrays["kind"] = np.where((lot >= lots[0]) & (lot < lots[1]), arrays["kind"], NO_STEP).astype(
-            np.uint8
-        )
+        quantile = arrays.pop("quantile")
+        inside = (quantile >= quantiles[0]) & (quantile < quantiles[1])
+        arrays["kind"] = np.where(inside, arrays["kind"], NO_STEP).astype(np.uint8)
         arrays["action"] = self._stored_actions(self.shard.arrays)
         return Store.over(arrays, frame_stack, self.task.action.count)
 

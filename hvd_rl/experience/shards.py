@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.host import cache_folder, free_memory_bytes
 from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.experience.column_cache import FORMAT_VERSION, ColumnSink, open_cache
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.rows import Column, Rows, episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
 
-_PER_PART, _PER_EPISODE = 2**0.5 - 1, (5**0.5 - 1) / 2
+_PER_GROUP, _PER_EPISODE = 2**0.5 - 1, (5**0.5 - 1) / 2
 Report = Callable[[float], None]  # told the share that is done; it may raise to end the reading
 
 
 class Shard(NamedTuple):
-    """Actions are the log's own values. `lot` is an episode's fixed place in [0, 1), on each of its rows."""
+    """Actions are the log's own values. `quantile` places an episode in [0, 1), on each of its rows."""
 
     arrays: Rows
     on_disk: bool
@@ -33,31 +32,33 @@ class Shard(NamedTuple):
     warnings: list[str]
 
 
-def own_episodes(dataset: Dataset, size: int, rank: int) -> Iterator[tuple[Episode, float, float]]:
-    """A rank's episodes, each with its lot and the share of the reading that is done.
+def own_blocks(dataset: Dataset, size: int, rank: int) -> Iterator[tuple[EpisodeBlock, np.ndarray, float]]:
+    """A rank's episodes, with the quantile of each, and the share of the reading that is done.
 
-    Ranks take whole parts in turn. The parts left over, which are all of them if there are fewer than
-    ranks, are read by every rank and shared out by episode. Lots advance by irrational steps, so the
-    episodes below any threshold are spread evenly over the log, whatever the number of ranks.
+    Ranks take whole groups in turn. The groups left over, which are all of them if there are fewer than
+    ranks, are shared out by episode. Quantiles advance by irrational steps, so the episodes below any
+    threshold are spread evenly over the log, whatever the number of ranks.
     """
-    count = len(dataset.parts)
-    whole = count - count % size
-    with tf.device("/CPU:0"):
-        dealt = (
-            tf.data.Dataset.range(whole).shard(size, rank).concatenate(tf.data.Dataset.range(whole, count))
-        )
-        parts = [part for batch in dealt.batch(1 << 16).as_numpy_iterator() for part in batch.tolist()]
-    for done, part in enumerate(parts, 1):
-        for number, episode in enumerate(dataset.parts[part]()):
-            if part < whole or (part + number) % size == rank:
-                yield episode, ((part + 0.5) * _PER_PART + number * _PER_EPISODE) % 1, done / len(parts)
+    count = sum(part.groups for part in dataset.parts)
+    whole, stop = count - count % size, 0
+    for part in dataset.parts:
+        first, stop = stop, stop + part.groups
+        if stop <= whole and (rank - first) % size >= part.groups:
+            continue
+        seen = np.zeros(part.groups, int)  # a group may go on in the next block
+        for block in part.blocks():
+            group, number = first + block.groups, seen[block.groups] + rank_among_equals(block.groups)
+            seen += np.bincount(block.groups, minlength=part.groups)
+            own = np.where(group < whole, group, group + number) % size == rank
+            quantiles = ((group + 0.5) * _PER_GROUP + number * _PER_EPISODE) % 1
+            yield block.select(own), quantiles[own], stop / count
 
 
 def load_shard(
     dataset: Dataset, spec: ObservationSpec, settings: DatasetSettings, ranks: Ranks, report: Report
 ) -> Shard:
     task = TaskSpec(spec, ActionSpec(dataset.action_spec.count if dataset.action_spec else 1), dataset.masked)
-    columns = row_columns(task) | {"lot": Column((), "float32")}
+    columns = row_columns(task) | {"quantile": Column((), "float32")}
     identity = [FORMAT_VERSION, dataset.fingerprint, dataset.file_stamp, columns, settings.fraction]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     root = Path(settings.cache_folder or cache_folder() / "datasets")
@@ -74,13 +75,14 @@ def _decode(
     dataset: Dataset, task: TaskSpec, fraction: float, ranks: Ranks, sink: ColumnSink, report: Report
 ) -> dict[str, Any]:
     episodes, actions = 0, set()
-    for episode, lot, done in own_episodes(dataset, ranks.size, ranks.rank):
-        if lot < fraction:
-            rows = episode_rows(episode, task)
-            sink.append(rows | {"lot": np.full(len(rows["kind"]), lot / fraction, np.float32)}, done)
-            taken = episode.actions[episode.lead :]
+    for block, quantiles, done in own_blocks(dataset, ranks.size, ranks.rank):
+        if (used := quantiles < fraction).any():
+            block = block.select(used)
+            quantile = (quantiles[used] / fraction).repeat(block.lengths + 1)
+            sink.append(episode_rows(block, task) | {"quantile": quantile}, done)
+            taken = block.actions[block.transition_steps]
             actions |= {int(taken.min()), int(taken.max())}
-            episodes += 1
+            episodes += len(block.ids)
         report(done)
     limits = {"lowest_action": min(actions, default=None), "highest_action": max(actions, default=None)}
     return {"episodes": episodes, "warnings": list(dataset.warnings), **limits}

@@ -1,5 +1,6 @@
 """What a dataset reader yields, and what a user reads from a dataset."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +30,88 @@ class Episode:
     def __len__(self) -> int:
         """The number of transitions."""
         return len(self.actions) - self.lead
+
+
+@dataclass(frozen=True)
+class EpisodeBlock:
+    """E episodes of S steps in all, end to end, so that a short episode costs no more than its rows.
+
+    A reader of flat rows need not fill this in. It finds its episodes as `steps.Spans`, and gives
+    `steps.block_parts` a function that, for a slice of those, returns `steps.block_of` their rows.
+    `formats/flat.py` is the example.
+    """
+
+    # Each [E], with the meaning that it has in an `Episode`.
+    ids: np.ndarray  # of objects
+    terminated: np.ndarray
+    truncated: np.ndarray
+    leads: np.ndarray
+    lengths: np.ndarray  # [E] steps, leading ones included
+    # [E], never falling: which of its part's groups the episode is in. Ranks take whole groups in turn.
+    groups: np.ndarray
+    observations: Leaves  # each [S + E, *field.shape]
+    actions: np.ndarray  # [S, *shape]
+    rewards: np.ndarray  # [S]
+    masks: np.ndarray | None = None  # [S + E, actions]
+
+    @classmethod
+    def of(cls, one: "Episode | EpisodeBlock") -> "EpisodeBlock":
+        if isinstance(one, EpisodeBlock):
+            return one
+        ends = np.array([[bool(one.terminated)], [bool(one.truncated)]])
+        leads, lengths, groups = np.array([[one.lead], [len(one.actions)], [0]])
+        arrays = one.observations, one.actions, one.rewards, one.masks
+        return cls(np.array([one.id], object), ends[0], ends[1], leads, lengths, groups, *arrays)
+
+    def __iter__(self) -> Iterator[Episode]:
+        start = 0
+        facts = (self.ids, self.lengths, self.terminated, self.truncated, self.leads)
+        each = zip(*(array.tolist() for array in facts), strict=True)
+        for number, (name, length, terminated, truncated, lead) in enumerate(each):
+            steps, rows = slice(start, start + length), slice(start + number, start + number + length + 1)
+            arrays = tuple(leaf[rows] for leaf in self.observations), self.actions[steps], self.rewards[steps]
+            masks = None if self.masks is None else self.masks[rows]
+            yield Episode(name, *arrays, terminated, truncated, masks, lead)
+            start += length
+
+    def select(self, chosen: np.ndarray) -> "EpisodeBlock":
+        """The episodes for which `chosen` is true."""
+        if chosen.all():
+            return self
+        steps, rows = chosen.repeat(self.lengths), chosen.repeat(self.lengths + 1)
+        return EpisodeBlock(
+            self.ids[chosen],
+            self.terminated[chosen],
+            self.truncated[chosen],
+            self.leads[chosen],
+            self.lengths[chosen],
+            self.groups[chosen],
+            tuple(leaf[rows] for leaf in self.observations),
+            self.actions[steps],
+            self.rewards[steps],
+            None if self.masks is None else self.masks[rows],
+        )
+
+    @property
+    def final_rows(self) -> np.ndarray:
+        """[E]: where each episode's last observation is."""
+        return (self.lengths + 1).cumsum() - 1
+
+    @property
+    def transition_steps(self) -> np.ndarray | slice:
+        """An index of the steps that are not leading ones."""
+        return counting(self.lengths) >= self.leads.repeat(self.lengths) if self.leads.any() else slice(None)
+
+
+def counting(lengths: np.ndarray) -> np.ndarray:
+    """Counts from 0 within each run: the lengths [2, 3] give [0, 1, 0, 1, 2]."""
+    firsts = (lengths.cumsum() - lengths).repeat(lengths)
+    return np.arange(len(firsts)) - firsts
+
+
+def rank_among_equals(values: np.ndarray) -> np.ndarray:
+    """For sorted values, how many equal ones come before each: [4, 4, 7] gives [0, 1, 0]."""
+    return np.arange(len(values)) - values.searchsorted(values)
 
 
 class Transition(NamedTuple):

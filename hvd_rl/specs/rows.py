@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, EpisodeBlock, counting
 from hvd_rl.specs.spaces import TaskSpec
 
 # A row's `kind`. Only STEP and TERMINAL rows complete a transition, which starts at the row before.
@@ -68,22 +68,21 @@ def row_bytes(columns: dict[str, Column]) -> int:
     return sum(np.dtype((column.dtype, column.shape)).itemsize for column in columns.values())
 
 
-def episode_rows(episode: Episode, task: TaskSpec) -> Rows:
-    """An episode of T steps as T + 1 rows."""
-    count = len(episode.actions) + 1
+def episode_rows(episodes: Episode | EpisodeBlock, task: TaskSpec) -> Rows:
+    """Each episode of T steps as T + 1 rows."""
+    block = EpisodeBlock.of(episodes)
+    depth = counting(block.lengths + 1)
+    count, reached = len(depth), depth > 0
     kind = np.full(count, STEP, np.uint8)
-    kind[-1] = TERMINAL if episode.terminated else STEP
-    kind[: episode.lead + 1] = NO_STEP
+    kind[block.final_rows[block.terminated]] = TERMINAL
+    kind[depth <= block.leads.repeat(block.lengths + 1)] = NO_STEP
     rows = {
         field.name: leaf.reshape(count, *field.shape).astype(field.dtype, copy=False)
-        for field, leaf in zip(task.observation.fields, episode.observations, strict=True)
+        for field, leaf in zip(task.observation.fields, block.observations, strict=True)
     }
     if task.masked:
-        legal = np.ones((count, task.action.count), bool) if episode.masks is None else episode.masks
-        rows["mask"] = legal
-    return rows | {
-        "action": np.insert(task.action.stored_values(episode.actions), 0, 0, axis=0),
-        "reward": np.concatenate([[0], episode.rewards]).astype(np.float32),
-        "kind": kind,
-        "depth": np.minimum(np.arange(count), MAX_DEPTH).astype(np.uint8),
-    }
+        rows["mask"] = np.ones((count, task.action.count), bool) if block.masks is None else block.masks
+    for name, values in (("action", task.action.stored_values(block.actions)), ("reward", block.rewards)):
+        rows[name] = np.zeros((count, *values.shape[1:]), values.dtype if name == "action" else np.float32)
+        rows[name][reached] = values
+    return rows | {"kind": kind, "depth": np.minimum(depth, MAX_DEPTH).astype(np.uint8)}

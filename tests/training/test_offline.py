@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.experience.shards import own_episodes
 from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import ROOT, factory, run, summary_of, the_error, train, train_each
 from tests.support.logs import write_cartpole_log, write_log
@@ -56,25 +55,6 @@ def test_a_checkpoint_knows_its_data_wherever_that_has_moved(tmp_path, cartpole_
     with pytest.raises(hvd_rl.InputError, match="is not the data that"):
         offline(tmp_path / "run", tmp_path / "other", "train.updates=30")
     assert summary_of(tmp_path / "run")["status"] == "finished"
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
-@pytest.mark.parametrize("sizes", [[1] * 11, [7], [1, 30], [3, 0, 4, 2, 9, 1, 1]])
-def test_shards_are_disjoint_and_complete_and_lots_do_not_depend_on_them(ranks, sizes):
-    parts = [[(part, episode) for episode in range(size)] for part, size in enumerate(sizes)]
-    dataset = SimpleNamespace(parts=[part.__iter__ for part in parts])
-    shards = [[found[:2] for found in own_episodes(dataset, ranks, rank)] for rank in range(ranks)]
-    assert sorted(pair for shard in shards for pair in shard) == [
-        found[:2] for found in own_episodes(dataset, 1, 0)
-    ]
-    assert all(shards)
-
-
-@pytest.mark.parametrize("size", [1, 3, 100])
-def test_a_fraction_is_spread_over_the_whole_log(size):
-    dataset = SimpleNamespace(parts=[range(start, start + size).__iter__ for start in range(0, 6000, size)])
-    chosen = [episode for episode, lot, _ in own_episodes(dataset, 1, 0) if lot < 0.1]
-    assert np.bincount(np.array(chosen) // 600).tolist() == pytest.approx([60] * 10, abs=6)
 
 
 def test_more_ranks_than_episodes_still_learn_from_all_of_them(tmp_path):

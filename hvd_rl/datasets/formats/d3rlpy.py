@@ -6,15 +6,16 @@ from functools import partial
 from pathlib import Path
 
 import h5py
+import numpy as np
 
 from hvd_rl.datasets.codecs.hdf5 import child, member, values
-from hvd_rl.datasets.formats.flat import D4RL_KEYS, FlatRows, column, flat_log, rows_place
+from hvd_rl.datasets.formats.flat import D4RL_KEYS, FlatRows, column, flat_log
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.steps import Span, Steps, spans_of, unpaired_episode
+from hvd_rl.datasets.steps import Spans, Steps, spans_of, unpaired_episode
 from hvd_rl.datasets.values import DISCRETE_ONLY, field_of, flags, require_one_action
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
 
 
@@ -37,21 +38,17 @@ def open_d3rlpy(file: Path, root: h5py.File) -> Log:
     spans = spans_of(rows.terminals, ends)
     if "version" in root:
         return flat_log("d3rlpy 1.1", file, rows, spans, Notes())
-    parts = [
-        LogPart(rows_place(file, span), partial(_read_arrivals, rows, n, span))
-        for n, span in enumerate(spans)
-    ]
-    return Log("d3rlpy 1.0", [file], rows.spec, None, parts)
+    return flat_log("d3rlpy 1.0", file, rows, spans, Notes(), _arrivals)
 
 
-def _read_arrivals(rows: FlatRows, number: int, span: Span, notes: Notes) -> Iterator[Episode]:
+def _arrivals(names: np.ndarray, steps: Steps, spans: Spans, notes: Notes) -> EpisodeBlock:
     """Up to 1.0, a row has the reward for arriving there, and the final observation has a row of its own."""
-    steps = rows.rows(span)
-    if len(steps.actions) == 1:
-        notes.drop("the episode has an observation but no action")
-        return
-    yield Episode(
-        number, steps.observations, steps.actions[:-1], steps.rewards[1:], span.terminated, span.truncated
+    first, lengths = spans.starts - spans.starts[0], spans.lengths - 1
+    notes.drop("the episode has an observation but no action", (lengths == 0).sum())
+    actions, rewards = np.delete(steps.actions, first + lengths), np.delete(steps.rewards, first)
+    facts = spans.terminated, spans.truncated, np.zeros_like(first), lengths, np.arange(len(first))
+    return EpisodeBlock(names.astype(object), *facts, steps.observations, actions, rewards).select(
+        lengths > 0
     )
 
 

@@ -17,7 +17,7 @@ from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import REPEATED, Notes
 from hvd_rl.datasets.recognition import CHECKPOINT_NAME
-from hvd_rl.datasets.steps import Span, Steps, judge_end, spans_of, unpaired_episode
+from hvd_rl.datasets.steps import Span, Spans, Steps, judge_end, spans_of, unpaired_episode
 from hvd_rl.datasets.values import field_of, flags, per_step, require_one_action
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ObservationSpec
@@ -160,7 +160,7 @@ def _first_fresh_row(
     return shared if ends[shared - 1] else shared - 1
 
 
-def _stretches(spans: list[Span], stack: int, fresh: int) -> list[_Stretch]:
+def _stretches(spans: Spans, stack: int, fresh: int) -> list[_Stretch]:
     stretches = []
     for span in spans:
         start = span.start + stack - 1 if span.start else 0  # padding follows every end

@@ -1,17 +1,16 @@
 """Logs that are a few arrays of equal length, with a row per step: D4RL's layout and d3rlpy's before 2.0."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvd_rl.datasets.guards import Unreadable, listing, require_memory
-from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.steps import Span, Steps, differing, episodes_of, judge_end, spans_of
+from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, differing, judge_ends, spans_of
 from hvd_rl.datasets.values import (
     discrete_actions,
     field_of,
@@ -20,7 +19,7 @@ from hvd_rl.datasets.values import (
     per_step,
     require_one_action,
 )
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock, counting
 from hvd_rl.specs.spaces import ObservationSpec
 
 # Anything with `shape` and `dtype` that gives rows for a slice; a dict of such for nested observations.
@@ -73,10 +72,11 @@ class FlatRows:
         steps = Steps(tuple(now.values()), actions, column(arrays, "rewards"), tuple(after.values()))
         return cls(spec, steps, flags(column(arrays, "terminals"), "terminals"))
 
-    def rows(self, span: Span) -> Steps:
+    def rows(self, spans: Spans) -> Steps:
+        start, stop = int(spans.starts[0]), int(spans.stops[-1])
         for leaf in self.steps.observations:
-            require_memory("the episode", (span.stop - span.start, *leaf.shape[1:]), leaf.dtype.itemsize)
-        return self.steps.rows(slice(span.start, span.stop))
+            require_memory("the episode", (stop - start, *leaf.shape[1:]), leaf.dtype.itemsize)
+        return self.steps.rows(slice(start, stop))
 
 
 def column(arrays: Arrays, name: str) -> np.ndarray:
@@ -102,41 +102,39 @@ def open_d4rl(file: Path, arrays: Arrays, limit: int | None) -> Log:
     if marked:
         spans = spans_of(rows.terminals, flags(column(arrays, "timeouts"), "timeouts"))
     else:
-        spans = spans_of(rows.terminals, np.zeros_like(rows.terminals))
+        ends = np.zeros_like(rows.terminals)
         if rows.steps.next_observations:
-            spans = _cut_at_resets(rows)
+            ends = _resets(rows)
         elif not limit:
             notes.warn(
                 f"{file}: has no `timeouts`, so an episode that met a time limit either runs on into the "
                 "next or counts as terminated. If the env had a limit, set dataset.time_limit_steps."
             )
-        spans = [
-            judge_end(span, span.stop - span.start, limit, notes) for span in _cut_at_limit(spans, limit)
-        ]
+        if limit:
+            ends |= (counting(spans_of(rows.terminals, ends).lengths) + 1) % limit == 0
+        spans = spans_of(rows.terminals, ends)
+        spans = judge_ends(spans, spans.lengths, limit, notes)
     return flat_log("D4RL", file, rows, spans, notes)
 
 
-def flat_log(name: str, file: Path, rows: FlatRows, spans: list[Span], notes: Notes) -> Log:
-    def read(number: int, span: Span, notes: Notes) -> Iterator[Episode]:
-        yield from episodes_of(number, rows.rows(span), span, notes)
+def flat_log(
+    name: str,
+    file: Path,
+    rows: FlatRows,
+    spans: Spans,
+    notes: Notes,
+    cut: Callable[..., EpisodeBlock] = block_of,
+) -> Log:
+    def place(number: int) -> str:
+        return f"{file}: rows {spans.starts[number]} to {spans.stops[number] - 1}"
 
-    parts = [LogPart(rows_place(file, span), partial(read, n, span)) for n, span in enumerate(spans)]
-    return Log(name, [file], rows.spec, None, parts, notes)
+    def read(chosen: slice, notes: Notes) -> EpisodeBlock:
+        return cut(np.arange(chosen.start, chosen.stop), rows.rows(spans[chosen]), spans[chosen], notes)
 
-
-def rows_place(file: Path, span: Span) -> str:
-    return f"{file}: rows {span.start} to {span.stop - 1}"
-
-
-def _cut_at_limit(spans: list[Span], limit: int | None) -> Iterator[Span]:
-    for span in spans:
-        while limit and span.stop - span.start > limit:
-            yield Span(span.start, span.start + limit, terminated=False, truncated=True)
-            span = span._replace(start=span.start + limit)
-        yield span
+    return Log(name, [file], rows.spec, None, block_parts(spans.lengths, rows.spec, place, read), notes)
 
 
-def _cut_at_resets(rows: FlatRows) -> list[Span]:
+def _resets(rows: FlatRows) -> np.ndarray:
     """An unmarked end shows where a row's next observation is not the following row's observation."""
     count = len(rows.terminals)
     reset = np.zeros(count, bool)
@@ -145,4 +143,4 @@ def _cut_at_resets(rows: FlatRows) -> list[Span]:
         for start in range(0, count - 1, block):
             stop = min(start + block, count - 1)
             reset[start:stop] |= differing(after[start:stop], now[start + 1 : stop + 1])
-    return spans_of(rows.terminals, reset)
+    return reset

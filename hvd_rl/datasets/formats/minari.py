@@ -122,7 +122,7 @@ def _read(number: int, spec: ObservationSpec, load: Callable[[], _Stored], notes
         raise Unreadable(f"has {len(actions)} actions, but not as many terminations and truncations.")
     spans = spans_of(flags(terminations, "terminations"), flags(truncations, "truncations"))
     if len(spans) > 1:
-        raise Unreadable(f"step {spans[0].stop - 1} of {len(actions)} is flagged as the episode's end.")
+        raise Unreadable(f"step {spans.stops[0] - 1} of {len(actions)} is flagged as the episode's end.")
     observations = tuple(map(_decoded, stored, spec.fields))
     for span in spans:
         yield Episode(number, observations, actions, rewards, span.terminated, span.truncated)

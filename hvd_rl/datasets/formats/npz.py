@@ -16,7 +16,7 @@ from hvd_rl.datasets.formats.flat import D4RL_KEYS, open_d4rl, require_d4rl_keys
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock
 
 _IN_MEMORY_BYTES = 128 << 20
 
@@ -38,12 +38,12 @@ def open_npz(file: Path, settings: ReadingSettings) -> Log:
         return log
     lock = Lock()
 
-    def read(notes: Notes) -> Iterator[Episode]:
+    def read(notes: Notes) -> Iterator[EpisodeBlock]:
         """Deflate cannot seek, so the file is one part."""
         for part in log.parts:
             with lock, reading(part.place):
-                episodes = list(part.read(notes))
-            yield from episodes
+                (block,) = map(EpisodeBlock.of, part.read(notes))
+            yield replace(block, groups=np.zeros_like(block.groups))
         with lock:
             for stream in streams:
                 stream.finish()

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import groupby, pairwise
@@ -16,11 +16,11 @@ from hvd_rl.datasets.formats.rllib_blocks import OBSERVATIONS, Block, Rows, load
 from hvd_rl.datasets.formats.rllib_episodes import holds_episodes, open_rllib_episodes
 from hvd_rl.datasets.formats.rllib_values import leaves_of, spec_of
 from hvd_rl.datasets.guards import Unreadable, reading
-from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import REPEATED, Notes
-from hvd_rl.datasets.steps import Span, Steps, episodes_of, join_steps, judge_end, spans_of
+from hvd_rl.datasets.steps import Steps, block_of, block_parts, join_steps, judge_ends, spans_of
 from hvd_rl.datasets.values import discrete_actions, flags, per_step
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.spaces import ObservationSpec
 
 _CACHED_BLOCKS = 4
@@ -52,24 +52,30 @@ def open_rllib(files: list[Path], settings: ReadingSettings) -> Log:
     with reading(first.place):
         spec = spec_of(rows_of(first).observations("obs", index["row"][:1].tolist()))
     reader, notes = _Reader(spec, blocks, rows_of), Notes()
-    index = _without_repeats(index, reader, notes)
-    index = index[np.argsort(index["episode"], kind="stable")]
-    parts = []
-    for rows in np.split(index, np.flatnonzero(np.diff(index["episode"])) + 1):
-        name = names[rows["episode"][0]]
-        if len(np.unique(rows["t"])) == len(rows):
-            rows = rows[np.argsort(rows["t"])]
-        for number, span in enumerate(spans_of(rows["terminated"], rows["truncated"])):
-            own = rows[span.start : span.stop]
-            place = blocks[own["block"][0]].place
-            if own["unclear"][-1] and span.terminated:
-                with reading(place):
-                    span = judge_end(
-                        span, max(len(own), int(own["t"][-1]) + 1), settings.time_limit_steps, notes
-                    )
-            label = f"{name or 0}#{number}" if number else name
-            parts.append(LogPart(place, partial(reader.read, label, name is not None, own, span)))
+    index = _in_order(_without_repeats(index, reader, notes))
+    spans = spans_of(index["terminated"], index["truncated"], np.diff(index["episode"], append=-1) != 0)
+    final = index[spans.stops - 1]
+    unclear, lengths = final["unclear"] & spans.terminated, np.maximum(spans.lengths, final["t"] + 1)
+    judged = judge_ends(spans[unclear], lengths[unclear], settings.time_limit_steps, notes)
+    spans.terminated[unclear], spans.truncated[unclear] = judged.terminated, judged.truncated
+    own = [names[episode] for episode in final["episode"].tolist()]
+    repeats = rank_among_equals(final["episode"]).tolist()
+    labels = [f"{name or 0}#{n}" if n else name or 0 for name, n in zip(own, repeats, strict=True)]
+    unnamed = np.array([name is None for name in own])
+
+    def read(chosen: slice, notes: Notes) -> EpisodeBlock:
+        steps = reader.steps(index[spans[chosen].rows])
+        return block_of(labels[chosen], steps, spans[chosen], notes, breaks_are_resets=unnamed[chosen])
+
+    parts = block_parts(spans.lengths, spec, lambda n: blocks[index["block"][spans.starts[n]]].place, read)
     return Log("RLlib", files, spec, None, parts, notes)
+
+
+def _in_order(index: np.ndarray) -> np.ndarray:
+    """By episode, and within one by `t` unless that repeats."""
+    by_time = index[np.lexsort((index["t"], index["episode"]))]
+    repeats = by_time["episode"][1:][(np.diff(by_time["episode"]) == 0) & (np.diff(by_time["t"]) == 0)]
+    return index[np.lexsort((np.where(np.isin(index["episode"], repeats), 0, index["t"]), index["episode"]))]
 
 
 def _index(files: list[Path], policy: str | None) -> tuple[np.ndarray, list[Block], list[Any]]:
@@ -143,11 +149,6 @@ class _Reader:
                 )
             runs.append(Steps(now, run["action"], run["reward"], after))
         return join_steps(runs)
-
-    def read(
-        self, name: Any, named: bool, records: np.ndarray, span: Span, notes: Notes
-    ) -> Iterator[Episode]:
-        yield from episodes_of(name or 0, self.steps(records), span, notes, breaks_are_resets=not named)
 
 
 def _without_repeats(index: np.ndarray, reader: _Reader, notes: Notes) -> np.ndarray:

@@ -1,9 +1,7 @@
 """The pickle of a Stable-Baselines3 replay buffer, read in place and without PyTorch."""
 
 import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,9 @@ from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.stated_spaces import stated_action, stated_observation
-from hvd_rl.datasets.steps import Span, Steps, episodes_of, judge_end, spans_of, unpaired_episode
+from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, judge_ends, spans_of
 from hvd_rl.datasets.values import flags, nested_leaves
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import Leaves, ObservationSpec
 
 _KEYS = ("observations", "actions", "rewards", "dones", "pos", "full", "observation_space", "action_space")
@@ -40,18 +38,14 @@ def open_sb3(file: Path, settings: ReadingSettings) -> Log:
     for env in range(buffer.envs):
         dones = flags(state["dones"][buffer.slots, env], "dones")
         timeouts = flags(state["timeouts"][buffer.slots, env], "timeouts") if marked else np.zeros_like(dones)
-        for number, span in enumerate(spans_of(dones & ~timeouts, dones)):
-            if not marked:
-                ended = span.terminated
-                span = judge_end(
-                    span, span.stop - span.start, limit, notes, whole=bool(number) or not buffer.full
-                )
-                if ended and not (span.terminated or span.truncated) and buffer.after:
-                    notes.drop(_UNKNOWN_END)
-                    span = span._replace(stop=span.stop - 1)
-            if span.stop > span.start:
-                read = partial(buffer.read, f"{env}:{number}", env, span, bool(dones[span.stop - 1]))
-                parts.append(LogPart(f"{file}: env {env}, from row {buffer.slots[span.start]}", read))
+        spans = spans_of(dones & ~timeouts, dones)
+        if not marked:
+            ended, whole = spans.terminated, (spans.starts > 0) | (not buffer.full)
+            spans = judge_ends(spans, spans.lengths, limit, notes, whole=whole)
+            unknown = ended & ~(spans.terminated | spans.truncated) & bool(buffer.after)
+            notes.drop(_UNKNOWN_END, unknown.sum())
+            spans = replace(spans, stops=spans.stops - unknown)
+        parts += buffer.parts(f"{file}: env {env}", env, spans, running=not dones[-1:].all())
     return Log("Stable-Baselines3", [file], buffer.spec, action, parts, notes)
 
 
@@ -94,18 +88,30 @@ class _Buffer:
     def envs(self) -> int:
         return int(self.actions.shape[1])
 
-    def read(self, name: str, env: int, span: Span, done: bool, notes: Notes) -> Iterator[Episode]:
-        slots = self.slots[span.start : span.stop]
-        actions, rewards = self.actions[slots, env], self.rewards[slots, env]
-        steps = Steps(self._rows(self.now, slots, env), actions, rewards, self._rows(self.after, slots, env))
-        if self.after:
+    def parts(self, where: str, env: int, spans: Spans, running: bool) -> list[LogPart]:
+        """`running`: the env's last episode has not ended."""
+        names = np.array([f"{env}:{number}" for number in range(len(spans))], object)[spans.lengths > 0]
+        spans = spans[spans.lengths > 0]
+
+        def place(number: int) -> str:
+            return f"{where}, from row {self.slots[spans.starts[number]]}"
+
+        def read(chosen: slice, notes: Notes) -> EpisodeBlock:
+            slots = self.slots[spans[chosen].rows]
+            now, after = self._rows(self.now, slots, env), self._rows(self.after, slots, env)
+            steps = Steps(now, self.actions[slots, env], self.rewards[slots, env], after)
             # A second call of learn() resets the env and leaves no mark.
-            yield from episodes_of(name, steps, span, notes, breaks_are_resets=True)
-        elif done:
-            yield from unpaired_episode(name, steps, span.terminated, notes)
-        else:
-            slots = np.append(slots, (slots[-1] + 1) % len(self.actions))
-            yield Episode(name, self._rows(self.now, slots, env), actions, rewards, False, span.truncated)
+            return block_of(names[chosen], steps, spans[chosen], notes, breaks_are_resets=True)
+
+        def read_running(notes: Notes) -> list[Episode]:
+            slots = self.slots[spans[-1:].rows]
+            now = self._rows(self.now, np.append(slots, (slots[-1] + 1) % len(self.actions)), env)
+            actions, rewards = self.actions[slots, env], self.rewards[slots, env]
+            return [Episode(names[-1], now, actions, rewards, False, spans.truncated[-1])]
+
+        if self.after or not running:
+            return block_parts(spans.lengths, self.spec, place, read)
+        return [*block_parts(spans.lengths[:-1], self.spec, place, read), LogPart(place(-1), read_running)]
 
     def _rows(self, leaves: Leaves, slots: np.ndarray, env: int) -> Leaves:
         pairs = zip(leaves, self.spec.fields, strict=True) if leaves else ()
