@@ -32,9 +32,14 @@ class Dataset:
     masked: bool = False  # every episode has `masks`
     # Rows that gave no transition, by reason. A part counts once, when it is first read to its end.
     dropped: Counter[str] = field(default_factory=Counter)
-    # Set when the fingerprint only samples large files: a digest of their dates, for a local cache's key.
-    file_stamp: str = ""
     name: str = "the dataset"  # what the user asked for, for messages
+    sampled_fingerprint: Callable[[], str] | None = field(default=None, repr=False)  # that of version 0.1.0
+
+    def has_fingerprint(self, stored: str | None) -> bool:
+        """Whether a run that holds this fingerprint was trained on this data."""
+        return stored == self.fingerprint or bool(
+            self.sampled_fingerprint and stored == self.sampled_fingerprint()
+        )
 
     def episodes(self) -> Iterator[Episode]:
         """Every episode, one at a time, in the log's order."""

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
 from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.discovery import find_sources
-from hvd_rl.datasets.fingerprint import fingerprint_of
+from hvd_rl.datasets.fingerprint import fingerprint_of, samples
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
@@ -58,7 +58,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         logs = [open_source(source, settings, task) for source in find_sources(paths, found)]
         spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]
-        fingerprint, stamp = fingerprint_of(files, settings, (spec, action))
+        fingerprint = fingerprint_of(files, settings, spec, action)
     ledger.add(found)
     parts: list[Part] = []
     for number, log in enumerate(logs):
@@ -79,7 +79,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         frame_stack=max((log.frame_stack for log in logs if log.frame_stack), default=None),
         masked=logs[0].masked,
         dropped=ledger.total.dropped,
-        file_stamp=stamp,
+        sampled_fingerprint=partial(fingerprint_of, files, settings, spec, action, samples),
         name=name,
     )
 

@@ -3,50 +3,72 @@
 import contextlib
 import json
 import mmap
-import os
 import shutil
-import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+import xxhash
 
+from hvd_rl.atomic import drafted, remove_abandoned_drafts, write_json
 from hvd_rl.errors import InputError
 from hvd_rl.specs.rows import Column, Rows, row_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DISK_RESERVE_BYTES = 64 << 20
+_BLOCK_BYTES = 16 << 20
 
 
-def open_cache(folder: Path, columns: dict[str, Column]) -> tuple[Rows, dict[str, Any]] | None:
-    """Memory-mapped columns and the facts stored with them; None unless the cache is whole."""
+class DamagedCacheError(Exception):
+    """A cache was once whole, and is no longer what was written."""
+
+
+def open_cache(
+    folder: Path, columns: dict[str, Column], report: Callable[[float], None]
+) -> tuple[Rows, dict[str, Any]] | None:
+    """Memory-mapped columns and the facts stored with them, after reading all to check them. None if absent."""
+    if not (folder / "cache.json").exists():
+        return None
     try:
         stored = json.loads((folder / "cache.json").read_bytes())
-        arrays = {}
+        arrays, digests, done = {}, [], 0
         for index, (name, column) in enumerate(columns.items()):
+            digests.append(xxhash.xxh3_128())
             with (folder / f"{index}.bin").open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapped.madvise(mmap.MADV_RANDOM)  # or each sample would read megabytes around it
-            arrays[name] = np.frombuffer(mapped, column.dtype).reshape(stored["rows"], *column.shape)
-        return arrays, stored["facts"]
+                while block := file.read(_BLOCK_BYTES):
+                    digests[-1].update(block)
+                    done += len(block)
+                    report(min(1, done / (max(1, stored["rows"]) * row_bytes(columns))))
+                arrays[name] = _mapped(file, stored["rows"], column)
+        if stored["checksum"] == _checksum(digests, stored["facts"]):
+            return arrays, stored["facts"]
+    except InterruptedError:
+        raise
     except (OSError, ValueError, KeyError, TypeError):
-        return None
+        pass
+    raise DamagedCacheError
+
+
+def _mapped(file: IO[bytes], rows: int, column: Column) -> np.ndarray:
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.madvise(mmap.MADV_RANDOM)  # or each sample would read megabytes around it
+    return np.frombuffer(mapped, column.dtype).reshape(rows, *column.shape)
+
+
+def _checksum(digests: list[xxhash.xxh3_128], facts: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([[digest.hexdigest() for digest in digests], facts]).encode())
 
 
 class ColumnSink(contextlib.ExitStack):
-    """`folder` appears only when it is whole. Jobs that decode the same data at once each have a draft."""
+    """A cache counts once it has its `cache.json`. Jobs that decode the same data at once each have a draft."""
 
     def __init__(self, columns: dict[str, Column], budget_bytes: int, folder: Path, neighbours: int) -> None:
         """`neighbours`: how many ranks write to this disk."""
         super().__init__()
-        self._columns, self._budget, self._folder, self._neighbours = (
-            columns,
-            budget_bytes,
-            folder,
-            neighbours,
-        )
-        self._draft = folder.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+        self._columns, self._budget = columns, budget_bytes
+        self._folder, self._neighbours = folder, neighbours
+        self._digests = {name: xxhash.xxh3_128() for name in columns}
         self._buffers = {name: bytearray() for name in columns}
         self._files: dict[str, IO[bytes]] = {}
         self._row_bytes = row_bytes(columns)
@@ -61,24 +83,26 @@ class ColumnSink(contextlib.ExitStack):
                 self._move_to_disk(self.rows * self._row_bytes / done)
             for name, column in self._columns.items():
                 data = np.ascontiguousarray(rows[name], column.dtype).reshape(-1).view(np.uint8).data
-                self._files[name].write(data) if self._files else self._buffers[name].extend(data)
+                self._write(name, data) if self._files else self._buffers[name].extend(data)
         except OSError as error:
             raise self._refusal(f"cannot be written: {error.strerror}") from None
 
+    def _write(self, name: str, data: memoryview | bytearray) -> None:
+        self._files[name].write(data)
+        self._digests[name].update(data)
+
     def _move_to_disk(self, expected_bytes: float) -> None:
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._folder.parent / "drafts.lock"):
-            _remove_abandoned_drafts(self._folder.parent)
-            self._draft.mkdir()
-            self.callback(shutil.rmtree, self._draft, ignore_errors=True)
-            self.enter_context(FileLock(self._draft / "lock", thread_local=False))
-        needed, free = expected_bytes * self._neighbours, shutil.disk_usage(self._draft).free
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for cache in self._folder.parent.glob("*-of-*"):
+            remove_abandoned_drafts(cache)
+        needed, free = expected_bytes * self._neighbours, shutil.disk_usage(self._folder).free
         if needed + _DISK_RESERVE_BYTES > free:
             raise self._refusal(f"needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
         for index, name in enumerate(self._columns):
-            self._files[name] = file = (self._draft / f"{index}.bin").open("wb")
-            self.callback(_close_quietly, file)
-            file.write(self._buffers.pop(name))
+            draft = self.enter_context(drafted(self._folder / f"{index}.bin"))
+            self._files[name] = draft.open("w+b")
+            self.callback(_close_quietly, self._files[name])
+            self._write(name, self._buffers.pop(name))
 
     def finish(self, facts: dict[str, Any]) -> tuple[Rows, bool]:
         """The columns, and whether they are on disk."""
@@ -90,31 +114,27 @@ class ColumnSink(contextlib.ExitStack):
         try:
             for file in self._files.values():
                 file.flush()
-                os.fsync(file.fileno())
-            stored = {"format_version": FORMAT_VERSION, "rows": self.rows, "facts": facts}
-            (self._draft / "cache.json").write_text(json.dumps(stored))
-            with FileLock(self._folder.parent / "drafts.lock"):
-                if not open_cache(self._folder, self._columns):
-                    shutil.rmtree(self._folder, ignore_errors=True)
-                    self._draft.rename(self._folder)
+            arrays = {
+                name: _mapped(file, self.rows, self._columns[name]) for name, file in self._files.items()
+            }
+            self.close()
+            checksum = _checksum(list(self._digests.values()), facts)
+            stored = {
+                "format_version": FORMAT_VERSION,
+                "rows": self.rows,
+                "facts": facts,
+                "checksum": checksum,
+            }
+            write_json(self._folder / "cache.json", stored)
         except OSError as error:
             raise self._refusal(f"cannot be written: {error.strerror}") from None
-        opened = open_cache(self._folder, self._columns)
-        assert opened is not None
-        return opened[0], True
+        return arrays, True
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(
             f"dataset.cache_folder: the data passes dataset.memory_budget_gb, and its cache in "
             f"{self._folder.parent} {cause}.\nChoose another folder, or use less with dataset.fraction."
         )
-
-
-def _remove_abandoned_drafts(root: Path) -> None:
-    """Those of jobs that were killed."""
-    for draft in root.glob("*.partial"):
-        with contextlib.suppress(Timeout, OSError), FileLock(draft / "lock", timeout=0):
-            shutil.rmtree(draft)
 
 
 def _close_quietly(file: IO[bytes]) -> None:

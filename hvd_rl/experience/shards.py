@@ -12,7 +12,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.host import cache_folder, free_memory_bytes
 from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.datasets.dataset import Dataset
-from hvd_rl.experience.column_cache import FORMAT_VERSION, ColumnSink, open_cache
+from hvd_rl.experience.column_cache import FORMAT_VERSION, ColumnSink, DamagedCacheError, open_cache
 from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.rows import Column, Rows, episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
@@ -59,16 +59,20 @@ def load_shard(
 ) -> Shard:
     task = TaskSpec(spec, ActionSpec(dataset.action_spec.count if dataset.action_spec else 1), dataset.masked)
     columns = row_columns(task) | {"quantile": Column((), "float32")}
-    identity = [FORMAT_VERSION, dataset.fingerprint, dataset.file_stamp, columns, settings.fraction]
+    identity = [FORMAT_VERSION, dataset.fingerprint, spec.to_json(), columns, settings.fraction]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     root = Path(settings.cache_folder or cache_folder() / "datasets")
     folder = root / f"{key}-{ranks.rank}-of-{ranks.size}"
     budget = settings.memory_budget_gb * 1e9 if settings.memory_budget_gb else free_memory_bytes() / 4
-    if cached := open_cache(folder, columns):
-        return Shard(cached[0], True, **cached[1])
+    warnings = []
+    try:
+        if cached := open_cache(folder, columns, report):
+            return Shard(cached[0], True, **cached[1])
+    except DamagedCacheError:
+        warnings.append(f"The cache in {folder} is damaged, so the dataset was read again.")
     with ColumnSink(columns, int(budget / ranks.local_size), folder, ranks.local_size) as sink:
         facts = _decode(dataset, task, settings.fraction, ranks, sink, report)
-        return Shard(*sink.finish(facts), **facts)
+        return Shard(*sink.finish(facts), **facts | {"warnings": warnings + facts["warnings"]})
 
 
 def _decode(

@@ -72,9 +72,9 @@ def test_more_ranks_than_episodes_still_learn_from_all_of_them(tmp_path):
     assert [q[0, 0], q[0, 1], q[1, 1]] == pytest.approx([0.5, 0, 2], abs=0.05)
 
 
-def test_data_past_the_budget_is_cached_reused_and_gives_the_same_weights(tmp_path, cartpole_log):
+def test_data_past_the_budget_is_cached_reused_and_gives_the_same_weights(tmp_path, cartpole_log, capsys):
     cache = tmp_path / "cache"
-    (cache / "killed.partial").mkdir(parents=True)
+    (cache / "results.partial").mkdir(parents=True)
     tight = ["train.updates=50", "dataset.memory_budget_gb=1e-5", f"dataset.cache_folder={cache}"]
     in_memory = offline(tmp_path / "a", cartpole_log, "train.updates=50")["weights_sha256"]
     assert offline(tmp_path / "b", cartpole_log, *tight)["weights_sha256"] == in_memory
@@ -82,8 +82,14 @@ def test_data_past_the_budget_is_cached_reused_and_gives_the_same_weights(tmp_pa
     written = column.stat().st_mtime_ns
     assert offline(tmp_path / "c", cartpole_log, *tight)["weights_sha256"] == in_memory
     assert column.stat().st_mtime_ns == written
-    column.write_bytes(column.read_bytes()[:-16])
+    assert "damaged" not in capsys.readouterr().err
+    sound = column.read_bytes()
+    column.write_bytes(sound[:99] + bytes([sound[99] ^ 1]) + sound[100:])
+    column.with_name("notes.txt").touch()
     assert offline(tmp_path / "d", cartpole_log, *tight)["weights_sha256"] == in_memory
+    assert "is damaged, so the dataset was read again" in capsys.readouterr().err
+    assert column.read_bytes() == sound
+    assert column.with_name("notes.txt").exists() and (cache / "results.partial").exists()
 
 
 def test_a_cache_that_would_not_fit_on_the_disk_is_refused_before_it_is_written(
