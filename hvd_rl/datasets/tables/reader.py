@@ -14,6 +14,7 @@ from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
 from hvd_rl.datasets.steps import Span, Steps, episodes_of, judge_end
 from hvd_rl.datasets.tables.cells import flag_values, only_numbers
+from hvd_rl.datasets.tables.episode_order import Order, order_rows
 from hvd_rl.datasets.tables.features import (
     column_at,
     describe_feature,
@@ -23,7 +24,6 @@ from hvd_rl.datasets.tables.features import (
     width_of,
 )
 from hvd_rl.datasets.tables.loading import load_table, with_vectors_spread
-from hvd_rl.datasets.tables.ordering import Order, order_rows
 from hvd_rl.datasets.tables.roles import Roles, assign_roles, expand, header_keys
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.specs.episodes import Episode
