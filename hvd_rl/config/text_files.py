@@ -8,7 +8,7 @@ _NARROW = ["utf_8", "cp1252"]
 _WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 
 
-def encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes | bytearray) -> str:
     """The caller decodes, so that its error can name the line at which the text is damaged."""
     # Nearly any bytes are valid UTF-16, and in a table of numbers no language tells that reading apart.
     candidates = _WIDE if data.count(0, 0, 4096) > 1 else _NARROW

@@ -68,7 +68,7 @@ class _Constructor(SafeConstructor):
 
 
 def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
+    yaml: Any = YAML(typ="safe", pure=True)
     yaml.Resolver, yaml.Composer, yaml.Constructor = _Resolver, _Composer, _Constructor
     yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = False, False, MAX_FILE_BYTES
     return yaml

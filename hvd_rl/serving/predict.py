@@ -18,11 +18,10 @@ from hvd_rl.datasets.codecs.arrow_arrays import read_table
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.recognition import Kind, file_kind, is_parquet
 from hvd_rl.datasets.tables.cells import marks_shown
-from hvd_rl.datasets.tables.delimited import open_text
 from hvd_rl.datasets.tables.features import column_at, encode, spec_of
-from hvd_rl.datasets.tables.loading import is_json, load_table, records_of, with_vectors_spread
+from hvd_rl.datasets.tables.loading import is_json, load_table, read_text, records_of, with_vectors_spread
 from hvd_rl.datasets.tables.roles import expand
-from hvd_rl.datasets.tables.table import Sheets, Table, name_key
+from hvd_rl.datasets.tables.table import Sheets, Table, as_text, name_key
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import Feature, TaskSpec
 
@@ -118,7 +117,7 @@ def inert(cell: str) -> str:
 def _write_delimited(draft: Path, table: Table, added: dict[str, np.ndarray], delimiter: str) -> None:
     shown = [table.decimal] if table.decimal else marks_shown(table.columns)
     mark = "," if shown == [","] or (not shown and delimiter == ";") else "."
-    columns = [column.to_pylist() for column in table.columns]
+    columns = [as_text(column).to_pylist() for column in table.columns]
     for values in added.values():
         columns.append(
             [str(value).replace(".", mark) if values.dtype.kind == "f" else str(value) for value in values]
@@ -136,9 +135,8 @@ def _records(table: Table, settings: ReadingSettings) -> list[dict[str, Any]]:
     """The rows with the types that their file gave them; in a delimited file all is text."""
     if is_parquet(table.file):
         return list(read_table(table.file).to_pylist())
-    with open_text(table.file, settings.encoding, []) as stream:
-        if is_json(table.file, stream):
-            return [record for _, record in records_of(stream)]
+    if is_json(table.file, text := read_text(table.file, settings.encoding)[0]):
+        return [record for _, record in records_of(text)]
     if len(set(table.names)) < len(table.names):
         raise Unreadable("has columns that share a name, which only CSV and TSV can hold.")
     return list(pa.table(table.columns, table.names).to_pylist())

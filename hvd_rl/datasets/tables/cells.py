@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hvd_rl.datasets.tables.table import Sheets, Table
+from hvd_rl.datasets.tables.table import Sheets, Table, is_number
 from hvd_rl.errors import InputError
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "-", "?"])
@@ -68,7 +68,8 @@ def only_numbers(sheets: Sheets, name: str, advice: str = "") -> np.ndarray:
 
 
 def _numbers(table: Table, name: str) -> Numbers:
-    cells = table.column(name)
+    if is_number((cells := table.typed(name)).type):
+        return Numbers(cells.to_numpy(zero_copy_only=False).astype(float), np.zeros(len(cells), bool))
     mark = table.decimal or _decimal_mark(table, name)
     if mark == "." or not _has(cells, r"\."):
         try:
@@ -97,6 +98,9 @@ def marks_shown(columns: list[pa.Array]) -> list[str]:
 def _decimal_mark(table: Table, name: str) -> str:
     """A column speaks for itself. If it only has numbers such as 1,234, the rest of the table decides."""
     cells = table.column(name)
+    commas, points = (pc.any(pc.match_substring(cells, mark)).as_py() for mark in ",.")
+    if not commas and (not points or _has(cells[:100], r"^-?\d*\.(\d\d?|\d{4,})$")):
+        return "."  # the usual column, spared the slow patterns
     if len(own := marks_shown([cells])) == 2:
         counts = {mark: pc.sum(pc.match_substring_regex(cells, _SHOWN[mark])).as_py() for mark in own}
         return max(own, key=counts.__getitem__)

@@ -148,8 +148,9 @@ def encode_actions(
     numeric = {
         float(label): index for index, label in enumerate(labels) if re.fullmatch(r"[-+]?\d*\.?\d+", label)
     }
-    for value, index in numeric.items():  # 0,50 is the label 0.5
-        indices[(indices < 0) & (values == value)] = index
+    for value, index in numeric.items():  # 0,50 is the label 0.5, and a float32 0.1 is the label 0.10
+        rounded = np.float32(value) if value % 1 else value
+        indices[(indices < 0) & ((values == value) | (values == rounded))] = index
     if (unknown := (indices < 0) & ~missing).any():
         raise sheets.error(unknown.argmax(), name, f", which is not among the actions {listing(labels)}.")
     return np.where(missing, np.nan, indices), tuple(labels)

@@ -1,24 +1,29 @@
 """Loads a table from any of its file formats. Lists and records in a cell become columns of their own."""
 
+import gzip
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.config.text_files import encoding_of
 from hvd_rl.datasets.codecs.arrow_arrays import is_list, plain, read_table
-from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.guards import Unreadable, reading, require_memory
 from hvd_rl.datasets.recognition import is_parquet, table_suffix
-from hvd_rl.datasets.tables.delimited import open_text, read_delimited
-from hvd_rl.datasets.tables.table import TEXT, Table
+from hvd_rl.datasets.tables.delimited import line_at, read_delimited
+from hvd_rl.datasets.tables.table import TEXT, Table, is_number
 
 _BATCH_ROWS = 20_000
+_BLOCK_BYTES = 1 << 20
+_MEMORY_PER_BYTE = 6  # cells, their offsets, and the numbers made from them
 _WIDEST = 100_000
 # A list, an array or a tuple of numbers, as Python and NumPy print them.
 _NUMBER = r"[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf|NaN)"
@@ -33,31 +38,53 @@ def load_table(file: Path, settings: ReadingSettings, expected: set[str]) -> Tab
             named = [pair for name in stored.column_names for pair in _flat_columns(name, stored[name])]
             names, columns = [name for name, _ in named], [column for _, column in named]
             return Table(file, names, columns, np.arange(len(stored)) + 1, "row", decimal=".")
-        warnings: list[str] = []
-        with open_text(file, settings.encoding, warnings) as stream:
-            if is_json(file, stream):
-                table = _from_records(file, stream)
-            else:
-                table = read_delimited(file, stream, expected)
-                table.decimal = settings.decimal
-        table.warnings += warnings
-        return table
+        text, warnings = read_text(file, settings.encoding)
+        if is_json(file, text):
+            return replace(_from_records(file, text), warnings=warnings)
+        return replace(read_delimited(file, text, expected), decimal=settings.decimal, warnings=warnings)
 
 
-def is_json(file: Path, stream: IO[str]) -> bool:
-    start = stream.read(256).lstrip("\ufeff \t\r\n")
-    stream.seek(0)
-    return table_suffix(file) in (".json", ".jsonl", ".ndjson") or bool(re.match(r'(\[\s*)?\{\s*"', start))
+def read_text(file: Path, given: str | None) -> tuple[str, list[str]]:
+    """A plain or gzipped file's text, and a warning if its encoding is a guess."""
+    data = bytearray()
+    with file.open("rb") as raw:
+        stream = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+        while block := stream.read(_BLOCK_BYTES):
+            data += block
+            require_memory("the table, which is sorted in memory,", [len(data)], _MEMORY_PER_BYTE)
+    encoding = given or encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise Unreadable(f"dataset.encoding is {given}, which is not a known text encoding.") from None
+    except UnicodeDecodeError as error:
+        text = data[: error.start].decode(encoding, "replace") + "\0"
+    if "\0" in text:
+        raise Unreadable(
+            f"near line {line_at(text, text.index(chr(0)))}: is not {given or 'UTF-8'} text. "
+            "It is damaged, is in no known format, or needs dataset.encoding."
+        )
+    guess = f"{file}: is not UTF-8, and is read as Windows-1252. See dataset.encoding."
+    # Files that were joined end to end keep their byte-order marks, and DOS ends a file with Ctrl-Z.
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").replace("\r\ufeff", "\r")
+    text = text.rstrip("\x1a") + "\n" if text.endswith("\x1a") else text
+    return text, [guess] if encoding == "cp1252" and not given else []
 
 
-def records_of(stream: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record and its line, from JSON Lines, from records that span lines, or from an array of them."""
-    text, decoder = stream.read(), json.JSONDecoder(object_pairs_hook=_record)
+def is_json(file: Path, text: str) -> bool:
+    return table_suffix(file) in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
+def records_of(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record and its line, from JSON Lines, from records that span lines, or from an array of them.
+
+    pyarrow.json would round long ids, rewrite text that looks like a date, and refuse "NA" among numbers.
+    """
+    decoder = json.JSONDecoder(object_pairs_hook=_record)
     gap = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#)[^\r\n]*)*+")
-    body = text.lstrip("\ufeff \t\r\n")
     position, end, line, counted = 0, len(text), 1, 0
-    if body.startswith("["):
-        if not body.rstrip().endswith("]"):
+    if re.match(r"\s*\[", text):
+        if not text.rstrip().endswith("]"):
             raise Unreadable("is cut short: its array is not closed.")
         position, end = text.index("[") + 1, text.rindex("]")
     while (skipped := gap.match(text, position)) and (position := skipped.end()) < end:
@@ -80,10 +107,10 @@ def _record(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _from_records(file: Path, stream: IO[str]) -> Table:
+def _from_records(file: Path, text: str) -> Table:
     pieces: dict[str, list[pa.Array]] = {}
     lines: list[int] = []
-    records = records_of(stream)
+    records = records_of(text)
     while batch := [(line, dict(_flat_cells("", record))) for line, record in islice(records, _BATCH_ROWS)]:
         for name in dict.fromkeys(chain.from_iterable(cells for _, cells in batch)):
             if name not in pieces:
@@ -133,6 +160,8 @@ def _flat_columns(name: str, column: Any) -> Iterator[tuple[str, pa.Array]]:
             yield from _flat_columns(
                 f"{name}[{position}]", items.take(pa.array(starts + position, mask=lengths <= position))
             )
+    elif is_number(array.type):
+        yield name, array
     else:
         if pa.types.is_timestamp(array.type) and array.type.tz:
             array = array.cast(pa.timestamp(array.type.unit))  # UTC
@@ -147,7 +176,7 @@ def with_vectors_spread(table: Table) -> Table:
     """`obs` with cells such as `[0.1, 0.2]` becomes `obs[0]` and `obs[1]`."""
     named: list[tuple[str, pa.Array]] = []
     for name, column in zip(table.names, table.columns, strict=True):
-        filled = column.filter(pc.not_equal(column, ""))
+        filled = column.filter(pc.not_equal(column, "")) if column.type == TEXT else []
         if not (
             len(filled)
             and filled[0].as_py()[0] in "[("
@@ -157,7 +186,4 @@ def with_vectors_spread(table: Table) -> Table:
             continue
         spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, r"[\[\](),]", " "))
         named += _flat_columns(name, pc.utf8_split_whitespace(spaced))
-    names, columns = [name for name, _ in named], [column for _, column in named]
-    return Table(
-        table.file, names, columns, table.lines, table.unit, table.delimiter, table.decimal, table.warnings
-    )
+    return replace(table, names=[name for name, _ in named], columns=[column for _, column in named])

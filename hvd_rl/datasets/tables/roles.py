@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hvd_rl.config.reading import ColumnSettings
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.tables.table import Sheets, Table, name_key
+from hvd_rl.datasets.tables.table import Sheets, Table, as_text, name_key
 from hvd_rl.datasets.tables.times import looks_like_time
 from hvd_rl.errors import InputError
 
@@ -157,7 +157,7 @@ def is_padding(table: Table, name: str, notes: Notes) -> bool:
     if key and not _SAVED_INDEX.fullmatch(key) and key not in _ROW_NUMBER:
         return False
     for position in positions:
-        cells = table.columns[position].unique().to_pylist()
+        cells = as_text(table.columns[position]).unique().to_pylist()
         numbering = len(cells) == len(table) and all(cell.isdecimal() for cell in cells)
         if key in _ROW_NUMBER:
             return numbering and position == 0

@@ -1,4 +1,4 @@
-"""A table as columns of text, whatever file it came from, and how its columns are found by name."""
+"""A table as columns of text or numbers, whatever file it came from, and how its columns are found by name."""
 
 import re
 import unicodedata
@@ -23,11 +23,19 @@ def name_key(name: str) -> str:
     ).casefold()
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    return column if column.type == TEXT else column.cast(TEXT).fill_null("")
+
+
 @dataclass
 class Table:
     file: Path
     names: list[str]  # may be empty, or repeat
-    columns: list[pa.Array]  # text without padding; a missing cell is empty
+    columns: list[pa.Array]  # numbers, or text without padding, in which a missing cell is empty
     lines: np.ndarray  # where each row is in the file, from 1
     unit: str = "line"
     delimiter: str = ","
@@ -48,6 +56,9 @@ class Table:
         return name_key(name) in self.positions
 
     def column(self, name: str) -> pa.Array:
+        return as_text(self.typed(name))
+
+    def typed(self, name: str) -> pa.Array:
         found = self.positions.get(name_key(name), [])
         if not found:
             hint = suggestion(name, self.names) or f" Its columns are: {listing(self.names)}."

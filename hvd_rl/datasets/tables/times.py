@@ -1,13 +1,15 @@
 """The order in time of a column of dates, times or numbers."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from dateutil import parser
 
 from hvd_rl.datasets.tables.cells import numbers
 from hvd_rl.datasets.tables.table import Sheets
@@ -17,26 +19,24 @@ _CLOCK = re.compile(
     r"[-\s]?(?:(?P<half>[ap])\.?m\.?)?\s*(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?$",
     re.IGNORECASE,
 )
-# Each reading is a set of spellings that cannot be mistaken for one another.
-_PLAIN = (
-    "%Y %m %d",
-    "%d %b %Y",
-    "%d %B %Y",
-    "%b %d %Y",
-    "%B %d %Y",
-    "%d %b %y",
-    "%Y %b %d",
-    "%Y %m",
-    "%b %Y",
-)
-_READINGS = (("%d %m %Y", "%d %m %y", *_PLAIN), ("%m %d %Y", "%m %d %y", *_PLAIN), ("%y %m %d",))
+# The ways to read 01/02/03. The year comes first only if nothing else fits.
+_DAY_FIRST, _MONTH_FIRST, _YEAR_FIRST = ("day", "month"), ("month", "day"), ("year", "month")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _FORMAT_ADVICE = " Set dataset.time_format, such as %d/%m/%Y %H:%M."
 
 
+class _Calendar(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """As strptime does. dateutil's own century moves with today's date."""
+        return year if year > 99 else year + (1900 if year > 68 else 2000)
+
+
+_PARSER = parser.parser(_Calendar())
+
+
 def looks_like_time(cell: str) -> bool:
-    return any(_microseconds(cell, reading) is not None for reading in _READINGS)
+    return any(_microseconds(cell, order) is not None for order in (_DAY_FIRST, _MONTH_FIRST, _YEAR_FIRST))
 
 
 def time_ranks(sheets: Sheets, name: str, time_format: str | None, clock: str | None = None) -> np.ndarray:
@@ -49,38 +49,35 @@ def time_ranks(sheets: Sheets, name: str, time_format: str | None, clock: str | 
         pairs, rows = np.unique(rows.astype(np.int64) * len(clocks) + clock_rows, return_inverse=True)
         cells = [f"{cells[pair // len(clocks)]} {clocks[pair % len(clocks)]}" for pair in pairs.tolist()]
     if time_format:
-        readers: list[Callable[[str], int | None]] = [partial(_formatted, time_format=time_format)]
-    else:
-        # Whole numbers are kept whole, since float64 cannot tell nanoseconds apart.
-        for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-            with suppress(pa.ArrowInvalid):
-                return pa.array(cells).cast(kind).cast(pa.int64()).to_numpy()[rows]
-        if not clock and np.isfinite(values := numbers(sheets, name).values).all():
-            return values
-        readers = [partial(_microseconds, formats=reading) for reading in _READINGS]
-    readings, furthest = [], 0
-    for reader in readers:
-        times: list[int] = []
-        while len(times) < len(cells) and (time := reader(cells[len(times)])) is not None:
-            times.append(time)
-        furthest = max(furthest, len(times))
-        if len(times) == len(cells):
-            readings.append(np.unique(times, return_inverse=True)[1])
-        if readings and reader is readers[min(1, len(readers) - 1)]:
-            break  # a year of two digits comes first only if nothing else fits
-    if not readings:
-        problem = (
-            f", which does not fit {time_format}."
-            if time_format
-            else f", not a time like the others.{_FORMAT_ADVICE}"
+        times = [_formatted(cell, time_format) for cell in cells]
+        if None in times:
+            raise sheets.error(
+                (rows == times.index(None)).argmax(), name, f", which does not fit {time_format}."
+            )
+        return np.array(times)[rows]
+    # Whole numbers are kept whole, since float64 cannot tell nanoseconds apart.
+    for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
+        with suppress(pa.ArrowInvalid):
+            return pa.array(cells).cast(kind).cast(pa.int64()).to_numpy()[rows]
+    if not clock and np.isfinite(values := numbers(sheets, name).values).all():
+        return values
+    readings = [_reading(cells, order) for order in (_DAY_FIRST, _MONTH_FIRST)]
+    if max(map(len, readings)) < len(cells):
+        readings.append(_reading(cells, _YEAR_FIRST))
+    if (furthest := max(map(len, readings))) < len(cells):
+        raise sheets.error(
+            (rows == furthest).argmax(), name, f", not a time like the others.{_FORMAT_ADVICE}"
         )
-        raise sheets.error((rows == furthest).argmax(), name, problem)
-    if (differs := readings[0] != readings[-1]).any():
-        problem = (
-            f", which may give the day or the month first; the rows' order depends on it.{_FORMAT_ADVICE}"
-        )
-        raise sheets.error(differs[rows].argmax(), name, problem)
-    return readings[0][rows]
+    ranks = [np.unique(times, return_inverse=True)[1][rows] for times in readings if len(times) == len(cells)]
+    if (differs := ranks[0] != ranks[-1]).any():
+        problem = ", which may give the day or the month first; the rows' order depends on it."
+        raise sheets.error(differs.argmax(), name, problem + _FORMAT_ADVICE)
+    return ranks[0]
+
+
+def _reading(cells: list[str], order: tuple[str, str]) -> list[Any]:
+    """The times up to the first cell that cannot be read in this order."""
+    return list(takewhile(lambda time: time is not None, (_microseconds(cell, order) for cell in cells)))
 
 
 def _formatted(cell: str, time_format: str) -> int | None:
@@ -91,22 +88,34 @@ def _formatted(cell: str, time_format: str) -> int | None:
     return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MICROSECOND
 
 
-def _microseconds(cell: str, formats: tuple[str, ...]) -> int | None:
+def _microseconds(cell: str, order: tuple[str, str]) -> int | None:
+    """dateutil gets only the day, which repeats. On whole cells it is ten times slower, and negates UTC+01."""
     if not (clock := _CLOCK.search(cell)):
-        return _day(cell, formats)
+        return _day(cell, order)
     hour = int(clock["hour"])
     if clock["half"]:
         hour = hour % 12 + 12 * (clock["half"] in "pP")
     minutes = hour * 60 + int(clock["minute"] or 0)
     if clock["sign"]:
         minutes -= int(clock["sign"] + "1") * (int(clock["hours"]) * 60 + int(clock["minutes"] or 0))
-    day = _day(cell[: clock.start()], formats) if clock.start() else 0
+    day = _day(cell[: clock.start()], order) if clock.start() else 0
     seconds = minutes * 60 + float((clock["second"] or "0").replace(",", "."))
     return None if day is None else day + round(seconds * 1e6)
 
 
 @lru_cache(4096)
-def _day(text: str, formats: tuple[str, ...]) -> int | None:
+def _day(text: str, order: tuple[str, str]) -> int | None:
     text = re.sub(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b", "", text.lower())
     words = " ".join(re.sub(r"[-/.,]", " ", text).split())
-    return next((day for form in formats if (day := _formatted(words, form)) is not None), None)
+    # dateutil fills in what is missing, and swaps a day and a month that do not fit.
+    if not re.fullmatch(r"\d{4} \d\d?|[a-z]+ \d{4}|(?:[a-z]+|\d{1,4}) (?:[a-z]+|\d\d?) \d{1,4}", words):
+        return None
+    order = _YEAR_FIRST if re.match(r"\d{4}", words) else _DAY_FIRST if re.search("[a-z]", words) else order
+    try:
+        day = _PARSER.parse(words, datetime.min, dayfirst=order == _DAY_FIRST, yearfirst=order == _YEAR_FIRST)
+    except ValueError:
+        return None
+    stated = [] if re.search("[a-z]", words) else zip(words.split(), order, strict=False)
+    if day.year < 1000 or any(int(word) % 100 != getattr(day, part) % 100 for word, part in stated):
+        return None
+    return (day.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
