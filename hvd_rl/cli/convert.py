@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Write a dataset again as RLDS, which TFDS opens and ranks share out by episode."""
     from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
-    from hvd_rl.datasets.formats.rlds_writer import convert_to_rlds
+    from hvd_rl.datasets.formats.rlds_writer import write_rlds
 
     paths, options = split_words(arguments)
     if len(paths) < 2:
@@ -39,7 +39,7 @@ def command(
             transitions += int((block.lengths - block.leads).sum())
             yield from block
 
-    convert_to_rlds(out, dataset, counted())
+    write_rlds(out, counted(), dataset, frame_stack=dataset.frame_stack)
     print(printable(f"Wrote {transitions:,} transitions in {len(names):,} episodes to {out}."))
     for reason, count in dataset.dropped.items():
         print(printable(f"Rows dropped: {count:,}: {reason}."))

@@ -1,8 +1,11 @@
 """Turns whatever a damaged file does to a decoder into one message, and bounds what a header may claim."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from hvd_rl.cluster.host import free_memory_bytes
 from hvd_rl.errors import InputError, ReportedError
@@ -43,6 +46,14 @@ def require_memory(what: str, shape: Iterable[int], item_bytes: int = 1) -> int:
     if size > _ALWAYS_FITS_BYTES and size > (free := free_memory_bytes()):
         raise Unreadable(f"{what} claims {size / 1e9:,.1f} GB, and this host has {free / 1e9:,.1f} GB free.")
     return size
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with reading(file):
+        content = json.loads(file.read_bytes())
+        if not isinstance(content, dict) or not content:
+            raise Unreadable("is not the JSON object that it should be.")
+        return content
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

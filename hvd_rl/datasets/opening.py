@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
@@ -84,8 +84,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     )
 
 
-@dataclass(frozen=True)
-class _Checker:
+class _Checker(NamedTuple):
     spec: ObservationSpec
     action: ActionSpec | None
     ledger: Ledger

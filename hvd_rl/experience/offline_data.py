@@ -1,7 +1,6 @@
 """Loads a dataset across the job's ranks, and holds episodes out for validation."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,7 +82,13 @@ def load_data(
         lambda: dataset_observations(dataset, wanted.observation if wanted else None, name)
     )
     with console.task("reading the dataset") as show:
-        report = _reporter(coordinator, show)
+
+        def report(done: float) -> None:
+            if coordinator.cancel.is_set():
+                raise InterruptedError
+            coordinator.beat()
+            show(done)
+
         shard = coordinator.together(
             lambda: load_shard(dataset, spec, settings, coordinator.ranks, report), supervised=False
         )
@@ -114,13 +119,3 @@ def load_data(
     return OfflineData(
         dataset, coordinator.each(settle), shard, sum(facts[0] for facts in shards), time.monotonic() - began
     )
-
-
-def _reporter(coordinator: Coordinator, show: Callable[[float], None]) -> Callable[[float], None]:
-    def report(done: float) -> None:
-        if coordinator.cancel.is_set():
-            raise InterruptedError
-        coordinator.beat()
-        show(done)
-
-    return report

@@ -21,7 +21,7 @@ _DEEPEST = 16
 _HEAP_ENTRY = struct.Struct("<H6xQ")  # an index and a size; the heap's own header has its size there too
 
 
-def open_hdf5(file: Path) -> h5py.File:
+def open_root(file: Path) -> h5py.File:
     """It stays open for as long as one of its members is in use."""
     return h5py.File(file, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
 

@@ -2,7 +2,7 @@
 
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import google_crc32c
 
@@ -15,12 +15,6 @@ _CHECKSUM = struct.Struct("<I")
 def _checksum(data: bytes) -> int:
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def write_record(stream: BinaryIO, payload: bytes) -> None:
-    stream.write(_HEADER.pack(len(payload), _checksum(len(payload).to_bytes(8, "little"))))
-    stream.write(payload)
-    stream.write(_CHECKSUM.pack(_checksum(payload)))
 
 
 class TFRecordShard:

@@ -19,10 +19,6 @@ from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
 
 
-def is_d3rlpy(root: h5py.File) -> bool:
-    return "num_episodes" in root or "discrete_action" in root
-
-
 def open_d3rlpy(file: Path, root: h5py.File) -> Log:
     if "num_episodes" in root:
         return _open_episodes(file, root)

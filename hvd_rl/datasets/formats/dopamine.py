@@ -3,7 +3,6 @@
 import gzip
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.npy import NpyStream
 from hvd_rl.datasets.codecs.pickles import load_pickle
+from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import REPEATED, Notes
@@ -30,8 +30,9 @@ _ENDS = "episode_end_indices"
 _PICKLED_BYTES_PER_END = 64
 
 
-def open_dopamine(folder: Path, chosen: list[Path], settings: ReadingSettings) -> Log:
+def open_dopamine(source: Source, settings: ReadingSettings) -> Log:
     """A part is a whole checkpoint, since gzip cannot seek. Naming one of its files chooses it."""
+    folder, chosen = source.place, source.files
     matches = (CHECKPOINT_NAME.fullmatch(file.name) for file in chosen or folder.iterdir())
     numbers = {match["number"] for match in matches if match and (chosen or match["array"] in _REQUIRED)}
     if not numbers:
@@ -116,12 +117,7 @@ class _Ring:
         return np.roll(slots, -self.slot(0))[: self.live]
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """An episode's rows. The first `lead` are there for the frame stack only."""
-
-    span: Span
-    lead: int
+_Stretch = tuple[Span, int]  # an episode's rows, and how many of the first are there for the frame stack only
 
 
 def _read(ring: _Ring, before: _Ring | None, limit: int | None, notes: Notes) -> Iterator[Episode]:
@@ -131,8 +127,7 @@ def _read(ring: _Ring, before: _Ring | None, limit: int | None, notes: Notes) ->
     notes.drop(REPEATED, fresh)
     stretches = _stretches(spans_of(terminal, ends), ring.stack, fresh)
     flags_are_clear = (ends & ~terminal).any()
-    for stretch, frames in _with_frames(ring, stretches):
-        span, lead = stretch.span, stretch.lead
+    for (span, lead), frames in _with_frames(ring, stretches):
         # Black frames before the first step are padding, or at least give the same stacks as padding.
         blank = next((row for row in range(lead) if frames[row].any()), lead)
         notes.drop(
@@ -167,16 +162,14 @@ def _stretches(spans: Spans, stack: int, fresh: int) -> list[_Stretch]:
         first = max(start, fresh, stack - 1)
         if first < span.stop:
             lead = min(first - start, stack - 1)
-            stretches.append(_Stretch(span._replace(start=first - lead), lead))
+            stretches.append((span._replace(start=first - lead), lead))
     return stretches
 
 
 def _with_frames(ring: _Ring, stretches: list[_Stretch]) -> Iterator[tuple[_Stretch, np.ndarray]]:
     """In the file's order, so that it is inflated once. An episode that wraps around comes last."""
-    ordered = sorted(stretches, key=lambda stretch: ring.slot(stretch.span.start))
-    ranges = [
-        (ring.slot(s.span.start), ring.slot(s.span.start) + s.span.stop - s.span.start) for s in ordered
-    ]
+    ordered = sorted(stretches, key=lambda stretch: ring.slot(stretch[0].start))
+    ranges = [(ring.slot(span.start), ring.slot(span.start) + span.stop - span.start) for span, _ in ordered]
     with ring.stream(_OBSERVATION) as stream:
         wrapped = stream[0 : max(0, ranges[-1][1] - ring.capacity) if ranges else 0]
         for stretch, (start, stop) in zip(ordered, ranges, strict=True):

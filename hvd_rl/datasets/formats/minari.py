@@ -4,17 +4,20 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.arrow_arrays import read_table, to_arrays
-from hvd_rl.datasets.codecs.hdf5 import attributes, child, open_hdf5, values
+from hvd_rl.datasets.codecs.hdf5 import attributes, child, open_root, values
 from hvd_rl.datasets.codecs.images import decode_frames
-from hvd_rl.datasets.guards import Unreadable, listing, reading
+from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
@@ -30,11 +33,11 @@ _STEP_KEYS = ("actions", "rewards", "terminations", "truncations")
 _Stored = tuple[list[Any], list[Any]]
 
 
-def open_minari(folder: Path, chosen: list[Path]) -> Log:
-    """`chosen` are Arrow or Parquet files that the user named; with none, the whole folder is read."""
+def open_minari(source: Source, settings: ReadingSettings) -> Log:
+    folder, chosen = source.place, source.files
     if (folder / "main_data.hdf5").exists():
         return open_minari_hdf5(folder / "main_data.hdf5")
-    metadata = _metadata(folder)
+    metadata = read_json(folder / "metadata.json")
     spec, action = _spaces(metadata)
     homes = {file.parent for file in chosen} or [home for home in folder.iterdir() if home.name.isdecimal()]
     episodes = {int(home.name): sorted(home.glob("part-*"), key=natural_key) for home in homes}
@@ -51,26 +54,18 @@ def open_minari(folder: Path, chosen: list[Path]) -> Log:
 
 def open_minari_hdf5(file: Path) -> Log:
     with reading(file):
-        root = open_hdf5(file)
+        root = open_root(file)
         beside = file.with_name("metadata.json")
         # Before 0.5 there was no file for the metadata.
-        metadata = _metadata(file.parent) if beside.exists() else attributes(file, _METADATA_KEYS)
+        metadata = read_json(beside) if beside.exists() else attributes(file, _METADATA_KEYS)
         spec, action = _spaces(metadata)
         numbers = sorted(int(match[1]) for key in root if (match := re.fullmatch(r"episode_(\d+)", key)))
         _require_all(metadata, numbers)
     parts = [
-        LogPart(
-            f"{file}: episode_{number}",
-            partial(_read, number, spec, partial(_from_group, root, number, spec)),
-        )
-        for number in numbers
+        LogPart(f"{file}: episode_{n}", partial(_read, n, spec, partial(_from_group, root, n, spec)))
+        for n in numbers
     ]
     return Log("Minari", [file, beside] if beside.exists() else [file], spec, action, parts)
-
-
-def _metadata(folder: Path) -> dict[str, Any]:
-    with reading(folder / "metadata.json"):
-        return dict(json.loads((folder / "metadata.json").read_bytes()))
 
 
 def _spaces(metadata: Mapping[str, Any]) -> tuple[ObservationSpec, ActionSpec]:
@@ -92,13 +87,10 @@ def _require_all(metadata: Mapping[str, Any], numbers: list[int]) -> None:
 
 def _from_group(root: Any, number: int, spec: ObservationSpec) -> _Stored:
     episode = child(root, f"episode_{number}")
-    observations = []
-    for field in spec.fields:
-        *groups, last = ["observations", *(f"_index_{k}" if isinstance(k, int) else k for k in field.path)]
-        node = episode
-        for key in groups:
-            node = child(node, key)
-        observations.append(values(node, last))
+    paths = [
+        [f"_index_{k}" if isinstance(k, int) else k for k in ("observations", *f.path)] for f in spec.fields
+    ]
+    observations = [values(reduce(child, groups, episode), last) for *groups, last in paths]
     return observations, [values(episode, key) for key in _STEP_KEYS]
 
 
@@ -106,12 +98,7 @@ def _from_tables(files: list[Path], spec: ObservationSpec) -> _Stored:
     keys = ["observations", *_STEP_KEYS]
     table = pa.concat_tables([read_table(file, keys) for file in files])
     nested, *columns = (to_arrays(table[key], table.field(key)) for key in keys)
-    observations = []
-    for field in spec.fields:
-        leaf = nested
-        for key in field.path:
-            leaf = leaf[str(key)]
-        observations.append(leaf)
+    observations = [reduce(getitem, map(str, field.path), nested) for field in spec.fields]
     # Every column is as long as the observations, so the last entry of the others is filler.
     return observations, [column[:-1] for column in columns]
 

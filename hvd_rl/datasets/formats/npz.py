@@ -12,6 +12,7 @@ import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.npy import NpyStream
+from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.formats.flat import D4RL_KEYS, open_d4rl, require_d4rl_keys
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
@@ -21,8 +22,8 @@ from hvd_rl.specs.episodes import EpisodeBlock
 _IN_MEMORY_BYTES = 128 << 20
 
 
-def open_npz(file: Path, settings: ReadingSettings) -> Log:
-    archive = zipfile.ZipFile(file)
+def open_npz(source: Source, settings: ReadingSettings) -> Log:
+    file, archive = source.place, zipfile.ZipFile(source.place)
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     for member in members.values():
         # Nothing else protects the directory, where a changed name would hide `timeouts`.

@@ -1,17 +1,16 @@
 """RLDS: episodes of steps in a TFDS folder, as envlogger, RL Unplugged and `hvd-rl record` write them."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.codecs.example_proto import example_class
 from hvd_rl.datasets.codecs.records import Shard
+from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.formats.rlds_features import (
     SIDECAR,
     SIDECAR_VERSION,
@@ -21,7 +20,7 @@ from hvd_rl.datasets.formats.rlds_features import (
     stored_values,
 )
 from hvd_rl.datasets.formats.rlds_shards import open_shards
-from hvd_rl.datasets.guards import Unreadable, listing, reading
+from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.steps import Steps, unpaired_episode
@@ -34,12 +33,11 @@ _PROBED_EPISODES = 64
 _REWARD_AT_END = "Some episodes have a reward on their last step, which by RLDS holds only an observation. "
 
 
-def open_rlds(folder: Path, chosen: list[Path], settings: ReadingSettings) -> Log:
-    """`chosen` are shards that the user named; with none, the whole folder is read."""
-    notes = Notes()
+def open_rlds(source: Source, settings: ReadingSettings) -> Log:
+    folder, notes = source.place, Notes()
     files = [folder / "dataset_info.json", folder / "features.json"]
-    info, description = map(_load, files)
-    shards = open_shards(folder, info, chosen, settings.splits, notes)
+    info, description = map(read_json, files)
+    shards = open_shards(folder, info, source.files, settings.splits, notes)
     records = [(shard, index) for shard in shards for index in range(len(shard))]
     if not records:
         raise Unreadable("holds no episodes.")
@@ -53,7 +51,7 @@ def open_rlds(folder: Path, chosen: list[Path], settings: ReadingSettings) -> Lo
     sidecar: dict[str, Any] = {}
     if (folder / SIDECAR).exists():
         files.append(folder / SIDECAR)
-        sidecar = _load(files[-1])
+        sidecar = read_json(files[-1])
     with reading(files[-1]):
         if sidecar:
             spec, action = _own_spaces(sidecar, features)
@@ -78,17 +76,9 @@ def open_rlds(folder: Path, chosen: list[Path], settings: ReadingSettings) -> Lo
     return Log("RLDS", files + [shard.path for shard in shards], spec, action, parts, notes, stack, masked)
 
 
-def _load(file: Path) -> dict[str, Any]:
-    with reading(file):
-        content = json.loads(file.read_bytes())
-        if not isinstance(content, dict) or not content:
-            raise Unreadable("is not the JSON object that it should be.")
-        return content
-
-
 def _example(shard: Shard, index: int) -> Any:
     with reading(f"{shard.path}: record {index}"):
-        return example_class().FromString(shard.read(index))
+        return Example.FromString(shard.read(index))
 
 
 def _require_step_fields(features: dict[tuple[str, ...], StepFeature]) -> None:
@@ -135,7 +125,7 @@ class _Decoder:
     masked: bool
 
     def read(self, shard: Shard, index: int, number: int, notes: Notes) -> Iterator[Episode]:
-        example = example_class().FromString(shard.read(index))
+        example = _example(shard, index)
         rewards = per_step(self.features[("reward",)].decode(example), "steps/reward")
         count = len(rewards)
         if any(stored_values(example, "invalid")):

@@ -14,7 +14,6 @@ from hvd_rl.datasets.guards import Unreadable, require_memory
 # The file beside TFDS's own that keeps what they cannot say: the exact spaces, and the frame stack.
 SIDECAR = "hvd_rl.json"
 SIDECAR_VERSION = 1
-_CLASSES = "tensorflow_datasets.core.features."
 
 
 @dataclass(frozen=True)
@@ -74,12 +73,6 @@ class StepFeature:
         found = frame_shape(stored_values(example, self.key)[0], self.key)
         return replace(self, shape=tuple(a if a > 0 else b for a, b in zip(self.shape, found, strict=False)))
 
-    def to_json(self) -> dict[str, Any]:
-        if self.encoding != "image":
-            return tensor_json(self.dtype, self.shape, self.encoding)
-        image = {"dtype": self.dtype, "encodingFormat": "png", "shape": _shape_json(self.shape)}
-        return {"pythonClassName": f"{_CLASSES}image_feature.Image", "image": image}
-
 
 def stored_values(example: Any, key: str) -> Any:
     """An Example's list for `key`; empty if there is none."""
@@ -109,38 +102,6 @@ def _leaves(node: dict[str, Any], path: tuple[str, ...]) -> Iterator[StepFeature
         yield StepFeature(path, shape, stored["dtype"], "text" if text else encoding)
     else:
         yield StepFeature(path, (), "", next((key for key in node if key != "pythonClassName"), "unknown"))
-
-
-def features_json(steps: list[StepFeature], episode: dict[str, str]) -> dict[str, Any]:
-    """`episode` gives the dtypes of the scalars beside `steps`."""
-    sequence = {"feature": _tree_json([(feature.path, feature) for feature in steps]), "length": "-1"}
-    dataset = {"pythonClassName": f"{_CLASSES}dataset_feature.Dataset", "sequence": sequence}
-    return _dict_json({"steps": dataset} | {key: tensor_json(dtype) for key, dtype in episode.items()})
-
-
-def tensor_json(dtype: str, shape: tuple[int, ...] = (), encoding: str = "none") -> dict[str, Any]:
-    tensor = {"dtype": dtype, "encoding": encoding, "shape": _shape_json(shape)}
-    return {"pythonClassName": f"{_CLASSES}tensor_feature.Tensor", "tensor": tensor}
-
-
-def _tree_json(items: list[tuple[tuple[str, ...], StepFeature]]) -> dict[str, Any]:
-    if not items[0][0]:
-        return items[0][1].to_json()
-    children: dict[str, list[tuple[tuple[str, ...], StepFeature]]] = {}
-    for path, feature in items:
-        children.setdefault(path[0], []).append((path[1:], feature))
-    return _dict_json({key: _tree_json(child) for key, child in children.items()})
-
-
-def _dict_json(features: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "pythonClassName": f"{_CLASSES}features_dict.FeaturesDict",
-        "featuresDict": {"features": features},
-    }
-
-
-def _shape_json(shape: tuple[int, ...]) -> dict[str, Any]:
-    return {"dimensions": [str(size) for size in shape]} if shape else {}
 
 
 def observation_path(path: tuple[str | int, ...]) -> tuple[str, ...]:

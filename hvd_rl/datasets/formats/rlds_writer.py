@@ -1,111 +1,80 @@
 """Writes episodes as an RLDS dataset that `tfds.builder_from_directory` opens."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
-from hvd_rl.atomic import staged
-from hvd_rl.datasets.codecs.example_proto import example_class
-from hvd_rl.datasets.codecs.records import write_record
+from hvd_rl.atomic import staged, write_json
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.datasets.dataset import Dataset
-from hvd_rl.datasets.formats.rlds_features import (
-    SIDECAR,
-    SIDECAR_VERSION,
-    StepFeature,
-    features_json,
-    observation_path,
-)
+from hvd_rl.datasets.formats.rlds_features import SIDECAR, SIDECAR_VERSION, StepFeature, observation_path
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.values import checked_episode
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.specs.spaces import Field, ObservationSpec, TaskSpec
 
 _NAME = "hvd_rl"
 _SHARD_BYTES = 64 << 20
 _RECORD_LIMIT_BYTES = 2**31 - 2**20  # protobuf's limit for one message
-_EPISODE_FIELDS = {"episode_id": "string", "numeric_id": "bool", "lead": "int64"}
-_STEP_FIELDS = {
-    "reward": "float32",
-    "discount": "float32",
-    "is_first": "bool",
-    "is_last": "bool",
-    "is_terminal": "bool",
-}
+_EPISODE_FIELDS = {"episode_id": np.str_, "numeric_id": np.bool_, "lead": np.int64}
+_STEP_FEATURES = [
+    *(StepFeature((name,), (), "float32") for name in ("reward", "discount")),
+    *(StepFeature((name,), (), "bool") for name in ("is_first", "is_last", "is_terminal")),
+]
 
 
 def write_rlds(
-    out: Path, episodes: Iterable[Episode], task: TaskSpec, *, frame_stack: int | None = None
+    out: Path, episodes: Iterable[Episode], task: TaskSpec | Dataset, *, frame_stack: int | None = None
 ) -> None:
     """Write one episode at a time. `out` must be new or empty, and appears only when all is written."""
-    _write(out, episodes, task.observation, task.action, task.masked, frame_stack)
-
-
-def convert_to_rlds(out: Path, dataset: Dataset, episodes: Iterable[Episode]) -> None:
-    """The same for a dataset's episodes. Actions that the source does not state stay unstated."""
-    _write(out, episodes, dataset.observation_spec, dataset.action_spec, dataset.masked, dataset.frame_stack)
-
-
-def _write(
-    out: Path,
-    episodes: Iterable[Episode],
-    spec: ObservationSpec,
-    action: ActionSpec | None,
-    masked: bool,
-    frame_stack: int | None,
-) -> None:
     with reading(out):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Unreadable("already exists. Give a new or empty folder.")
-    features = [_observation_feature(field) for field in spec.fields]
-    features.append(
-        StepFeature(
-            ("action",), action.shape if action else (), "float32" if action and action.low else "int64"
-        )
+    spec, action = (
+        (task.observation, task.action)
+        if isinstance(task, TaskSpec)
+        else (task.observation_spec, task.action_spec)
     )
-    features += [StepFeature((name,), (), dtype) for name, dtype in _STEP_FIELDS.items()]
-    if masked and action:
+    taken = (action.shape, "float32" if action.low else "int64") if action else ((), "int64")
+    features = [*map(_observation_feature, spec.fields), StepFeature(("action",), *taken), *_STEP_FEATURES]
+    if task.masked and action:
         features.append(StepFeature(("action_mask",), (action.count,), "bool"))
 
     def records() -> Iterator[bytes]:
-        for episode in episodes:
+        for episode in filter(len, episodes):
             with reading(f"{out}: episode {episode.id}"):
-                if len(episode):
-                    yield _encode(checked_episode(episode, spec, action), features)
+                yield _encode(checked_episode(episode, spec, action), features)
 
     with staged(out) as draft:
         draft.mkdir()
         lengths, size = _write_shards(draft, records())
         if not lengths:
             raise InputError(f"{out}: there are no episodes to write.")
-        split = {
-            "name": "train",
-            "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
-            "numBytes": str(size),
-            "shardLengths": [str(length) for length in lengths],
-        }
-        documents = {
-            "dataset_info.json": {
-                "name": _NAME,
-                "version": "1.0.0",
-                "fileFormat": "tfrecord",
-                "splits": [split],
-            },
-            "features.json": features_json(features, _EPISODE_FIELDS),
-            SIDECAR: {
-                "version": SIDECAR_VERSION,
-                "observation": spec.to_json(),
-                "action": action and action.to_json(),
-                "masked": masked,
-                "frame_stack": frame_stack,
-            },
-        }
-        for name, document in documents.items():
-            (draft / name).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        template = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+        split = {"name": "train", "filepathTemplate": template, "numBytes": str(size)}
+        splits = [split | {"shardLengths": list(map(str, lengths))}]
+        info = {"name": _NAME, "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+        spaces = {"observation": spec.to_json(), "action": action and action.to_json(), "masked": task.masked}
+        write_json(draft / "dataset_info.json", info)
+        write_json(draft / SIDECAR, {"version": SIDECAR_VERSION, **spaces, "frame_stack": frame_stack})
+        _described(features).save_config(draft)
+
+
+def _described(features: list[StepFeature]) -> tfds.features.FeaturesDict:
+    leaves = [
+        tfds.features.Image(shape=f.shape, encoding_format="png")
+        if f.encoding == "image"
+        else tfds.features.Tensor(shape=f.shape, dtype=np.dtype(f.dtype).type, encoding=f.encoding)
+        for f in features
+    ]
+    step = ObservationSpec(tuple(Field(f.path, f.shape, f.dtype) for f in features)).nest(leaves)
+    return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(step), **_EPISODE_FIELDS})
 
 
 def _observation_feature(field: Field) -> StepFeature:
@@ -135,7 +104,7 @@ def _encode(episode: Episode, features: list[StepFeature]) -> bytes:
     if len(features) > len(columns):
         legal = episode.masks
         columns.append(np.ones((len(steps), *features[-1].shape), bool) if legal is None else legal)
-    example = example_class()()
+    example = Example()
     for feature, column in zip(features, columns, strict=True):
         feature.encode(example, column)
     scalars = example.features.feature
@@ -151,16 +120,20 @@ def _encode(episode: Episode, features: list[StepFeature]) -> bytes:
 def _write_shards(folder: Path, records: Iterator[bytes]) -> tuple[list[int], int]:
     """The number of episodes in each shard, and the bytes of all."""
     lengths: list[int] = []
-    size = 0
-    for first in records:
-        with (folder / str(len(lengths))).open("wb") as stream:
-            lengths.append(0)
-            for record in chain([first], records):
-                write_record(stream, record)
-                lengths[-1] += 1
-                size += len(record)
-                if stream.tell() >= _SHARD_BYTES:
-                    break
+    size, tf = 0, import_tensorflow()
+    try:
+        for first in records:
+            with tf.io.TFRecordWriter(bytes(folder / str(len(lengths)))) as writer:
+                lengths.append(0)
+                full = size + _SHARD_BYTES
+                for record in chain([first], records):
+                    writer.write(record)
+                    lengths[-1] += 1
+                    size += len(record)
+                    if size >= full:
+                        break
+    except tf.errors.OpError as error:
+        raise OSError(error.message.rpartition("; ")[2]) from None
     for number in range(len(lengths)):
         (folder / str(number)).rename(folder / f"{_NAME}-train.tfrecord-{number:05}-of-{len(lengths):05}")
     return lengths, size

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.formats.rllib_blocks import OBSERVATIONS, Block, Rows, load, scan, several_policies
 from hvd_rl.datasets.formats.rllib_episodes import holds_episodes, open_rllib_episodes
 from hvd_rl.datasets.formats.rllib_values import leaves_of, spec_of
@@ -40,7 +41,8 @@ _ROW = np.dtype(
 )
 
 
-def open_rllib(files: list[Path], settings: ReadingSettings) -> Log:
+def open_rllib(source: Source, settings: ReadingSettings) -> Log:
+    files = source.files
     layouts = {holds_episodes(file): file for file in files}
     if len(layouts) > 1:
         raise Unreadable(f"{layouts[True]} holds episodes, but {layouts[False]} single steps. Name one kind.")

@@ -11,6 +11,7 @@ import pyarrow as pa
 from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group, to_arrays
 from hvd_rl.datasets.formats.rllib_values import Nested, from_any
 from hvd_rl.datasets.guards import Unreadable, listing, reading
+from hvd_rl.datasets.recognition import is_parquet
 
 OBSERVATIONS = ("obs", "new_obs")
 # One value per step. Others, such as `prev_actions`, are never needed.
@@ -78,13 +79,12 @@ def _as_list(column: Any, key: str) -> list[Any]:
 def scan(file: Path, policy: str | None) -> Iterator[tuple[Block, Rows]]:
     """Every block of a file. The rows of a Parquet file come without their observations."""
     with reading(file), file.open("rb") as stream:
-        if stream.read(4) == b"PAR1":
+        if is_parquet(file):
             with open_parquet(file) as parquet:
                 wanted = [key for key in (*SCALARS, *AGENTS) if key in parquet.schema_arrow.names]
                 for group in range(parquet.num_row_groups):
                     yield Block(file, group, None), Rows(read_row_group(parquet, group, wanted))
             return
-        stream.seek(0)
         start, line = 0, 1
         while data := stream.readline():
             if b'"type"' not in data or b'Batch"' not in data:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group
 from hvd_rl.datasets.formats.rllib_blocks import several_policies
@@ -23,6 +24,7 @@ from hvd_rl.datasets.formats.rllib_values import (
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import REPEATED, Notes
+from hvd_rl.datasets.recognition import is_parquet
 from hvd_rl.datasets.stated_spaces import stated_action
 from hvd_rl.datasets.steps import Span, Steps, episodes_of, join_steps
 from hvd_rl.datasets.values import discrete_actions, flags, per_step, require_one_action
@@ -46,11 +48,8 @@ class _Chunk(NamedTuple):
 
 
 def holds_episodes(file: Path) -> bool:
-    with reading(file), file.open("rb") as stream:
-        if stream.read(4) != b"PAR1":
-            return False
-        with open_parquet(file) as parquet:
-            return bool(parquet.schema_arrow.names == ["item"])
+    with reading(file):
+        return is_parquet(file) and pq.read_schema(file).names == ["item"]
 
 
 def open_rllib_episodes(files: list[Path], policy: str | None) -> Log:

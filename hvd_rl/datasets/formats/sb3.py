@@ -2,13 +2,13 @@
 
 import mmap
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.pickles import Inert, load_pickle, plain_dtype
+from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
@@ -22,8 +22,8 @@ _KEYS = ("observations", "actions", "rewards", "dones", "pos", "full", "observat
 _UNKNOWN_END = "the episode's start is overwritten, so its end may be a time limit or a termination"
 
 
-def open_sb3(file: Path, settings: ReadingSettings) -> Log:
-    with file.open("rb") as stream:
+def open_sb3(source: Source, settings: ReadingSettings) -> Log:
+    with (file := source.place).open("rb") as stream:
         pickled = load_pickle(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
     state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
     if missing := [key for key in _KEYS if key not in state]:
