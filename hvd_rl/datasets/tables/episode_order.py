@@ -1,10 +1,13 @@
 """Groups a table's rows into episodes, and puts each in order."""
 
-import re
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonpath
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.natural_order import natural_key
@@ -12,6 +15,11 @@ from hvd_rl.datasets.tables.cells import numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import time_ranks
 from hvd_rl.errors import InputError
+
+_NO_IDS = {
+    r"(?i)^(|nan|null|#?n/a)$": ". Every row must name its episode.",
+    r"^\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)$": ": a spreadsheet has rounded the episodes' ids.",
+}
 
 
 @dataclass(frozen=True)
@@ -21,11 +29,11 @@ class Order:
     steps: np.ndarray | None  # if the table numbers them
     names: list[int | str]
 
-    @property
+    @cached_property
     def last(self) -> np.ndarray:
         return np.append(np.diff(self.episode) != 0, True)
 
-    @property
+    @cached_property
     def followed(self) -> np.ndarray:
         """Whether the next row is the next step."""
         return ~self.last if self.steps is None else ~self.last & np.append(np.diff(self.steps) == 1, False)
@@ -87,16 +95,13 @@ def _ranks(sheets: Sheets, columns: dict[str, str], settings: ReadingSettings) -
 
 def _episode_ids(sheets: Sheets, name: str) -> tuple[list[int | str], np.ndarray]:
     cells, rows = sheets.distinct(name)
-    for index, cell in enumerate(cells):
-        if cell.casefold() in ("", "nan", "null", "#n/a", "n/a"):
-            raise sheets.error((rows == index).argmax(), name, ". Every row must name its episode.")
-        if re.fullmatch(r"\d[.,]\d{1,5}E\+(1[1-9]|[2-9]\d)", cell):
-            raise sheets.error(
-                (rows == index).argmax(), name, ": a spreadsheet has rounded the episodes' ids."
-            )
-    whole = [re.fullmatch(r"(0|-?[1-9]\d{0,30})(?:[.,]0{1,2})?", cell) for cell in cells]
-    ids: list[int | str] = [int(match[1]) for match in whole if match] if all(whole) else list(cells)
-    names = sorted(set(ids), key=None if all(whole) else natural_key)
+    texts = pa.array(cells)
+    for pattern, problem in _NO_IDS.items():
+        if (wrong := np.asarray(pc.match_substring_regex(texts, pattern))[rows]).any():
+            raise sheets.error(wrong.argmax(), name, problem)
+    whole = pc.all(pc.match_substring_regex(texts, r"^(0|-?[1-9]\d{0,30})([.,]00?)?$")).as_py()
+    ids = [int(cell.partition(".")[0].partition(",")[0]) for cell in cells] if whole else cells
+    names: list[Any] = sorted(set(ids), key=None if whole else natural_key)
     position = {name: index for index, name in enumerate(names)}
     return names, np.array([position[name] for name in ids])[rows]
 

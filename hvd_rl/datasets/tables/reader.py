@@ -1,18 +1,16 @@
 """Tables as episodes. A row holds an observation, the action taken from it, and what followed that action."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import Unreadable, reading
-from hvd_rl.datasets.log import Log, LogPart
+from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
-from hvd_rl.datasets.steps import Span, Steps, episodes_of, judge_end
+from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, judge_ends, spans_of
 from hvd_rl.datasets.tables.cells import flag_values, only_numbers
 from hvd_rl.datasets.tables.episode_order import Order, order_rows
 from hvd_rl.datasets.tables.features import (
@@ -26,7 +24,7 @@ from hvd_rl.datasets.tables.features import (
 from hvd_rl.datasets.tables.loading import load_table, with_vectors_spread
 from hvd_rl.datasets.tables.roles import Roles, assign_roles, expand, header_keys
 from hvd_rl.datasets.tables.table import Sheets
-from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 
 _FLAGS = ("terminated", "truncated", "done")
@@ -45,7 +43,6 @@ class _Rows:
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    followed: np.ndarray  # the next row is the next step
     closing: np.ndarray  # the row is only an episode's final observation
 
 
@@ -79,28 +76,17 @@ def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | N
         rewards,
         terminated,
         truncated,
-        order.followed,
         blank[order.rows] & order.last & ~np.isnan(now).any(axis=1),
     )
-    _move_closing_flags(rows)
+    _move_closing_flags(rows, order)
     _require_sound(sheets, features, roles, order, rows, settings.drop_incomplete_rows)
-    parts = []
-    for start, stop in pairwise([0, *(np.flatnonzero(order.last) + 1).tolist()]):
-        place = sheets.place(order.rows[start])
-        limit = settings.time_limit_steps
-        if unclear or (limit and "truncated" not in columns and "done" not in columns):
-            with reading(place):
-                _judge(rows, order, start, stop - rows.closing[stop - 1], limit, notes)
-        read = partial(_read, rows, order.names[order.episode[start]], start, stop, "episode" not in columns)
-        parts.append(LogPart(place, read))
-    return Log(
-        "table",
-        files,
-        spec_of(features),
-        ActionSpec(len(labels), labels=labels) if labels else None,
-        parts,
-        notes,
-    )
+    bounds = np.append(0, np.flatnonzero(order.last) + 1)  # of the episodes' rows
+    limit = settings.time_limit_steps
+    if unclear or (limit and "truncated" not in columns and "done" not in columns):
+        _judge_ends(sheets, rows, order, bounds, limit, notes)
+    spec, read = spec_of(features), partial(_read, rows, order, bounds, "episode" not in columns)
+    parts = block_parts(np.diff(bounds), spec, lambda number: sheets.place(order.rows[bounds[number]]), read)
+    return Log("table", files, spec, ActionSpec(len(labels), labels=labels) if labels else None, parts, notes)
 
 
 def _load(files: list[Path], settings: ReadingSettings, notes: Notes) -> Sheets:
@@ -160,9 +146,9 @@ def _successors(
     return after
 
 
-def _move_closing_flags(rows: _Rows) -> None:
+def _move_closing_flags(rows: _Rows, order: Order) -> None:
     """A flag on a final observation is about the step that led to it."""
-    reached = np.flatnonzero(rows.followed[:-1] & rows.closing[1:])
+    reached = np.flatnonzero(order.followed[:-1] & rows.closing[1:])
     for marks in (rows.terminated, rows.truncated):
         marks[reached] |= marks[reached + 1]
         marks[rows.closing] = False
@@ -203,32 +189,37 @@ def _require_sound(
             raise sheets.error(order.rows[missing.argmax()], roles.columns[role], _DROP_ADVICE)
 
 
-def _judge(rows: _Rows, order: Order, start: int, stop: int, limit: int | None, notes: Notes) -> None:
-    if stop > start and rows.terminated[stop - 1]:
-        length = stop - start if order.steps is None else order.steps[stop - 1] - order.steps[start] + 1
-        span = judge_end(Span(start, stop, True, False), int(length), limit, notes)
-        rows.terminated[stop - 1], rows.truncated[stop - 1] = span.terminated, span.truncated
+def _judge_ends(
+    sheets: Sheets, rows: _Rows, order: Order, bounds: np.ndarray, limit: int | None, notes: Notes
+) -> None:
+    first, final = bounds[:-1], bounds[1:] - 1 - rows.closing[order.last]
+    ended = (final >= first) & rows.terminated[final]
+    first, final = first[ended], final[ended]
+    lengths = (final - first if order.steps is None else order.steps[final] - order.steps[first]) + 1
+    spans = Spans(first, final + 1, rows.terminated[final], np.zeros(len(final), bool))
+    too_long = first[lengths > (limit or np.inf)]
+    with reading(sheets.place(order.rows[too_long[0] if len(too_long) else 0])):
+        spans = judge_ends(spans, lengths, limit, notes)
+    rows.terminated[final], rows.truncated[final] = spans.terminated, spans.truncated
 
 
 def _read(
-    rows: _Rows, name: int | str, start: int, stop: int, unmarked: bool, notes: Notes
-) -> Iterator[Episode]:
-    own = slice(start, stop)
-    now, followed, terminated = rows.now[own], rows.followed[own], rows.terminated[own]
+    rows: _Rows, order: Order, bounds: np.ndarray, unmarked: bool, episodes: slice, notes: Notes
+) -> EpisodeBlock:
+    own = slice(bounds[episodes.start], bounds[episodes.stop])
+    now, followed, terminated = rows.now[own], order.followed[own], rows.terminated[own]
     after = np.where(followed[:, None], np.roll(now, -1, axis=0), np.float32("nan"))
     if rows.after is not None:
         after = np.where(np.isnan(rows.after[own]).any(axis=1, keepdims=True), after, rows.after[own])
     complete = ~(np.isnan(now).any(axis=1) | np.isnan(rows.actions[own]) | np.isnan(rows.rewards[own]))
     usable = complete & (terminated | ~np.isnan(after).any(axis=1))
-    gap = (complete & ~usable & ~followed)[:-1].sum()
+    gap = (complete & ~usable & ~followed & ~order.last[own]).sum()
     notes.drop(_INCOMPLETE, (~complete & ~rows.closing[own]).sum())
     notes.drop(_GAP, gap)
     notes.drop(NO_SUCCESSOR, (complete & ~usable).sum() - gap)
-    steps = Steps((now,), rows.actions[own], rows.rewards[own], (after,))
-    linked = usable[:-1] & usable[1:] & followed[:-1]
-    for first, end in pairwise([0, *(np.flatnonzero(~linked) + 1).tolist(), len(now)]):
-        if usable[first]:
-            span = Span(first, end, terminated[end - 1], rows.truncated[own][end - 1])
-            yield from episodes_of(
-                name, steps.rows(slice(first, end)), span, notes, breaks_are_resets=unmarked
-            )
+    steps = Steps((now,), rows.actions[own], rows.rewards[own], (after,)).rows(usable)
+    linked = followed & np.roll(usable, -1)
+    spans = spans_of(terminated[usable], rows.truncated[own][usable], ~linked[usable])
+    numbers = order.episode[own][usable][spans.starts]
+    names = [order.names[number] for number in numbers.tolist()]
+    return block_of(names, steps, spans, notes, groups=numbers - episodes.start, breaks_are_resets=unmarked)
