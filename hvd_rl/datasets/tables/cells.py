@@ -106,7 +106,9 @@ def _decimal_mark(table: Table, name: str) -> str:
         return max(own, key=counts.__getitem__)
     if own or not (used := [mark for mark in _OTHER if _has(cells, _EITHER[mark])]):
         return own[0] if own else "."
-    if len(shown := marks_shown(table.columns)) == 1:
+    if table.marks is None:
+        table.marks = marks_shown(table.columns)
+    if len(shown := table.marks) == 1:
         return shown[0]
     if used == ["."] and table.delimiter != ";" and not shown:
         return "."

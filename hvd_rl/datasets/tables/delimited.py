@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from hvd_rl.datasets.guards import Unreadable
-from hvd_rl.datasets.tables.table import TEXT, Table, name_key
+from hvd_rl.datasets.guards import Unreadable, require_memory
+from hvd_rl.datasets.tables.table import TEXT, Table, name_key, require_width
 
 _DELIMITERS = ",;\t| "
 _HEADER_WITHIN_LINES = 100
+_HEADER_WITHIN_LETTERS = 1 << 22
 _BLOCK_BYTES = 1 << 28  # Arrow takes no row that is longer
 _BREAK = r"\r\n?|\n"
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -29,6 +30,7 @@ def read_delimited(file: Path, text: str, expected: set[str]) -> Table:
     text = _unpadded(text[start:], delimiter, first_line)
     header = next(re.finditer(_cells_pattern(delimiter, ""), text))[0]
     width = re.sub(rf"(?<![^{delimiter}]){_QUOTED}", "", header).count(delimiter) + 1
+    require_width(width, f"line {first_line}: has")
     columns, lines = _rows(text, delimiter, width, first_line)
     names = [" ".join(column[0].as_py().split()) for column in columns]
     names[0] = re.sub(r"^#\s*(?=\S)", "", names[0])  # numpy.savetxt writes its header as a comment
@@ -47,7 +49,8 @@ def line_at(text: str, position: int) -> int:
 
 def _find_header(text: str, expected: set[str]) -> tuple[str, int]:
     """The delimiter, and where the header starts."""
-    head = list(islice(re.finditer(rf"([^\r\n]*)(?:{_BREAK}|\Z)", text), _HEADER_WITHIN_LINES))
+    lines = re.finditer(rf"([^\r\n]*)(?:{_BREAK}|\Z)", text[:_HEADER_WITHIN_LETTERS])
+    head = list(islice(lines, _HEADER_WITHIN_LINES))
     best, found = (0, 0.0), (",", 0)
     for delimiter in _DELIMITERS:
         rows = [_cells(line[1], delimiter) for line in head]
@@ -95,13 +98,15 @@ def _unpadded(text: str, delimiter: str, first_line: int) -> str:
 
 def _rows(text: str, delimiter: str, width: int, first_line: int) -> tuple[list[pa.Array], np.ndarray]:
     """Every row, in columns, and the line that it starts on."""
+    line_count = line_at(text, len(text)) - text.endswith(("\r", "\n"))
+    require_memory("the table, which is sorted in memory,", [line_count, width + 2], 16)
     table, ragged = _split(text or "\n", delimiter, width)
     places = np.array([row.number - 1 for row in ragged], int)
     count = len(table) + len(ragged)
     order = np.argsort(np.append(np.delete(np.arange(count), places), places))
     # A quoted cell may span lines.
     breaks = np.array([0] * len(table) + [line_at(row.text, len(row.text)) - 1 for row in ragged])
-    if line_at(text, len(text)) - text.endswith(("\r", "\n")) > count:
+    if line_count > count:
         breaks[: len(table)] = sum(np.asarray(pc.count_substring_regex(c, _BREAK)) for c in table.columns)
     lines = first_line + np.arange(count) + np.cumsum(breaks[order]) - breaks[order]
     if ragged:
@@ -141,7 +146,7 @@ def _fitted(row: pyarrow.csv.InvalidRow, delimiter: str, line: int, ends_file: b
     if cells < width and ends_file and row.text.strip(f'{delimiter}\t "')[:1] not in ("", "#"):
         raise Unreadable(f"line {line}: ends after {cells} of {width} cells. Is the file cut short?")
     text, *extra = row.text.rsplit(delimiter, max(cells - width, 0))
-    if any(not re.fullmatch(r'\s*|"\s*"', cell) for cell in extra):
+    if any(not re.fullmatch(r'\s*|"\s*"', cell) for cell in set(extra)):
         hint = " A cell with a comma in it needs quotes." if delimiter == "," else ""
         raise Unreadable(f"line {line}: has {cells} cells, but the header has {width}.{hint}")
     return text + delimiter * (width - cells) + "\n"

@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.config.text_files import encoding_of
@@ -19,12 +20,12 @@ from hvd_rl.datasets.codecs.arrow_arrays import is_list, plain, read_table
 from hvd_rl.datasets.guards import Unreadable, reading, require_memory
 from hvd_rl.datasets.recognition import is_parquet, table_suffix
 from hvd_rl.datasets.tables.delimited import line_at, read_delimited
-from hvd_rl.datasets.tables.table import TEXT, Table, is_number
+from hvd_rl.datasets.tables.table import MAX_COLUMNS, TEXT, Table, is_number, require_width
 
 _BATCH_ROWS = 20_000
 _BLOCK_BYTES = 1 << 20
 _MEMORY_PER_BYTE = 6  # cells, their offsets, and the numbers made from them
-_WIDEST = 100_000
+_MAX_LINE_BYTES = 64 << 20
 # A list, an array or a tuple of numbers, as Python and NumPy print them.
 _NUMBER = r"[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf|NaN)"
 _VECTOR = rf"^(?:\[[\s\[]*{_NUMBER}(?:[\s,\[\]]+{_NUMBER})*[\s\]]*\]|\({_NUMBER}(?:, {_NUMBER})+\))$"
@@ -34,9 +35,9 @@ def load_table(file: Path, settings: ReadingSettings, expected: set[str]) -> Tab
     """`expected` holds the `name_key` of names that mark the header row."""
     with reading(file):
         if is_parquet(file):
+            require_width(pq.read_metadata(file).num_columns)
             stored = read_table(file)
-            named = [pair for name in stored.column_names for pair in _flat_columns(name, stored[name])]
-            names, columns = [name for name, _ in named], [column for _, column in named]
+            names, columns = _unzipped(chain(*map(_flat_columns, stored.column_names, stored.columns)))
             return Table(file, names, columns, np.arange(len(stored)) + 1, "row", decimal=".")
         text, warnings = read_text(file, settings.encoding)
         if is_json(file, text):
@@ -46,12 +47,7 @@ def load_table(file: Path, settings: ReadingSettings, expected: set[str]) -> Tab
 
 def read_text(file: Path, given: str | None) -> tuple[str, list[str]]:
     """A plain or gzipped file's text, and a warning if its encoding is a guess."""
-    data = bytearray()
-    with file.open("rb") as raw:
-        stream = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
-        while block := stream.read(_BLOCK_BYTES):
-            data += block
-            require_memory("the table, which is sorted in memory,", [len(data)], _MEMORY_PER_BYTE)
+    data = _read_bytes(file)
     encoding = given or encoding_of(data)
     try:
         text = data.decode(encoding)
@@ -69,6 +65,22 @@ def read_text(file: Path, given: str | None) -> tuple[str, list[str]]:
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").replace("\r\ufeff", "\r")
     text = text.rstrip("\x1a") + "\n" if text.endswith("\x1a") else text
     return text, [guess] if encoding == "cp1252" and not given else []
+
+
+def _read_bytes(file: Path) -> bytearray:
+    data, line_start = bytearray(), 0
+    with file.open("rb") as raw:
+        stream = gzip.open(raw) if raw.peek().startswith(b"\x1f\x8b") else raw  # noqa: SIM115
+        while block := stream.read(_BLOCK_BYTES):
+            data += block
+            require_memory("the table, which is sorted in memory,", [len(data)], _MEMORY_PER_BYTE)
+            # An array of records is often one line, so there the limit is on a record.
+            ends = b"\r\n}" if re.match(rb"\W*\[\W*\{", data[:256]) else b"\r\n"
+            line_start = max(line_start, *(data.rfind(end, -len(block)) + 1 for end in ends))
+            if len(data) - line_start > _MAX_LINE_BYTES:
+                line = 1 + max(data.count(b"\n"), data.count(b"\r"))
+                raise Unreadable(f"line {line}: is longer than 64 MiB, the limit for a row of a table.")
+    return data
 
 
 def is_json(file: Path, text: str) -> bool:
@@ -111,11 +123,11 @@ def _from_records(file: Path, text: str) -> Table:
     pieces: dict[str, list[pa.Array]] = {}
     lines: list[int] = []
     records = records_of(text)
-    while batch := [(line, dict(_flat_cells("", record))) for line, record in islice(records, _BATCH_ROWS)]:
+    while batch := [(line, _cells_of(record, line)) for line, record in islice(records, _BATCH_ROWS)]:
         for name in dict.fromkeys(chain.from_iterable(cells for _, cells in batch)):
             if name not in pieces:
                 pieces[name] = [pa.array([""] * len(lines), TEXT)]
-        if len(pieces) > min(_WIDEST, 100 + 10 * max(len(cells) for _, cells in batch)):
+        if len(pieces) > min(MAX_COLUMNS, 100 + 10 * max(len(cells) for _, cells in batch)):
             raise Unreadable(f"its records have {len(pieces):,} different keys, so they do not form a table.")
         for name, piece in pieces.items():
             piece.append(pa.array([cells.get(name, "") for _, cells in batch], TEXT))
@@ -130,6 +142,12 @@ def _without_null_parents(names: list[str]) -> list[str]:
     """A `null` in place of a list or a record leaves its elements missing, and is no column itself."""
     parents = {name[: match.start()] for name in names for match in re.finditer(r"[.\[]", name)}
     return [name for name in names if name not in parents]
+
+
+def _cells_of(record: dict[str, Any], line: int) -> dict[str, str]:
+    cells = dict(islice(_flat_cells("", record), MAX_COLUMNS + 1))
+    require_width(len(cells), f"line {line}: has")
+    return cells
 
 
 def _flat_cells(name: str, value: Any) -> Iterator[tuple[str, str]]:
@@ -153,8 +171,7 @@ def _flat_columns(name: str, column: Any) -> Iterator[tuple[str, pa.Array]]:
             yield from _flat_columns(f"{name}.{child.name}", values)
     elif is_list(array.type):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        if lengths.max(initial=0) > _WIDEST:
-            raise Unreadable(f"`{name}` holds lists of more than {_WIDEST:,} values.")
+        require_width(lengths.max(initial=0), f"the lists in `{name}` make")
         items, starts = array.flatten(), np.cumsum(lengths) - lengths
         for position in range(lengths.max(initial=0)):
             yield from _flat_columns(
@@ -172,18 +189,25 @@ def _flat_columns(name: str, column: Any) -> Iterator[tuple[str, pa.Array]]:
         yield name, pc.utf8_trim_whitespace(text).fill_null("")
 
 
+def _unzipped(named: Iterable[tuple[str, pa.Array]]) -> tuple[list[str], list[pa.Array]]:
+    pairs = list(islice(named, MAX_COLUMNS + 1))
+    require_width(len(pairs))
+    return [name for name, _ in pairs], [column for _, column in pairs]
+
+
 def with_vectors_spread(table: Table) -> Table:
     """`obs` with cells such as `[0.1, 0.2]` becomes `obs[0]` and `obs[1]`."""
-    named: list[tuple[str, pa.Array]] = []
-    for name, column in zip(table.names, table.columns, strict=True):
-        filled = column.filter(pc.not_equal(column, "")) if column.type == TEXT else []
-        if not (
-            len(filled)
-            and filled[0].as_py()[0] in "[("
-            and pc.all(pc.match_substring_regex(filled, _VECTOR)).as_py()
-        ):
-            named.append((name, column))
-            continue
+    names, columns = _unzipped(chain(*map(_spread, table.names, table.columns)))
+    return replace(table, names=names, columns=columns)
+
+
+def _spread(name: str, column: pa.Array) -> Iterable[tuple[str, pa.Array]]:
+    filled = column.filter(pc.not_equal(column, "")) if column.type == TEXT else []
+    if (
+        len(filled)
+        and filled[0].as_py()[0] in "[("
+        and pc.all(pc.match_substring_regex(filled, _VECTOR)).as_py()
+    ):
         spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, r"[\[\](),]", " "))
-        named += _flat_columns(name, pc.utf8_split_whitespace(spaced))
-    return replace(table, names=[name for name, _ in named], columns=[column for _, column in named])
+        return _flat_columns(name, pc.utf8_split_whitespace(spaced))
+    return [(name, column)]

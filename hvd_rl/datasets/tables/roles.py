@@ -84,11 +84,11 @@ def assign_roles(sheets: Sheets, settings: ColumnSettings, known: list[str] | No
         notes.warn(f"{table.file}: `{unused}` is left out. To keep it, list it in dataset.columns.features.")
     successors = _successors(table, free, settings.next_prefix)
     if features is None:
-        features = [
-            name for name in free if name not in successors.values() and not is_padding(table, name, notes)
-        ]
+        later = set(successors.values())
+        features = [name for name in free if name not in later and not is_padding(table, name, notes)]
+        keys = set(map(name_key, features))
         _require_alike(sheets, ignored)
-        if unpaired := [name for base, name in successors.items() if base not in map(name_key, features)]:
+        if unpaired := [name for base, name in successors.items() if base not in keys]:
             notes.warn(f"{table.file}: left out, as the successor of no feature: {listing(unpaired)}.")
     if not features:
         raise InputError(f"{table.file}: has no column left for the observation's features.")

@@ -10,10 +10,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hvd_rl.datasets.guards import listing
+from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.errors import InputError, suggestion
 
 TEXT = pa.large_string()
+MAX_COLUMNS = 100_000
+
+
+def require_width(columns: int, subject: str = "has") -> None:
+    if columns > MAX_COLUMNS:
+        raise Unreadable(
+            f"{subject} more than {MAX_COLUMNS:,} columns, the limit for a table. "
+            "Save large observations as arrays, in an npz or HDF5 file."
+        )
 
 
 def name_key(name: str) -> str:
@@ -40,6 +49,7 @@ class Table:
     unit: str = "line"
     delimiter: str = ","
     decimal: str | None = None  # None if the numbers must show it
+    marks: list[str] | None = None  # the decimal marks that they show, once a column has had to ask
     warnings: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
