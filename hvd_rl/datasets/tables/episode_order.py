@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.natural_order import natural_key
-from hvd_rl.datasets.tables.cells import numbers
+from hvd_rl.datasets.tables.cells import MISSING, numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import time_ranks
 from hvd_rl.errors import InputError
@@ -39,14 +39,23 @@ class Order:
         return ~self.last if self.steps is None else ~self.last & np.append(np.diff(self.steps) == 1, False)
 
 
-def order_rows(sheets: Sheets, columns: dict[str, str], ends: np.ndarray, settings: ReadingSettings) -> Order:
-    """`ends` marks the rows that finish an episode, for tables without an episode column."""
+def order_rows(
+    sheets: Sheets, columns: dict[str, str], ends: np.ndarray, idle: np.ndarray, settings: ReadingSettings
+) -> Order:
+    """`ends` marks the rows that finish an episode, and `idle` those with neither an action nor a reward."""
     by = columns.get("step") or columns.get("time")
-    ranks, numbered = _ranks(sheets, columns, settings)
     if "episode" in columns:
         names, groups = _episode_ids(sheets, columns["episode"])
     else:
         names, groups = [0], np.zeros(len(sheets), np.int64)
+    # A final observation is no step, so it may lack a number or a time.
+    unplaced = idle & sheets.among(by, MISSING) if by and idle.any() else np.zeros(len(sheets), bool)
+    if unplaced.any() and not unplaced.all():
+        ranks, numbered = _ranks(sheets.where(~unplaced), columns, settings)
+        ranks = ranks if numbered else 2 * np.unique(ranks, return_inverse=True)[1]
+        ranks = _with_final_rows(sheets, ranks, unplaced, groups if "episode" in columns else None)
+    else:
+        ranks, numbered = _ranks(sheets, columns, settings)
     joined = settings.episodes_span_files
     if joined is None and len(sheets.tables) > 1:
         joined = numbered and _first_tie(np.lexsort((ranks, groups)), groups, ranks) is None
@@ -91,6 +100,20 @@ def _ranks(sheets: Sheets, columns: dict[str, str], settings: ReadingSettings) -
         clock = None if "step" in columns else columns.get("clock")
         return time_ranks(sheets, name, settings.time_format, clock), False
     return np.arange(len(sheets)), False
+
+
+def _with_final_rows(
+    sheets: Sheets, known: np.ndarray, unplaced: np.ndarray, episodes: np.ndarray | None
+) -> np.ndarray:
+    """An unplaced row follows the last step of its episode, or without episode ids the row above it."""
+    ranks = known[np.maximum(np.cumsum(~unplaced) - 1, 0)]
+    # Files may use the same ids for different episodes, so a step in the row's own file counts first.
+    for keys in [] if episodes is None else [episodes, episodes * len(sheets.tables) + sheets.table_of]:
+        keys = np.unique(keys, return_inverse=True)[1]
+        latest = np.full(len(keys), known.min() - 1)
+        np.maximum.at(latest, keys[~unplaced], known)
+        ranks = np.where(unplaced & (latest[keys] >= known.min()), latest[keys], ranks)
+    return ranks + unplaced
 
 
 def _episode_ids(sheets: Sheets, name: str) -> tuple[list[int | str], np.ndarray]:

@@ -43,7 +43,7 @@ def describe_feature(
             return Feature(name)
     cells, rows = sheets.distinct(name)
     if not categorical:
-        worded = np.array([cell.casefold() in TRUE | FALSE for cell in cells])[rows]
+        worded = sheets.among(name, TRUE | FALSE)
         if 2 * (~np.isnan(values) & ~worded).sum() >= other.sum():
             return Feature(name)
         row = other.argmax()
@@ -127,7 +127,7 @@ def encode_actions(
     if len(set(labels)) < len(labels):
         raise InputError(f"dataset.action_labels names an action twice: {listing(labels)}.")
     if not labels:
-        worded = np.array([cell.casefold() in ("yes", "no") for cell in cells])[rows]
+        worded = sheets.among(name, frozenset(["yes", "no"]))
         counted = ~np.isnan(values) & ~worded
         if counted.any() and other.any():
             advice = ", but other rows have numbers. If all are labels, list them in dataset.action_labels."

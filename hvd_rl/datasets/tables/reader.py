@@ -1,13 +1,14 @@
 """Tables as episodes. A row holds an observation, the action taken from it, and what followed that action."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
 from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, judge_ends, spans_of
@@ -30,6 +31,10 @@ from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 _FLAGS = ("terminated", "truncated", "done")
 _INCOMPLETE = "a feature, the action or the reward is missing"
 _GAP = "the next step is missing (if the step column holds times, set dataset.columns.time)"
+_FINAL_ADVICE = (
+    " in a final observation, which the episode's last step needs. "
+    "Fill it in, or leave the column out with dataset.columns.ignore=[{}]."
+)
 _DROP_ADVICE = ". Fill it in, or set dataset.drop_incomplete_rows=true."
 
 
@@ -63,8 +68,12 @@ def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | N
     rewards = only_numbers(sheets, columns["reward"])
     blank = np.isnan(actions) & np.isnan(rewards)
     terminated, truncated, unclear = _ends(sheets, columns, blank, notes)
-    order = order_rows(sheets, columns, terminated | truncated, settings)
+    order = order_rows(sheets, columns, terminated | truncated, blank, settings)
     now = encode(sheets, features, roles.features)[order.rows]
+    idle = blank[order.rows]
+    if not task and settings.columns.features is None:
+        features, now = _without_step_columns(sheets, features, roles, now, idle, idle & order.last, notes)
+        roles = replace(roles, features=[feature.name for feature in features])
     after = _successors(sheets, features, roles, order, now)
     actions, rewards, terminated, truncated = (
         a[order.rows] for a in (actions, rewards, terminated, truncated)
@@ -76,10 +85,10 @@ def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | N
         rewards,
         terminated,
         truncated,
-        blank[order.rows] & order.last & ~np.isnan(now).any(axis=1),
+        idle & order.last & ~np.isnan(now).any(axis=1),
     )
     _move_closing_flags(rows, order)
-    _require_sound(sheets, features, roles, order, rows, settings.drop_incomplete_rows)
+    _require_sound(sheets, features, roles, order, rows, settings.drop_incomplete_rows, notes)
     bounds = np.append(0, np.flatnonzero(order.last) + 1)  # of the episodes' rows
     limit = settings.time_limit_steps
     if unclear or (limit and "truncated" not in columns and "done" not in columns):
@@ -125,6 +134,31 @@ def _ends(
     return done if (truncated & ~done).any() else done & ~truncated, truncated, present == ["done"]
 
 
+def _without_step_columns(
+    sheets: Sheets,
+    features: list[Feature],
+    roles: Roles,
+    now: np.ndarray,
+    idle: np.ndarray,
+    final: np.ndarray,
+    notes: Notes,
+) -> tuple[list[Feature], np.ndarray]:
+    """A column that every step has and every final observation lacks is about the step, as the reward is."""
+    if final.sum() < 2:
+        return features, now
+    widths, missing = list(map(width_of, features)), np.isnan(now)
+    absent = missing[final].all(axis=0) & ~missing[~idle].any(axis=0)
+    absent &= np.repeat([name not in roles.successors for name in roles.features], widths)
+    if absent.all() or not absent.any():
+        return features, now
+    left_out = absent[np.cumsum(widths) - 1]
+    notes.warn(
+        f"{sheets.tables[0].file}: left out, as empty in every final observation: "
+        f"{listing(compress(roles.features, left_out))}. To confirm, set dataset.columns.ignore."
+    )
+    return list(compress(features, ~left_out)), now[:, ~absent]
+
+
 def _successors(
     sheets: Sheets, features: list[Feature], roles: Roles, order: Order, now: np.ndarray
 ) -> np.ndarray | None:
@@ -155,8 +189,23 @@ def _move_closing_flags(rows: _Rows, order: Order) -> None:
 
 
 def _require_sound(
-    sheets: Sheets, features: list[Feature], roles: Roles, order: Order, rows: _Rows, may_drop: bool
+    sheets: Sheets,
+    features: list[Feature],
+    roles: Roles,
+    order: Order,
+    rows: _Rows,
+    may_drop: bool,
+    notes: Notes,
 ) -> None:
+    missing = np.isnan(rows.now)
+    observed = order.last & np.isnan(rows.actions) & np.isnan(rows.rewards) & ~missing.all(axis=1)
+    if (lacking := missing & observed[:, None]).any():
+        row, element = np.unravel_index(lacking.argmax(), lacking.shape)
+        name = column_at(features, roles.features, element)
+        error = sheets.error(order.rows[row], name, _FINAL_ADVICE.format(name))
+        if not may_drop:
+            raise error
+        notes.warn(str(error))
     final = order.last | np.append(rows.closing[1:], False)
     if (early := (rows.terminated | rows.truncated) & ~final).any():
         row = order.rows[early.argmax()]
@@ -176,7 +225,7 @@ def _require_sound(
     if may_drop:
         return
     # A successor may be absent altogether where the episode stops.
-    vectors = [(np.isnan(rows.now), roles.features)]
+    vectors = [(missing, roles.features)]
     if rows.after is not None:
         names = [roles.successors.get(name, name) for name in roles.features]
         vectors.append((np.isnan(rows.after) & ~final[:, None], names))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -94,6 +94,13 @@ class Sheets:
     def __len__(self) -> int:
         return len(self.table_of)
 
+    def where(self, chosen: np.ndarray) -> "Sheets":
+        """The rows for which `chosen` is true, which keep their places."""
+        masks = zip(self.tables, np.split(chosen, self._starts[1:-1]), strict=True)
+        return Sheets(
+            [replace(t, columns=[c.filter(m) for c in t.columns], lines=t.lines[m]) for t, m in masks]
+        )
+
     def text(self, name: str) -> pa.Array:
         return pa.concat_arrays([table.column(name) for table in self.tables])
 
@@ -101,6 +108,11 @@ class Sheets:
         """A column's different cells, and for each row which of them it has."""
         encoded = self.text(name).dictionary_encode()
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+    def among(self, name: str, words: frozenset[str]) -> np.ndarray:
+        """Which rows hold one of these words, in any letter case."""
+        cells, rows = self.distinct(name)
+        return np.array([cell.casefold() in words for cell in cells])[rows]
 
     def place(self, row: int) -> str:
         number = self.table_of[row]
