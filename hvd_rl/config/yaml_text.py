@@ -9,6 +9,7 @@ from ruamel.yaml import YAML, AliasEvent, MappingNode, ScalarNode
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
@@ -67,9 +68,16 @@ class _Constructor(SafeConstructor):
             self.construct_mapping(MappingNode(node.tag, node.value[len(node.merge) :]))
 
 
+class _Representer(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        """Only double quotes allow the escapes that keep odd spaces and line breaks as they are."""
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
+
+
 def _yaml() -> YAML:
     yaml: Any = YAML(typ="safe", pure=True)
-    yaml.Resolver, yaml.Composer, yaml.Constructor = _Resolver, _Composer, _Constructor
+    yaml.Resolver, yaml.Composer = _Resolver, _Composer
+    yaml.Constructor, yaml.Representer = _Constructor, _Representer
     yaml.default_flow_style, yaml.sort_base_mapping_type_on_output, yaml.width = False, False, MAX_FILE_BYTES
     return yaml
 
@@ -103,4 +111,4 @@ def read_yaml(file: Path) -> Any:
 
 def format_yaml(data: Any) -> str:
     _yaml().dump(data, stream := io.StringIO())
-    return stream.getvalue()
+    return stream.getvalue().replace("\xa0", "\\_")  # or `read_yaml` would take it for a pasted space
