@@ -24,6 +24,10 @@ OPEN_KEYS = tuple(key for key, field in KEYS.items() if str(field.annotation).st
 _SECTIONS = {key[:dot] for key in KEYS for dot, letter in enumerate(key) if letter == "."}
 
 
+class _Entry(str):
+    """The key of an entry that was written inside its mapping, where a dot is part of the entry's name."""
+
+
 def flatten(data: Mapping[Any, Any], place: str) -> dict[str, Any]:
     """Nested or dotted settings as dotted keys. Unknown keys, and keys given twice, are refused."""
     flat: dict[str, Any] = {}
@@ -38,7 +42,7 @@ def _entries(data: Mapping[Any, Any], prefix: str, place: str) -> Iterator[tuple
     for name, value in data.items():
         key = f"{prefix}{name}"
         if key in OPEN_KEYS and isinstance(value, Mapping) and value:
-            yield from ((f"{key}.{entry}", item) for entry, item in value.items())
+            yield from ((_Entry(f"{key}.{entry}"), item) for entry, item in value.items())
         elif key in KEYS or open_key_of(key):
             yield key, value
         elif key not in _SECTIONS:
@@ -64,12 +68,39 @@ def _closest_key(key: str) -> str:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A key such as `env.kwargs.config.x` sets `x` inside the entry `config`, and keeps the rest of it."""
     nested: dict[str, Any] = {}
+    inner = []
     for key, value in flat.items():
         parent = open_key_of(key)
         *path, name = [*parent.split("."), key[len(parent) + 1 :]] if parent else key.split(".")
         group = nested
         for part in path:
             group = group.setdefault(part, {})
-        group[name] = value
+        if "." in name and not isinstance(key, _Entry):
+            inner.append((parent == "evaluation.env_kwargs", name, group, value))
+        else:
+            group[name] = value
+    for evaluation, name, group, value in sorted(inner, key=lambda entry: entry[:2]):
+        # An entry for evaluation replaces the env's whole, so it starts from that.
+        if evaluation and (entry := name.partition(".")[0]) in (
+            own := nested.get("env", {}).get("kwargs", {})
+        ):
+            group.setdefault(entry, own[entry])
+        _set_inside(group, name, value)
     return nested
+
+
+def _set_inside(group: dict[str, Any], name: str, value: Any) -> None:
+    """Below an entry that is no mapping, the dot can only be part of a name."""
+    entry, dot, rest = name.partition(".")
+    if dot and name not in group and isinstance(group.get(entry), dict | None):
+        group[entry] = dict(group.get(entry) or {})  # a copy, since an alias may share it
+        _set_inside(group[entry], rest, value)
+    else:
+        group[name] = value
+
+
+def comparable(data: Mapping[str, Any]) -> dict[str, Any]:
+    """`flatten`, with an entry named `config.x` the same as `x` inside `config`, as older runs stored it."""
+    return flatten(nest({str(key): value for key, value in flatten(data, "config").items()}), "config")

@@ -3,6 +3,8 @@ import time
 import pytest
 
 import hvd_rl
+from hvd_rl.config.keys import comparable
+from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.recipes import RECIPES
 from hvd_rl.config.reference import tables
@@ -24,6 +26,7 @@ def load(tmp_path, content, *overrides):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", "  \n\n"),
         f"---\n{CLEAN}...\n",
         f"# café\n{CLEAN}".encode("cp1252"),
@@ -78,12 +81,13 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         (CLEAN + "train.env_steps: 4\n", "set twice"),
         (CLEAN + "#" * (1 << 20), "1 MiB"),
         (BOMB, "alias"),
+        ("a: &a {x: 1}\nb: {<<: *a, x: 2, x: 3}", 'line 2: found duplicate key "x"'),
         ("a: " + "[" * 50_000, "my.yaml"),
         ("seed: !!python/object/apply:os.getcwd []", "my.yaml"),
         ("extends: my.yaml", "circle"),
         ("", "expected settings"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_hostile_or_ambiguous_file_is_refused_quickly(tmp_path, content, message):
     began = time.process_time()
@@ -125,3 +129,54 @@ def test_a_text_key_takes_the_command_lines_text_as_it_is(text):
         "offline", [f"dataset.time_format={text}", f"dataset.columns.reward={text}"]
     ).dataset
     assert dataset.time_format == dataset.columns.reward == text
+
+
+@pytest.mark.parametrize(
+    "text", ["net\xa0profit", "\xa0", "a\x85b", "a \nb\r", "a\u2028b", "0x10", "None", "="]
+)
+def test_stored_text_reads_back_letter_for_letter(tmp_path, text):
+    config = config_from_data({"env": {"id": "A-v0", "kwargs": {text: [text]}}, "train.env_steps": 9}, "test")
+    write_config(tmp_path, config)
+    assert read_config(tmp_path).env.kwargs == {text: [text]}
+
+
+def test_a_path_and_a_column_with_a_no_break_space_survive_in_the_runs_config(tmp_path):
+    words = ["dataset.path=/my\xa0logs", "dataset.columns.reward=net\xa0profit"]
+    write_config(tmp_path, hvd_rl.load_config("offline", words))
+    dataset = hvd_rl.load_config(tmp_path / "config.yaml").dataset
+    assert (dataset.path, dataset.columns.reward) == ("/my\xa0logs", "net\xa0profit")
+
+
+def test_plain_values_mean_what_people_mean(tmp_path):
+    text = "%YAML 1.1\n---\nextends: cartpole\nenv.kwargs.v: [010, 1:30, .5e1, 0x10, 2024-01-02, no, n, None]"
+    assert load(tmp_path, text).env.kwargs["v"] == [10, "1:30", 5.0, "0x10", "2024-01-02", False, "n", None]
+
+
+NESTED = "extends: cartpole\nenv:\n  kwargs:\n    config: &c {x: 1, y: 2}\n    other: *c\n"
+
+
+def test_a_dotted_key_sets_one_value_inside_a_mapping(tmp_path):
+    config = load(tmp_path, NESTED, "env.kwargs.config.x=5", "env.kwargs.new.a.b=6")
+    assert config.env.kwargs == {
+        "config": {"x": 5, "y": 2},
+        "other": {"x": 1, "y": 2},
+        "new": {"a": {"b": 6}},
+    }
+
+
+def test_a_dotted_key_for_evaluation_keeps_the_rest_of_the_envs_mapping(tmp_path):
+    config = load(tmp_path, NESTED, "evaluation.env_kwargs.config.y=7", "env.kwargs.config.x=5")
+    assert config.evaluation.env_kwargs == {"config": {"x": 5, "y": 7}}
+    assert config.env.kwargs["config"] == {"x": 5, "y": 2}
+
+
+def test_a_name_with_a_dot_inside_the_mapping_stays_a_name(tmp_path):
+    text = "extends: cartpole\nenv: {kwargs: {a.b: 1, c.d: 2}}"
+    assert load(tmp_path, text, "env.kwargs.a.b=3").env.kwargs == {"a.b": 3, "c.d": 2}
+
+
+def test_a_run_that_stored_a_dotted_name_compares_equal_to_the_command_that_began_it(tmp_path):
+    stored = load(tmp_path, NESTED + "    config.x: 5\n")
+    same, other = (load(tmp_path, NESTED, f"env.kwargs.config.x={x}") for x in (5, 6))
+    assert stored.env.kwargs["config.x"] == 5
+    assert comparable(stored.model_dump()) == comparable(same.model_dump()) != comparable(other.model_dump())
