@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvd_rl import InputError
+from hvd_rl import InputError, open_dataset
 from tests.datasets.damage import corrupt, cut, digests_after
 from tests.datasets.samples import steps_of
 from tests.datasets.writers import write_lines
@@ -130,3 +130,73 @@ def test_a_damaged_table_gives_a_message_or_a_read(tmp_path, name):
         pq.write_table(pa.Table.from_pylist(records), tmp_path / name)
     outcomes = digests_after(corrupt, tmp_path, 40) | digests_after(cut, tmp_path, 20)
     assert len(outcomes) < 20  # most damage is noticed; a changed digit, or a cut between rows, cannot be
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'x, k, action, reward, done\n1, "a, b" , 0, 5\n2, "c", 1, 6, 1,,\n',
+        'x  k action reward done\n 1 "a, b"  0 5 0 \n2 c 1 6 1\n',
+        'x,k,action,reward,done\n1,"a, b",0,5,0\n# more, later\n\ufeffx,k,action,reward,done\n2,c,1,6,1\x1a',
+    ],
+)
+def test_padded_ragged_and_joined_rows_keep_their_order(tmp_path, text):
+    (tmp_path / "log.csv").write_text(text, encoding="utf-8")
+    assert steps_of(tmp_path) == [([1, 1, 0], 0, 5, [2, 0, 1]), ([2, 0, 1], 1, 6, None)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-32"])
+def test_text_that_looks_like_no_language_keeps_its_letters(tmp_path, encoding):
+    (tmp_path / "log.csv").write_text("k,a,r,done\n½¼©®±€,0,0,1\n", encoding=encoding)
+    assert open_dataset(tmp_path).observation_spec.features[0].categories == ("½¼©®±€",)
+
+
+def test_json_keeps_long_ids_and_text_that_looks_like_a_date(tmp_path):
+    row = {"day": "2024-01-01", "action": 0, "reward": 0, "done": True}
+    write_lines(tmp_path / "log.jsonl", [row | {"episode": 2**64 + n} for n in (1, 2)])
+    dataset = open_dataset(tmp_path, columns={"categorical": "day"})
+    assert [episode.id for episode in dataset.episodes()] == [2**64 + 1, 2**64 + 2]
+    assert dataset.observation_spec.features[0].categories == ("2024-01-01",)
+
+
+def test_a_float32_action_matches_its_label_however_that_is_spelled(tmp_path):
+    columns = {"x": [1], "action": pa.array([0.1], pa.float32()), "reward": [2], "done": [1]}
+    pq.write_table(pa.table(columns), tmp_path / "log.parquet")
+    assert steps_of(tmp_path, action_labels=["0.20", "0.10"]) == [([1], "0.10", 2, None)]
+
+
+@pytest.mark.parametrize("cell", ["a" * 200_000, '"' + "a, b\n" * 40_000 + '"'], ids=["plain", "quoted"])
+def test_a_large_cell_in_an_ignored_column_is_no_obstacle(tmp_path, cell):
+    (tmp_path / "log.csv").write_text(f"x,note,action,reward,done\n1,{cell},0,5,1\n")
+    assert steps_of(tmp_path, columns={"ignore": "note"}) == [([1], 0, 5, None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("log.csv.gz", b"x,a,r\n"), ("log.jsonl.gz", b'{"x": 1}\n{"x": "')]
+)
+def test_an_endless_line_is_refused_at_the_limit(tmp_path, name, start):
+    (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(b"1" * (1 << 20)) * 4000)
+    with pytest.raises(InputError, match="line 2: is longer than 64 MiB"):
+        steps_of(tmp_path)
+
+
+def test_an_array_of_records_may_be_one_line_of_any_length(tmp_path):
+    record = b'{"x": 1, "a": 0, "r": 2, "done": true}'
+    padded = gzip.compress(record + b"," + b" " * (1 << 20))
+    (tmp_path / "log.jsonl.gz").write_bytes(gzip.compress(b"[") + padded * 70 + gzip.compress(record + b"]"))
+    assert steps_of(tmp_path) == [([1], 0, 2, None)] * 71
+
+
+@pytest.mark.parametrize("name", ["wide.csv", "list.csv", "list.jsonl", "list.parquet"])
+def test_too_many_columns_are_refused(tmp_path, name):
+    record = {"action": 0, "reward": 0, "x": [0] * 100_001}
+    if name == "wide.csv":
+        (tmp_path / name).write_text("action,reward" + ",x" * 99_999 + "\n0,0" + ",0" * 99_999 + "\n")
+    elif name == "list.csv":
+        (tmp_path / name).write_text(f'action,reward,x\n0,0,"{record["x"]}"\n')
+    elif name == "list.jsonl":
+        write_lines(tmp_path / name, [record])
+    else:
+        pq.write_table(pa.Table.from_pylist([record]), tmp_path / name)
+    with pytest.raises(InputError, match="more than 100,000 columns"):
+        steps_of(tmp_path)

@@ -51,6 +51,8 @@ TWO_STEPS = [([1], 0, 5, [2]), ([2], 1, 6, None)]
         ("date,x,action,reward,done / 2019-10-17 01-PM,2,1,6,1 / 2019-10-17 12-PM,1,0,5,0", {}),
         ("date,time,x,action,reward,done / 1/2/24,10:00,2,1,6,1 / 1/2/24,9:30,1,0,5,0", {}),
         ("time,x,action,reward,done / 2024-10-27T02:10+01:00,2,1,6,1 / 2024-10-27T02:50+02:00,1,0,5,0", {}),
+        ("date,x,action,reward,done / 2024/02/01,2,1,6,1 / 2024/01/02,1,0,5,0", {}),
+        ("date,x,action,reward,done / 1 Sept 05,2,1,6,1 / Mon 5th Jan 70,1,0,5,0", {}),
         ("ts,x,action,reward,done / 1700000000000000002,2,1,6,1 / 1700000000000000001,1,0,5,0", {}),
         ("date,x,action,reward,done / 01/02/2024,2,1,6,1 / 02/01/2024,1,0,5,0", {"time_format": "%d/%m/%Y"}),
         (
@@ -145,6 +147,19 @@ def test_an_episode_spans_files_only_if_its_steps_agree(table, tmp_path, step, l
         ("x,action,reward / 1e39,0,0", "not a finite float32"),
         ("x,action,reward / 1,0.25,0", "line 2: `action` is '0.25', which is continuous"),
         ("x,action,reward / 1,0,0 / 2,1,0 / 3,up,0", "line 4: `action` is 'up', but other rows have numbers"),
+        ("episode,n,x,action,reward / 0,0,1,0,0 / 0,,2,,", r"line 3: `n` is empty in a final.*ignore=\[n\]"),
+        (
+            "ep,step,x,a,r / 0,0,1,0,0 / 0,,2,, / 0,2,3,0,0",
+            "line 3: `step` is empty, but its episode goes on",
+        ),
+        ("step,x,action,reward / 0,1,0,0 / ,2,0,0", "line 3: `step` is empty, not a whole number"),
+        ('x,k,action,reward / 1,"a / b",0,0 /  / # c / 2,a,0 / ?!,a,0,0', "line 7: `x` is '\\?!'"),
+        ('x,action,reward / 1,0,"0 / 2,0,0', "line 2: has a quote that is not closed"),
+        (
+            "date,x,action,reward / 13/01/2024,1,0,0 / 01/14/2024,2,0,0",
+            "line 3: .*not a time like the others",
+        ),
+        ("date,x,action,reward / 30 Dec,1,0,0 / 2 Jan,2,0,0", "line 2: .*not a time like the others"),
         ("x,action,reward,done / 1,0,0,2", "a flag is 0 or 1"),
         ("x,action,reward,done / 1,0,0,0 / 2,0,0,", "line 3: `done` is empty"),
         ('x,action,reward / "1,234",0,0', "dataset.decimal"),
@@ -165,3 +180,51 @@ def test_an_episode_spans_files_only_if_its_steps_agree(table, tmp_path, step, l
 def test_what_is_ambiguous_or_wrong_is_refused_with_its_place(table, rows, message):
     with pytest.raises(InputError, match=message):
         steps_of(table(rows))
+
+
+FINAL_ROWS = (
+    "action,episode_id,reward,transition_number,x / 0,0,-1,0,1 / 1,0,5,1,2 / ,0,,,3"
+    " / 1,1,-1,0,4 / 0,1,5,1,5 / ,1,,,6"
+)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (FINAL_ROWS, {"columns": {"step": "transition_number"}}),
+        (FINAL_ROWS, {"columns": {"time": "transition_number"}}),
+        (FINAL_ROWS, {}),
+        (FINAL_ROWS, {"drop_incomplete_rows": True}),
+        ("action,reward,step,x / 0,-1,0,1 / 1,5,1,2 / ,,,3 / 1,-1,0,4 / 0,5,1,5 / ,,NaN,6", {}),
+        ("action,ep,reward,step,x / ,1,,,6 / 1,0,5,1,2 / 0,0,-1,0,1 / ,0,,,3 / 0,1,5,8,5 / 1,1,-1,7,4", {}),
+    ],
+)
+def test_a_final_observation_needs_no_step_number(table, rows, options):
+    assert steps_of(table(rows), **options) == [
+        ([1], 0, -1, [2]),
+        ([2], 1, 5, [3]),
+        ([4], 1, -1, [5]),
+        ([5], 0, 5, [6]),
+    ]
+
+
+def test_a_column_that_no_final_observation_has_is_left_out_with_a_warning(table):
+    assert "every final observation: transition_number" in open_dataset(table(FINAL_ROWS)).warnings[-1]
+
+
+def test_dropping_an_incomplete_final_observation_names_the_better_cure(table):
+    dataset = open_dataset(table(FINAL_ROWS.replace(",,,6", ",,2,6")), drop_incomplete_rows=True)
+    assert "dataset.columns.ignore=[transition_number]" in dataset.warnings[-1]
+
+
+def test_final_observations_follow_the_steps_of_their_own_file(table, tmp_path):
+    table("episode,step,x,action,reward / 0,0,1,0,0 / 0,,2,,", "a.csv")
+    table("episode,step,x,action,reward / 0,0,3,0,0 / 0,1,4,0,0 / 0,,5,,", "b.csv")
+    assert [(step[0], step[3]) for step in steps_of(tmp_path)] == [([1], [2]), ([3], [4]), ([4], [5])]
+
+
+def test_short_episodes_are_read_together_and_keep_their_own_ids(table):
+    rows = " / ".join(f"{n},{n},{n % 2},1,1" for n in range(3000))
+    dataset = open_dataset(table(f"episode,x,action,reward,terminated / {rows}"))
+    assert len(dataset.parts) == 1
+    assert [(e.id, e.observations[0][0, 0]) for e in dataset.episodes()] == [(n, n) for n in range(3000)]

@@ -53,7 +53,7 @@ def order_rows(
     if unplaced.any() and not unplaced.all():
         ranks, numbered = _ranks(sheets.where(~unplaced), columns, settings)
         ranks = ranks if numbered else 2 * np.unique(ranks, return_inverse=True)[1]
-        ranks = _with_final_rows(sheets, ranks, unplaced, groups if "episode" in columns else None)
+        ranks = _with_final_rows(sheets, by or "", ranks, unplaced, groups if "episode" in columns else None)
     else:
         ranks, numbered = _ranks(sheets, columns, settings)
     joined = settings.episodes_span_files
@@ -103,16 +103,25 @@ def _ranks(sheets: Sheets, columns: dict[str, str], settings: ReadingSettings) -
 
 
 def _with_final_rows(
-    sheets: Sheets, known: np.ndarray, unplaced: np.ndarray, episodes: np.ndarray | None
+    sheets: Sheets, name: str, known: np.ndarray, unplaced: np.ndarray, episodes: np.ndarray | None
 ) -> np.ndarray:
     """An unplaced row follows the last step of its episode, or without episode ids the row above it."""
     ranks = known[np.maximum(np.cumsum(~unplaced) - 1, 0)]
+    if episodes is None:
+        return ranks + unplaced
     # Files may use the same ids for different episodes, so a step in the row's own file counts first.
-    for keys in [] if episodes is None else [episodes, episodes * len(sheets.tables) + sheets.table_of]:
+    for keys in (episodes, episodes * len(sheets.tables) + sheets.table_of):
         keys = np.unique(keys, return_inverse=True)[1]
         latest = np.full(len(keys), known.min() - 1)
         np.maximum.at(latest, keys[~unplaced], known)
         ranks = np.where(unplaced & (latest[keys] >= known.min()), latest[keys], ranks)
+    rows = np.argsort(keys, kind="stable")
+    steps = rows[~unplaced[rows]]
+    shuffled = ((np.diff(keys[steps]) == 0) & (np.diff(ranks[steps]) < 0)).any()
+    if not shuffled and (early := unplaced[rows[:-1]] & (np.diff(keys[rows]) == 0)).any():
+        raise sheets.error(
+            rows[early.argmax()], name, ", but its episode goes on. Fill it in, or delete the row."
+        )
     return ranks + unplaced
 
 
