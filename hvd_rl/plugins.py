@@ -48,9 +48,11 @@ def describe_exception(error: BaseException) -> str:
 
 def _load_file(file: Path) -> ModuleType:
     file = file.resolve()
-    name = f"{file.stem}_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:8]}"
-    if name not in sys.modules:
+    version = f"{file.stem}_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:8]}"
+    if version not in sys.modules:
         _search_last(file.parent)  # the file may import its neighbours
+        # Under its own name, a process that it spawns can import it too.
+        name = file.stem if _would_import(file) else version
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -59,7 +61,16 @@ def _load_file(file: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-    return sys.modules[name]
+        sys.modules[version] = module
+    return sys.modules[version]
+
+
+def _would_import(file: Path) -> bool:
+    """Whether importing its name would run this file, and not find another module or an earlier version."""
+    if "." in file.stem or file.stem in sys.modules:
+        return False
+    found = importlib.util.find_spec(file.stem)
+    return found is not None and found.origin is not None and Path(found.origin).resolve() == file
 
 
 def _search_last(folder: Path) -> None:

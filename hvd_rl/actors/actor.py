@@ -69,6 +69,7 @@ class Actor:
     def __init__(
         self, recipe: EnvRecipe, ids: range, seed: int, settings: ActorSettings, probe_seconds: float = 0
     ) -> None:
+        self.warnings: list[str] = []  # all that it has said of its envs so far
         self._timeout = settings.timeout_seconds
         self._patience = self._timeout * _START_UP_FACTOR
         self._heard = time.monotonic()
@@ -118,7 +119,7 @@ class Actor:
             self.link.send(channel.ARRAY, orders)
 
     def receive(self) -> Any:
-        """Its rows as bytes, its description as a dict, or None for a mere sign of life."""
+        """Its rows as bytes, its description as a dict, or None for a sign of life or a warning."""
         try:
             kind, payload = self.link.receive()
         except (EOFError, OSError):
@@ -127,12 +128,15 @@ class Actor:
         if kind == channel.ARRAY:
             self._patience = self._timeout * (1 + _ALIVE_SHARE)
             return payload
-        message = json.loads(payload) if kind == channel.JSON else None
-        if message and "fatal" in message:
+        if kind == channel.ALIVE:
+            return None
+        message = json.loads(payload)
+        if "fatal" in message:
             raise (InputError if message["input"] else JobError)(message["fatal"])
-        if message and "raised" in message:
+        if "raised" in message:
             raise ActorFailedError(f"raised:\n{message['raised'].rstrip()}")
-        return message
+        self.warnings += [message.pop("warning")] if "warning" in message else message.pop("warnings", [])
+        return message or None
 
     def hear(self, *, starting: bool) -> dict[str, Any]:
         """Waits for its next JSON message. For a lone actor; a pool listens to many at once."""

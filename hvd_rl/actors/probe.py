@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import numbers
 import platform
 import resource
 import time
@@ -13,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from hvd_rl.actors import channel
+from hvd_rl.actors.envs.info_metrics import numeric_keys
 from hvd_rl.actors.envs.stepper import Stepper, seed_global_generators
 from hvd_rl.errors import InputError
 from hvd_rl.specs.randomness import seeds
@@ -38,6 +38,7 @@ def probe(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
         if row["ended"]:
             lengths.append(int(row["length"]))
             terminations += watch.terminated
+    stepper.warn(*stepper.info_metrics.warnings(final=True))
     seen = {
         "versions": {
             "python": platform.python_version(),
@@ -141,7 +142,7 @@ class _Watch(gym.Wrapper):
         result = self._timed(lambda: self.env.step(action), self.step_seconds)
         if isinstance(result, tuple) and len(result) == 5 and (result[2] or result[3]):
             self.terminated = bool(result[2])
-            self.info_keys |= {key for key, value in result[4].items() if _is_metric(key, value)}
+            self.info_keys.update(numeric_keys(result[4]))
         return result
 
     def _timed(self, call: Callable[[], Any], times: list[float]) -> Any:
@@ -182,12 +183,6 @@ def _bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(space, gym.spaces.MultiBinary):
         return np.zeros(space.shape).ravel(), np.ones(space.shape).ravel()
     return None
-
-
-def _is_metric(key: Any, value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return isinstance(key, str) and value.size == 1 and value.dtype.kind in "biuf"
-    return isinstance(key, str) and isinstance(value, numbers.Number)
 
 
 def _spread(seconds: list[float]) -> dict[str, float]:

@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +29,11 @@ def main() -> None:
     for descriptor in (connection, lifeline, crash_file):
         os.set_inheritable(descriptor, False)
     _die_with_rank(lifeline)
-    # Slurm signals every process of a job. The rank decides when to stop, and needs its actors until then.
-    # A handler, unlike SIG_IGN, is not inherited by the programs that a simulator starts.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+    _outlast_stop_signals()
     faulthandler.enable(crash_file)
     faulthandler.register(signal.SIGUSR2, crash_file)
     link = channel.Channel(socket.socket(fileno=connection))
+    os.register_at_fork(after_in_child=link.socket.close)  # or the rank would not notice this process's end
     try:
         _serve(link)
     except ReportedError as error:
@@ -42,6 +41,35 @@ def main() -> None:
     except Exception as error:
         with contextlib.suppress(OSError):
             link.send_json({"raised": _simulator_traceback(error)})
+
+
+def _outlast_stop_signals() -> None:
+    """Slurm signals every process of a job. The rank decides when to stop, and needs its actors until then.
+
+    A handler, unlike SIG_IGN, is not inherited by the programs that a simulator starts. A forked child gets the
+    usual ones back, and the signals are blocked until it has them, since it may be terminated at once.
+    """
+    usual: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+    forking = threading.local()
+
+    def outlast(*_: object) -> None:
+        pass
+
+    def block() -> None:
+        forking.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, usual)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.blocked)
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is outlast:
+                signal.signal(number, handler)
+        unblock()
+
+    for number in usual:
+        signal.signal(number, outlast)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
 def _simulator_traceback(error: Exception) -> str:
@@ -62,10 +90,17 @@ def _serve(link: channel.Channel) -> None:
             link.send(channel.ALIVE)
             last_sent = time.monotonic()
 
+    def pass_on_warnings() -> None:
+        for text in stepper.new_warnings():
+            link.send_json({"warning": text})
+
     stepper = Stepper(EnvRecipe(**start["recipe"]), start["ids"], start["seed"], alive)
-    link.send_json({"task": stepper.task.to_json(), "frame_stack": stepper.frame_stack})
+    description = {"task": stepper.task.to_json(), "frame_stack": stepper.frame_stack}
+    link.send_json(description | {"warnings": stepper.new_warnings()})
     if start["probe"]:
-        link.send_json(probe(stepper, start["seed"], start["probe"]))
+        seen = probe(stepper, start["seed"], start["probe"])
+        pass_on_warnings()
+        link.send_json(seen)
     order_dtype = channel.order_dtype(stepper.task)
     while True:
         try:
@@ -73,7 +108,9 @@ def _serve(link: channel.Channel) -> None:
         except (EOFError, ConnectionError):
             break
         last_sent = time.monotonic()
-        link.send(channel.ARRAY, stepper.obey(np.frombuffer(orders, order_dtype)).tobytes())
+        rows = stepper.obey(np.frombuffer(orders, order_dtype))
+        pass_on_warnings()  # first, since the rank stops listening once it has its last rows
+        link.send(channel.ARRAY, rows.tobytes())
     for env in stepper.envs:
         env.close()
 

@@ -31,12 +31,12 @@ def check_env(config: Config, seconds: float) -> dict[str, Any]:
         except ActorFailedError as error:
             raise JobError(f"{recipe.key}: while playing {recipe.name}, its actor {error}") from None
         memory, children = _footprint(actor.pid)
-        _check_second_env(config, description)
+        warnings = actor.warnings + _check_second_env(config, description)
     task, cores = TaskSpec.from_json(description["task"]), usable_cores()
     report = {"env": recipe.name, **seen, "masked": task.masked, "start_seconds": start_seconds}
     report |= {"actor_memory_mb": memory / 1e6, "child_processes": children, "cores": cores}
     return report | {
-        "warnings": list(warnings_about(report, task, config)),
+        "warnings": [*dict.fromkeys(warnings), *warnings_about(report, task, config)],
         "suggested": suggest_settings(report, config, free_memory_bytes() / 1e6),
     }
 
@@ -59,15 +59,18 @@ def _actor(
         actor.kill(_CLOSE_SECONDS)
 
 
-def _check_second_env(config: Config, first: dict[str, Any]) -> None:
-    """A job has many envs at once, and this finds those that claim the same port or lock."""
+def _check_second_env(config: Config, first: dict[str, Any]) -> list[str]:
+    """A job has many envs at once, and this finds those that claim the same port or lock. Returns its warnings."""
     evaluation = config.evaluation.episodes > 0
     if not evaluation and config.actors.envs == 1:
-        return
+        return []
     changed = evaluation and bool(config.evaluation.env_kwargs)
     which = "The env with evaluation.env_kwargs" if changed else "A second env"
     try:
-        with _actor(config, config.actors.envs if evaluation else 1, evaluation=evaluation) as (_, second):
+        with _actor(config, config.actors.envs if evaluation else 1, evaluation=evaluation) as (
+            actor,
+            second,
+        ):
             same = second == first
     except ReportedError as error:
         raise type(error)(
@@ -76,6 +79,7 @@ def _check_second_env(config: Config, first: dict[str, Any]) -> None:
         ) from None
     if not same:
         raise InputError(f"{env_recipe(config).key}: {which} has other spaces than the first.")
+    return actor.warnings
 
 
 def _footprint(pid: int) -> tuple[int, int]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvd_rl.config.settings import Config
-from hvd_rl.errors import suggestion
 from hvd_rl.specs.spaces import TaskSpec
 
 # A rough allowance for one exchange with an actor: a call of a small policy, and two messages.
@@ -39,11 +38,6 @@ def warnings_about(report: dict[str, Any], task: TaskSpec, config: Config) -> It
         yield f"{config.agent.name} needs Discrete actions, and will refuse this env. Use ppo or impala."
     if not report["episodes"]:
         yield f"No episode ended in {report['steps']:,} steps. If none ever does, set env.max_episode_steps."
-        return
-    for key in config.env.info_metrics:
-        if key not in report["info_keys"]:
-            hint = suggestion(key, report["info_keys"])
-            yield f"env.info_metrics names {key}, which no episode's last info held.{hint}"
 
 
 def suggest_settings(report: dict[str, Any], config: Config, free_memory_mb: float) -> dict[str, int]:

@@ -58,7 +58,7 @@ class _Camera(gym.Wrapper):
         super().__init__(env)
         self._reel, self._name = reel, f"--video: {recipe.name}"
         self._rate = env.metadata.get("render_fps") or _DEFAULT_RATE
-        self._seen = observation_spec(env.observation_space)
+        self._seen = observation_spec(env.observation_space, recipe.ignore_keys)
         # An Atari game gives only its small grey frames, so a twin in colour takes the same seed and actions.
         self._twin = None
         if isinstance(env.unwrapped, AtariGame):

@@ -41,9 +41,16 @@ def film(run: SavedRun, out: Path) -> dict[str, Any]:
 def _play(run: SavedRun, reel: Path) -> dict[str, Any]:
     """Evaluation itself plays the episode, so its seed, masks and step limit are those of the first score."""
     recipe, config = run.recipe(), run.config
-    inner: dict[str, Any] = dataclasses.asdict(recipe) | {"info_metrics": []}
+    inner: dict[str, Any] = dataclasses.asdict(recipe) | {
+        "info_metrics": [],
+        "ignore_keys": list(recipe.ignore_keys),
+    }
     env = EnvSettings(
-        factory=_FACTORY, kwargs={"recipe": inner, "reel": str(reel)}, action_mask=recipe.action_mask
+        factory=_FACTORY,
+        kwargs={"recipe": inner, "reel": str(reel)},
+        frame_stack=run.policy.frame_stack,
+        action_mask=recipe.action_mask,
+        ignore_keys=list(recipe.ignore_keys),
     )
     evaluation = config.evaluation.model_copy(update={"episodes": 1, "env_kwargs": {}})
     filming = config.model_copy(update={"env": env, "evaluation": evaluation})

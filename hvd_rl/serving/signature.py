@@ -29,7 +29,10 @@ class Serving:
         given = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
         values = network(task.observation.nest([given[name] for name in self._fields]))
         if task.masked:
-            mask = tf.reshape(tf.cast(given[self._own_mask or "mask"], tf.bool), [-1, task.action.count])
+            legal = given[self._own_mask or "mask"]
+            if self._own_mask:
+                legal = self._fields[self._own_mask].newest_frame(legal, network.frame_stack)
+            mask = tf.reshape(tf.cast(legal, tf.bool), [-1, task.action.count])
         else:
             mask = tf.ones([tf.shape(tensors[0])[0], task.action.count]) > 0
         outputs = {"action": self._own_values(greedy_action(network, values, mask))}
@@ -39,10 +42,12 @@ class Serving:
         """As `ActionSpec.own_values`, but a labelled action stays an index."""
         spec = self._task.action
         if spec.low:
-            action = tf.minimum(tf.maximum(action, spec.low), spec.high)
+            wide = np.promote_types(spec.own_dtype, np.float32)
+            low, high = (bound.astype(wide) for bound in spec.bounds)
+            action = tf.minimum(tf.maximum(tf.cast(action, wide), low), high)
         else:
             action = tf.cast(action, tf.int64) + np.array(spec.starts or (0 if spec.labels else spec.start))
-        return tf.reshape(action, [-1, *spec.shape])
+        return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.own_dtype)
 
     def example(self, rows: int) -> dict[str, np.ndarray]:
         """Valid inputs, the same at every call."""

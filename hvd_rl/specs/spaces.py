@@ -1,5 +1,7 @@
 """Observation and action spaces as plain data, so that a policy or a dataset needs no env to describe them."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -81,6 +83,13 @@ class Field:
             frames = library.transpose(frames, [0, *axes])
         return library.reshape(frames, (-1, *self.stacked_shape(count)))
 
+    def newest_frame(self, stacked: Any, frames: int) -> Any:
+        """The values of the last frame of [batch, *stacked_shape], in NumPy or TensorFlow."""
+        if frames == 1:
+            return stacked
+        axis = self._frame_axis
+        return stacked[(*[slice(None)] * (axis + 1), slice(-(*self.shape, 1)[axis], None))]
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -147,7 +156,8 @@ class ObservationSpec:
 class ActionSpec:
     """`count` discrete actions. Networks see indices from 0; envs and datasets see `start` + index.
 
-    A MultiDiscrete or Box action is a flat vector to networks, and `count` is the width of their output.
+    Any other action is a flat vector to networks, and `count` is the width of their output. MultiBinary and
+    integer Box actions are MultiDiscrete ones of another dtype.
     """
 
     count: int
@@ -158,6 +168,8 @@ class ActionSpec:
     starts: tuple[int, ...] = ()
     low: tuple[float, ...] = ()  # Box, one entry per element
     high: tuple[float, ...] = ()
+    # The env's own, if it is known. Weights do not depend on it, so it does not tell two tasks apart.
+    dtype: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def discrete(self) -> bool:
@@ -169,6 +181,19 @@ class ActionSpec:
         shape = () if self.discrete else (len(self.counts or self.low),)
         return Field((), shape, "float32" if self.low else "int32")
 
+    @property
+    def own_dtype(self) -> str:
+        return self.dtype or ("float32" if self.low else "int64")
+
+    @functools.cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """A Box's `low` and `high` in `own_dtype`, rounded towards each other where that cannot hold them."""
+        with np.errstate(over="ignore"):
+            low, high = np.array([self.low, self.high]).astype(self.own_dtype)
+            np.nextafter(low, high, out=low, where=low < self.low)
+            np.nextafter(high, low, out=high, where=high > self.high)
+        return low, high
+
     def stored_values(self, actions: np.ndarray) -> np.ndarray:
         """A batch of the env's or the log's own actions, in the form of `field`."""
         field = self.field
@@ -176,11 +201,14 @@ class ActionSpec:
 
     def own_values(self, actions: np.ndarray) -> np.ndarray:
         """What the env or the log calls this batch of actions."""
+        if self.labels:
+            return np.asarray(self.labels)[actions]
         if self.low:
-            return np.clip(actions, self.low, self.high).astype(np.float32).reshape(-1, *self.shape)
-        if self.counts:
-            return (actions + np.array(self.starts, np.int64)).reshape(-1, *self.shape)
-        return np.asarray(self.labels)[actions] if self.labels else actions.astype(np.int64) + self.start
+            values = np.clip(actions, *self.bounds)
+        else:
+            values = actions.astype(np.int64) + np.array(self.starts or self.start)
+        values = values.astype(self.own_dtype, copy=False)
+        return values if self.discrete else values.reshape(-1, *self.shape)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -225,5 +253,7 @@ def _nest(items: list[tuple[tuple[str | int, ...], Any]]) -> Any:
     for path, leaf in items:
         children.setdefault(path[0], []).append((path[1:], leaf))
     if isinstance(items[0][0][0], int):
-        return tuple(_nest(child) for child in children.values())
+        # A position whose arrays were all left out stays, empty, so that the others keep their numbers.
+        positions = range(int(max(children)) + 1)
+        return tuple(_nest(children[at]) if at in children else () for at in positions)
     return {key: _nest(child) for key, child in children.items()}

@@ -1,5 +1,10 @@
 """Envs that are easy to misread. Actors load this file by its path."""
 
+import multiprocessing
+import os
+import signal
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -20,3 +25,119 @@ class Planes(gym.Env):
     def step(self, action):
         self.time += 1
         return np.full(self.observation_space.shape, self.time, np.uint8), 1.0, self.time == 5, False, {}
+
+
+class Tank(gym.Env):
+    """Pays 10 for each of its three steps."""
+
+    observation_space = spaces.Box(0, 2000, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, last_info=None, step_info=None):
+        self.last_info, self.step_info = last_info or {}, step_info or {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([self.np_random.uniform(900, 1100)]), {}
+
+    def step(self, action):
+        self.time += 1
+        ended = self.time == 3
+        return np.float32([1000]), 10.0, ended, False, self.step_info | (self.last_info if ended else {})
+
+
+def normalized_tank(**kwargs):
+    return gym.wrappers.NormalizeObservation(Tank(**kwargs))
+
+
+class Strict(Tank):
+    """Checks each action against its space, as many simulators do."""
+
+    def __init__(self, action_space):
+        super().__init__()
+        self.action_space = action_space
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is outside {self.action_space}"
+        return super().step(action)
+
+
+class Switches(Strict):
+    """Pays 1 for each switch in its right position."""
+
+    def __init__(self):
+        super().__init__(spaces.MultiBinary(3))
+
+    def step(self, action):
+        return super().step(action)[0], float((action == [1, 0, 1]).sum()), True, False, {}
+
+
+class Maze(gym.Env):
+    """Laid out like MiniGrid, with a mask and an arm. Only action 1 is legal."""
+
+    action_space = spaces.Discrete(3)
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (3, 9, 9), np.uint8),
+        mission=spaces.Text(20),
+        action_mask=spaces.MultiBinary(3),
+        arm=spaces.Tuple(
+            [spaces.Text(4), spaces.Dict(angle=spaces.Discrete(4), past=spaces.Sequence(action_space))]
+        ),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        image, arm = (
+            np.tile(np.uint8([250, 10, 10])[:, None, None], (9, 9)),
+            ("left", {"angle": 2, "past": ()}),
+        )
+        return {"image": image, "mission": "leave", "action_mask": np.int8([0, 1, 0]), "arm": arm}, {}
+
+    def step(self, action):
+        assert action == 1
+        return self.reset()[0], 1.0, True, False, {}
+
+
+def _idle():
+    time.sleep(1000)
+
+
+def _double(pipe):
+    pipe.send(2 * pipe.recv())
+
+
+class Forking(Tank):
+    """Each reset terminates a child at once, and leaves another running. Its step may end the process."""
+
+    def __init__(self, crash=False):
+        super().__init__()
+        self.crash, self.child = crash, None
+
+    def reset(self, *, seed=None, options=None):
+        for _ in range(2):
+            if self.child:
+                self.child.terminate()
+                self.child.join()
+                assert self.child.exitcode == -signal.SIGTERM
+            self.child = multiprocessing.get_context("fork").Process(target=_idle, daemon=True)
+            self.child.start()
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return os._exit(7) if self.crash else super().step(action)
+
+
+class Spawning(Tank):
+    """A spawned child computes its reward, which is 42."""
+
+    def __init__(self):
+        super().__init__()
+        context = multiprocessing.get_context("spawn")
+        near, far = context.Pipe()
+        context.Process(target=_double, args=(far,), daemon=True).start()
+        far.close()
+        near.send(21)
+        self.pay = near.recv()
+
+    def step(self, action):
+        return super().step(action)[0], self.pay, True, False, {}

@@ -1,11 +1,14 @@
 """One Atari game on ale-py's native vector env, which skips, pools and shrinks frames in C++."""
 
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.errors import InputError
+from hvd_rl.errors import InputError, suggestion
+from hvd_rl.specs.spaces import Field
 
 FRAME_STACK = 4
 # The protocol of Machado et al. (2018), stated in full because ale-py's defaults differ and have changed.
@@ -22,6 +25,8 @@ _PROTOCOL = {
 _MAX_FRAMES = 108_000
 # Frames are stacked by the store, rewards are clipped by the learner, and scores are for whole games.
 _FIXED = {"stack_num": 1, "reward_clipping": False, "episodic_life": False, "num_threads": 1}
+# These would end an episode with a life, or replace its last frame with the next one's first.
+_IGNORED = ("life_loss_info", "autoreset_mode")
 
 
 class AtariGame(gym.Env):
@@ -34,6 +39,24 @@ class AtariGame(gym.Env):
             raise InputError(
                 f"env.kwargs.{fixed[0]}: cannot be set. Use env.frame_stack for stacks and "
                 "agent.reward_clip for clipping; an episode is always a whole game."
+            )
+        known = ["keep_rows", *list(inspect.signature(AtariVectorEnv).parameters)[2:]]
+        if unknown := sorted(kwargs.keys() - set(known)):
+            raise InputError(
+                f"env.kwargs.{unknown[0]}: is no option of ale-py's AtariVectorEnv, which plays {spec.id}."
+                f"{suggestion(unknown[0], set(known) - {*_FIXED, *_IGNORED})} For mode, difficulty or obs_type, "
+                f'write an env.factory that calls gymnasium.make("ale_py:{spec.id}", ...), and set env.frame_stack=4.'
+            )
+        self.warnings = [
+            f"env.kwargs.{name} is ignored: an Atari episode is always a whole game, with its last frame."
+            for name in _IGNORED
+            if kwargs.get(name)
+        ]
+        kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
+        if not isinstance(spec.kwargs["frameskip"], int) and "frameskip" not in kwargs:
+            self.warnings.append(
+                f"{spec.id} skips a random number of frames elsewhere, and always 4 here. Current results are "
+                f"for ALE/{spec.name}-v5."
             )
         of_id = {
             "repeat_action_probability": spec.kwargs["repeat_action_probability"],
@@ -59,6 +82,19 @@ class AtariGame(gym.Env):
 
     def close(self) -> None:
         self._game.close()
+
+
+def atari_warnings(env: gym.Env, fields: tuple[Field, ...], *, frame_stack_given: bool) -> Iterator[str]:
+    game = env.unwrapped
+    if isinstance(game, AtariGame):
+        yield from game.warnings
+    elif not frame_stack_given and any(kind.__module__.startswith("ale_py") for kind in type(game).__mro__):
+        planes = [np.prod(field.shape) // np.prod(field.image_sides) for field in fields if field.image_sides]
+        if planes in ([1], [3]):
+            yield (
+                "The factory's Atari game gives single frames, so the policy sees no motion. Set "
+                f"env.frame_stack={FRAME_STACK}, which is the default only with env.id, or 1 to keep it so."
+            )
 
 
 def _kept_rows(rows: Any, height: int) -> slice:

@@ -8,5 +8,12 @@ def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
     env = config.env
     kwargs = env.kwargs | (config.evaluation.env_kwargs if evaluation else {})
     return EnvRecipe(
-        env.id, env.factory, kwargs, env.max_episode_steps, env.action_mask, tuple(env.info_metrics)
+        env.id,
+        env.factory,
+        kwargs,
+        env.max_episode_steps,
+        env.action_mask,
+        tuple(env.info_metrics),
+        tuple(env.ignore_keys),
+        frame_stack_given=bool(env.frame_stack or config.dataset.paths or config.agent.initial_weights),
     )

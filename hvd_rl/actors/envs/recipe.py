@@ -12,6 +12,8 @@ class EnvRecipe:
     max_episode_steps: int | None = None
     action_mask: bool = True
     info_metrics: tuple[str, ...] = ()
+    ignore_keys: tuple[str, ...] = ()
+    frame_stack_given: bool = False  # by the config, or by a dataset or a policy that it names
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """An env whose observations have the form that a saved policy takes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -7,20 +8,23 @@ import numpy as np
 
 from hvd_rl.actors.envs.environments import make_env
 from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.envs.space_reading import observation_spec
+from hvd_rl.actors.envs.space_reading import has_only, observation_spec
 from hvd_rl.specs.spaces import ObservationSpec
 
 
 def make_stacked_env(recipe: EnvRecipe, spec: ObservationSpec, frame_stack: int) -> gym.Env:
     env = make_env(recipe)
+    space = env.observation_space
     as_it_is = (
-        frame_stack == 1 and observation_spec(env.observation_space).read_as(spec).fields == spec.fields
+        frame_stack == 1
+        and has_only(space, spec)
+        and observation_spec(space).read_as(spec).fields == spec.fields
     )
     return env if as_it_is else _Stacked(env, spec, frame_stack)
 
 
-class _Stacked(gym.ObservationWrapper):
-    """Frames before the episode's first are zero, as in training."""
+class _Stacked(gym.Wrapper):
+    """Has only the arrays that the policy sees. Frames before the episode's first are zero, as in training."""
 
     def __init__(self, env: gym.Env, spec: ObservationSpec, frame_stack: int) -> None:
         super().__init__(env)
@@ -34,14 +38,25 @@ class _Stacked(gym.ObservationWrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         for frames in self._frames:
             frames[:] = 0
-        return super().reset(seed=seed, options=options)
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._stacked(observation), _with_mask(info, observation)
 
-    def observation(self, observation: Any) -> Any:
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._stacked(observation), reward, terminated, truncated, _with_mask(info, observation)
+
+    def _stacked(self, observation: Any) -> Any:
         spec, stacked = self._observations, []
         for field, frames, leaf in zip(spec.fields, self._frames, spec.flatten(observation), strict=True):
             frames[0, :-1], frames[0, -1] = frames[0, 1:], leaf.reshape(field.shape)
             stacked.append(np.array(field.join_frames(frames)[0]))
         return spec.nest(stacked)
+
+
+def _with_mask(info: dict[str, Any], observation: Any) -> dict[str, Any]:
+    """A mask in the observation may have been stacked or left out, and the caller still has to obey it."""
+    own = isinstance(observation, Mapping) and "action_mask" in observation
+    return {"action_mask": observation["action_mask"], **info} if own else info
 
 
 def _widest_box(shape: tuple[int, ...], dtype: np.dtype) -> gym.spaces.Box:

@@ -1,0 +1,33 @@
+"""One env behind a stepper, in this process."""
+
+import numpy as np
+
+from hvd_rl.actors import channel
+from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.actors.envs.stepper import Stepper
+
+
+def given(env):
+    return env
+
+
+def stepper_of(env, **settings):
+    """`env` is an env or an id."""
+    source = {"id": env} if isinstance(env, str) else {"factory": f"{__name__}:given", "kwargs": {"env": env}}
+    return Stepper(EnvRecipe(**source | settings), [0], 0, lambda: None)
+
+
+def episode(stepper, action=0):
+    """Its last row."""
+    order = np.zeros(1, channel.order_dtype(stepper.task))
+    order["op"], order["action"] = channel.RESET, action
+    while not (row := stepper.obey(order)[0].copy())["ended"]:
+        order["op"] = channel.STEP_ONLY
+    return row
+
+
+def warnings_of(env, episodes=1, **settings):
+    stepper = stepper_of(env, **settings)
+    for _ in range(episodes):
+        episode(stepper)
+    return stepper.new_warnings()
