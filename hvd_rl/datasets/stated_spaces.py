@@ -32,7 +32,9 @@ def _fields(space: dict[str, Any], path: FieldPath) -> Iterator[Field]:
         case "MultiDiscrete":
             counts = np.asarray(space["nvec"], np.int64)
             starts = np.broadcast_to(space.get("start", 0), counts.shape)
-            yield Field(path, counts.shape, "int64", *(tuple(a.ravel().tolist()) for a in (counts, starts)))
+            yield Field(
+                path, counts.shape, "int64", tuple(counts.ravel().tolist()), tuple(starts.ravel().tolist())
+            )
         case "MultiBinary":
             yield field_of(path, tuple(np.ravel(space["n"])), "int8")
         case "Box":
