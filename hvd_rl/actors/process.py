@@ -22,6 +22,9 @@ from hvd_rl.actors.envs.stepper import Stepper
 from hvd_rl.actors.probe import probe
 from hvd_rl.errors import InputError, ReportedError
 
+# Envs outlive `main`, so that multiprocessing ends their daemons before these find their pipes closed.
+_KEPT: list[Stepper] = []
+
 
 def main() -> None:
     connection, lifeline, crash_file = map(int, sys.argv[1:4])
@@ -95,6 +98,7 @@ def _serve(link: channel.Channel) -> None:
             link.send_json({"warning": text})
 
     stepper = Stepper(EnvRecipe(**start["recipe"]), start["ids"], start["seed"], alive)
+    _KEPT.append(stepper)
     description = {"task": stepper.task.to_json(), "frame_stack": stepper.frame_stack}
     link.send_json(description | {"warnings": stepper.new_warnings()})
     if start["probe"]:

@@ -103,7 +103,8 @@ def _idle():
 
 
 def _double(pipe):
-    pipe.send(2 * pipe.recv())
+    while True:
+        pipe.send(2 * pipe.recv())
 
 
 class Forking(Tank):
@@ -133,11 +134,11 @@ class Spawning(Tank):
     def __init__(self):
         super().__init__()
         context = multiprocessing.get_context("spawn")
-        near, far = context.Pipe()
+        self.pipe, far = context.Pipe()
         context.Process(target=_double, args=(far,), daemon=True).start()
         far.close()
-        near.send(21)
-        self.pay = near.recv()
+        self.pipe.send(21)
+        self.pay = self.pipe.recv()
 
     def step(self, action):
         return super().step(action)[0], self.pay, True, False, {}

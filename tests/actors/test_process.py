@@ -30,9 +30,10 @@ def test_an_actors_end_is_noticed_though_its_forked_child_lives():
         check("Forking", "env.kwargs.crash=true")
 
 
-def test_a_spawned_child_can_import_the_factorys_file(tmp_path):
+def test_a_spawned_child_can_import_the_factorys_file_and_ends_quietly(tmp_path, capfd):
     file = shutil.copy(simulators.__file__, tmp_path / "my-solver.py")
     assert check("Spawning", file=file)["reward"] == {"min": 42, "max": 42}
+    assert capfd.readouterr().err == ""
 
 
 def test_a_file_never_takes_the_place_of_another_module_or_of_its_own_edit(tmp_path):

@@ -53,7 +53,7 @@ class AtariGame(gym.Env):
             if kwargs.get(name)
         ]
         kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
-        if not isinstance(spec.kwargs["frameskip"], int) and "frameskip" not in kwargs:
+        if not isinstance(spec.kwargs.get("frameskip", 4), int) and "frameskip" not in kwargs:
             self.warnings.append(
                 f"{spec.id} skips a random number of frames elsewhere, and always 4 here. Current results are "
                 f"for ALE/{spec.name}-v5."
