@@ -10,8 +10,11 @@ import hvd_rl
 from hvd_rl.config.settings import AgentSettings
 from hvd_rl.networks.network import Network
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from tests.experiments.made_up import command
+from tests.actors.simulators import Planes
+from tests.actors.stepping import stepper_of
+from tests.experiments.made_up import command, policy_run
 from tests.support.jobs import ROOT, train
+from tests.support.marks import slow
 
 
 def q_values(frames):
@@ -38,10 +41,15 @@ def test_any_order_gives_the_values_of_channels_last(arrange):
     assert np.array_equal(q_values(arrange(frames)), q_values(frames))
 
 
-def test_stacked_planes_stay_first_in_training_make_env_and_export(tmp_path):
+@pytest.mark.parametrize("trained", [False, slow(True)])
+def test_stacked_planes_stay_first_in_training_make_env_and_export(trained, tmp_path):
     env = ["env.factory=tests.actors.simulators:Planes", "env.kwargs.shape=[1,6,6]", "env.frame_stack=3"]
     steps = ["train.env_steps=64", "train.warmup_env_steps=32", "train.round_env_steps=32"]
-    train(tmp_path / "run", *env, *steps, "actors.envs=1", "agent.hidden_units=[4]", "evaluation.episodes=0")
+    env += ["actors.envs=1", "agent.hidden_units=[4]", "evaluation.episodes=0"]
+    if trained:
+        train(tmp_path / "run", *env, *steps)
+    else:
+        policy_run(tmp_path / "run", stepper_of(Planes([1, 6, 6])).task, *env, frames=3)
     policy = hvd_rl.load_policy(tmp_path / "run", trust_code=True)
     game = policy.make_env()
     game.reset()
