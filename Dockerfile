@@ -14,7 +14,7 @@ ARG GPU_REDUCTION=--nccl
 # CUDA's libraries come from pip, at the versions that TensorFlow asks for, so the final base needs none.
 RUN --mount=type=cache,target=/root/.cache \
     python3 -m venv /opt/venv \
-    && /opt/venv/bin/pip install "/source${EXTRAS:+[$EXTRAS]}" "tensorflow[and-cuda]" \
+    && /opt/venv/bin/pip install "/source[gpu${EXTRAS:+,$EXTRAS}]" \
     && /opt/venv/bin/hvd-rl install-horovod --no-mpi "$GPU_REDUCTION" \
     && /opt/venv/bin/pip uninstall --yes cmake
 

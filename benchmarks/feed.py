@@ -31,7 +31,10 @@ def main() -> None:
     rows = episode_rows(Episode(0, (frames,), np.zeros(999, int), np.zeros(999), True), TASK)
     for _ in range(STEPS // 1000):
         replay.add(np.zeros(1000, int), rows)
-    feed, stored = Feed(replay.store, TASK.observation, ROUND_UPDATES), replay.store.arrays["observation"]
+    feed, stored = (
+        Feed(replay.store, TASK.observation, ROUND_UPDATES, ranks),
+        replay.store.arrays["observation"],
+    )
 
     def through_tf_data() -> None:
         for start in range(0, ROUNDS * ROUND_UPDATES, ROUND_UPDATES):

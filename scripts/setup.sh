@@ -20,6 +20,9 @@ usable='from hvd_rl.cluster.horovod.version import horovod_problem as p; raise S
 if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || ! python -c "$usable" 2>/dev/null; then
   echo "Installing hvd_rl and TensorFlow into .venv" >&2
   python -m pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}"
-  hvd-rl install-horovod
+  if [ "${1:-}" != gpu ] || ! hvd-rl install-horovod --nccl; then
+    [ "${1:-}" != gpu ] || echo "Going on without NCCL: the GPUs train, and sum their gradients in host memory." >&2
+    hvd-rl install-horovod
+  fi
   echo "$wanted" >"$stamp"
 fi

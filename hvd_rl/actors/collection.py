@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.group import ActFunction, Group, draw_count
+from hvd_rl.actors.latest import ActFunction, draw_count
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.specs.randomness import seeds, uniform
-from hvd_rl.specs.rows import Rows
+from hvd_rl.specs.rows import NO_STEP, Rows
 
 
 class FinishedEpisode(NamedTuple):
@@ -19,77 +19,64 @@ class FinishedEpisode(NamedTuple):
     info: list[float]
 
 
-class _Plan(NamedTuple):
-    """Each is [lockstep, env of the group, ...]."""
-
-    steps: np.ndarray
-    ops: np.ndarray
-    epsilon: np.ndarray
-    draws: np.ndarray
-
-
 class Collection:
     """A driver that takes the given steps of the job. `epsilon` maps steps to their exploration rates."""
 
     def __init__(
         self,
         pool: ActorPool,
-        choose: ActFunction,
+        act: ActFunction,
         steps: range,
         total_envs: int,
         epsilon: Callable[[np.ndarray], np.ndarray],
         seed: int,
     ) -> None:
-        self._choose, self._seed = choose, seed
-        self._plans: dict[Group, _Plan] = {}
-        self._cursors = dict.fromkeys(pool.groups, 0)
-        self._log_probs: dict[Group, np.ndarray | None] = {}
+        self._pool, self._act, self._seed, self._stop = pool, act, seed, steps.stop
+        self._ids, self._envs = np.array(pool.ids), np.arange(len(pool.ids))
+        # These are [turn, env, ...], with one turn more than any env takes.
+        turns = np.arange(-(-len(steps) // total_envs) + 1)[:, None]
+        self._steps = steps.start + (self._ids - steps.start) % total_envs + turns * total_envs
+        draws = uniform(seed, "explore", self._steps[..., None], np.arange(draw_count(pool.task)))
+        self._draws, self._epsilon = draws.astype(np.float32), epsilon(self._steps).astype(np.float32)
+        self._columns: Rows = {}
+        self._turns = np.zeros(len(pool.ids), np.int64)
         self._received: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self.episodes: list[FinishedEpisode] = []
-        locksteps = np.arange(steps.start // total_envs, -(-steps.stop // total_envs))
-        for group in pool.groups:
-            own = locksteps[:, None] * total_envs + group.ids % total_envs
-            active = (own >= steps.start) & (own < steps.stop)
-            own, active = own[active.any(1)], active[active.any(1)]
-            draws = uniform(seed, "explore", own[..., None], np.arange(draw_count(pool.task)))
-            ops = np.where(active, channel.STEP, channel.IDLE)
-            self._plans[group] = _Plan(own, ops, epsilon(own).astype(np.float32), draws.astype(np.float32))
 
-    def orders(self, group: Group) -> np.ndarray | None:
-        plan, now = self._plans[group], self._cursors[group]
-        if now == len(plan.steps):
-            return None
-        orders = group.blank_orders()
-        if group.fresh:
+    def orders(self, ready: np.ndarray) -> np.ndarray:
+        latest, orders, now = self._pool.latest, self._pool.blank_orders(), (self._turns, self._envs)
+        steps = self._steps[now]
+        stepping = ready & ~latest.fresh & (steps < self._stop)
+        if stepping.any():
+            decisions = self._act(latest, self._draws[now], self._epsilon[now], steps)
+            orders["op"], orders["action"] = stepping * channel.STEP, decisions.action
+            for name, values in decisions.columns.items():
+                if name not in self._columns:
+                    self._columns[name] = np.zeros((len(self._steps), *values.shape), values.dtype)
+                self._columns[name][self._turns[stepping], stepping] = values[stepping]
+            latest.state[stepping] = decisions.state[stepping]
+        if latest.fresh.any():
+            orders["op"][latest.fresh] = channel.RESET
             # Keyed by the step, so that a resumed run does not play its first episodes again.
-            orders["op"] = channel.RESET
-            orders["seed"] = seeds(self._seed, "env", plan.steps[now], group.restarts)
-            self._log_probs[group] = None
-        else:
-            orders["op"] = plan.ops[now]
-            orders["action"], self._log_probs[group] = self._choose(
-                group.frames, group.mask, plan.draws[now], plan.epsilon[now], int(plan.steps[now, 0])
-            )
+            orders["seed"] = seeds(self._seed, "env", steps, latest.restarts)
         return orders
 
-    def receive(self, group: Group, rows: np.ndarray) -> None:
-        envs, log_probs = rows["env"], self._log_probs[group]
-        taken = np.zeros(len(rows), np.float32) if log_probs is None else log_probs[envs]
-        self._received.append((group.ids[envs], rows, taken))
-        if log_probs is not None:
-            steps = self._plans[group].steps[self._cursors[group]]
-            self._cursors[group] += 1
-            for row in np.flatnonzero(rows["ended"]):
-                totals = float(rows["score"][row]), int(rows["length"][row]), rows["info"][row].tolist()
-                self.episodes.append(FinishedEpisode(int(steps[envs[row]]), *totals))
+    def receive(self, envs: np.ndarray, rows: np.ndarray) -> None:
+        turns = self._turns[envs]
+        self._received.append((envs, turns, rows))
+        self._turns[envs[rows["kind"] != NO_STEP]] += 1
+        for row in np.flatnonzero(rows["ended"]):
+            totals = float(rows["score"][row]), int(rows["length"][row]), rows["info"][row].tolist()
+            self.episodes.append(FinishedEpisode(int(self._steps[turns[row], envs[row]]), *totals))
 
     def rows(self) -> tuple[np.ndarray, Rows]:
         """Each row's env, and the rows: sorted by env and then by time, so arrival order leaves no trace."""
         if not self._received:
             return np.zeros(0, np.int64), {}
-        envs, reports, log_probs = zip(*self._received, strict=True)
+        *places, reports = zip(*self._received, strict=True)
+        envs, turns = map(np.concatenate, places)
         joined = np.frombuffer(b"".join(report.data for report in reports), reports[0].dtype)
-        ids = np.concatenate(envs)
-        order = np.argsort(ids, kind="stable")
-        columns = {name: joined[name][order] for name in joined.dtype.names or ()}
-        return ids[order], columns | {"log_prob": np.concatenate(log_probs)[order]}
+        order = np.argsort(envs, kind="stable")
+        rows = {name: joined[name][order] for name in joined.dtype.names or ()}
+        decided = {name: column[turns[order], envs[order]] for name, column in self._columns.items()}
+        return self._ids[envs[order]], rows | decided

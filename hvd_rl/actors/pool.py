@@ -1,18 +1,20 @@
-"""A rank's actors. Their groups advance independently, and one that fails is restarted within a budget."""
+"""A rank's actors. They share the policy's calls, and one that fails is restarted within a budget."""
 
-import selectors
+import math
+import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import numpy as np
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError
+from hvd_rl.actors.batching import Batching
 from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.group import Group
+from hvd_rl.actors.latest import Latest
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.randomness import seeds
@@ -26,10 +28,14 @@ _CLOSE_SECONDS = 1.0
 class Driver(Protocol):
     """Decides what the envs do."""
 
-    def orders(self, group: Group) -> np.ndarray | None:
-        """The group's next orders, or None when it is done. Orders that an actor died on are asked again."""
+    def orders(self, ready: np.ndarray) -> np.ndarray:
+        """For all envs, of which only the `ready` ones get theirs. An actor with only IDLE orders is done.
 
-    def receive(self, group: Group, rows: np.ndarray) -> None: ...
+        Orders that an actor died on are asked for again.
+        """
+
+    def receive(self, envs: np.ndarray, rows: np.ndarray) -> None:
+        """`envs` has each row's place in the pool."""
 
 
 def default_processes(recipe: EnvRecipe, envs: int, cores: int) -> int:
@@ -43,11 +49,11 @@ class ActorPool:
     def __init__(
         self, recipe: EnvRecipe, ids: range, processes: int, seed: int, settings: ActorSettings
     ) -> None:
-        self.recipe, self._seed, self._settings = recipe, seed, settings
+        self.recipe, self.ids, self._seed, self._settings = recipe, ids, seed, settings
         count = min(processes, len(ids))
         parts = (share(len(ids), count, index) for index in range(count))
-        self._ids = [ids[part.start : part.stop] for part in parts]
-        self.groups: list[Group] = []
+        self._places = [slice(part.start, part.stop) for part in parts]  # of each actor's envs
+        self._batching = Batching(known_quick=not recipe.names_code)
         self.restarts = 0
         self._running = threading.Lock()
         self._closing = False
@@ -61,92 +67,110 @@ class ActorPool:
 
     def describe(self, cancel: threading.Event) -> tuple[TaskSpec, int]:
         """What the envs are, and how many frames are usually stacked for them. Call it once, first."""
-        descriptions: list[dict[str, Any]] = []
+        descriptions: dict[int, dict[str, Any]] = {}
 
         def failed(index: int, error: ActorFailedError) -> None:
             raise error.at_start(self.recipe, self._settings)
 
-        def described(index: int, message: Any) -> bool:
-            descriptions.append(message)
-            return False
-
-        self._listen(set(self._actors), described, failed, cancel)
+        with self._running:
+            while len(descriptions) < len(self._actors):
+                waiting = self._actors.keys() - descriptions.keys()
+                descriptions |= self._listen(waiting, _POLL_SECONDS, failed, cancel)
         self._description = first = descriptions[0]
-        if any(other != first for other in descriptions):
+        if any(other != first for other in descriptions.values()):
             raise InputError(f"{self.recipe.key}: the envs of {self.recipe.name} differ in their spaces.")
         self.task = TaskSpec.from_json(first["task"])
         self._report_dtype = channel.report_dtype(self.task, len(self.recipe.info_metrics))
+        self._order_dtype = channel.order_dtype(self.task)
         return self.task, first["frame_stack"]
 
-    def stack_frames(self, frame_stack: int) -> None:
-        self.groups = [Group(ids, self.task, frame_stack) for ids in self._ids]
+    def prepare(self, frame_stack: int, state_size: int = 0) -> None:
+        self.latest = Latest(len(self.ids), self.task, frame_stack, state_size)
+
+    def blank_orders(self) -> np.ndarray:
+        return np.zeros(len(self.ids), self._order_dtype)
 
     def run(self, driver: Driver, cancel: threading.Event) -> None:
-        """Until the driver is done with every group. After a cancellation the pool can only be closed."""
+        """Until the driver is done with every env. After a cancellation the pool can only be closed."""
+        busy: dict[int, float] = {}  # actors, and when they got their orders
+        ready = dict.fromkeys(self._actors, 0.0)  # and when they answered
+        with self._running:
+            while ready or busy:
+                left = min(ready.values(), default=math.inf) + self._batching.patience - time.monotonic()
+                if not busy or left <= 0:
+                    busy |= self._give_orders(driver, ready)
+                    ready = {}
+                    continue
+                messages = self._listen(busy, min(left, _POLL_SECONDS), self._restart, cancel)
+                now = time.monotonic()
+                for index, message in messages.items():
+                    ready[index], seconds = now, now - busy.pop(index)
+                    if isinstance(message, bytearray):
+                        self._batching.answered(seconds)
+                        rows = np.frombuffer(message, self._report_dtype)
+                        envs = rows["env"].astype(np.int64) + self._places[index].start
+                        self.latest.observe(envs, rows)
+                        driver.receive(envs, rows)
+                    elif message != self._description:
+                        raise JobError(f"{self.recipe.name} came back from a restart with different spaces.")
 
-        def proceed(index: int) -> bool:
-            orders = driver.orders(self.groups[index])
-            if orders is not None:
-                self._actors[index].send(orders.tobytes())
-            return orders is not None
-
-        def heard(index: int, message: Any) -> bool:
-            if isinstance(message, bytearray):
-                rows = np.frombuffer(message, self._report_dtype)
-                self.groups[index].observe(rows)
-                driver.receive(self.groups[index], rows)
-            elif message != self._description:
-                raise JobError(f"{self.recipe.name} came back from a restart with different spaces.")
-            return proceed(index)
-
-        self._listen({index for index in self._actors if proceed(index)}, heard, self._restart, cancel)
+    def _give_orders(self, driver: Driver, actors: Collection[int]) -> dict[int, float]:
+        """Returns the actors that have something to do, and since when."""
+        ready, began = np.zeros(len(self.ids), bool), time.monotonic()
+        for index in actors:
+            ready[self._places[index]] = True
+        orders, sent = driver.orders(ready), {}
+        self._batching.called(time.monotonic() - began)
+        for index in actors:
+            if (own := orders[self._places[index]])["op"].any():
+                self._actors[index].send(own.tobytes())
+                sent[index] = time.monotonic()
+        return sent
 
     def _listen(
         self,
-        waiting: set[int],
-        heard: Callable[[int, Any], bool],
+        actors: Collection[int],
+        seconds: float,
         failed: Callable[[int, ActorFailedError], None],
         cancel: threading.Event,
-    ) -> None:
-        """`heard` returns whether more is expected from that actor."""
-        with self._running, selectors.PollSelector() as selector:
-            for index in waiting:
-                selector.register(self._actors[index].link.socket, selectors.EVENT_READ, index)
-            while waiting:
-                if cancel.is_set() or self._closing:
-                    raise InterruptedError
-                now = time.monotonic()  # before looking, so that our own slowness is never taken for a hang
-                ready = {key.data for key, _ in selector.select(_POLL_SECONDS)}
-                for index in ready | {index for index in waiting if self._actors[index].deadline < now}:
-                    actor = self._actors[index]
-                    try:
-                        if index not in ready:
-                            raise actor.hung()
-                        message = actor.receive()
-                    except ActorFailedError as error:
-                        selector.unregister(actor.link.socket)
-                        failed(index, error)
-                        selector.register(self._actors[index].link.socket, selectors.EVENT_READ, index)
-                        continue
-                    if message is not None and not heard(index, message):
-                        selector.unregister(actor.link.socket)
-                        waiting.remove(index)
+    ) -> dict[int, Any]:
+        """The messages of those actors that are the first to answer, if any does within `seconds`."""
+        if cancel.is_set() or self._closing:
+            raise InterruptedError
+        poll, messages = select.poll(), {}
+        for index in actors:
+            poll.register(self._actors[index].link.socket, select.POLLIN)
+        now = time.monotonic()  # before looking, so that our own slowness is never taken for a hang
+        readable = dict(poll.poll(seconds * 1000))
+        for index in actors:
+            actor = self._actors[index]
+            try:
+                if actor.link.socket.fileno() in readable:
+                    if (message := actor.receive()) is not None:
+                        messages[index] = message
+                elif actor.deadline < now:
+                    raise actor.hung()
+            except ActorFailedError as error:
+                failed(index, error)
+        return messages
 
     def _restart(self, index: int, error: ActorFailedError) -> None:
-        ids, group, allowed = self._ids[index], self.groups[index], self._settings.max_restarts
+        places, allowed = self._places[index], self._settings.max_restarts
+        ids = self.ids[places]
         who = f"The actor of env {ids[0]}" if len(ids) == 1 else f"The actor of envs {ids[0]} to {ids[-1]}"
         if self.restarts >= allowed:
             raise JobError(f"{who} {error}\nIt is not restarted: actors.max_restarts is {allowed}.")
         self.restarts += 1
         print(f"warning: {who} {error}\nRestart {self.restarts} of {allowed}.", file=sys.stderr, flush=True)
         self._actors.pop(index).kill()
-        group.restarts += 1
-        group.fresh = True
-        self._start(index, group.restarts)
+        self.latest.restarts[places] += 1
+        self.latest.fresh[places] = True
+        self._start(index, int(self.latest.restarts[places.start]))
 
     def _start(self, index: int, restarts: int) -> None:
-        seed = int(seeds(self._seed, "actor", self._ids[index][0], restarts)[0])
-        self._actors[index] = Actor(self.recipe, self._ids[index], seed, self._settings)
+        ids = self.ids[self._places[index]]
+        seed = int(seeds(self._seed, "actor", ids[0], restarts)[0])
+        self._actors[index] = Actor(self.recipe, ids, seed, self._settings)
 
     def close(self) -> None:
         """Lets the envs close themselves for a moment, then ends them."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.group import ActFunction, Group, draw_count
+from hvd_rl.actors.latest import ActFunction, draw_count
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.specs.randomness import seeds, uniform
 
@@ -22,42 +22,40 @@ class Trial:
     """A driver. An episode's seed and random actions follow from its number alone."""
 
     def __init__(
-        self, pool: ActorPool, choose: ActFunction, numbers: range, epsilon: float, max_steps: int, seed: int
+        self, pool: ActorPool, act: ActFunction, numbers: range, epsilon: float, max_steps: int, seed: int
     ) -> None:
-        self._choose, self._epsilon, self._max_steps, self._seed = choose, epsilon, max_steps, seed
-        self._end, self._draws = numbers.stop, np.arange(draw_count(pool.task))
-        self._envs = sum(len(group.ids) for group in pool.groups)
-        first_id = pool.groups[0].ids[0]
-        self._numbers = {group: numbers.start + group.ids - first_id for group in pool.groups}
-        # Steps taken in the current episode; -1 until it has been reset.
-        self._lengths = {group: np.full(len(group.ids), -1) for group in pool.groups}
+        self._pool, self._act, self._max_steps, self._seed = pool, act, max_steps, seed
+        self._end, self._draws, envs = numbers.stop, np.arange(draw_count(pool.task)), len(pool.ids)
+        self._epsilon, self._numbers = np.full(envs, epsilon, np.float32), numbers.start + np.arange(envs)
+        self._lengths = np.full(envs, -1)  # steps taken in the current episode; -1 until it has been reset
         self.episodes: list[PlayedEpisode] = []
 
-    def orders(self, group: Group) -> np.ndarray | None:
-        numbers, lengths = self._numbers[group], self._lengths[group]
-        playing = numbers < self._end
-        if not playing.any():
-            return None
-        if group.fresh:
-            lengths[:] = -1  # an episode that died with its actor is played again
-        orders = group.blank_orders()
-        orders["op"] = np.where(
-            playing, np.where(lengths < 0, channel.RESET, channel.STEP_ONLY), channel.IDLE
+    def orders(self, ready: np.ndarray) -> np.ndarray:
+        latest, orders, numbers, lengths = (
+            self._pool.latest,
+            self._pool.blank_orders(),
+            self._numbers,
+            self._lengths,
         )
+        lengths[latest.fresh] = -1  # an episode that died with its actor is played again
+        playing = ready & (numbers < self._end)
+        stepping = playing & (lengths >= 0)
+        orders["op"] = np.where(stepping, channel.STEP_ONLY, playing * channel.RESET)
         if (lengths < 0).any():
             orders["seed"] = seeds(self._seed, "evaluation", numbers)
-        draws = uniform(self._seed, "evaluation action", numbers[:, None], lengths[:, None], self._draws)
-        epsilon = np.full(len(numbers), self._epsilon, np.float32)
-        orders["action"], _ = self._choose(group.frames, group.mask, draws.astype(np.float32), epsilon, 0)
+        if stepping.any():
+            draws = uniform(self._seed, "evaluation action", numbers[:, None], lengths[:, None], self._draws)
+            decisions = self._act(latest, draws.astype(np.float32), self._epsilon, (numbers << 32) + lengths)
+            orders["action"], latest.state[stepping] = decisions.action, decisions.state[stepping]
         return orders
 
-    def receive(self, group: Group, rows: np.ndarray) -> None:
-        numbers, lengths = self._numbers[group], self._lengths[group]
-        lengths[rows["env"]] = rows["length"]
-        for row in rows[rows["ended"] | (rows["length"] >= self._max_steps)]:
-            env, ended = row["env"], bool(row["ended"])
+    def receive(self, envs: np.ndarray, rows: np.ndarray) -> None:
+        self._lengths[envs] = rows["length"]
+        over = rows["ended"] | (rows["length"] >= self._max_steps)
+        for env, row in zip(envs[over], rows[over], strict=True):
+            ended = bool(row["ended"])
             info = row["info"].tolist() if ended else [np.nan] * len(row["info"])
             totals = float(row["score"]), int(row["length"])
-            self.episodes.append(PlayedEpisode(int(numbers[env]), *totals, not ended, info))
-            numbers[env] += self._envs
-            lengths[env] = -1
+            self.episodes.append(PlayedEpisode(int(self._numbers[env]), *totals, not ended, info))
+            self._numbers[env] += len(self._numbers)
+            self._lengths[env] = -1

@@ -11,7 +11,7 @@ import lz4.frame
 import numpy as np
 
 from hvd_rl.experience.priorities import Priorities
-from hvd_rl.experience.store import Store
+from hvd_rl.experience.store import Store, rows_between
 from hvd_rl.runs.array_files import FileEntry, pack, read_entry, unpack, write_entry
 
 
@@ -27,12 +27,6 @@ def holds_any(segment: Segment, envs: range, tails: np.ndarray) -> bool:
     """Whether it has rows of these envs at or after the positions `tails`, which is indexed by env."""
     spans = enumerate(zip(segment["starts"], segment["stops"], strict=True), segment["first_env"])
     return any(env in envs and stop > max(start, tails[env]) for env, (start, stop) in spans)
-
-
-def _rows_of(starts: Any, stops: Any) -> tuple[np.ndarray, np.ndarray]:
-    counts = np.subtract(stops, starts)
-    streams = np.repeat(np.arange(len(counts)), counts)
-    return streams, np.arange(len(streams)) + (starts - (np.cumsum(counts) - counts))[streams]
 
 
 class ReplayFiles:
@@ -51,7 +45,7 @@ class ReplayFiles:
         starts, stops = np.maximum(self._saved, self._store.tails[:count]), self._store.heads[:count].copy()
         if (starts == stops).all():
             return None
-        slots = self._store.slots(*_rows_of(starts, stops))
+        slots = self._store.slots(*rows_between(starts, stops))
         rows = {name: array[slots] for name, array in self._store.arrays.items()}
         segment = self._write(f"replay/{uuid.uuid4().hex}.npz.lz4", rows, starts, stops)
         self._saved = stops
@@ -63,14 +57,14 @@ class ReplayFiles:
         store, count, weights = self._store, len(self.envs), self._priorities.tree.weights
         starts, stops = store.tails[:count], store.heads[:count]
         arrays = {
-            "envs": weights[store.slots(*_rows_of(starts, stops))],
+            "envs": weights[store.slots(*rows_between(starts, stops))],
             "dataset": weights[self._dataset_slots()],
         }
         return self._write(name, arrays, starts, stops)
 
     def _dataset_slots(self) -> np.ndarray:
         store, count = self._store, len(self.envs)
-        streams, positions = _rows_of(store.tails[count:], store.heads[count:])
+        streams, positions = rows_between(store.tails[count:], store.heads[count:])
         return store.slots(streams + count, positions)
 
     def _write(self, name: str, arrays: dict[str, np.ndarray], starts: Any, stops: Any) -> Segment:
@@ -115,7 +109,7 @@ class ReplayFiles:
         return None if data is None else unpack(lz4.frame.decompress(data))
 
     def _own_rows(self, segment: Segment) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        streams, positions = _rows_of(
+        streams, positions = rows_between(
             np.array(segment["starts"], np.int64), np.array(segment["stops"], np.int64)
         )
         streams += segment["first_env"] - self.envs.start

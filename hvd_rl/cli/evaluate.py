@@ -71,11 +71,9 @@ def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
 
 
 def _estimate(run: "SavedRun", updates: int | None) -> tuple[dict[str, Any], str]:
-    from hvd_rl.cluster.devices import claim_device
-    from hvd_rl.cluster.host import usable_cores
     from hvd_rl.console import Console
 
-    claim_device(0, run.config.cluster.threads or usable_cores())
+    run.claim_device()
     from hvd_rl.evaluation.fitted_q import estimate_value
 
     result = estimate_value(run, updates, Console())

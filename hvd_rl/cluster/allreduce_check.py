@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.collectives import Allreduce, Ranks
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
@@ -43,10 +43,14 @@ def measure_allreduce(ranks: Ranks, placement: Placement) -> Measurement:
     """All ranks call this. The figures are the slowest rank's medians."""
     tf = import_tensorflow()
     with _time_limit(ranks.rank):
-        way = ranks.choose_reduction(placement)
+        allreduce = Allreduce(ranks, placement)
+        way = allreduce.way
         try:
             with tf.device(placement.device):
-                own = [_time_sum(ranks, 1, repeats=50), _time_sum(ranks, LARGE_FLOATS, repeats=8)]
+                own = [
+                    _time_sum(allreduce, ranks, 1, repeats=50),
+                    _time_sum(allreduce, ranks, LARGE_FLOATS, repeats=8),
+                ]
         except tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[-1]
             raise _alone(f"The allreduce ({way}) failed on rank {ranks.rank}: {cause}\n{_CURE}") from None
@@ -60,7 +64,7 @@ def measure_allreduce(ranks: Ranks, placement: Placement) -> Measurement:
     return Measurement(ranks.size, way, small, LARGE_FLOATS * 4 / large)
 
 
-def _time_sum(ranks: Ranks, floats: int, repeats: int) -> float | None:
+def _time_sum(allreduce: Allreduce, ranks: Ranks, floats: int, repeats: int) -> float | None:
     """The median time, or None if any sum is wrong."""
     tf = import_tensorflow()
     # Whole numbers that differ by rank and place, so that float32 sums are exact up to 2,000 ranks.
@@ -70,7 +74,7 @@ def _time_sum(ranks: Ranks, floats: int, repeats: int) -> float | None:
     seconds, right = [], True
     for _ in range(repeats):
         began = time.perf_counter()
-        total = ranks.sum(own)
+        total = allreduce(own)
         total[0].numpy()  # waits for a GPU
         seconds.append(time.perf_counter() - began)
         right &= np.array_equal(total, expected)

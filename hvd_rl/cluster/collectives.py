@@ -35,7 +35,6 @@ class Ranks:
         self, launcher: Launcher | None = None, timeout_seconds: float = 60, timeline: Path | None = None
     ) -> None:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
-        self._reduces_on_gpu = False
         if launcher is None or launcher.tasks == 1:
             self._tf = import_tensorflow()
             return
@@ -48,26 +47,6 @@ class Ranks:
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         if self.size != launcher.tasks:
             raise _refusal(launcher, f"Horovod joined {self.size} of them. {_cure(launcher)}")
-
-    def choose_reduction(self, placement: Placement) -> str:
-        """Agrees on where `sum` works, which is host memory until then, and says so in words."""
-        if self.size == 1:
-            return "none"
-        own = Member(bool(self._hvd.nccl_built()), placement.gpu, self.local_size, free_shared_memory_bytes())
-        members = [Member(*member) for member in self.gather(own)]
-        obstacle = nccl_obstacle(members)
-        self._reduces_on_gpu = obstacle is None
-        if self._reduces_on_gpu:
-            return "NCCL"
-        way = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
-        return f"{way}, because {obstacle}" if any(member.gpu for member in members) else way
-
-    def sum(self, tensor: Any) -> Any:
-        """The sum of a tensor over all ranks, with the same bits on each. Works inside a graph."""
-        if self.size == 1:
-            return tensor
-        with contextlib.nullcontext() if self._reduces_on_gpu else self._tf.device("/CPU:0"):
-            return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, by rank."""
@@ -94,6 +73,27 @@ class Ranks:
             if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
                 raise PeerLostError("Another rank died or stopped answering.") from error
             raise
+
+
+class Allreduce:
+    """Sums tensors over the ranks, with the same bits on each. Making it is a collective."""
+
+    def __init__(self, ranks: Ranks, placement: Placement) -> None:
+        self._tf, self._hvd = ranks._tf, ranks._hvd
+        own = Member(
+            bool(self._hvd.nccl_built()), placement.gpu, ranks.local_size, free_shared_memory_bytes()
+        )
+        members = [Member(*member) for member in ranks.gather(own)]
+        obstacle = nccl_obstacle(members)
+        self._device = "/CPU:0" if obstacle else placement.device
+        in_host = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
+        because = f", because {obstacle}" * any(member.gpu for member in members)
+        self.way = in_host + because if obstacle else "NCCL"
+
+    def __call__(self, tensor: Any) -> Any:
+        """Works inside a graph."""
+        with self._tf.device(self._device):
+            return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
 
 
 def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:

@@ -1,11 +1,18 @@
-"""Gives a rank its GPU and its threads. Must run before TensorFlow's first operation."""
+"""Gives a process its GPU and its threads. Must run before TensorFlow's first operation."""
 
 import contextlib
 import os
 import socket
 from typing import NamedTuple
 
+from hvd_rl.cluster.cuda import INSTALL_CUDA, host_offers_a_gpu
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+
+UNUSED_GPU = "NVIDIA's driver is here, but TensorFlow sees no GPU"
+UNUSED_GPU_CURE = (
+    f"If nvidia-smi lists a GPU, run {INSTALL_CUDA}. Under Slurm, ask for --gpus-per-node. "
+    "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses."
+)
 
 
 class Placement(NamedTuple):
@@ -13,6 +20,7 @@ class Placement(NamedTuple):
     description: str
     threads: int
     gpu: str | None = None  # equal for ranks that share one
+    ordinal: int = 0  # of the GPU, among those that the driver shows this process
 
     @property
     def on_gpu(self) -> bool:
@@ -24,25 +32,44 @@ def gpu_for_rank(local_rank: int, visible: int) -> int | None:
     return local_rank % visible if visible else None
 
 
-def claim_device(local_rank: int, threads: int) -> Placement:
+def claim_device(local_rank: int | None, threads: int = 0, *, deterministic: bool = False) -> Placement:
+    """One GPU, whose memory is taken as it is needed; none if `local_rank` is None. 0 threads leaves them alone."""
     tf = import_tensorflow()
-    gpus = tf.config.list_physical_devices("GPU")
-    index = gpu_for_rank(local_rank, len(gpus))
-    # A program that has already used TensorFlow keeps the devices and threads that it has.
+    gpus, offered = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
+    place = None if local_rank is None else gpu_for_rank(local_rank, len(offered))
+    chosen = [] if place is None else [offered[place]]
+    # A program that has already used or set up TensorFlow keeps the devices and threads that it has.
+    with contextlib.suppress(RuntimeError, ValueError):
+        tf.config.set_visible_devices(chosen, "GPU")
+        for gpu in chosen:
+            tf.config.experimental.set_memory_growth(gpu, True)
     with contextlib.suppress(RuntimeError):
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-        # One thread each for the learner's loop, the acting policy and the input pipeline.
-        tf.config.threading.set_inter_op_parallelism_threads(3)
-        if index is not None:
-            tf.config.set_visible_devices(gpus[index], "GPU")
-            tf.config.experimental.set_memory_growth(gpus[index], True)
+        if threads:
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+            # One thread each for the learner's loop, the acting policy and the input pipeline; and for uploads.
+            tf.config.threading.set_inter_op_parallelism_threads(3 + 2 * len(chosen))
     threads = tf.config.threading.get_intra_op_parallelism_threads() or threads
     visible = tf.config.get_visible_devices("GPU")
     if not visible:
         return Placement("/CPU:0", "CPU", threads)
     index = gpus.index(visible[0])
-    tf.config.experimental.enable_op_determinism()  # cuDNN's fastest kernels do not repeat their bits
+    if deterministic:
+        tf.config.experimental.enable_op_determinism()
     name = tf.config.experimental.get_device_details(gpus[index]).get("device_name", "unknown")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     on_host = (listed[index].strip() if index < len(listed) else "") or str(index)
-    return Placement("/GPU:0", f"GPU {on_host} ({name})", threads, f"{socket.gethostname()}:{on_host}")
+    return Placement("/GPU:0", f"GPU {on_host} ({name})", threads, f"{socket.gethostname()}:{on_host}", index)
+
+
+def misses_a_gpu() -> bool:
+    return not import_tensorflow().config.list_physical_devices("GPU") and host_offers_a_gpu()
+
+
+def ops_are_deterministic() -> bool:
+    """TensorFlow has no public way to ask, but then refuses to tell the time."""
+    tf = import_tensorflow()
+    try:
+        tf.timestamp()
+    except tf.errors.FailedPreconditionError:
+        return True
+    return False

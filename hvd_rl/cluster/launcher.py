@@ -11,7 +11,7 @@ _LAUNCHERS = (
     ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
     ("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
 )
-_PREFIXES = ("HOROVOD_", "OMPI_", "PMIX_", "PMI_", "SLURM_STEP_", "SLURM_PROCID", "NCCL_")
+_PREFIXES = ("HOROVOD_", "OMPI_", "PMIX_", "PMI_", "SLURM_STEP_", "SLURM_PROCID")
 
 
 class Launcher(NamedTuple):
@@ -30,6 +30,12 @@ def detect_launcher() -> Launcher | None:
                 name, int(rank) if rank.isdigit() else 0, int(tasks), int(local) if local.isdigit() else None
             )
     return None
+
+
+def local_rank() -> int:
+    """This process's number on its host, as far as its launcher tells."""
+    names = ("HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
 
 
 def environment_without_launcher() -> dict[str, str]:

@@ -20,7 +20,7 @@ _LOCAL = (
 _FREE_ON_RESUME = (
     *("train.env_steps", "train.updates", "train.max_seconds", "train.eager"),
     *("actors.processes", "actors.policy_device", "actors.timeout_seconds", "actors.max_restarts"),
-    *("evaluation.", "checkpoint.", "cluster."),
+    *("replay.device", "evaluation.", "checkpoint.", "cluster."),
 )
 
 

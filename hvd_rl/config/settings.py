@@ -161,6 +161,8 @@ class OptimizerSettings(Section):
 class ReplaySettings(Section):
     capacity: Count = 100_000
     """Observations kept, shared equally among the envs. An episode of T steps takes T + 1."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where batches are gathered. `auto` mirrors a rank's replay or data on its GPU if that leaves room."""
     prioritized: bool = False
     """Sample in proportion to priority."""
     priority_exponent: Fraction = 0.5
@@ -246,6 +248,8 @@ class CheckpointSettings(Section):
 class ClusterSettings(Section):
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Arithmetic threads of each rank. Default: its share of the cores that the job may use."""
+    deterministic: bool = True
+    """On a GPU, use only kernels that repeat their bits. Without, the fastest run, and a seed fixes no weights."""
     timeout_seconds: Annotated[float, Field(ge=1, le=1_000_000)] = 60
     """A rank that sends nothing for this long counts as dead."""
     stall_seconds: Annotated[float, Field(ge=1)] = 300

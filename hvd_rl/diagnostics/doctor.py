@@ -35,7 +35,7 @@ def check_job(run: Path) -> Checkup:
     """Under a launcher all ranks call this, and all get the same findings."""
     ranks = Ranks(detect_launcher())
     local = ranks.local_size
-    placement = claim_device(ranks.local_rank, cores_per_rank(local))
+    placement = claim_device(ranks.local_rank, cores_per_rank(local), deterministic=True)
     own = [
         *(
             host_checks.versions(),
@@ -55,8 +55,11 @@ def check_job(run: Path) -> Checkup:
         joint.append(Finding("agreement", "the ranks have different versions", "failed", cure))
     if ranks.size > 1:
         joint.append(_sharing(ranks, run))
-    devices_work = not any(finding.check == "device" and finding.verdict == "failed" for finding in findings)
-    if devices_work and (ranks.size > 1 or not horovod_problem()):
+    faults = [
+        finding.text for finding in findings if finding.check == "device" and finding.verdict == "failed"
+    ]
+    devices_run = all(text.endswith(host_checks.WRONG_RESULT) for text in faults)
+    if devices_run and (ranks.size > 1 or not horovod_problem()):
         try:
             measurement = (
                 measure_allreduce(ranks, placement) if ranks.size > 1 else _measure_two_local_ranks()
@@ -67,6 +70,12 @@ def check_job(run: Path) -> Checkup:
                 raise
             text, _, cure = str(error).partition("\n")
             joint.append(Finding("allreduce", text, "failed", cure))
+    if devices_run:
+        from hvd_rl.diagnostics.training_check import (
+            check_training,
+        )  # imports TensorFlow, which is now set up
+
+        joint.append(check_training(ranks, placement, judge_result=not faults))
     findings |= {finding: list(range(ranks.size)) for finding in joint}
     return Checkup(ranks.rank, ranks.gather(socket.gethostname()), findings, measurement)
 

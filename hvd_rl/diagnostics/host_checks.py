@@ -13,8 +13,8 @@ import numpy as np
 
 from hvd_rl import __version__
 from hvd_rl.cluster import host
-from hvd_rl.cluster.devices import Placement
-from hvd_rl.cluster.horovod.toolchains import INSTALL_CUDA
+from hvd_rl.cluster.cuda import INSTALL_CUDA
+from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu
 from hvd_rl.cluster.horovod.version import (
     horovod_problem,
     installed_version,
@@ -25,6 +25,7 @@ from hvd_rl.cluster.horovod.version import (
 from hvd_rl.cluster.nccl import SHARED_MEMORY_PER_RANK, lacks_shared_memory
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 
+WRONG_RESULT = "a convolution gave a wrong result"
 _GB = 1e9  # also about what a rank needs before any replay, and a run folder before any checkpoint
 
 
@@ -56,13 +57,8 @@ def horovod() -> Finding:
 
 def device(placement: Placement) -> Finding:
     tf = import_tensorflow()
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not placement.on_gpu and not hidden and shutil.which("nvidia-smi"):
-        cure = (
-            f"If nvidia-smi lists a GPU, run: {INSTALL_CUDA}. Under Slurm, ask for --gpus-per-node. "
-            "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses."
-        )
-        return Finding("device", "CPU: NVIDIA's driver is here, but TensorFlow sees no GPU", "warning", cure)
+    if misses_a_gpu():
+        return Finding("device", f"CPU: {UNUSED_GPU}", "warning", UNUSED_GPU_CURE)
 
     def compute(image: Any) -> Any:
         maps = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "VALID")
@@ -73,11 +69,11 @@ def device(placement: Placement) -> Finding:
         with tf.device(placement.device):
             image = tf.ones([1, 3, 3, 1])
             results = [compute(image), tf.function(compute, jit_compile=True)(image)]
-            fault = None if np.allclose(results, 16) else "a convolution gave a wrong result"
+            fault = None if np.allclose(results, 16) else WRONG_RESULT
     except tf.errors.OpError as error:
         fault = error.message.strip().splitlines()[-1]
     if fault:
-        cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then: {INSTALL_CUDA}"
+        cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then run {INSTALL_CUDA}"
         return Finding("device", f"{placement.description}: {fault}", "failed", cure)
     gpus = len(tf.config.list_physical_devices("GPU"))
     return Finding("device", f"{placement.description}; {gpus or 'no'} GPU{'s' * (gpus != 1)} visible")

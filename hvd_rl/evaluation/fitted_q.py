@@ -33,7 +33,10 @@ from hvd_rl.networks.random_key import Key
 from hvd_rl.runs.run_files import read_summary
 from hvd_rl.serving.saved_run import SavedRun
 from hvd_rl.specs.rows import NO_STEP, TERMINAL, Batch
+from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.learner import Learner
+from hvd_rl.training.reducer import Reducer
+from hvd_rl.training.replica import make_feed
 
 _ROUND_UPDATES = 250
 _TARGET_PERIOD = 25
@@ -58,16 +61,18 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
     # Regression is easier on values near 1, whatever the unit of the rewards.
     scale = max(float(np.sqrt(np.mean(logged**2))), float(np.abs(store.arrays["reward"]).max()), 1e-12)
     config = _evaluator_config(run.config, policy, updates)
-    learner = Learner(
-        config, policy.task, policy.frame_stack, updates, coordinator.ranks, _loss(policy, scale)
-    )
+    plan = DevicePlan.agree(coordinator.ranks, run.claim_device())
+    feed = make_feed(config, store, policy.task, _ROUND_UPDATES, plan, coordinator.ranks)
+    if feed.mirror:
+        feed.mirror.catch_up()
+    learner = Learner(config, policy.task, policy.frame_stack, updates, plan, Reducer(), _loss(policy, scale))
     statistics = ObservationStatistics(learner.network, coordinator.ranks)
     statistics.observe(store.arrays, store.usable_slots() - 1)
     statistics.apply(learner.network, learner.target)
     look = _looker(store, policy, learner.network)
     history = []
-    with console.task("fitted Q evaluation") as show:
-        for done in _fit(learner, Replay(store, config, updates, coordinator.ranks), updates):
+    with console.task("fitted Q evaluation") as show, contextlib.closing(feed):
+        for done in _fit(learner, feed, Replay(store, config, updates, coordinator.ranks), updates):
             show(done / updates)
             if done >= updates * 0.75:
                 history.append(scale * float(look(firsts)["value"].mean()))
@@ -114,9 +119,8 @@ def _loss(policy: Network, scale: float) -> Callable[[Networks, Batch, Key], Los
     return loss
 
 
-def _fit(learner: Learner, replay: Replay, updates: int) -> Iterator[int]:
+def _fit(learner: Learner, feed: Feed, replay: Replay, updates: int) -> Iterator[int]:
     """Yields the number of updates done, after each round."""
-    feed = Feed(replay.store, learner.network.task.observation, _ROUND_UPDATES)
     for start in range(0, updates, _ROUND_UPDATES):
         numbers = range(start, min(start + _ROUND_UPDATES, updates))
         drawn = replay.draw(numbers)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors.collection import Collection
-from hvd_rl.actors.group import ActFunction
+from hvd_rl.actors.latest import ActFunction
 from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.actors.scores import episode_statistics
 from hvd_rl.actors.trial import Trial
-from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.host import usable_cores
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.datasets.formats.rlds_writer import write_rlds
 from hvd_rl.experience.task_matching import require_same_task
 from hvd_rl.serving.saved_run import SavedRun
@@ -22,6 +22,7 @@ from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import NO_STEP, TERMINAL, Rows
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.device_plan import DevicePlan
 
 _RECORD_STEPS = 1024  # between two looks for finished episodes
 # Each env's last episode is cut short, so a short recording takes few envs.
@@ -35,14 +36,17 @@ def _playing(run: SavedRun, envs: int, *, sample: bool = False) -> Iterator[tupl
     ids = range(config.actors.envs, config.actors.envs + min(envs, config.actors.envs))
     processes = config.actors.processes or default_processes(recipe, len(ids), usable_cores())
     with contextlib.closing(ActorPool(recipe, ids, processes, config.seed, config.actors)) as pool:
-        claim_device(0, config.cluster.threads or usable_cores())
-        network = run.network()
+        plan = DevicePlan(run.claim_device())
         from hvd_rl.agents.behaviour import Behaviour
+        from hvd_rl.networks.torsos import network_name
 
+        device = plan.acting_device(config, network_name(config.agent, run.policy.task.observation))
+        with import_tensorflow().device(device):
+            network = run.network()
         task, _ = pool.describe(threading.Event())
         require_same_task(run.policy.task, task, (f"The policy of {run.path}", recipe.name))
-        pool.stack_frames(run.policy.frame_stack)
-        yield pool, Behaviour(network, explore=sample and not network.has_q_values, seed=config.seed)
+        pool.prepare(run.policy.frame_stack)
+        yield pool, Behaviour(network, device, explore=sample and not network.has_q_values, seed=config.seed)
 
 
 def score(run: SavedRun) -> dict[str, Any]:
@@ -71,7 +75,7 @@ def record(
     seed = int(seeds(run.config.seed, "recording")[0])
     with _playing(run, max(1, steps // _STEPS_PER_ENV), sample=True) as (pool, choose):
         # Steps go to envs by id modulo their number, and these ids are consecutive.
-        envs = sum(len(group.ids) for group in pool.groups)
+        envs = len(pool.ids)
 
         def rounds() -> Iterator[tuple[np.ndarray, Rows]]:
             for start in range(0, steps, _RECORD_STEPS):

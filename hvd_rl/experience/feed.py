@@ -1,88 +1,149 @@
 """The tf.data pipeline that gathers a round's batches from the store, in chunks of several updates."""
 
-from collections.abc import Generator
+import collections
+import threading
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.experience.mirror import Mirror
 from hvd_rl.experience.store import Store, Transitions
 from hvd_rl.specs.spaces import ObservationSpec
 
 # A chunk is one graph call, which no signal can interrupt, so it has to stay short.
 _MAX_CHUNK_UPDATES = 64
-_MAX_CHUNK_BYTES = 8 << 20
+_MAX_CHUNK_BYTES, _MAX_UPLOADED_BYTES, _MAX_MIRRORED_BYTES = 8 << 20, 32 << 20, 256 << 20
 _LARGE_BATCH_THREADS = 2
+_Work = tuple[Transitions, int]  # a round's draw, and a chunk's first update in it
 
 
 class Feed:
-    """Indices are drawn beforehand, so nothing here is random and reading ahead cannot go stale."""
+    """Indices are drawn beforehand, so nothing here is random and reading ahead cannot go stale.
 
-    def __init__(self, store: Store, spec: ObservationSpec, round_updates: int) -> None:
+    With a mirror the pipeline carries only indices and small columns. One iterator serves all rounds, because
+    a new one takes tens of milliseconds on a GPU. Between rounds it reads ahead empty chunks, which are skipped.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        spec: ObservationSpec,
+        round_updates: int,
+        ranks: Ranks,
+        device: str = "/CPU:0",
+        mirror: Mirror | None = None,
+    ) -> None:
         self._store, self._names = store, [field.name for field in spec.fields]
-        self._round_updates = round_updates
-        self._drawn: Transitions | None = None
-        self._dataset: Any = None
-        self.chunk_updates = 1
+        self._round_updates, self._ranks, self._device, self.mirror = round_updates, ranks, device, mirror
+        self._lock, self._closed = threading.Lock(), False
+        self._waiting: collections.deque[_Work] = collections.deque()
+        self._begun: dict[int, _Work | None] = {}  # by the element's number
+        self._iterator: Any = None
+        self._taken, self.chunk_updates = 0, 1
+
+    def observations(self, frame_slots: np.ndarray) -> tuple[Any, ...]:
+        """One array of [..., frame_stack, *shape] per field, from wherever they are nearest."""
+        if self.mirror:
+            return self.mirror.observations(frame_slots)
+        return self._store.observations(self._names, frame_slots)
 
     def chunks(self, drawn: Transitions) -> Generator[tuple[dict[str, Any], int], None, None]:
-        """Tensors of [chunk_updates, samples, ...], and how many of those updates are not padding.
+        """Tensors of [chunk_updates, samples, ...] on the device, and how many of those updates are not padding.
 
-        When this generator ends or is closed, nothing is reading the store any more.
+        When this generator ends or is closed, nothing is reading the store any more. The first call is a collective.
         """
-        if self._dataset is None:
-            self._build(drawn)
-        self._drawn = drawn
+        self._iterator = self._iterator or self._start(drawn)
         total = len(drawn.columns["weight"])
-        iterator = iter(self._dataset)
+        starts = range(0, total, self.chunk_updates)
+        unread = len(starts)
+        self._waiting.extend((drawn, start) for start in starts)
         try:
-            for start in range(0, total, self.chunk_updates):
-                yield next(iterator), min(self.chunk_updates, total - start)
+            for start in starts:
+                unread -= 1
+                yield self._on_device(self._take(), drawn), min(self.chunk_updates, total - start)
         finally:
-            self._drawn = None
-            for _ in iterator:
-                pass
+            with self._lock:
+                unread -= len(self._waiting)
+                self._waiting.clear()
+            for _ in range(unread):
+                self._take()
 
-    def _build(self, drawn: Transitions) -> None:
-        size = sum(leaf.nbytes for leaf in tf.nest.flatten(self._gather(drawn, 0)))
-        most = max(1, min(_MAX_CHUNK_UPDATES, _MAX_CHUNK_BYTES // size))
+    def close(self) -> None:
+        """Ends the pipeline's threads, which must not call into an interpreter that is exiting."""
+        self._closed = True
+        collections.deque(self._iterator or (), maxlen=0)
+
+    def _take(self) -> dict[str, Any]:
+        while True:
+            number, self._taken = self._taken, self._taken + 1
+            chunk = next(self._iterator)
+            if self._begun.pop(number):
+                return chunk
+
+    def _on_device(self, chunk: dict[str, Any], drawn: Transitions) -> dict[str, Any]:
+        if not self.mirror:
+            return chunk
+        with tf.device(self._device):
+            chunk = {name: tf.identity(column) for name, column in chunk.items()}
+        return chunk | {name: self.mirror.observations(chunk[name]) for name in drawn.frames}
+
+    def _start(self, drawn: Transitions) -> Any:
+        frame_bytes = sum(self._store.arrays[name][0].nbytes for name in self._names)
+        size = sum(column[0].nbytes for column in drawn.columns.values())
+        size += frame_bytes * sum(slots[0].size for slots in drawn.frames.values())
+        uploads = "GPU" in self._device and not self.mirror
+        limit = _MAX_MIRRORED_BYTES if self.mirror else _MAX_UPLOADED_BYTES if uploads else _MAX_CHUNK_BYTES
+        # A halt takes effect at the end of a chunk, which therefore has to be the same update on all ranks.
+        most = min(self._ranks.gather(max(1, min(_MAX_CHUNK_UPDATES, limit // size))))
         self.chunk_updates = -(-self._round_updates // -(-self._round_updates // most))  # the least padding
         example = self._gather(drawn, 0)
-        dtypes = [tf.as_dtype(leaf.dtype) for leaf in tf.nest.flatten(example)]
+        self._empty = [leaf[:0].copy() for leaf in tf.nest.flatten(example)]
+        structure = tf.nest.map_structure(lambda leaf: None, example)
 
-        def more(start: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(tf.numpy_function(self._has, [start], tf.bool), [])
+        def begin(number: tf.Tensor) -> tf.Tensor:
+            return _in_python(self._begin, number, [np.zeros((), bool)])[0]
 
-        def gather(start: tf.Tensor) -> Any:
-            leaves = tf.nest.pack_sequence_as(example, tf.numpy_function(self._leaves, [start], dtypes))
-            return tf.nest.map_structure(
-                lambda leaf, like: tf.ensure_shape(leaf, like.shape), leaves, example
-            )
+        def gather(number: tf.Tensor) -> Any:
+            return tf.nest.pack_sequence_as(structure, _in_python(self._leaves, number, self._empty))
 
         options = tf.data.Options()
         options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False  # they cost time every round
-        threads = _LARGE_BATCH_THREADS if size > _MAX_CHUNK_BYTES else None
+        options.experimental_optimization.apply_default_optimizations = False
+        threads = _LARGE_BATCH_THREADS if size > _MAX_CHUNK_BYTES and not self.mirror else None
         options.threading.private_threadpool_size = threads or 1
+        plain = tf.autograph.experimental.do_not_convert
         with tf.device("/CPU:0"):
-            starts = tf.data.Dataset.range(0, 1 << 40, self.chunk_updates)
-            starts = starts.take_while(tf.autograph.experimental.do_not_convert(more))
-            chunks = starts.map(tf.autograph.experimental.do_not_convert(gather), threads)
-            self._dataset = chunks.prefetch(1).with_options(options)
+            chunks = tf.data.Dataset.range(1 << 62).take_while(plain(begin)).map(plain(gather), threads)
+            chunks = chunks.prefetch(1).with_options(options)
+        if uploads:
+            chunks = chunks.apply(tf.data.experimental.prefetch_to_device(self._device, 1))
+        return iter(chunks)
 
-    def _has(self, start: int) -> bool:
-        if (drawn := self._drawn) is None:
-            return False
-        self._current = drawn  # the pipeline's own reference, which outlives an early end
-        return start < len(drawn.columns["weight"])
+    def _begin(self, number: int) -> bool:
+        with self._lock:
+            self._begun[int(number)] = self._waiting.popleft() if self._waiting else None
+        return not self._closed
 
-    def _leaves(self, start: int) -> list[np.ndarray]:
-        return tf.nest.flatten(self._gather(self._current, start))
+    def _leaves(self, number: int) -> list[np.ndarray]:
+        work = self._begun[int(number)]
+        return tf.nest.flatten(self._gather(*work)) if work else self._empty
 
     def _gather(self, drawn: Transitions, start: int) -> dict[str, Any]:
         last = len(drawn.columns["weight"]) - 1
         updates = np.minimum(np.arange(start, start + self.chunk_updates), last)
         chunk: dict[str, Any] = {name: column[updates] for name, column in drawn.columns.items()}
         for name, slots in drawn.frames.items():
-            chunk[name] = self._store.observations(self._names, slots[updates])
+            chunk[name] = slots[updates] if self.mirror else self.observations(slots[updates])
         return chunk
+
+
+def _in_python(function: Callable[[int], Any], number: tf.Tensor, likes: list[np.ndarray]) -> list[tf.Tensor]:
+    """Declared stateless, or under op determinism tf.data would not read ahead."""
+    results = tf.numpy_function(
+        function, [number], [tf.as_dtype(like.dtype) for like in likes], stateful=False
+    )
+    shapes = [[None, *like.shape[1:]] if like.ndim else [] for like in likes]
+    return list(map(tf.ensure_shape, tf.nest.flatten(results), shapes))

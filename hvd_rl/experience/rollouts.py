@@ -1,6 +1,7 @@
 """Serves the latest round to a replay-free agent: its targets once, then minibatches for each epoch."""
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -27,7 +28,15 @@ def rollout_capacity(config: Config, frame_stack: int) -> int:
 class Rollouts:
     priorities = None
 
-    def __init__(self, store: Store, config: Config, envs: range, network: Network, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        envs: range,
+        network: Network,
+        ranks: Ranks,
+        frames_at: Callable[[np.ndarray], Any],
+    ) -> None:
         """`network` is the one that targets are bootstrapped from."""
         self.store, self._config, self._envs, self._ranks = store, config, envs, ranks
         self._steps = config.train.round_env_steps // config.actors.envs
@@ -35,8 +44,7 @@ class Rollouts:
         sizes = [-(-count * self._steps // self._minibatches) for count in ranks.gather(len(envs))]
         self.batch_size = sum(sizes)
         self.samples = range(sum(sizes[: ranks.rank]), sum(sizes[: ranks.rank + 1]))
-        names = [field.name for field in network.task.observation.fields]
-        self._frames_at = functools.partial(store.observations, names)
+        self._frames_at = frames_at
 
         def judge(observation: tf.Tensor, mask: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
             values = network(observation)

@@ -6,7 +6,7 @@ pads the frame stacks at the start of an episode. A transition is named by the r
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ class Transitions(NamedTuple):
 
     columns: dict[str, np.ndarray]
     frames: dict[str, np.ndarray]
+
+
+def rows_between(starts: Any, stops: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The streams and positions of the rows from `starts[i]` to `stops[i]` of each stream i."""
+    counts = np.subtract(stops, starts)
+    streams = np.repeat(np.arange(len(counts)), counts)
+    return streams, np.arange(len(streams)) + (starts - (np.cumsum(counts) - counts))[streams]
 
 
 class Store:
@@ -77,7 +84,9 @@ class Store:
         slots = self.slots(streams[which], positions[which])
         self._steps += np.count_nonzero(rows["kind"][which]) - np.count_nonzero(self.arrays["kind"][slots])
         for name, array in self.arrays.items():
-            array[slots] = rows[name][which]
+            array[slots] = (
+                rows[name][which] if name in rows else 0
+            )  # an agent's own columns come with its steps
         return slots
 
     def clear(self, streams: np.ndarray, heads: np.ndarray) -> None:

@@ -30,8 +30,13 @@ class HeadDense(keras.layers.Dense):
         """Without a key there is no noise."""
         if not self._noisy or key is None:
             return tf.matmul(inputs, self.kernel) + self.bias
-        noise = key.normal([sum(self.kernel.shape)])
-        before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape))
+        noise = key.noise(sum(self.kernel.shape))
+        if noise.shape.rank == 2:  # IQN has several rows for each env
+            noise = tf.repeat(noise, inputs.shape[0] // noise.shape[0], axis=0)
+        before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape), axis=-1)
+        if noise.shape.rank == 2:  # the same sum, with no kernel for each env
+            spread = tf.matmul(inputs * before, self.kernel_spread) + self.bias_spread
+            return self.apply(inputs, None) + spread * after
         kernel = self.kernel + self.kernel_spread * (before[:, None] * after)
         return tf.matmul(inputs, kernel) + self.bias + self.bias_spread * after
 

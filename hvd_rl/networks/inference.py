@@ -6,14 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.networks.compiling import compiled
 from hvd_rl.networks.network import Network
 
 _MAX_BATCH_BYTES = 4 << 20
 _MAX_BATCH = 1024
-
-
-def compiled(function: Any, *, eager: bool, xla: bool) -> Any:
-    return function if eager else tf.function(function, autograph=False, jit_compile=xla)
 
 
 class BatchedInference:
@@ -38,6 +35,8 @@ class BatchedInference:
         results = []
         for start in range(0, len(slots), self._batch):
             rows = np.minimum(np.arange(start, start + self._batch), len(slots) - 1)
-            inputs = tf.nest.map_structure(tf.constant, (frames_at(slots[rows]), [c[rows] for c in columns]))
+            inputs = tf.nest.map_structure(
+                tf.convert_to_tensor, (frames_at(slots[rows]), [c[rows] for c in columns])
+            )
             results.append(self._run(*inputs))
         return {name: np.concatenate([part[name] for part in results])[: len(slots)] for name in results[0]}

@@ -56,11 +56,6 @@ class Network:
             self._policy = Stream([*widths, action.count], layer_norm=settings.layer_norm)
 
     @property
-    def suits_xla(self) -> bool:
-        """XLA's convolutions are slower than oneDNN's on a CPU, and a user's network may not compile."""
-        return self.name in ("mlp", "minatar", "small_cnn")
-
-    @property
     def has_q_values(self) -> bool:
         return self._q_head is not None
 

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -11,10 +12,11 @@ import tensorflow as tf
 class Key:
     """Using a key twice gives the same numbers; `fold` gives an independent one."""
 
-    _seed: tf.Tensor  # int64 [2]: the run's seed for this purpose, and the update or env step
+    _seed: tf.Tensor  # int64 [2]: the run's seed for this purpose, and the update
     _samples: range | None = None  # this rank's places in the job's batch; None while acting
     _batch_size: int = 0
     _path: str = ""
+    _env_steps: tf.Tensor | None = None  # int64 [envs]: while acting, the step that each env is at
 
     @property
     def learning(self) -> bool:
@@ -40,5 +42,25 @@ class Key:
         assert self._samples is not None
         return self.uniform([self._batch_size, count])[self._samples.start : self._samples.stop]
 
+    def noise(self, count: int) -> tf.Tensor:
+        """Normal. While learning [count], one draw for the batch. While acting [envs, count], by each env's step."""
+        if self._env_steps is None:
+            return self.normal([count])
+        bits = _mix(tf.cast(self._folded()[0], tf.uint64)) ^ tf.cast(self._env_steps, tf.uint64)
+        bits = _mix(_mix(bits)[:, None] ^ np.arange(count, dtype=np.uint64))
+        return tf.math.ndtri((tf.cast(_shifted(bits, 41), tf.float32) + 0.5) * 2.0**-23)
+
     def _folded(self) -> tf.Tensor:
         return self._seed + tf.constant([zlib.crc32(self._path.encode()), 0], tf.int64)
+
+
+def _mix(state: tf.Tensor) -> tf.Tensor:
+    """SplitMix64, since TensorFlow's generators take one seed a call, and each env has its own."""
+    state += np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ _shifted(state, 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ _shifted(state, 27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ _shifted(state, 31)
+
+
+def _shifted(bits: tf.Tensor, places: int) -> tf.Tensor:
+    return tf.bitwise.right_shift(bits, np.uint64(places))

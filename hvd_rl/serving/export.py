@@ -10,6 +10,7 @@ import numpy as np
 
 from hvd_rl import __version__
 from hvd_rl.atomic import require_new, staged
+from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.errors import InputError, import_extra
 from hvd_rl.serving.saved_run import SavedRun
@@ -58,7 +59,8 @@ def export_onnx(run: SavedRun, out: Path) -> dict[str, Any]:
 
 
 def _serving(run: SavedRun) -> "Serving":
-    network = run.network()  # sets TensorFlow up
+    claim_device(None)  # the model must not depend on this host's GPU
+    network = run.network()
     from hvd_rl.serving.signature import Serving
 
     return Serving(network)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from hvd_rl.actors.envs.from_config import env_recipe
 from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.cluster.devices import Placement, claim_device
+from hvd_rl.cluster.host import usable_cores
+from hvd_rl.cluster.launcher import local_rank
 from hvd_rl.config.loading import override
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
@@ -27,9 +29,16 @@ class SavedRun:
     policy: PolicyFile
     untrusted: dict[str, str]  # code that the folder names, by key
 
+    def claim_device(self) -> Placement:
+        """For a command, which has its process to itself."""
+        cluster = self.config.cluster
+        return claim_device(
+            local_rank(), cluster.threads or usable_cores(), deterministic=cluster.deterministic
+        )
+
     def network(self) -> "Network":
         self._require_trust("agent.network")
-        import_tensorflow()
+        claim_device(local_rank())
         from hvd_rl.networks.network import Network
 
         network = Network(self.config.agent, self.policy.task, self.policy.frame_stack)

@@ -9,24 +9,18 @@ from hvd_rl.actors.collection import Collection
 from hvd_rl.agents.behaviour import Behaviour
 from hvd_rl.agents.exploration import epsilon_at
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.settings import Config
-from hvd_rl.errors import InputError
 from hvd_rl.networks.network import Network
+from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 
 
 class Acting:
     def __init__(
-        self, config: Config, network: Network, envs: Envs, placement: Placement, coordinator: Coordinator
+        self, config: Config, network: Network, envs: Envs, plan: DevicePlan, coordinator: Coordinator
     ) -> None:
         self._config, self._envs, self._coordinator = config, envs, coordinator
-        wanted = config.actors.policy_device
-        if wanted == "gpu" and not placement.on_gpu:
-            raise InputError(f"{config.place('actors.policy_device')}: this rank has no GPU.")
-        device = (
-            placement.device if wanted == "gpu" or (wanted == "auto" and network.name != "mlp") else "/CPU:0"
-        )
+        device = plan.acting_device(config, network.name)
         with tf.device(device):
             copy = network.twin()
         self.refresh: Callable[[], None] = tf.function(

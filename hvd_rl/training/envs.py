@@ -64,9 +64,9 @@ class Envs(contextlib.ExitStack):
         task, frames = json.loads(described.pop())
         return TaskSpec.from_json(task), frames
 
-    def stack_frames(self, frame_stack: int) -> None:
+    def prepare(self, frame_stack: int, state_size: int = 0) -> None:
         for pool in self._pools:
-            pool.stack_frames(frame_stack)
+            pool.prepare(frame_stack, state_size)
 
     @property
     def pids(self) -> list[int]:

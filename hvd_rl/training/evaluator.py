@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvd_rl.actors.group import ActFunction
+from hvd_rl.actors.latest import ActFunction
 from hvd_rl.actors.scores import episode_statistics
 from hvd_rl.actors.trial import PlayedEpisode, Trial
 from hvd_rl.cluster.coordinator import Coordinator

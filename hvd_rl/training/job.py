@@ -9,7 +9,7 @@ from hvd_rl.checkpoints.recovery import Recovery
 from hvd_rl.checkpoints.replay_segments import ReplayFiles
 from hvd_rl.checkpoints.writing import Checkpoints
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.cluster.devices import Placement
+from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.runs import run_files
@@ -18,9 +18,11 @@ from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.policy_file import policy_path
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.compatibility import require_agreement
+from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.evaluator import Evaluator
 from hvd_rl.training.profiling import Profiler
+from hvd_rl.training.reducer import Reducer, choose_reducer
 from hvd_rl.training.replica import Replica, assemble
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.resuming import resume, start_afresh
@@ -47,14 +49,18 @@ class Job:
             coordinator,
             console,
         )
-        self.replica = replica = assemble(config, envs, coordinator, console)
+        plan, reducer = (
+            DevicePlan.agree(coordinator.ranks, placement),
+            choose_reducer(coordinator.ranks, placement),
+        )
+        self.replica = replica = assemble(config, envs, plan, reducer, coordinator, console)
         require_agreement(coordinator, {"the dataset's fingerprint": replica.fingerprint})
         self._acting = coordinator.each(
-            lambda: Acting(config, replica.learner.network, envs, placement, coordinator)
+            lambda: Acting(config, replica.learner.network, envs, plan, coordinator)
         )
         files = ReplayFiles(folder.checkpoints, replica.source.store, envs.ids, replica.source.priorities)
         self._checkpoints = Checkpoints(config, folder, coordinator, files, replica.capacities)
-        self._introduce(replica, placement)
+        self._introduce(replica, placement, reducer)
         recovery = Recovery(folder, coordinator, console.warn)
         self._chosen = chosen = recovery.choose(self._checkpoints)
         self.progress, self._restored = Progress(), 0
@@ -67,7 +73,7 @@ class Job:
         self._resumed_from = self.progress.updates
         self._evaluator: Evaluator | None = None
 
-    def _introduce(self, replica: Replica, placement: Placement) -> None:
+    def _introduce(self, replica: Replica, placement: Placement, reducer: Reducer) -> None:
         config, ranks, schedule = self._config, self._coordinator.ranks, Schedule(self._config)
         weights = sum(int(weight.numpy().size) for weight in replica.learner.network.trainable_weights)
         subject = config.env.factory or config.env.id if config.online else ", ".join(config.dataset.paths)
@@ -81,8 +87,9 @@ class Job:
             f"rank {ranks.rank} on {socket.gethostname()}: {placement.description}, {placement.threads} "
             f"thread{'s' * (placement.threads > 1)}, batch {len(replica.source.samples)}, {replica.holding}"
         )
-        reduction = [f"allreduce: {ranks.choose_reduction(placement)}"] * (ranks.size > 1)
-        self._console.say("\n".join([*ranks.gather(own), *reduction]))
+        self._console.say("\n".join([*ranks.gather(own), reducer.description]).rstrip())
+        for host in filter(None, ranks.gather(misses_a_gpu() and socket.gethostname())):
+            self._console.warn(f"{host} trains on its CPU: {UNUSED_GPU}. {UNUSED_GPU_CURE}")
 
     def train(self, *, profile: bool) -> None:
         config, replica, progress, coordinator, console = (

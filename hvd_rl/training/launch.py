@@ -84,7 +84,11 @@ class _Launch:
             self._folder,
             self._coordinator.ranks,
         )
-        placement = claim_device(ranks.local_rank, config.cluster.threads or cores_per_rank(ranks.local_size))
+        placement = claim_device(
+            ranks.local_rank,
+            config.cluster.threads or cores_per_rank(ranks.local_size),
+            deterministic=config.cluster.deterministic,
+        )
         require_agreement(coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
         folder.claim(coordinator)
         coordinator.requests.watch_file()

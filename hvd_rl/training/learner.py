@@ -1,7 +1,9 @@
 """The one learner: gradient, allreduce, clipping, optimizer and target network, for any loss."""
 
+import contextlib
 import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,19 +11,20 @@ import tensorflow as tf
 
 from hvd_rl.agents.losses import LossFunction, Networks, built_in_loss
 from hvd_rl.agents.own_loss import MAX_METRICS, load_loss
-from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
-from hvd_rl.networks.inference import compiled
+from hvd_rl.networks.compiling import compiled, has_long_backward_pass, suits_xla
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.gradient_buckets import GradientBuckets
+from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.optimizers import build_optimizer
+from hvd_rl.training.reducer import Reducer
 
-_MAX_REPORT = MAX_METRICS + 4  # with the loss, the gradient norm and two flags
+# What a chunk sums up begins with these, followed by each replica's non-finite flag, and the metrics.
+_LEFT, _TOO_FAR, _NORM, _STOP, _FAULTY = range(5)
 
 
 class Outcome(NamedTuple):
@@ -36,6 +39,14 @@ class Outcome(NamedTuple):
     allreduce_seconds: float
 
 
+class _Tally(NamedTuple):
+    """What one update of a chunk hands to the next, on the device."""
+
+    running: tf.Tensor
+    totals: tf.Tensor
+    priorities: tf.Tensor
+
+
 class Learner:
     def __init__(
         self,
@@ -43,10 +54,11 @@ class Learner:
         task: TaskSpec,
         frame_stack: int,
         total_updates: int,
-        ranks: Ranks,
+        plan: DevicePlan,
+        reducer: Reducer,
         loss: LossFunction | None = None,
     ) -> None:
-        self._config, self._ranks, agent = config, ranks, config.agent
+        self._config, self._plan, self._reducer, agent = config, plan, reducer, config.agent
         self.network = Network(agent, task, frame_stack, int(seeds(config.seed, "weights")[0]))
         has_target = agent.target_network and self.network.has_q_values
         self.target = self.network.twin() if has_target else self.network
@@ -55,7 +67,6 @@ class Learner:
         self._optimizer.build(self.network.trainable_weights)
         self._target_copies = tf.Variable(0, dtype=tf.int64)
         self._metric_names: list[str] = []
-        self._report_size = 0
         self._run: Any = None
 
     @property
@@ -94,82 +105,66 @@ class Learner:
         self, chunk: dict[str, Any], count: int, samples: range, batch_size: int, stop: bool
     ) -> Outcome:
         """Up to `count` updates from tensors [update, sample, ...]. Every rank calls it with the same count."""
-        inputs = chunk, tf.constant(count), tf.constant(float(stop))
+        with tf.device(self._plan.device):
+            inputs = chunk, tf.constant(count), tf.constant([count, stop], tf.float32)
         if self._run is None:
-            self._compile(inputs, samples, batch_size)
-        with self._ranks.naming_lost_peers():
-            done, totals, priorities, seconds = (value.numpy() for value in self._run(*inputs))
-        names = [*self._metric_names, "gradient_norm"]
-        *flags, too_far = totals[len(names) :]
-        faulty = [str(rank) for rank, flag in enumerate(flags[1:]) if flag]
-        not_finite = None
-        if faulty:
-            not_finite = "the loss" + (f" on rank {' and '.join(faulty)}" if self._ranks.size > 1 else "")
-        elif not np.isfinite(totals[len(names) - 1]):
-            not_finite = "the gradient"
-        metrics = dict(zip(names, totals.tolist(), strict=False))
-        flagged = bool(flags[0]), bool(too_far), not_finite
-        return Outcome(int(done), metrics, priorities[:done], *flagged, float(seconds))
+            self._samples, self._batch_size = samples, batch_size
+            self._compile(inputs)
+        replicas, shape = self._reducer.replicas, chunk["weight"].shape
+        totals, priorities = np.split(self._run(*inputs).numpy(), [-shape.num_elements()])
+        done, faulty = count - int(totals[_LEFT]), np.flatnonzero(totals[_FAULTY:][:replicas])
+        not_finite = None if np.isfinite(totals[_NORM]) else "the gradient"
+        if faulty.size:
+            not_finite = "the loss" + f" on rank {' and '.join(map(str, faulty))}" * (replicas > 1)
+        metrics = dict(zip(self._metric_names, totals[_FAULTY + replicas :].tolist(), strict=False))
+        metrics["gradient_norm"] = float(totals[_NORM])
+        flags = bool(totals[_STOP]), bool(totals[_TOO_FAR]), not_finite
+        return Outcome(
+            done, metrics, priorities.reshape(shape)[:done], *flags, self._reducer.seconds_spent(done)
+        )
 
-    def _compile(self, inputs: Any, samples: range, batch_size: int) -> None:
-        """XLA for all that it speeds up. The allreduce cannot be inside it, and a user's loss may not compile."""
-        config, eager = self._config, self._config.train.eager
-        self._samples, self._batch_size = samples, batch_size
-        small = self.network.suits_xla and not config.agent.loss
-        whole = small and self._ranks.size == 1
+    def _compile(self, inputs: Any) -> None:
+        """XLA for all that it speeds up, on both sides of a reducer that cannot be inside it."""
+        config, plan, eager = self._config, self._plan, self._config.train.eager
+        own_loss = bool(config.agent.loss)
         # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
-        overlap = self.network.name in ("nature", "impala") and not config.agent.loss
-        self._buckets = GradientBuckets(self.network.trainable_weights, overlap=overlap)
-        self._gradient_step = compiled(self._gradient, eager=eager or whole or not small, xla=True)
+        self._overlap = has_long_backward_pass(self.network) and not own_loss and not plan.masks_updates
+        self._join_frames = join = functools.partial(self.network.task.observation.join_frames, library=tf)
+        example = tf.nest.map_structure(lambda column: column[0], inputs[0]), inputs[2]
+        worth_trying = not eager and (plan.placement.on_gpu or not own_loss)
+        xla = worth_trying and suits_xla(self.network, plan.device, self._gradient, example)
+        self._whole = whole = xla and self._reducer.fits_in_xla
+        self._gradient_step = compiled(self._gradient, eager=whole or not xla, xla=True)
         # TensorFlow's own transpose takes seven times as long over bytes.
-        join = functools.partial(self.network.task.observation.join_frames, library=tf)
-        self._join_frames = compiled(join, eager=eager or small, xla=True)
+        self._join_frames = compiled(join, eager=eager or xla, xla=True)
         self._apply_step = compiled(self._apply, eager=eager or whole, xla=True)
         run = compiled(self._updates, eager=eager, xla=whole)
         self._run = run if eager else run.get_concrete_function(*inputs)
 
-    def _updates(self, chunk: dict[str, Any], count: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        def update(index: Any, halt: Any, totals: Any, priorities: Any, seconds: Any) -> tuple[Any, ...]:
-            gradients, report, errors = self._gradient_step(
-                tf.nest.map_structure(lambda column: column[index], chunk), stop
-            )
-            if self._ranks.size > 1:
-                began = _time_after(gradients)
-                gradients = self._sum_in_turn(gradients)
-                seconds += _time_after(gradients) - began
-            halt, report = self._apply_step(gradients, report)
-            self._move_target_if_due()
-            if self._config.replay.prioritized:
-                priorities = tf.tensor_scatter_nd_update(priorities, [[index]], errors[None])
-            totals += tf.pad(report, [[0, totals.shape[0] - report.shape[0]]])
-            self._report_size = report.shape[0]
-            return index + 1, halt, totals, priorities, seconds
+    def _updates(self, chunk: dict[str, Any], count: tf.Tensor, orders: tf.Tensor) -> tf.Tensor:
+        """`orders` holds the count and the stop flag on the device. The result is one tensor, to be fetched once."""
+        masks, shape = self._plan.masks_updates, chunk["weight"].shape
 
-        room = tf.zeros(_MAX_REPORT + self._ranks.size)
-        start = (
-            tf.constant(0),
-            tf.constant(False),
-            room,
-            tf.zeros_like(chunk["weight"]),
-            tf.zeros((), tf.float64),
-        )
+        def update(index: tf.Tensor, tally: _Tally) -> tuple[tf.Tensor, _Tally]:
+            columns = tf.nest.map_structure(lambda column: column[index], chunk)
+            buckets, errors = self._gradient_step(columns, orders)
+            tally = self._apply_step(self._reducer.combine(buckets), errors, tally, orders)
+            if not masks:
+                tf.cond(self._target_due(), self._move_target, lambda: None)
+            return index + 1, tally
+
+        def goes_on(index: tf.Tensor, tally: _Tally) -> tf.Tensor:
+            # XLA asks a GPU after every turn, unless the number of turns is a constant.
+            return index < (shape[0] if self._whole else count) if masks else tally.running
+
+        totals = tf.pad(orders[:1], [[0, _FAULTY + self._reducer.replicas + MAX_METRICS]])
+        start = tf.constant(0), _Tally(tf.constant(True), totals, tf.zeros(shape))
         # With parallel iterations, two allreduces of one name would be in flight.
-        done, _, totals, priorities, seconds = tf.while_loop(
-            lambda index, halt, *_: (index < count) & ~halt, update, start, parallel_iterations=1
-        )
-        return done, totals[: self._report_size], priorities, seconds
+        _, tally = tf.while_loop(goes_on, update, start, parallel_iterations=1)
+        return tf.concat([tally.totals, tf.reshape(tally.priorities, [-1])], 0)
 
-    def _sum_in_turn(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
-        sums: list[tf.Tensor] = []
-        for bucket in buckets:
-            with tf.control_dependencies(sums[-1:]):
-                sums.append(self._ranks.sum(bucket))
-        return sums
-
-    def _gradient(
-        self, columns: dict[str, Any], stop: tf.Tensor
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """This rank's part of the gradient and of the report, packed for several ranks, and its priorities."""
+    def _gradient(self, columns: dict[str, Any], orders: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """This replica's part of the gradient and of the report, packed for the reducer, and its priorities."""
         network, columns = self.network, dict(columns)
         for name in {"observation", "next_observation"} & columns.keys():
             columns[name] = self._join_frames(columns[name])
@@ -198,44 +193,57 @@ class Learner:
         }
         self._metric_names = list(metrics)
         faulty = tf.cast(~tf.math.is_finite(loss + tf.reduce_sum(result.priorities)), tf.float32)
-        by_rank = faulty * tf.one_hot(self._ranks.rank, self._ranks.size)
-        report = tf.concat([tf.stack([*metrics.values(), stop]), by_rank], 0)
-        if self._ranks.size > 1:
-            gradients = self._buckets.pack(gradients, report)
-        return gradients, report, result.priorities
+        by_replica = faulty * tf.one_hot(self._reducer.index, self._reducer.replicas)
+        report = tf.concat([orders[1:], by_replica, tf.stack([*metrics.values()])], 0)
+        return self._reducer.pack(gradients, report, self._overlap), result.priorities
 
-    def _apply(self, gradients: list[tf.Tensor], report: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        variables, config = self.network.trainable_weights, self._config
-        if self._ranks.size > 1:
-            gradients, report = self._buckets.unpack(gradients)
+    def _apply(self, buckets: list[tf.Tensor], errors: tf.Tensor, tally: _Tally, orders: tf.Tensor) -> _Tally:
+        variables, config, running = self.network.trainable_weights, self._config, tally.running
+        gradients, report = self._reducer.unpack(buckets, variables)
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
         if limit := config.optimizer.max_gradient_norm:
             # Clip after the allreduce, or the update would depend on the rank count.
             gradients = [gradient * (limit / tf.maximum(norm, limit)) for gradient in gradients]
-        self._optimizer.apply(gradients, variables)
-        names = self._metric_names
-        metrics, flags = report[: len(names)], report[len(names) :]
+        if self._plan.masks_updates:
+            with _undone_unless(running, [*variables, *self._optimizer.variables]):
+                self._optimizer.apply(gradients, variables)
+            with _undone_unless(running & self._target_due(), self._target_variables()):
+                self._move_target()
+        else:
+            self._optimizer.apply(gradients, variables)
+        flags, names = 1 + self._reducer.replicas, self._metric_names
         watched = config.agent.max_kl and "kl" in names
-        too_far = metrics[names.index("kl")] > config.agent.max_kl if watched else tf.constant(False)
-        halt = too_far | (tf.reduce_sum(flags) > 0) | ~tf.math.is_finite(norm)
-        return halt, tf.concat([metrics, norm[None], flags, tf.cast(too_far, tf.float32)[None]], 0)
+        too_far = report[flags + names.index("kl")] > config.agent.max_kl if watched else False
+        own = tf.concat([[-1.0, tf.cast(too_far, tf.float32), norm], report], 0)
+        totals = tally.totals + tf.where(
+            running, tf.pad(own, [[0, tally.totals.shape[0] - own.shape[0]]]), 0.0
+        )
+        halt = too_far | (tf.reduce_sum(report[:flags]) > 0) | ~tf.math.is_finite(norm)
+        priorities = tally.priorities
+        if config.replay.prioritized:
+            row = tf.range(priorities.shape[0], dtype=tf.float32) == orders[0] - tally.totals[_LEFT]
+            priorities = tf.where(row[:, None], errors, priorities)
+        return _Tally(running & ~halt & (totals[_LEFT] > 0), totals, priorities)
 
-    def _move_target_if_due(self) -> None:
-        agent = self._config.agent
+    def _target_variables(self) -> list[Any]:
+        return [] if self.target is self.network else [*self.target.trainable_weights, self._target_copies]
+
+    def _target_due(self) -> tf.Tensor:
+        return self._optimizer.iterations % self._config.agent.target_period_updates == 0
+
+    def _move_target(self) -> None:
         if self.target is self.network:
             return
-
-        def move() -> None:
-            for own, source in zip(
-                self.target.trainable_weights, self.network.trainable_weights, strict=True
-            ):
-                step = agent.target_step
-                own.value.assign(source.value if step == 1 else own.value + step * (source.value - own.value))
-            self._target_copies.assign_add(1)
-
-        tf.cond(self._optimizer.iterations % agent.target_period_updates == 0, move, lambda: None)
+        step = self._config.agent.target_step
+        for own, source in zip(self.target.trainable_weights, self.network.trainable_weights, strict=True):
+            own.value.assign(source.value if step == 1 else own.value + step * (source.value - own.value))
+        self._target_copies.assign_add(1)
 
 
-def _time_after(tensors: list[tf.Tensor]) -> tf.Tensor:
-    with tf.control_dependencies(tensors):
-        return tf.timestamp()
+@contextlib.contextmanager
+def _undone_unless(condition: tf.Tensor, variables: list[Any]) -> Iterator[None]:
+    """In place of a branch, for which a GPU would have to tell the host the condition."""
+    before = [tf.identity(variable) for variable in variables]
+    yield
+    for variable, old in zip(variables, before, strict=True):
+        variable.assign(tf.where(condition, variable, old))

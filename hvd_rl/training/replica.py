@@ -4,11 +4,14 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import free_memory_bytes
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, bytes_text
 from hvd_rl.errors import InputError
+from hvd_rl.experience.feed import Feed
+from hvd_rl.experience.mirror import Mirror
 from hvd_rl.experience.offline_data import OfflineData
 from hvd_rl.experience.replay import Replay
 from hvd_rl.experience.rollouts import Rollouts, rollout_capacity
@@ -19,8 +22,10 @@ from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.specs.rows import row_bytes, row_columns
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.learner import Learner
+from hvd_rl.training.reducer import Reducer
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.task_setup import settle_task
 from hvd_rl.training.validation import Validation
@@ -35,6 +40,7 @@ class Replica:
     frame_stack: int
     learner: Learner
     source: Replay | Rollouts
+    feed: Feed
     statistics: ObservationStatistics
     capacities: list[int]  # of the rings of all the job's envs
     validation: Validation | None
@@ -43,8 +49,11 @@ class Replica:
     holding: str  # what this rank's store holds, in words
 
 
-def assemble(config: Config, envs: Envs, coordinator: Coordinator, console: Console) -> Replica:
+def assemble(
+    config: Config, envs: Envs, plan: DevicePlan, reducer: Reducer, coordinator: Coordinator, console: Console
+) -> Replica:
     ranks, agent, total_updates = coordinator.ranks, config.agent, Schedule(config).total_updates
+    coordinator.each(lambda: plan.require_wanted_gpu(config))
     start = coordinator.each(lambda: _starting_policy(config, ranks.size))
     env = envs.describe(coordinator)
     task = env[0] if env else None
@@ -57,8 +66,10 @@ def assemble(config: Config, envs: Envs, coordinator: Coordinator, console: Cons
             )
         )
     task, frame_stack, data = settle_task(config, env, coordinator, console, start)
-    envs.stack_frames(frame_stack)
-    learner = coordinator.each(lambda: _learner(config, task, frame_stack, total_updates, coordinator, start))
+    envs.prepare(frame_stack)
+    learner = coordinator.each(
+        lambda: _learner(config, task, frame_stack, total_updates, plan, reducer, start)
+    )
     statistics, validation, capacities = ObservationStatistics(learner.network, ranks), None, []
     if config.online:
         capacities = _capacities(config, frame_stack)
@@ -74,15 +85,38 @@ def assemble(config: Config, envs: Envs, coordinator: Coordinator, console: Cons
         holding += "memory-mapped" if data.shard.on_disk else "in memory"
     if data and learner.network.standardizers:
         statistics.observe(store.arrays, store.usable_slots() - 1)
+    feed = coordinator.each(
+        lambda: make_feed(config, store, task, Schedule(config).round_updates, plan, ranks)
+    )
+    holding += ", mirrored on the GPU" * bool(feed.mirror)
     source: Replay | Rollouts = (
-        Rollouts(store, config, envs.ids, learner.target, ranks)
+        Rollouts(store, config, envs.ids, learner.target, ranks, feed.observations)
         if agent.replay_free
         else Replay(store, config, total_updates, ranks)
     )
     fingerprint, seconds = (data.dataset.fingerprint, data.loading_seconds) if data else (None, 0)
     return Replica(
-        task, frame_stack, learner, source, statistics, capacities, validation, fingerprint, seconds, holding
+        task,
+        frame_stack,
+        learner,
+        source,
+        feed,
+        statistics,
+        capacities,
+        validation,
+        fingerprint,
+        seconds,
+        holding,
     )
+
+
+def make_feed(
+    config: Config, store: Store, task: TaskSpec, round_updates: int, plan: DevicePlan, ranks: Ranks
+) -> Feed:
+    names = [field.name for field in task.observation.fields]
+    mirrored = plan.mirrors(config, sum(store.arrays[name].nbytes for name in names))
+    mirror = Mirror(store, names, plan.device) if mirrored else None
+    return Feed(store, task.observation, round_updates, ranks, plan.device, mirror)
 
 
 def _starting_policy(config: Config, ranks: int) -> PolicyFile | None:
@@ -100,10 +134,11 @@ def _learner(
     task: TaskSpec,
     frame_stack: int,
     total_updates: int,
-    coordinator: Coordinator,
+    plan: DevicePlan,
+    reducer: Reducer,
     start: PolicyFile | None,
 ) -> Learner:
-    learner = Learner(config, task, frame_stack, total_updates, coordinator.ranks)
+    learner = Learner(config, task, frame_stack, total_updates, plan, reducer)
     if start:
         for network in (learner.network, learner.target):
             network.load(start.weights, f"agent.initial_weights: {config.agent.initial_weights}")

@@ -14,7 +14,6 @@ from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import JobError
-from hvd_rl.experience.feed import Feed
 from hvd_rl.experience.store import Transitions
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.envs import Envs
@@ -41,7 +40,6 @@ class Rounds:
 
     def __post_init__(self) -> None:
         self._schedule, store = Schedule(self.config), self.replica.source.store
-        self._feed = Feed(store, self.replica.task.observation, self._schedule.round_updates)
         row_bytes = sum(array[0].nbytes for array in store.arrays.values())
         self._spill_steps = max(1, SPILL_BYTES * self.coordinator.ranks.size // row_bytes)
         self._spilled_at = self.progress.env_steps
@@ -51,7 +49,7 @@ class Rounds:
         schedule, progress = self._schedule, self.progress
         self.coordinator.requests.begin_training()
         try:
-            with self.console.task("training") as bar, self.profiler:
+            with self.console.task("training") as bar, self.profiler, contextlib.closing(self.replica.feed):
                 while not schedule.finished(progress):
                     self._round(schedule.next_steps(progress), schedule.next_updates(progress))
                     if schedule.log_due(progress):
@@ -107,6 +105,8 @@ class Rounds:
     def _learn(self, updates: range) -> None:
         progress = self.progress
         with self.reporter.timing("sampling"):
+            if mirror := self.replica.feed.mirror:
+                mirror.catch_up(self.coordinator.beat)
             drawn = None if progress.env_steps < progress.refill_until else self.replica.source.draw(updates)
         if drawn is None or self._run_updates(drawn):
             progress.skipped_updates = updates.stop - progress.updates
@@ -116,11 +116,11 @@ class Rounds:
     def _run_updates(self, drawn: Transitions) -> bool:
         """False if a stop left some of them for later."""
         source, reporter, priorities = self.replica.source, self.reporter, []
-        with contextlib.closing(self._feed.chunks(drawn)) as chunks:
+        with contextlib.closing(self.replica.feed.chunks(drawn)) as chunks:
             asked = time.monotonic()
             for chunk, count in chunks:
                 reporter.spent["sampling"] += time.monotonic() - asked
-                with reporter.timing("learning"):
+                with reporter.timing("learning"), self.coordinator.ranks.naming_lost_peers():
                     stop = self.coordinator.requests.reason() is not None
                     outcome = self.replica.learner.learn(
                         chunk, count, source.samples, source.batch_size, stop

@@ -1,29 +1,10 @@
-from pathlib import Path
-
 import pytest
 
 from hvd_rl.cluster.devices import claim_device, gpu_for_rank
 from hvd_rl.cluster.nccl import Member, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from tests.support.jobs import run_script
 
 GB = 2**30
-
-
-def test_two_ranks_take_their_own_devices_and_still_sum_when_they_share_one():
-    outcomes = run_script(Path(__file__).with_name("on_stand_in_gpus.py"), ranks=2)
-
-    def column(name):
-        return {int(count): [rank[name] for rank in ranks] for count, ranks in outcomes.items()}
-
-    assert column("device") == {0: [0, 0], 1: [1, 1], 4: [1, 2]}  # 0 is the host
-    assert column("on_gpu") == {0: [False, False], 1: [True, True], 4: [True, True]}
-    assert column("sum") == {count: [11, 11] for count in (0, 1, 4)}
-    assert column("way")[0] == ["Gloo in host memory"] * 2
-    assert "ranks 0 and 1 both use GPU" in column("way")[1][0]
-    assert "both use" not in column("way")[4][0]
-    assert column("reduced_on")[1] == [0, 0]
-    assert column("reduced_on")[4] == ([1, 2] if column("way")[4][0] == "NCCL" else [0, 0])
 
 
 @pytest.mark.parametrize(

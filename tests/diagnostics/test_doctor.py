@@ -1,16 +1,17 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
 from hvd_rl.cli.main import app
-from hvd_rl.cluster import host
+from hvd_rl.cluster import allreduce_check, host
 from hvd_rl.cluster.allreduce_check import measure_allreduce
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.cluster.horovod import version as horovod_version
-from hvd_rl.diagnostics import host_checks
+from hvd_rl.diagnostics import host_checks, training_check
 from hvd_rl.diagnostics.doctor import check_job
 from hvd_rl.errors import JobError
 from tests.support.jobs import run
@@ -34,9 +35,11 @@ def test_doctor_under_horovodrun_checks_every_rank_and_leaves_nothing_behind(tmp
         "run folder",
         "sharing",
         "allreduce",
+        "training",
     ]
     assert ranks == {check: [0, 1] for check in checks}
     assert report["passed"]
+    assert "learned the known answer" in report["findings"][-1]["text"]
     assert report["allreduce"]["ranks"] == 2
     assert 1e-6 < report["allreduce"]["latency_seconds"] < 5
     assert 1e5 < report["allreduce"]["bytes_per_second"] < 1e13
@@ -61,6 +64,7 @@ def test_doctor_alone_starts_two_ranks_itself_and_fails_on_an_unusable_run_folde
 def test_doctor_tries_no_allreduce_without_a_fitting_horovod(monkeypatch, tmp_path, installed, verdict, cure):
     for module in (host_checks, horovod_version):
         monkeypatch.setattr(module, "installed_version", lambda: installed)
+    monkeypatch.setattr(training_check, "_train_and_act", lambda *_: [0, 1])
     checkup = check_job(tmp_path)
     (finding,) = [finding for finding in checkup.findings if finding.check == "horovod"]
     assert (finding.verdict, checkup.passed, checkup.allreduce) == (verdict, verdict != "failed", None)
@@ -71,9 +75,8 @@ def test_doctor_tries_no_allreduce_without_a_fitting_horovod(monkeypatch, tmp_pa
 def test_a_sum_that_leaves_out_a_rank_is_caught(monkeypatch):
     ranks = Ranks()
     ranks.size = 2
-    monkeypatch.setattr(ranks, "choose_reduction", lambda placement: "a broken library")
     monkeypatch.setattr(ranks, "gather", lambda own: [own])
-    monkeypatch.setattr(ranks, "sum", lambda tensor: tensor)
+    monkeypatch.setattr(allreduce_check, "Allreduce", lambda *_: mock.Mock(side_effect=lambda tensor: tensor))
     with pytest.raises(JobError, match="wrong sum on rank 0"):
         measure_allreduce(ranks, CPU)
 
@@ -100,6 +103,11 @@ def test_a_driver_without_a_gpu_is_noticed_unless_the_user_hid_it(monkeypatch, t
     (tmp_path / "nvidia-smi").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert "tensorflow[and-cuda]" in host_checks.device(CPU).cure
+    assert "pip install '.[gpu]'" in host_checks.device(CPU).cure
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert host_checks.device(CPU).verdict == "ok"
+
+
+def test_a_learner_that_learns_the_wrong_answer_fails_the_check(monkeypatch):
+    monkeypatch.setattr(training_check, "_train_and_act", lambda *_: [0, 0])
+    assert training_check.check_training(Ranks(), CPU, judge_result=True).verdict == "failed"

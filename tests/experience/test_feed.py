@@ -6,6 +6,8 @@ import itertools
 import numpy as np
 import pytest
 
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.experience import buffers as buffers_module
 from hvd_rl.experience.buffers import Buffers
 from hvd_rl.experience.feed import Feed
 from hvd_rl.experience.store import Store, Transitions
@@ -16,7 +18,9 @@ FRAMES = np.random.default_rng(0).integers(0, 256, (200, 84, 84), np.uint8)
 
 
 def feed_of_frames(updates):
-    return Feed(Store.over({"observation": FRAMES, "kind": np.ones(len(FRAMES))}, 4, 2), SPEC, updates)
+    return Feed(
+        Store.over({"observation": FRAMES, "kind": np.ones(len(FRAMES))}, 4, 2), SPEC, updates, Ranks()
+    )
 
 
 def draw(seed, updates, samples):
@@ -54,16 +58,9 @@ def test_chunks_come_in_order_and_stay_as_they_were_while_they_are_held(samples)
 
 
 def test_a_long_run_needs_only_a_few_buffers(monkeypatch):
-    made, addresses, empty = 0, set(), Buffers.empty
-
-    def noting(*arguments):
-        nonlocal made
-        array, made = empty(*arguments), made + 1
-        addresses.add(array.ctypes.data)
-        return array
-
-    monkeypatch.setattr(Buffers, "empty", noting)
+    made, aligned = [], buffers_module._aligned
+    monkeypatch.setattr(buffers_module, "_aligned", lambda size: made.append(size) or aligned(size))
     feed = feed_of_frames(20)
     for seed in range(5):
         assert sum(count for _, count in feed.chunks(draw(seed, 20, 160))) == 20
-    assert len(addresses) <= 16 < made / 10
+    assert 2 <= len(made) <= 16  # of 200 arrays

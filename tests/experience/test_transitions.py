@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import hvd_rl
 from hvd_rl.actors.collection import Collection
 from hvd_rl.actors.envs.from_config import env_recipe
+from hvd_rl.actors.latest import Decisions
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.experience.feed import Feed
@@ -71,14 +72,15 @@ def test_every_sampled_transition_matches_a_naive_list(endings, capacity, stack,
     config = hvd_rl.load_config("cartpole", [*factory("Counting", endings=endings), *overrides])
     with contextlib.closing(ActorPool(env_recipe(config), range(ENVS), 2, 0, config.actors)) as pool:
         task, _ = pool.describe(threading.Event())
-        pool.stack_frames(stack)
+        pool.prepare(stack)
         store = Store.empty(row_columns(task), [capacity] * ENVS, stack, 3)
-        replay, feed, done = Replay(store, config, 100, Ranks()), Feed(store, task.observation, 3), 0
+        replay, feed, done = Replay(store, config, 100, Ranks()), Feed(store, task.observation, 3, Ranks()), 0
         acted_on = {}
 
-        def choose(frames, *_):
-            acted_on.update({tuple(own[-1]): own.copy() for own in frames[0]})
-            return action_index(frames[0][:, -1]), np.zeros(len(frames[0]), np.float32)
+        def choose(latest, *_):
+            frames = latest.frames[0]
+            acted_on.update({tuple(own[-1]): own.copy() for own in frames})
+            return Decisions(action_index(frames[:, -1]), {}, latest.state)
 
         for steps in rounds:
             collection = Collection(pool, choose, range(done, done + steps), ENVS, np.zeros_like, 0)

@@ -192,3 +192,15 @@ class Introspective(Forever):
         heavy = {"tensorflow", "horovod", "keras", "pydantic"} & set(sys.modules)
         inherited = [name for name in os.environ if name.startswith("HOROVOD")]
         return *super().step(action)[:2], True, False, {"heavy": len(heavy), "inherited": len(inherited)}
+
+
+class Uneven(gym.Wrapper):
+    """Env 1 takes 50 ms a step, and the others no time."""
+
+    def __init__(self, env_index):
+        super().__init__(gym.make("CartPole-v1"))
+        self._seconds = 0.05 * (env_index == 1)
+
+    def step(self, action):
+        time.sleep(self._seconds)
+        return super().step(action)

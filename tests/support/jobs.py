@@ -112,10 +112,10 @@ def run(*arguments, status=0, seconds=300, **options):
         return job
 
 
-def run_script(name, *arguments, ranks, seconds=600):
+def run_script(name, *arguments, ranks, seconds=600, env=None):
     """A script of this folder. Returns what its rank 0 gave to `hand_over`."""
     with tempfile.NamedTemporaryFile() as result:
-        env = {"RESULT_FILE": result.name}
+        env = {"RESULT_FILE": result.name} | (env or {})
         run(SUPPORT / name, *arguments, ranks=ranks, program="python", seconds=seconds, env=env)
         return json.load(result)
 
@@ -126,7 +126,7 @@ def the_error(job):
     return job.err[job.err.index("error: ") :]
 
 
-def train_each(runs, ranks, seconds=600):
-    if ranks == 1:
+def train_each(runs, ranks, seconds=600, env=None):
+    if ranks == 1 and not env:
         return [train(folder, *overrides, preset=preset) for preset, overrides, folder in runs]
-    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds)
+    return run_script("train_each.py", json.dumps(runs, default=str), ranks=ranks, seconds=seconds, env=env)

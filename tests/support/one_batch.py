@@ -7,14 +7,16 @@ import numpy as np
 
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.training.device_plan import DevicePlan
 from tests.support.agents import AGENTS
 from tests.support.result import hand_over
 
+CPU = Placement("/CPU:0", "CPU", 1)
 UPDATES, BATCH, CLIP = 3, 16, 0.05
 TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
 # Its dense layer is large enough to travel alone.
@@ -46,24 +48,29 @@ def batches(replay_free, shape=(4,)):
     return own | {"observation": (floats(1, *shape),), "action": action, "mask": legal, "weight": weight}
 
 
-def updated(name, ranks, eager):
+def updated(name, ranks, eager, masked=False):
     """The change in all weights, the mean gradient norm, and the weights' digest."""
     tf = import_tensorflow()
     from hvd_rl.training.learner import Learner
+    from hvd_rl.training.reducer import choose_reducer
 
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
     (preset, overrides), task = (CNN_AGENT, CNN_TASK) if name == CNN else (AGENTS[name], TASK)
     more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
-    learner, own = Learner(config, task, 1, 100, ranks), share(BATCH, ranks.size, ranks.rank)
+    reducer = choose_reducer(ranks, CPU)
+    learner, own = (
+        Learner(config, task, 1, 100, DevicePlan(CPU, masked), reducer),
+        share(BATCH, ranks.size, ranks.rank),
+    )
     before = learner.network.arrays()
     chunk = tf.nest.map_structure(
         lambda a: tf.constant(a[:, own.start : own.stop]),
         batches(config.agent.replay_free, task.observation.fields[0].shape),
     )
     outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
-    assert len(learner._buckets._early) == (name == CNN)
+    assert ranks.size == 1 or len(reducer._shapes) == 1 + (name == CNN and not masked)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )

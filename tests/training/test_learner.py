@@ -1,14 +1,47 @@
 import time
 
+import pytest
+
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from tests.support.one_batch import BATCH, TASK, batches
+from hvd_rl.training.device_plan import DevicePlan
+from tests.support.halting import outcomes
+from tests.support.jobs import run_script
+from tests.support.marks import slow
+from tests.support.one_batch import BATCH, CPU, TASK, batches
 
 
-def test_the_time_of_the_allreduce_leaves_out_the_backward_pass():
+@pytest.mark.parametrize(
+    ("name", "ranks", "eager"),
+    [("dqn", 1, False), ("dqn", 1, True), ("ppo", 1, False), ("dqn", 2, False), slow("ppo", 2, False)],
+)
+def test_the_masked_loop_of_gpus_halts_where_the_plain_one_does_with_the_same_weights(name, ranks, eager):
+    """On two ranks, also under op determinism. XLA fuses the two loops differently, which may change a last bit."""
+    if ranks == 1:
+        plain, masked = (outcomes(name, Ranks(), masked, eager) for masked in (False, True))
+    else:
+        plain, masked = run_script("halting.py", name, ranks=ranks)[name]
+    for (*flags, numbers), (*plain_flags, plain_numbers) in zip(masked, plain, strict=True):
+        assert flags == plain_flags
+        np.testing.assert_allclose(
+            numbers, plain_numbers, rtol=0 if eager else 1e-5, atol=0 if eager else 1e-7
+        )
+    not_finite = "the loss" + " on rank 1" * (ranks > 1)
+    expected = {  # updates, stop, too far, not finite, moves of the target
+        "dqn": [
+            *([3, False, False, None, 1], [2, False, False, None, 2], [1, True, False, None, 3]),
+            *([3, False, False, None, 4], [2, False, False, not_finite, 5]),
+        ],
+        "ppo": [[3, False, False, None, 0], [2, False, True, None, 0], [3, False, False, None, 0]],
+    }
+    assert [outcome[:-1] for outcome in masked] == expected[name]
+
+
+def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     tf = import_tensorflow()
     from hvd_rl.agents.losses import built_in_loss
+    from hvd_rl.training import reducer
     from hvd_rl.training.learner import Learner
 
     def after(seconds, tensor):
@@ -23,10 +56,14 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass():
         result = built_in_loss("dqn")(*arguments)
         return result._replace(losses=slow_backwards(result.losses))
 
-    ranks = Ranks()
-    ranks.size, ranks.sum = 2, lambda tensor: after(0.2, tensor)
+    def allreduce(tensor):
+        return after(0.2, tensor)
+
+    allreduce.way = "slowly"
+    monkeypatch.setattr(reducer, "Allreduce", lambda *_: allreduce)
     # Naming a loss keeps the gradient out of XLA, as it is for a large network.
     config = hvd_rl.load_config("cartpole", ["agent.loss=elsewhere:loss"])
     chunk = tf.nest.map_structure(tf.constant, batches(replay_free=False))
-    outcome = Learner(config, TASK, 1, 100, ranks, loss).learn(chunk, 1, range(BATCH), BATCH, False)
+    learner = Learner(config, TASK, 1, 100, DevicePlan(CPU), reducer.AllreduceReducer(Ranks(), CPU), loss)
+    outcome = learner.learn(chunk, 1, range(BATCH), BATCH, False)
     assert 0.15 < outcome.allreduce_seconds < 1.5

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from hvd_rl.cluster.cuda import INSTALL_CUDA
 from hvd_rl.errors import InputError
 
 CUDA_MAJOR = 12  # what TensorFlow 2.22 is built for
-INSTALL_CUDA = "pip install 'tensorflow[and-cuda]'"
 _LIBRARY_FOLDERS = ("lib", "lib64", "lib/*-linux-gnu")
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ def _find_nccl() -> Nccl:
     else:
         # pip's comes first: it is the one that TensorFlow loads, and a process can hold only one.
         roots = [*(Path(folder, "nvidia/nccl") for folder in sys.path), nvcc.parents[1], Path("/usr")]
-        cure = f"Run: {INSTALL_CUDA}, or set HOROVOD_NCCL_HOME."
+        cure = f"Run {INSTALL_CUDA}, or set HOROVOD_NCCL_HOME."
     for root in roots:
         libraries = [file for folder in _LIBRARY_FOLDERS for file in root.glob(f"{folder}/libnccl.so.2")]
         if libraries and (root / "include/nccl.h").is_file():

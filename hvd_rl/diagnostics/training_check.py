@@ -1,0 +1,72 @@
+"""Trains a small convolutional DQN on a task with a known answer, as a job on these devices would."""
+
+import contextlib
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.actors.latest import Latest
+from hvd_rl.agents.behaviour import Behaviour
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.devices import Placement
+from hvd_rl.config.loading import load_config
+from hvd_rl.diagnostics.host_checks import Finding
+from hvd_rl.errors import JobError
+from hvd_rl.experience.replay import Replay
+from hvd_rl.experience.store import Store
+from hvd_rl.specs.episodes import Episode
+from hvd_rl.specs.rows import episode_rows, row_columns
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.training.device_plan import DevicePlan
+from hvd_rl.training.learner import Learner
+from hvd_rl.training.reducer import choose_reducer
+from hvd_rl.training.replica import make_feed
+
+_UPDATES, _SIDE = 96, 36
+_TASK = TaskSpec(ObservationSpec((Field((), (_SIDE, _SIDE), "uint8"),)), ActionSpec(2))
+# Action 0 pays when the upper half is lit, and action 1 when the lower half is.
+_IMAGES = np.repeat(np.eye(2, dtype=np.uint8) * 255, _SIDE * _SIDE // 2, axis=1).reshape(2, _SIDE, _SIDE)
+_CURE = "Training would fail in the same way. TF_CPP_MIN_LOG_LEVEL=0 shows more."
+
+
+def check_training(ranks: Ranks, placement: Placement, *, judge_result: bool) -> Finding:
+    """All ranks call this. On a device that is known to compute wrongly, it only shows that the code runs."""
+    try:
+        actions = ranks.gather(_train_and_act(ranks, placement))
+    except tf.errors.OpError as error:
+        cause = error.message.strip().splitlines()[-1].strip()
+        if ranks.size == 1:
+            return Finding("training", cause, "failed", _CURE)
+        failure = JobError(f"Training failed on rank {ranks.rank}: {cause}\n{_CURE}")
+        failure.alone = True  # the others may be waiting in an allreduce
+        raise failure from None
+    text = f"{_UPDATES} updates of a CNN and a policy call ran"
+    if not judge_result:
+        return Finding("training", f"{text}; their result was not checked", "warning")
+    if actions != [[0, 1]] * ranks.size:
+        return Finding("training", f"{text}, but did not learn the known answer", "failed", _CURE)
+    return Finding("training", f"{text}, and learned the known answer")
+
+
+def _train_and_act(ranks: Ranks, placement: Placement) -> list[int]:
+    settings = ["agent.hidden_units=[32]", "optimizer.name=adam", "optimizer.learning_rate=1e-3"]
+    config = load_config("atari", [*settings, f"train.batch_size={max(16, ranks.size)}"])
+    store = Store.empty(row_columns(_TASK), [8], 1, 2)
+    for lit, action in np.ndindex(2, 2):
+        episode = Episode(
+            0, (_IMAGES[[lit, lit]],), np.array([action]), np.array([float(lit == action)]), True
+        )
+        store.append(np.zeros(2, np.int64), episode_rows(episode, _TASK))
+    plan, replay = DevicePlan.agree(ranks, placement), Replay(store, config, _UPDATES, ranks)
+    learner = Learner(config, _TASK, 1, _UPDATES, plan, choose_reducer(ranks, placement))
+    with contextlib.closing(make_feed(config, store, _TASK, _UPDATES, plan, ranks)) as feed:
+        if feed.mirror:
+            feed.mirror.catch_up()
+        drawn = replay.draw(range(_UPDATES))
+        assert drawn is not None
+        for chunk, count in feed.chunks(drawn):
+            learner.learn(chunk, count, replay.samples, replay.batch_size, False)
+    latest, zeros = Latest(2, _TASK, 1), np.zeros(2, np.int64)
+    latest.frames[0][:, 0] = _IMAGES
+    act = Behaviour(learner.network, plan.device, explore=False, seed=0)
+    return act(latest, np.zeros((2, 2)), zeros, zeros).action.tolist()

@@ -1,0 +1,55 @@
+"""Where each array of a rank lives, and how its updates run, from its device and the job's."""
+
+from dataclasses import dataclass
+
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.cuda import free_gpu_bytes
+from hvd_rl.cluster.devices import Placement
+from hvd_rl.config.settings import Config
+from hvd_rl.console import bytes_text
+from hvd_rl.errors import InputError
+
+# What `replay.device=auto` leaves to networks and batches: this share of the free memory, and at least this much.
+_SPARE_SHARE, _SPARE_BYTES = 0.25, 2 << 30
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    placement: Placement
+    # A chunk's updates all run, and after a halt change nothing, so that no GPU is asked in between.
+    # It decides how many collectives there are, so it holds for all ranks if any has a GPU.
+    masks_updates: bool = False
+    free_bytes: int = 0  # this rank's share of its GPU's memory
+
+    @classmethod
+    def agree(cls, ranks: Ranks, placement: Placement) -> "DevicePlan":
+        free = free_gpu_bytes(placement.ordinal) if placement.on_gpu else 0
+        gpus = ranks.gather(placement.gpu)
+        return cls(placement, any(gpus), free // gpus.count(placement.gpu))
+
+    @property
+    def device(self) -> str:
+        return self.placement.device
+
+    def require_wanted_gpu(self, config: Config) -> None:
+        wishes = {"actors.policy_device": config.actors.policy_device, "replay.device": config.replay.device}
+        for key, wanted in wishes.items():
+            if wanted == "gpu" and not self.placement.on_gpu:
+                raise InputError(f"{config.place(key)}: this rank has no GPU.")
+
+    def acting_device(self, config: Config, network: str) -> str:
+        """A CPU answers for a small MLP sooner than a GPU can be asked."""
+        wanted = config.actors.policy_device
+        return self.device if wanted == "gpu" or (wanted == "auto" and network != "mlp") else "/CPU:0"
+
+    def mirrors(self, config: Config, observation_bytes: int) -> bool:
+        """Whether the store's observations get a copy on the GPU."""
+        wanted, free = config.replay.device, self.free_bytes
+        if wanted == "gpu" and observation_bytes > free:
+            raise InputError(
+                f"{config.place('replay.device')}: this rank's observations need {bytes_text(observation_bytes)}, "
+                f"and {self.placement.description} has {bytes_text(free)} free for it.\n"
+                "Use replay.device=auto, or add GPUs."
+            )
+        fits = observation_bytes <= free - max(free * _SPARE_SHARE, _SPARE_BYTES)
+        return wanted == "gpu" or (wanted == "auto" and fits)

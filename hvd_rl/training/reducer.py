@@ -1,0 +1,113 @@
+"""How the replicas' gradients and reports are combined. The learner does not know which way it has."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvd_rl.cluster.collectives import Allreduce, Ranks
+from hvd_rl.cluster.devices import Placement, ops_are_deterministic
+
+_EARLY_FLOATS = 1 << 18
+_TIMED_SUMS = 5
+
+
+class Reducer:
+    """For one replica, which has nothing to combine. `pack` and `unpack` may run under XLA."""
+
+    replicas, index = 1, 0
+    fits_in_xla = True  # whether `combine` may too
+    description = ""
+
+    def pack(self, gradients: list[tf.Tensor], report: tf.Tensor, overlap: bool) -> list[tf.Tensor]:
+        """With `overlap`, a part may travel while the rest is still being computed."""
+        return [*gradients, report]
+
+    def combine(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
+        return buckets
+
+    def unpack(self, buckets: list[tf.Tensor], weights: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        return buckets[:-1], buckets[-1]
+
+    def seconds_spent(self, updates: int) -> float:
+        """In `combine`, by the updates since the last call. All replicas call this together."""
+        return 0.0
+
+
+class AllreduceReducer(Reducer):
+    """Horovod's exact sum, of one flat bucket or of two.
+
+    With overlap the largest gradient goes ahead alone. In a convolutional network it is the dense layer's,
+    which is ready first.
+    """
+
+    fits_in_xla = False
+
+    def __init__(self, ranks: Ranks, placement: Placement) -> None:
+        self.replicas, self.index, self._ranks = ranks.size, ranks.rank, ranks
+        self._allreduce, self._device = Allreduce(ranks, placement), placement.device
+        self.description = f"allreduce: {self._allreduce.way}"
+        # A GPU runs behind the host's clock, and op determinism refuses to read that.
+        self._clocked = not any(ranks.gather(placement.on_gpu or ops_are_deterministic()))
+        with tf.device("/CPU:0"):
+            self._seconds = tf.Variable(0, dtype=tf.float64)
+        self._reported, self._estimate = 0.0, 0.0
+        self._shapes: set[tuple[int, ...]] = set()
+
+    def pack(self, gradients: list[tf.Tensor], report: tf.Tensor, overlap: bool) -> list[tf.Tensor]:
+        rest, (place, floats) = list(gradients), _largest(gradients)
+        early = [rest.pop(place)] if overlap and floats >= _EARLY_FLOATS else []
+        return [*early, tf.concat([*(tf.reshape(gradient, [-1]) for gradient in rest), report], 0)]
+
+    def combine(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
+        self._shapes |= {tuple(bucket.shape) for bucket in buckets}
+        sums: list[tf.Tensor] = []
+        began = _time_after(buckets) if self._clocked else None
+        for bucket in buckets:
+            with tf.control_dependencies(sums[-1:]):  # one collective at a time
+                sums.append(self._allreduce(bucket))
+        if self._clocked:
+            self._seconds.assign_add(_time_after(sums) - began)
+        return sums
+
+    def unpack(self, buckets: list[tf.Tensor], weights: Sequence[Any]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        *early, flat = buckets
+        shapes, place = [tuple(weight.shape) for weight in weights], _largest(weights)[0]
+        del shapes[place : place + len(early)]
+        *parts, report = tf.split(flat, [*map(math.prod, shapes), -1])
+        gradients = [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+        return [*gradients[:place], *early, *gradients[place:]], report
+
+    def seconds_spent(self, updates: int) -> float:
+        if not self._clocked:
+            self._estimate = self._estimate or sum(map(self._time_alone, sorted(self._shapes)))
+            return updates * self._estimate
+        earlier, self._reported = self._reported, float(self._seconds.numpy())
+        return self._reported - earlier
+
+    def _time_alone(self, shape: tuple[int, ...]) -> float:
+        seconds = []
+        with tf.device(self._device), self._ranks.naming_lost_peers():
+            bucket = tf.zeros(math.prod(shape))
+            for _ in range(_TIMED_SUMS):
+                began = time.perf_counter()
+                self._allreduce(bucket)[0].numpy()
+                seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+
+def choose_reducer(ranks: Ranks, placement: Placement) -> Reducer:
+    return AllreduceReducer(ranks, placement) if ranks.size > 1 else Reducer()
+
+
+def _largest(arrays: Sequence[Any]) -> tuple[int, int]:
+    sizes = [math.prod(array.shape) for array in arrays]
+    return sizes.index(max(sizes)), max(sizes)
+
+
+def _time_after(tensors: list[tf.Tensor]) -> tf.Tensor:
+    with tf.control_dependencies(tensors):
+        return tf.timestamp()

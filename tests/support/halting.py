@@ -1,0 +1,71 @@
+"""Runs chunks that halt midway, with the loop that CPUs take and the masked one that GPUs take."""
+
+import sys
+
+import numpy as np
+
+import hvd_rl
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.specs.shares import share
+from hvd_rl.training.device_plan import DevicePlan
+from tests.support.one_batch import BATCH, CPU, TASK, batches
+from tests.support.result import hand_over
+
+DQN = "cartpole", ["agent.hidden_units=[8]", "agent.target_period_updates=2", "replay.prioritized=true"]
+PPO = "cartpole-ppo", ["agent.hidden_units=[8]", "agent.max_kl=0.5"]
+# Of each chunk of three: the updates asked for, whether the last rank is told to stop, and what spoils the second.
+CASES = {
+    "dqn": (
+        DQN,
+        [(3, False, None), (2, False, None), (3, True, None), (3, False, None), (3, False, "reward")],
+    ),
+    "ppo": (PPO, [(3, False, None), (3, False, "log_prob"), (3, False, None)]),
+}
+
+
+def outcomes(name, ranks, masked, eager=False):
+    tf = import_tensorflow()
+    from hvd_rl.training.learner import Learner
+    from hvd_rl.training.reducer import choose_reducer
+
+    (preset, overrides), chunks = CASES[name]
+    learner = Learner(
+        hvd_rl.load_config(preset, [*overrides, f"train.eager={eager}"]),
+        TASK,
+        1,
+        100,
+        DevicePlan(CPU, masked),
+        choose_reducer(ranks, CPU),
+    )
+    own, last, found = share(BATCH, ranks.size, ranks.rank), ranks.rank == ranks.size - 1, []
+    for count, stop, spoiled in chunks:
+        columns = batches(name == "ppo")
+        if name == "ppo":
+            columns["log_prob"][:] = np.log(1 / 3)
+        if spoiled:
+            columns[spoiled][1, -1] = np.nan if spoiled == "reward" else -9
+        chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
+        outcome = learner.learn(chunk, count, own, BATCH, stop and last)
+        numbers = [*learner.state().values(), outcome.priorities, list(outcome.metrics.values())]
+        flat = np.concatenate([np.ravel(array) for array in numbers]).tolist()
+        found.append(
+            [
+                outcome.updates,
+                outcome.stop,
+                outcome.too_far,
+                outcome.not_finite,
+                learner.target_copies,
+                flat,
+            ]
+        )
+    return found
+
+
+if __name__ == "__main__":
+    ranks = Ranks(detect_launcher())
+    claim_device(0, 1)
+    import_tensorflow().config.experimental.enable_op_determinism()
+    hand_over({name: [outcomes(name, ranks, masked) for masked in (False, True)] for name in sys.argv[1:]})
