@@ -1,5 +1,6 @@
 import time
 
+import numpy as np
 import pytest
 
 import hvd_rl
