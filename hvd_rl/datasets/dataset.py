@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hvd_rl.datasets.values import MASK_KEY
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode, EpisodeBlock, Transition
-from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Dataset:
     dropped: Counter[str] = field(default_factory=Counter)
     name: str = "the dataset"  # what the user asked for, for messages
     sampled_fingerprint: Callable[[], str] | None = field(default=None, repr=False)  # that of version 0.1.0
+
+    @property
+    def mask_field(self) -> Field | None:
+        """The key of the observation that lists the legal actions, as an env's may."""
+        return next((field for field in self.observation_spec.fields if field.path == (MASK_KEY,)), None)
 
     def has_fingerprint(self, stored: str | None) -> bool:
         """Whether a run that holds this fingerprint was trained on this data."""

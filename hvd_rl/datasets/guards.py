@@ -5,17 +5,23 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hvd_rl.cluster.host import free_memory_bytes
 from hvd_rl.errors import InputError, ReportedError
 
 # Asking the system for its free memory costs more than reading a small episode.
 _ALWAYS_FITS_BYTES = 64 << 20
+# Parsed JSON takes many times the memory of its text.
+_MOST_JSON_BYTES = 256 << 20
 
 
 class Unreadable(Exception):
     """The cause of a refusal. The enclosing `reading` block says where."""
+
+
+class NotNumbers(Unreadable):
+    """An array holds text or objects."""
 
 
 @contextmanager
@@ -50,10 +56,24 @@ def require_memory(what: str, shape: Iterable[int], item_bytes: int = 1) -> int:
 
 def read_json(file: Path) -> dict[str, Any]:
     with reading(file):
+        if file.stat().st_size > _MOST_JSON_BYTES:
+            raise Unreadable(
+                f"is larger than {_MOST_JSON_BYTES >> 20} MiB, so it is not a dataset's metadata."
+            )
         content = json.loads(file.read_bytes())
         if not isinstance(content, dict) or not content:
             raise Unreadable("is not the JSON object that it should be.")
         return content
+
+
+def json_lines(stream: BinaryIO) -> Iterator[bytes]:
+    for number, line in enumerate(iter(lambda: stream.readline(_MOST_JSON_BYTES + 1), b""), 1):
+        if len(line) > _MOST_JSON_BYTES:
+            raise Unreadable(
+                f"line {number} is longer than {_MOST_JSON_BYTES >> 20} MiB. Write one step, or one smaller "
+                "batch of steps, on each line."
+            )
+        yield line
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

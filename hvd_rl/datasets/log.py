@@ -28,4 +28,4 @@ class Log:
     parts: Sequence[LogPart]
     notes: Notes = field(default_factory=Notes)  # from opening
     frame_stack: int | None = None
-    masked: bool = False
+    mask_width: int = 0  # above 0 if the episodes have masks

@@ -14,6 +14,13 @@ class Notes:
     dropped: Counter[str] = field(default_factory=Counter)
     # The lengths of episodes that were taken as terminated, in a log with one flag for every kind of end.
     unclear_ends: Counter[int] = field(default_factory=Counter)
+    left_out: list[tuple[str | int, ...]] = field(default_factory=list)  # keys that hold no numbers
+
+    def leaves_out(self, path: tuple[str | int, ...]) -> bool:
+        """Notes that this part of the observation holds no numbers, if it is a key and so can be left out."""
+        if is_key := bool(path) and isinstance(path[-1], str):
+            self.left_out.append(path)
+        return is_key
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

@@ -17,6 +17,7 @@ from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
 from hvd_rl.datasets.readers import open_source
+from hvd_rl.datasets.stated_spaces import MOST_STATED_ACTIONS
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.episodes import EpisodeBlock
@@ -59,6 +60,9 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]
         fingerprint = fingerprint_of(files, settings, spec, action)
+        sampled_fingerprint = partial(fingerprint_of, files, settings, spec, action, samples)
+    if logs[0].mask_width:
+        action = action or ActionSpec(logs[0].mask_width)
     ledger.add(found)
     parts: list[Part] = []
     for number, log in enumerate(logs):
@@ -77,9 +81,9 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         fingerprint=fingerprint,
         warnings=ledger.total.warnings,
         frame_stack=max((log.frame_stack for log in logs if log.frame_stack), default=None),
-        masked=logs[0].masked,
+        masked=bool(logs[0].mask_width),
         dropped=ledger.total.dropped,
-        sampled_fingerprint=partial(fingerprint_of, files, settings, spec, action, samples),
+        sampled_fingerprint=sampled_fingerprint,
         name=name,
     )
 
@@ -118,7 +122,7 @@ class _Checker(NamedTuple):
 def _shared_observation(logs: list[Log]) -> ObservationSpec:
     first = logs[0]
     for log in logs[1:]:
-        if (log.observation_spec.fields, log.masked) != (first.observation_spec.fields, first.masked):
+        if (log.observation_spec.fields, log.mask_width) != (first.observation_spec.fields, first.mask_width):
             raise _mismatch(first, log, _describe(first), _describe(log))
     named = [log for log in logs if log.observation_spec.features]
     for log in named[1:]:
@@ -133,7 +137,11 @@ def _describe(log: Log) -> str:
         for feature in log.observation_spec.features
     )
     source = f" from {features}" if log.observation_spec.features else ""
-    return log.observation_spec.describe() + source + " with action masks" * log.masked
+    return (
+        log.observation_spec.describe()
+        + source
+        + f" with masks for {log.mask_width} actions" * bool(log.mask_width)
+    )
 
 
 def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec | None:
@@ -152,6 +160,8 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
             f"{name}: has {_describe_actions(stated)}, which dataset.action_count or dataset.action_start "
             "contradicts. To add actions that the log never took, list all in dataset.action_labels."
         )
+    if count and count > MOST_STATED_ACTIONS:
+        raise InputError(f"{name}: claims {count:,} actions; there may be 1 to {MOST_STATED_ACTIONS:,}.")
     if count is None and start:
         raise InputError(f"{name}: dataset.action_start needs dataset.action_count.")
     return None if count is None else ActionSpec(count, start, labels)

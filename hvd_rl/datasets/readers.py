@@ -5,6 +5,7 @@ import pkgutil
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.guards import reading
+from hvd_rl.datasets.ignoring import without_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.recognition import Kind
 from hvd_rl.specs.spaces import TaskSpec
@@ -18,4 +19,5 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
 
             return open_tables(source.files, settings, task)
         name = source.kind.name.lower()
-        return pkgutil.resolve_name(f"hvd_rl.datasets.formats.{name}:open_{name}")(source, settings)
+        log = pkgutil.resolve_name(f"hvd_rl.datasets.formats.{name}:open_{name}")(source, settings)
+        return without_ignored(log, settings.columns.ignore)

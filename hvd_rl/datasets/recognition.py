@@ -6,12 +6,13 @@ from enum import Enum, auto
 from pathlib import Path
 
 from hvd_rl.datasets.formats.rlds_shards import SHARD_NAME
-from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.guards import Unreadable, json_lines
 
 CHECKPOINT_NAME = re.compile(r"(?P<array>[^.].*)_ckpt\.(?P<number>\d+)\.gz")
 RLLIB_COLUMNS = {"obs", "new_obs", "actions", "rewards"}
 _TEXT_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 _DATA_SUFFIXES = (".json", ".parquet", ".pq", ".h5", ".hdf5", ".hdf", ".npz", ".pkl", ".pickle", ".msgpack")
+_SETTINGS_BYTES = 16 << 20
 _JAX_BUFFER = (
     "is the replay buffer of a Dopamine JAX agent. It lacks the last step of every episode, with its reward, "
     "and marks the step before as terminal, so it cannot give true transitions. "
@@ -50,9 +51,11 @@ def folder_kind(folder: Path) -> Kind | None:
 
 def _is_minari(folder: Path) -> bool:
     metadata = folder / "metadata.json"
-    return (folder / "main_data.hdf5").is_file() or (
-        metadata.is_file()
-        and (any(folder.glob("[0-9]*/part-0.*")) or b'"minari_version"' in metadata.read_bytes())
+    small = metadata.is_file() and metadata.stat().st_size <= _SETTINGS_BYTES
+    return (
+        (folder / "main_data.hdf5").is_file()
+        or (metadata.is_file() and any(folder.glob("[0-9]*/part-0.*")))
+        or (small and b'"minari_version"' in metadata.read_bytes())
     )
 
 
@@ -136,7 +139,9 @@ def _parquet_kind(file: Path) -> Kind:
 
 def _json_kind(file: Path) -> Kind:
     with file.open("rb") as stream:
-        lines = (line for line in stream if line.strip())
+        if stream.peek().lstrip().startswith(b"["):  # an array of records
+            return Kind.TABLE
+        lines = (line for line in json_lines(stream) if line.strip())
         first, more = next(lines, b""), next(lines, None) is not None
     try:
         record = json.loads(first)
@@ -154,11 +159,8 @@ def _json_kind(file: Path) -> Kind:
 
 
 def _is_one_document(file: Path) -> bool:
-    """Settings and summaries lie beside many logs. An array of records is a table, though."""
-    with file.open("rb") as stream:
-        if stream.read(64).lstrip().startswith(b"[") or file.stat().st_size > 16 << 20:
-            return False
+    """Settings and summaries lie beside many logs."""
     try:
-        return isinstance(json.loads(file.read_bytes()), dict)
+        return file.stat().st_size <= _SETTINGS_BYTES and isinstance(json.loads(file.read_bytes()), dict)
     except ValueError:
         return False

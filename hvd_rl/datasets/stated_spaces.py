@@ -7,26 +7,27 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.values import DISCRETE_ONLY, FieldPath, field_of
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
-_MOST_ACTIONS = 100_000
+MOST_STATED_ACTIONS = 100_000
 
 
-def stated_observation(space: dict[str, Any]) -> ObservationSpec:
-    if not (fields := tuple(_fields(space, ()))):
-        raise Unreadable("its observation space is empty.")
+def stated_observation(space: dict[str, Any], notes: Notes) -> ObservationSpec:
+    if not (fields := tuple(_fields(space, (), notes))):
+        raise Unreadable("its observation space has no array of numbers.")
     return ObservationSpec(fields)
 
 
-def _fields(space: dict[str, Any], path: FieldPath) -> Iterator[Field]:
+def _fields(space: dict[str, Any], path: FieldPath, notes: Notes) -> Iterator[Field]:
     match space["type"]:
         case "Dict":
             for key in sorted(space["subspaces"]):
-                yield from _fields(space["subspaces"][key], (*path, key))
+                yield from _fields(space["subspaces"][key], (*path, key), notes)
         case "Tuple":
             for position, subspace in enumerate(space["subspaces"]):
-                yield from _fields(subspace, (*path, position))
+                yield from _fields(subspace, (*path, position), notes)
         case "Discrete":
             yield Field(path, (), "int64", (int(space["n"]),), (int(space.get("start", 0)),))
         case "MultiDiscrete":
@@ -40,7 +41,7 @@ def _fields(space: dict[str, Any], path: FieldPath) -> Iterator[Field]:
         case "Box":
             field = field_of(path, space["shape"], space["dtype"])
             yield replace(field, high=max(int(np.max(space["high"])), 1)) if field.dtype == "uint8" else field
-        case other:
+        case other if not notes.leaves_out(path):
             raise Unreadable(f"{Field(path, (), '').name} is a {other} space, not an array of numbers.")
 
 
@@ -48,6 +49,6 @@ def stated_action(space: dict[str, Any]) -> ActionSpec:
     if space["type"] != "Discrete":
         kind = "continuous" if space["type"] == "Box" else "compound"
         raise Unreadable(f"its actions are {kind} (a {space['type']} space). {DISCRETE_ONLY}")
-    if not 1 <= space["n"] <= _MOST_ACTIONS:
-        raise Unreadable(f"claims {space['n']} actions; there may be 1 to {_MOST_ACTIONS:,}.")
+    if not 1 <= space["n"] <= MOST_STATED_ACTIONS:
+        raise Unreadable(f"claims {space['n']} actions; there may be 1 to {MOST_STATED_ACTIONS:,}.")
     return ActionSpec(int(space["n"]), int(space.get("start", 0)))

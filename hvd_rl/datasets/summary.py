@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hvd_rl.datasets.action_range import stray_warning
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.specs.episodes import EpisodeBlock
 
@@ -30,6 +31,8 @@ def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any
     lengths, returns = np.bincount(episode, counts).astype(int), np.bincount(episode, sums)
     spec, stated = dataset.observation_spec, dataset.action_spec
     known = range(stated.start, stated.start + stated.count) if stated else sorted(actions)
+    if not stated and (stray := stray_warning(dataset.name, actions)) and stray not in dataset.warnings:
+        dataset.warnings.append(stray)
     return {
         "format": dataset.format,
         "episodes": len(lengths),
@@ -52,7 +55,7 @@ def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any
             {"name": feature.name, "categories": list(feature.categories)} for feature in spec.features
         ],
         "frame_stack": dataset.frame_stack,
-        "masked": dataset.masked,
+        "masked": dataset.masked or dataset.mask_field is not None,
         "dropped": dict(dataset.dropped),
         "warnings": list(dataset.warnings),
         "fingerprint": dataset.fingerprint,

@@ -11,6 +11,8 @@ from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
 FieldPath = tuple[str | int, ...]
+MASK_KEY = "action_mask"
+_NO_MASKS = f"To do without, set dataset.columns.ignore=[{MASK_KEY}]."
 DISCRETE_ONLY = "hvd_rl learns one discrete action per step."
 
 
@@ -92,18 +94,27 @@ def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec
         if len(block.observations) != len(spec.fields):
             raise Unreadable(f"has {len(block.observations)} arrays per observation, not {spec.describe()}.")
         observations = tuple(
-            _observations(np.asarray(leaf), field, block)
+            checked_observations(np.asarray(leaf), field, block)
             for leaf, field in zip(block.observations, spec.fields, strict=True)
         )
         rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
     if action and action.discrete:
         _require_known(actions, action)
-    if action and block.masks is not None and block.masks.shape != (len(observations[0]), action.count):
-        raise Unreadable(f"its masks have the shape {list(block.masks.shape)}, for {action.count} actions.")
+    masks = block.masks
+    if action and masks is not None:
+        if masks.shape != (len(observations[0]), action.count):
+            raise Unreadable(
+                f"its masks have the shape {list(masks.shape)}, for {action.count} actions. {_NO_MASKS}"
+            )
+        if masks.dtype != bool and (wrong := (masks != 0) & (masks != 1)).any():
+            raise Unreadable(f"{_first(masks, wrong, MASK_KEY)}; a mask holds 0 or 1. {_NO_MASKS}")
+        masks = masks.astype(bool, copy=False)
     if ((block.leads < 0) | (block.leads > block.lengths)).any():
         raise Unreadable(f"claims {block.leads[0]} leading steps, out of {len(actions)}.")
     truncated = block.truncated & ~block.terminated
-    return replace(block, observations=observations, actions=actions, rewards=rewards, truncated=truncated)
+    return replace(
+        block, observations=observations, actions=actions, rewards=rewards, truncated=truncated, masks=masks
+    )
 
 
 def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
@@ -125,7 +136,7 @@ def _require_known(actions: np.ndarray, action: ActionSpec) -> None:
         )
 
 
-def _observations(stored: np.ndarray, field: Field, block: EpisodeBlock) -> np.ndarray:
+def checked_observations(stored: np.ndarray, field: Field, block: EpisodeBlock) -> np.ndarray:
     steps = len(block.actions)
     if stored.shape != (needed := (steps + len(block.ids), *field.shape)):
         raise Unreadable(

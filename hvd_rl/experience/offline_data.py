@@ -1,23 +1,31 @@
 """Loads a dataset across the job's ranks, and holds episodes out for validation."""
 
 import time
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.console import Console
+from hvd_rl.datasets.action_range import action_range, require_supported, stray_warning
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
 from hvd_rl.experience.shards import Shard, load_shard
 from hvd_rl.experience.store import Store
-from hvd_rl.experience.task_matching import dataset_actions, dataset_observations
+from hvd_rl.experience.task_matching import (
+    as_trained,
+    dataset_actions,
+    dataset_observations,
+    require_same_encoding,
+)
 from hvd_rl.specs.rows import NO_STEP, Rows
-from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 
-_MAX_ACTIONS = 65_536
+# Bytes that stay below this are counts or flags, which dividing by 255 would leave too small to learn from.
+_SMALL_BYTES = 64
 _COPY_ROWS = 4096
 
 
@@ -43,6 +51,21 @@ class OfflineData:
         actions = self.task.action.stored_values(rows["action"])
         actions[rows["kind"] == NO_STEP] = 0
         return actions
+
+    def settle_masks(self) -> int:
+        """Drops masks that the task does not use. Returns the number of logged actions that they forbade."""
+        arrays = self.shard.arrays
+        masks = arrays.pop("mask", None)
+        if masks is None or not self.task.masked:
+            return 0
+        # A loss on an action that cannot be taken has no bound.
+        steps, actions = np.flatnonzero(arrays["kind"]), self._stored_actions(arrays)
+        forbidden = steps[~masks[steps - 1, actions[steps]]]
+        if len(forbidden):
+            masks = masks.copy()
+            masks[forbidden - 1, actions[forbidden]] = True
+        arrays["mask"] = masks
+        return len(forbidden)
 
     def split(
         self, frame_stack: int, held_out: float, coordinator: Coordinator
@@ -74,13 +97,27 @@ def load_data(
     wanted: TaskSpec | None,
     name: str,
     encoding: TaskSpec | None = None,
+    *,
+    masks: bool = True,
 ) -> OfflineData:
-    """`wanted` is the task of the env or the policy called `name`; `encoding` fixes a table's features."""
+    """`wanted` is the task of the env or the policy called `name`; `encoding` is a trained policy's.
+
+    Without `masks`, every action counts as legal whatever the log says.
+    """
     began = time.monotonic()
     dataset = coordinator.together(lambda: open_with(settings.paths, settings, task=encoding))
-    spec = coordinator.each(
-        lambda: dataset_observations(dataset, wanted.observation if wanted else None, name)
-    )
+
+    def settle_observations() -> ObservationSpec:
+        spec = dataset_observations(dataset, wanted.observation if wanted else None, name)
+        if encoding:
+            require_same_encoding(dataset, encoding)
+        return as_trained(spec, encoding.observation) if encoding else spec
+
+    spec = coordinator.each(settle_observations)
+    if unused := {field.name for field in dataset.observation_spec.fields} - {f.name for f in spec.fields}:
+        console.warn(
+            f"{dataset.name}: {', '.join(sorted(unused))} is left out, since {name} does not have it."
+        )
     with console.task("reading the dataset") as show:
 
         def report(done: float) -> None:
@@ -92,30 +129,70 @@ def load_data(
         shard = coordinator.together(
             lambda: load_shard(dataset, spec, settings, coordinator.ranks, report), supervised=False
         )
-    shards = coordinator.ranks.gather(
-        [shard.episodes, shard.lowest_action, shard.highest_action, shard.warnings]
-    )
-    for warning in dict.fromkeys(warning for *_, warnings in shards for warning in warnings):
+    shards = [Shard({}, False, *facts) for facts in coordinator.ranks.gather(list(shard[2:]))]
+    for warning in dict.fromkeys(warning for other in shards for warning in other.warnings):
         console.warn(warning)
-    filled = [facts for facts in shards if facts[0]]
+    taken: Counter[int] = Counter()
+    for other in shards:
+        taken.update({action: count for action, count in other.actions})
+    flags = masks and "mask" in shard.arrays and all(other.masks_are_flags for other in shards)
+    mask_width = shard.arrays["mask"].shape[1] if flags else 0
 
-    def settle() -> TaskSpec:
-        if not filled:
+    def settle_actions() -> ActionSpec:
+        if not taken:
             next(dataset.episodes())  # raises, with the reasons, if the log itself is empty
             raise InputError(
                 f"dataset.fraction: {settings.fraction:g} of {dataset.name} is less than an episode."
             )
-        logged = min(facts[1] for facts in filled), max(facts[2] for facts in filled)
-        action = dataset_actions(
-            dataset, logged, wanted.action if wanted else None, name, bool(settings.action_labels)
-        )
-        if action.count > _MAX_ACTIONS:
-            raise InputError(
-                f"{dataset.name}: has {action.count:,} actions, and at most {_MAX_ACTIONS:,} are supported. "
-                "If they are codes, number them from 0 or write them as text."
+        if wanted:
+            # Masks that are not obeyed do not fix the number of actions either.
+            by_masks = (
+                dataset.masked and not masks and not (dataset.action_spec and dataset.action_spec.labels)
             )
-        return TaskSpec(spec, action, dataset.masked)
+            action = dataset_actions(
+                replace(dataset, action_spec=None) if by_masks else dataset,
+                taken,
+                wanted.action,
+                name,
+                bool(settings.action_labels),
+            )
+        elif dataset.action_spec:
+            action = dataset.action_spec
+        elif 0 <= min(taken) <= max(taken) < mask_width:
+            action = ActionSpec(mask_width)
+        else:
+            if warning := stray_warning(dataset.name, taken, refuse=True):
+                console.warn(warning)
+            action = action_range(taken)
+        require_supported(dataset.name, action.count)
+        return action
 
-    return OfflineData(
-        dataset, coordinator.each(settle), shard, sum(facts[0] for facts in shards), time.monotonic() - began
-    )
+    action = coordinator.each(settle_actions)
+    for field in spec.fields if wanted else ():
+        if (largest := _largest(field, shards)) > field.high:
+            console.warn(f"{dataset.name}: {field.name} reaches {largest}, but only {field.high} in {name}.")
+    if not wanted:
+        spec = replace(spec, fields=tuple(_scaled(field, _largest(field, shards)) for field in spec.fields))
+    task = TaskSpec(spec, action, masked=mask_width == action.count)
+    data = OfflineData(dataset, task, shard, sum(other.episodes for other in shards), 0)
+    if masks and "mask" in shard.arrays and not task.masked:
+        console.warn(
+            f"{dataset.name}: observation/action_mask is not {action.count} values, each 0 or 1, so it is an "
+            "ordinary feature and rules out no action."
+        )
+    if forbidden := sum(coordinator.ranks.gather(data.settle_masks())):
+        console.warn(
+            f"{dataset.name}: {forbidden:,} steps took an action that their mask rules out, and it counts as "
+            "legal there. A step's mask has to be that of the observation from which it acted."
+        )
+    data.loading_seconds = time.monotonic() - began
+    return data
+
+
+def _largest(field: Field, shards: list[Shard]) -> int:
+    return max(shard.largest_bytes.get(field.name, 0) for shard in shards)
+
+
+def _scaled(field: Field, largest: int) -> Field:
+    """Few logs say how large their bytes can be, so with no env or policy to say it the data decides."""
+    return replace(field, high=largest) if field.high == 255 and 0 < largest < _SMALL_BYTES else field

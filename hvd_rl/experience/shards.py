@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +14,11 @@ import numpy as np
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.host import cache_folder, free_memory_bytes
 from hvd_rl.config.settings import DatasetSettings
+from hvd_rl.datasets.action_range import require_supported
 from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.guards import reading
 from hvd_rl.experience.column_cache import FORMAT_VERSION, ColumnSink, DamagedCacheError, open_cache
+from hvd_rl.experience.task_matching import conformed
 from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.rows import Column, Rows, episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
@@ -27,8 +33,9 @@ class Shard(NamedTuple):
     arrays: Rows
     on_disk: bool
     episodes: int
-    lowest_action: int | None
-    highest_action: int | None
+    actions: list[list[int]]  # each that was taken, and how often
+    largest_bytes: dict[str, int]  # of each uint8 field
+    masks_are_flags: bool  # the `mask` column, if there is one, came from zeros and ones
     warnings: list[str]
 
 
@@ -57,7 +64,9 @@ def own_blocks(dataset: Dataset, size: int, rank: int) -> Iterator[tuple[Episode
 def load_shard(
     dataset: Dataset, spec: ObservationSpec, settings: DatasetSettings, ranks: Ranks, report: Report
 ) -> Shard:
-    task = TaskSpec(spec, ActionSpec(dataset.action_spec.count if dataset.action_spec else 1), dataset.masked)
+    key_width = math.prod(dataset.mask_field.shape) if dataset.mask_field else 0
+    width = dataset.action_spec.count if dataset.masked and dataset.action_spec else key_width
+    task = TaskSpec(spec, ActionSpec(width or 1), masked=bool(width))
     columns = row_columns(task) | {"quantile": Column((), "float32")}
     identity = [FORMAT_VERSION, dataset.fingerprint, spec.to_json(), columns, settings.fraction]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
@@ -78,15 +87,30 @@ def load_shard(
 def _decode(
     dataset: Dataset, task: TaskSpec, fraction: float, ranks: Ranks, sink: ColumnSink, report: Report
 ) -> dict[str, Any]:
-    episodes, actions = 0, set()
+    own, episodes, flags = dataset.observation_spec, 0, True
+    actions: Counter[int] = Counter()
+    largest = {field.name: 0 for field in task.observation.fields if field.dtype == "uint8"}
     for block, quantiles, done in own_blocks(dataset, ranks.size, ranks.rank):
         if (used := quantiles < fraction).any():
             block = block.select(used)
-            quantile = (quantiles[used] / fraction).repeat(block.lengths + 1)
-            sink.append(episode_rows(block, task) | {"quantile": quantile}, done)
-            taken = block.actions[block.transition_steps]
-            actions |= {int(taken.min()), int(taken.max())}
+            if dataset.mask_field and not dataset.masked:
+                masks = block.observations[own.fields.index(dataset.mask_field)].reshape(
+                    -1, task.action.count
+                )
+                flags &= bool(((masks == 0) | (masks == 1)).all())
+                block = replace(block, masks=masks != 0)
+            with reading(f"{dataset.name}: does not fit the env or the policy: from episode {block.ids[0]}"):
+                rows = episode_rows(conformed(block, own, task.observation), task)
+            sink.append(rows | {"quantile": (quantiles[used] / fraction).repeat(block.lengths + 1)}, done)
+            largest = {name: max(value, int(rows[name].max())) for name, value in largest.items()}
+            actions.update(block.actions[block.transition_steps].tolist())
+            require_supported(dataset.name, len(actions))
             episodes += len(block.ids)
         report(done)
-    limits = {"lowest_action": min(actions, default=None), "highest_action": max(actions, default=None)}
-    return {"episodes": episodes, "warnings": list(dataset.warnings), **limits}
+    return {
+        "episodes": episodes,
+        "actions": list(map(list, actions.items())),
+        "largest_bytes": largest,
+        "masks_are_flags": flags,
+        "warnings": list(dataset.warnings),
+    }

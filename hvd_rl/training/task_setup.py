@@ -1,13 +1,14 @@
 """Settles a job's task from its env, its dataset and the policy that it starts from."""
 
 from dataclasses import replace
+from functools import partial
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.experience.offline_data import OfflineData, load_data
-from hvd_rl.experience.task_matching import require_same_task
+from hvd_rl.experience.task_matching import as_trained, require_known_values, require_same_task
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -18,25 +19,41 @@ def settle_task(
     coordinator: Coordinator,
     console: Console,
     start: PolicyFile | None,
+    resumed: TaskSpec | None = None,
 ) -> tuple[TaskSpec, int, OfflineData | None]:
-    """`env` is the env's task and usual frame stack. Returns those of the job, and its data."""
+    """`env` is the env's task and usual frame stack. Returns those of the job, and its data.
+
+    `resumed` is the task of the run that goes on. It keeps whatever the env or the data would leave open.
+    """
     task, usual_stack = env or (None, None)
-    name = "the env" if task else "agent.initial_weights"
-    if start and task:
-        env_task = task
-        coordinator.each(
-            lambda: require_same_task(start.task, env_task, ("agent.initial_weights", "the env"))
-        )
-        task = replace(task, observation=replace(task.observation, features=start.task.observation.features))
-    data, saved = None, start.task if start else None
+    saved = start.task if start else None
+    if task and saved and not resumed:
+        coordinator.each(partial(_require_fit, saved, task))
+    if task and (trained := resumed or saved):
+        own = task.observation
+        # With neither a policy nor a log to inherit them from, other scales or codes are a change of the env.
+        inherits = saved or config.dataset.paths or config.agent.initial_weights
+        observation = as_trained(own, trained.observation) if inherits else own.read_as(trained.observation)
+        task = replace(task, observation=observation)
+    data = None
     if config.dataset.paths:
-        data = load_data(config.dataset, coordinator, console, task or saved, name, saved)
+        name = "the env" if task else "the run that is resumed" if resumed else "agent.initial_weights"
+        masks = resumed.masked if resumed else config.env.action_mask
+        wanted = task or resumed or saved
+        data = load_data(config.dataset, coordinator, console, wanted, name, saved, masks=masks)
         usual_stack = max(data.dataset.frame_stack or 1, usual_stack or 1)
         if config.online and task and data.task.observation.fields != task.observation.fields:
             coordinator.fail(
                 InputError(f"{data.dataset.name}: holds floats, which cannot join the env's integers.")
             )
-        masked = task.masked if task and config.online else data.task.masked
-        task = replace(data.task, masked=masked)
+        # A policy that is scored under masks has to take them wherever it is used, even if the log has none.
+        masked = data.task.masked or (masks and bool(wanted and wanted.masked))
+        task = replace(data.task, masked=task.masked if task and config.online else masked)
+        task = task.read_as(resumed) if resumed else task
     assert task is not None
     return task, config.env.frame_stack or (start and start.frame_stack) or usual_stack or 1, data
+
+
+def _require_fit(policy: TaskSpec, env: TaskSpec) -> None:
+    require_same_task(policy, env, ("agent.initial_weights", "the env"))
+    require_known_values(policy.observation, env.observation, "agent.initial_weights")

@@ -20,6 +20,16 @@ ROWS = {
     "rewards": np.arange(6.0) * 10,
     "terminals": np.array([0, 0, 0, 0, 1, 0]),
 }
+STEPS = {key: ROWS[key] for key in ("actions", "rewards")}
+THIRD = np.arange(6) % 3 == 2
+IMITATION = {
+    "obs": np.arange(7.0)[:, None],
+    "acts": [0, 1, 0, 1, 1],
+    "rews": [10, 20, 30, 40, 50],
+    "indices": [3],
+    "terminal": [True, True],
+    "infos": np.array([{}] * 5),
+}
 
 
 def sample_arrays(name):
@@ -69,15 +79,63 @@ def test_without_timeouts_next_observations_show_the_ends(tmp_path):
         (ROWS | {"observations": np.array([{}] * 6)}, "holds object values"),
         (ROWS | {"rewards": np.full(6, np.nan)}, "the reward holds nan"),
         (ROWS | {"terminals": np.full(6, 0.99)}, "a flag is 0 or 1"),
-        (ROWS | {"truncations": np.zeros(6)}, "has `truncations`"),
+        ({key: ROWS[key] for key in list(ROWS)[:3]}, "has no `terminals`, `dones` or `episode_starts`"),
+        (ROWS | {"action_mask": np.full((6, 2), -1e9)}, r"a mask holds 0 or 1.*ignore=\[action_mask\]"),
+        (IMITATION | {"indices": [5]}, "`indices` does not fit 5 actions"),
         ({"obs": [0], "acts": [0], "indices": [0]}, "imitation library"),
-        ({"states": [0]}, "has no `observations`; its keys are states"),
+        (
+            {"x": [0]},
+            "has no `observations`; its keys are x. Name the right one with dataset.columns.features",
+        ),
     ],
 )
 def test_what_only_looks_like_d4rl_is_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "log.npz", **arrays)
     with pytest.raises(InputError, match=message):
         steps_of(tmp_path / "log.npz")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "columns"),
+    [
+        ({"obs": ROWS["observations"], "episode_starts": np.roll(THIRD, 1), "episode_returns": [1, 2]}, {}),
+        ({"states": ROWS["observations"], "next_states": ROWS["observations"] + 1, "dones": THIRD}, {}),
+        ({"Obs": ROWS["observations"], "terminations": THIRD, "truncations": np.zeros(6)}, {}),
+        ({"x": ROWS["observations"], "over": THIRD}, {"features": "x", "terminated": "over"}),
+        ({"state": ROWS["observations"], "game": [7, 7, 7, 3, 3, 3]}, {"episode": "game"}),
+    ],
+)
+def test_other_key_names_give_the_same_steps(tmp_path, arrays, columns):
+    np.savez(tmp_path / "log.npz", **STEPS, **arrays)
+    steps = [([n], n % 2, 10 * n, None if n % 3 == 2 else [n + 1]) for n in range(6)]
+    assert steps_of(tmp_path / "log.npz", columns=columns) == steps
+
+
+@pytest.mark.parametrize("flags", [{"terminals": np.arange(6) == 5}, {"truncated": np.arange(6) == 2}])
+def test_a_done_that_is_no_termination_is_a_time_limit(tmp_path, flags):
+    now = ROWS["observations"]
+    file = write_hdf5(tmp_path / "log.h5", STEPS | flags | {"obs": now, "next_obs": now + 1, "dones": THIRD})
+    assert [(e.terminated, e.truncated) for e in open_dataset(file).episodes()] == [
+        (False, True),
+        (True, False),
+    ]
+
+
+def test_imitation_trajectories_keep_their_final_observations(tmp_path):
+    np.savez_compressed(tmp_path / "log.npz", **IMITATION)
+    assert steps_of(tmp_path / "log.npz", time_limit_steps=3) == [
+        ([0], 0, 10, [1]),
+        ([1], 1, 20, [2]),
+        ([2], 0, 30, [3]),
+        ([4], 1, 40, [5]),
+        ([5], 1, 50, None),
+    ]
+
+
+def test_a_fault_in_a_block_names_its_own_episode_and_step(tmp_path):
+    arrays = ROWS | {"terminals": THIRD, "rewards": [0, 0, 0, 0, np.inf, 0]}
+    with pytest.raises(InputError, match="rows 3 to 5: episode 1: step 1: the reward holds inf"):
+        steps_of(write_hdf5(tmp_path / "log.h5", arrays))
 
 
 def test_headers_that_claim_too_much_are_refused(tmp_path):
@@ -133,9 +191,10 @@ def test_minari_jpeg_frames_of_equal_length_form_a_matrix(tmp_path):
 
 def test_minari_refuses_a_lost_episode_and_continuous_actions(tmp_path):
     data = copy_of("minari_arrow_cartpole", tmp_path) / "cartpole" / "test-v0" / "data"
-    shutil.rmtree(data / "10")
+    shutil.move(data / "10", tmp_path)
     with pytest.raises(InputError, match=r"holds 11 of its 12 episodes.*10"):
         open_dataset(data)
+    shutil.move(tmp_path / "10", data)
     (data / "metadata.json").write_text((data / "metadata.json").read_text().replace("Discrete", "Box"))
     with pytest.raises(InputError, match="actions are continuous"):
         open_dataset(data)

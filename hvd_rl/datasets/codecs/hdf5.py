@@ -55,16 +55,16 @@ def _has_every_chunk(array: h5py.Dataset) -> bool:
     return len(found) == math.prod(map(len, grid)) and set(found) == set(itertools.product(*grid))
 
 
-def member(group: h5py.Group, key: str) -> Any:
-    """An unread array, or for a group a dict of its members."""
+def member(group: h5py.Group, key: str, *, inner: bool = False) -> Any:
+    """An unread array, or for a group a dict of its members, where None stands for one of no numbers."""
     node = child(group, key)
-    if not isinstance(node, h5py.Group):
-        if node.dtype.hasobject:
-            raise Unreadable(f"`{key}` holds text or rows of varying length, not an array of numbers.")
-        return node
-    if node.name.count("/") > _DEEPEST:
-        raise Unreadable(f"`{key}` is a group that contains itself.")
-    return {name: member(node, name) for name in node}
+    if isinstance(node, h5py.Group):
+        if node.name.count("/") > _DEEPEST:
+            raise Unreadable(f"`{key}` is a group that contains itself.")
+        return {name: member(node, name, inner=True) for name in node}
+    if node.dtype.kind not in "biuf" and not inner:
+        raise Unreadable(f"`{key}` holds text or rows of varying length, not an array of numbers.")
+    return node if node.dtype.kind in "biuf" else None
 
 
 def values(group: h5py.Group, key: str) -> Any:

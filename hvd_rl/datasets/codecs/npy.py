@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from hvd_rl.datasets.guards import Unreadable, require_memory
+from hvd_rl.datasets.guards import NotNumbers, Unreadable, require_memory
 
 _BLOCK_BYTES = 4 << 20
 _HEADER_LIMIT_BYTES = 10_000
@@ -28,7 +28,7 @@ class NpyStream:
         )
         self.shape, self.fortran, self.dtype = read_header(stream)
         if self.dtype.kind not in "biuf":
-            raise Unreadable(f"{name} holds {self.dtype.name} values; only arrays of numbers are read.")
+            raise NotNumbers(f"{name} holds {self.dtype.name} values; only arrays of numbers are read.")
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
         if min(self.shape, default=0) < 0 or self.nbytes > stored_bytes * _MOST_INFLATION:
             raise Unreadable(f"{name} claims the shape {list(self.shape)}, more than the file can hold.")

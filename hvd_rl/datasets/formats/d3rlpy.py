@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from hvd_rl.datasets.codecs.hdf5 import child, member, values
-from hvd_rl.datasets.formats.flat import D4RL_KEYS, FlatRows, column, flat_log
+from hvd_rl.datasets.formats.flat import FlatRows, flag_column, flat_log
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
@@ -24,17 +24,15 @@ def open_d3rlpy(file: Path, root: h5py.File) -> Log:
         return _open_episodes(file, root)
     if not values(root, "discrete_action"):
         raise Unreadable(f"says that its actions are continuous. {DISCRETE_ONLY}")
-    arrays = {key: member(root, key) for key in D4RL_KEYS[:4]}
-    rows = FlatRows.of(arrays)
-    ends = rows.terminals
+    arrays = {key: member(root, key) for key in ("observations", "actions", "rewards", "terminals")}
+    rows, ends = FlatRows.of(arrays), "terminals"
     if "version" in root or "episode_terminals" in root:  # the earliest files have neither
-        ends = flags(
-            column(arrays | {"ends": member(root, "episode_terminals")}, "ends"), "episode_terminals"
-        )
-    spans = spans_of(rows.terminals, ends)
+        ends = "episode_terminals"
+        arrays[ends] = member(root, ends)
+    spans = spans_of(flag_column(arrays, "terminals"), flag_column(arrays, ends))
     if "version" in root:
-        return flat_log("d3rlpy 1.1", file, rows, spans, Notes())
-    return flat_log("d3rlpy 1.0", file, rows, spans, Notes(), _arrivals)
+        return flat_log("d3rlpy 1.1", file, rows, spans)
+    return flat_log("d3rlpy 1.0", file, rows, spans, _arrivals)
 
 
 def _arrivals(names: np.ndarray, steps: Steps, spans: Spans, notes: Notes) -> EpisodeBlock:

@@ -1,10 +1,12 @@
 """Tells apart the layouts that an HDF5 file may have."""
 
+from functools import partial
+
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.hdf5 import member, open_root
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.formats.arrays import open_arrays
 from hvd_rl.datasets.formats.d3rlpy import open_d3rlpy
-from hvd_rl.datasets.formats.flat import D4RL_KEYS, open_d4rl, require_d4rl_keys
 from hvd_rl.datasets.log import Log
 
 
@@ -16,7 +18,4 @@ def open_hdf5(source: Source, settings: ReadingSettings) -> Log:
         from hvd_rl.datasets.formats.minari import open_minari_hdf5  # which imports Arrow and Pillow
 
         return open_minari_hdf5(file)
-    require_d4rl_keys(list(root))
-    return open_d4rl(
-        file, {key: member(root, key) for key in D4RL_KEYS if key in root}, settings.time_limit_steps
-    )
+    return open_arrays(file, list(root), partial(member, root), settings)

@@ -3,9 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.codecs.arrow_arrays import read_table, to_arrays
+from hvd_rl.datasets.codecs.arrow_arrays import plain, read_table, to_arrays
 from hvd_rl.datasets.codecs.hdf5 import attributes, child, open_root, values
 from hvd_rl.datasets.codecs.images import decode_frames
 from hvd_rl.datasets.discovery import Source
@@ -23,14 +22,15 @@ from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.stated_spaces import stated_action, stated_observation
 from hvd_rl.datasets.steps import spans_of
-from hvd_rl.datasets.values import flags
+from hvd_rl.datasets.values import MASK_KEY, flags
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+from hvd_rl.specs.spaces import Field, ObservationSpec
 
 _METADATA_KEYS = ("observation_space", "action_space", "total_episodes")
 _STEP_KEYS = ("actions", "rewards", "terminations", "truncations")
-# An episode's observations as stored, one entry per field, and its arrays for `_STEP_KEYS`.
-_Stored = tuple[list[Any], list[Any]]
+# An episode's observations as stored, one entry per field, its arrays for `_STEP_KEYS`, and its masks or None.
+_Stored = tuple[list[Any], list[Any], Any]
+_Load = Callable[[ObservationSpec], _Stored]
 
 
 def open_minari(source: Source, settings: ReadingSettings) -> Log:
@@ -38,18 +38,13 @@ def open_minari(source: Source, settings: ReadingSettings) -> Log:
     if (folder / "main_data.hdf5").exists():
         return open_minari_hdf5(folder / "main_data.hdf5")
     metadata = read_json(folder / "metadata.json")
-    spec, action = _spaces(metadata)
     homes = {file.parent for file in chosen} or [home for home in folder.iterdir() if home.name.isdecimal()]
     episodes = {int(home.name): sorted(home.glob("part-*"), key=natural_key) for home in homes}
     if not chosen:
         _require_all(metadata, [number for number, files in episodes.items() if files])
-    parts = [
-        LogPart(str(files[0]), partial(_read, number, spec, partial(_from_tables, files, spec)))
-        for number, files in sorted(episodes.items())
-        if files
-    ]
+    loaders = [(str(own[0]), n, partial(_from_tables, own)) for n, own in sorted(episodes.items()) if own]
     files = [folder / "metadata.json", *(file for number in sorted(episodes) for file in episodes[number])]
-    return Log("Minari", files, spec, action, parts)
+    return _log(files, metadata, loaders)
 
 
 def open_minari_hdf5(file: Path) -> Log:
@@ -58,22 +53,30 @@ def open_minari_hdf5(file: Path) -> Log:
         beside = file.with_name("metadata.json")
         # Before 0.5 there was no file for the metadata.
         metadata = read_json(beside) if beside.exists() else attributes(file, _METADATA_KEYS)
-        spec, action = _spaces(metadata)
         numbers = sorted(int(match[1]) for key in root if (match := re.fullmatch(r"episode_(\d+)", key)))
         _require_all(metadata, numbers)
-    parts = [
-        LogPart(f"{file}: episode_{n}", partial(_read, n, spec, partial(_from_group, root, n, spec)))
-        for n in numbers
-    ]
-    return Log("Minari", [file, beside] if beside.exists() else [file], spec, action, parts)
+        loaders = [(f"{file}: episode_{n}", n, partial(_from_group, root, n)) for n in numbers]
+        return _log([file, beside] if beside.exists() else [file], metadata, loaders)
 
 
-def _spaces(metadata: Mapping[str, Any]) -> tuple[ObservationSpec, ActionSpec]:
+def _log(files: list[Path], metadata: Mapping[str, Any], loaders: Sequence[tuple[str, int, _Load]]) -> Log:
+    """`loaders` has each episode's place, its number and the function that loads it."""
     for key in ("observation_space", "action_space"):
         if key not in metadata:
             raise Unreadable(f"its metadata has no {key}. Is Minari's metadata.json beside the data?")
-    action = stated_action(json.loads(metadata["action_space"]))
-    return stated_observation(json.loads(metadata["observation_space"])), action
+    action, notes = stated_action(json.loads(metadata["action_space"])), Notes()
+    spec, masked = stated_observation(json.loads(metadata["observation_space"]), notes), False
+    for place, _, load in loaders[:1]:
+        with reading(place):
+            _, (actions, *_), masks = load(ObservationSpec(()))
+        masked = np.shape(masks) == (len(actions) + 1, action.count)
+        if masks is not None and not masked:
+            notes.warn(
+                f"{place}: infos/{MASK_KEY} lacks a row of {action.count} values for each observation, "
+                "so it is not obeyed."
+            )
+    parts = [LogPart(place, partial(_read, number, spec, masked, load)) for place, number, load in loaders]
+    return Log("Minari", files, spec, action, parts, notes, mask_width=action.count * masked)
 
 
 def _require_all(metadata: Mapping[str, Any], numbers: list[int]) -> None:
@@ -91,20 +94,29 @@ def _from_group(root: Any, number: int, spec: ObservationSpec) -> _Stored:
         [f"_index_{k}" if isinstance(k, int) else k for k in ("observations", *f.path)] for f in spec.fields
     ]
     observations = [values(reduce(child, groups, episode), last) for *groups, last in paths]
-    return observations, [values(episode, key) for key in _STEP_KEYS]
+    infos = child(episode, "infos") if "infos" in episode else ()
+    masks = values(infos, MASK_KEY) if isinstance(infos, Mapping) and MASK_KEY in infos else None
+    return observations, [values(episode, key) for key in _STEP_KEYS], masks
 
 
 def _from_tables(files: list[Path], spec: ObservationSpec) -> _Stored:
-    keys = ["observations", *_STEP_KEYS]
-    table = pa.concat_tables([read_table(file, keys) for file in files])
-    nested, *columns = (to_arrays(table[key], table.field(key)) for key in keys)
-    observations = [reduce(getitem, map(str, field.path), nested) for field in spec.fields]
+    table = pa.concat_tables([read_table(file, ["observations", "infos", *_STEP_KEYS]) for file in files])
+
+    def column(*path: str | int) -> Any:
+        array, field = table[path[0]], table.field(path[0])
+        for key in map(str, path[1:]):
+            array, field = plain(array).field(key), field.type.field(key)
+        return to_arrays(array, field)
+
+    infos = table.field("infos").type if "infos" in table.column_names else None
+    masks = column("infos", MASK_KEY) if MASK_KEY in getattr(infos, "names", ()) else None
+    observations = [column("observations", *field.path) for field in spec.fields]
     # Every column is as long as the observations, so the last entry of the others is filler.
-    return observations, [column[:-1] for column in columns]
+    return observations, [column(key)[:-1] for key in _STEP_KEYS], masks
 
 
-def _read(number: int, spec: ObservationSpec, load: Callable[[], _Stored], notes: Notes) -> Iterator[Episode]:
-    stored, (actions, rewards, terminations, truncations) = load()
+def _read(number: int, spec: ObservationSpec, masked: bool, load: _Load, notes: Notes) -> Iterator[Episode]:
+    stored, (actions, rewards, terminations, truncations), masks = load(spec)
     if not len(actions) == len(terminations) == len(truncations):
         raise Unreadable(f"has {len(actions)} actions, but not as many terminations and truncations.")
     spans = spans_of(flags(terminations, "terminations"), flags(truncations, "truncations"))
@@ -112,7 +124,9 @@ def _read(number: int, spec: ObservationSpec, load: Callable[[], _Stored], notes
         raise Unreadable(f"step {spans.stops[0] - 1} of {len(actions)} is flagged as the episode's end.")
     observations = tuple(map(_decoded, stored, spec.fields))
     for span in spans:
-        yield Episode(number, observations, actions, rewards, span.terminated, span.truncated)
+        yield Episode(
+            number, observations, actions, rewards, span.terminated, span.truncated, masks if masked else None
+        )
 
 
 def _decoded(stored: Any, field: Field) -> np.ndarray:

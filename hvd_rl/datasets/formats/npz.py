@@ -1,4 +1,4 @@
-"""D4RL's layout in NumPy's zip archive."""
+"""Arrays in NumPy's zip archive."""
 
 import struct
 import zipfile
@@ -13,8 +13,8 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.npy import NpyStream
 from hvd_rl.datasets.discovery import Source
-from hvd_rl.datasets.formats.flat import D4RL_KEYS, open_d4rl, require_d4rl_keys
-from hvd_rl.datasets.guards import Unreadable, reading
+from hvd_rl.datasets.formats.arrays import open_arrays
+from hvd_rl.datasets.guards import NotNumbers, Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.specs.episodes import EpisodeBlock
@@ -30,10 +30,29 @@ def open_npz(source: Source, settings: ReadingSettings) -> Log:
         archive.open(member).close()
     if len(members) != _stated_members(file, len(members)):
         raise Unreadable("is damaged: its directory lacks some of its arrays.")
-    require_d4rl_keys(list(members))
-    arrays = {key: _array(file, archive, members[key], key) for key in D4RL_KEYS if key in members}
-    log = open_d4rl(file, arrays, settings.time_limit_steps)
-    streams = [array for array in arrays.values() if isinstance(array, NpyStream)]
+    streams: list[NpyStream] = []
+
+    def keys(prefix: str) -> list[str]:
+        return list(
+            dict.fromkeys(
+                name.removeprefix(prefix).split("/")[0] for name in members if name.startswith(prefix)
+            )
+        )
+
+    def load(key: str) -> Any:
+        """Names such as `observations/camera` form a dict, as in HDF5."""
+        if key not in members:
+            return {name: load(f"{key}/{name}") for name in keys(f"{key}/") if name}
+        try:
+            array = _array(file, archive, members[key], key)
+        except NotNumbers:
+            if "/" in key:
+                return None
+            raise
+        streams.extend([array] * isinstance(array, NpyStream))
+        return array
+
+    log = open_arrays(file, keys(""), load, settings)
     if not streams:
         archive.close()
         return log

@@ -24,7 +24,7 @@ from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.steps import Steps, unpaired_episode
-from hvd_rl.datasets.values import DISCRETE_ONLY, field_of, flags, per_step, require_one_action
+from hvd_rl.datasets.values import DISCRETE_ONLY, MASK_KEY, field_of, flags, per_step, require_one_action
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
@@ -43,8 +43,10 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
         raise Unreadable("holds no episodes.")
     with reading(files[1]):
         features = {feature.path: feature for feature in step_features(description)}
-        _require_step_fields(features)
-    observation = [feature for path, feature in features.items() if path[0] == "observation"]
+        _require_step_fields(features, notes)
+    observation = [
+        feature for path, feature in features.items() if path[0] == "observation" and feature.readable
+    ]
     if any(feature.encoding == "image" and min(feature.shape) < 1 for feature in observation):
         observation = [feature.with_shape_from(_example(*records[0])) for feature in observation]
 
@@ -61,19 +63,23 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
             action = None
 
     atari = str(info.get("name")).startswith("rlu_atari") or (
-        "checkpoint_id" in description["featuresDict"]["features"] and spec.fields[0].shape == (84, 84, 1)
+        "checkpoint_id" in description["featuresDict"]["features"]
+        and any(f.shape == (84, 84, 1) for f in spec.fields[:1])
     )
     last_step = settings.last_step
     if last_step == "auto" and atari and _rewards_on_last_steps(records, features[("reward",)]):
         last_step = "transition"
-    masked = bool(sidecar.get("masked"))
-    decoder = _Decoder(features, observation, last_step, atari, own=bool(sidecar), masked=masked)
+    mask = features.get((MASK_KEY,))
+    mask_width = max(mask.shape[0], 0) if mask and mask.readable and len(mask.shape) == 1 else 0
+    decoder = _Decoder(features, observation, last_step, atari, own=bool(sidecar), masked=bool(mask_width))
     parts = [
         LogPart(f"{shard.path}: record {index}", partial(decoder.read, shard, index, number))
         for number, (shard, index) in enumerate(records)
     ]
     stack = sidecar.get("frame_stack", _ATARI_STACK if atari else None)
-    return Log("RLDS", files + [shard.path for shard in shards], spec, action, parts, notes, stack, masked)
+    return Log(
+        "RLDS", files + [shard.path for shard in shards], spec, action, parts, notes, stack, mask_width
+    )
 
 
 def _example(shard: Shard, index: int) -> Any:
@@ -81,7 +87,7 @@ def _example(shard: Shard, index: int) -> Any:
         return Example.FromString(shard.read(index))
 
 
-def _require_step_fields(features: dict[tuple[str, ...], StepFeature]) -> None:
+def _require_step_fields(features: dict[tuple[str, ...], StepFeature], notes: Notes) -> None:
     names = sorted({path[0] for path in features})
     for name in ("observation", "action", "reward", "is_terminal"):
         if name not in names:
@@ -90,8 +96,9 @@ def _require_step_fields(features: dict[tuple[str, ...], StepFeature]) -> None:
         raise Unreadable(f"steps/action is a dictionary. {DISCRETE_ONLY}")
     require_one_action(features[("action",)].shape, "steps/action")
     for path, feature in features.items():
-        readable = feature.encoding in ("none", "bytes", "zlib", "image")
-        if path[0] in ("observation", "action", "reward") and not readable:
+        if feature.readable or (path[0] == "observation" and notes.leaves_out(path[1:])):
+            continue
+        if path[0] in ("observation", "action", "reward"):
             raise Unreadable(f"{feature.key} is a {feature.encoding} feature, not numbers or an image.")
 
 
@@ -137,12 +144,14 @@ class _Decoder:
         if not count:
             return
         name = self._name(example, number)
+        masks = self.features[(MASK_KEY,)].decode(example, count) if self.masked else None
         if self._last_is_transition(rewards[-1] != 0, notes):
-            yield from unpaired_episode(name, Steps(observations, actions, rewards), terminated, notes)
+            yield from unpaired_episode(
+                name, Steps(observations, actions, rewards, (), masks), terminated, notes
+            )
         elif count == 1:
             notes.drop("the episode has an observation but no action")
         else:
-            masks = self.features[("action_mask",)].decode(example, count) != 0 if self.masked else None
             lead = stored_values(example, "lead")[0] if self.own else 0
             yield Episode(name, observations, actions[:-1], rewards[:-1], terminated, ended, masks, lead)
 

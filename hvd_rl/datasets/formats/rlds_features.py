@@ -29,6 +29,10 @@ class StepFeature:
     def key(self) -> str:
         return "/".join(["steps", *self.path])
 
+    @property
+    def readable(self) -> bool:
+        return self.encoding in ("none", "bytes", "zlib", "image")
+
     def decode(self, example: Any, steps: int | None = None) -> np.ndarray:
         values = stored_values(example, self.key)
         per_step = math.prod(self.shape) if self.encoding == "none" else 1

@@ -50,10 +50,10 @@ def open_rllib(source: Source, settings: ReadingSettings) -> Log:
         return open_rllib_episodes(files, settings.policy_id)
     index, blocks, names = _index(files, settings.policy_id)
     rows_of = lru_cache(_CACHED_BLOCKS)(partial(load, policy=settings.policy_id))
-    first = blocks[index["block"][0]]
+    first, notes = blocks[index["block"][0]], Notes()
     with reading(first.place):
-        spec = spec_of(rows_of(first).observations("obs", index["row"][:1].tolist()))
-    reader, notes = _Reader(spec, blocks, rows_of), Notes()
+        spec = spec_of(rows_of(first).observations("obs", index["row"][:1].tolist()), notes)
+    reader = _Reader(spec, blocks, rows_of)
     index = _in_order(_without_repeats(index, reader, notes))
     spans = spans_of(index["terminated"], index["truncated"], np.diff(index["episode"], append=-1) != 0)
     final = index[spans.stops - 1]

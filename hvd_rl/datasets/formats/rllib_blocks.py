@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group, to_arrays
 from hvd_rl.datasets.formats.rllib_values import Nested, from_any
-from hvd_rl.datasets.guards import Unreadable, listing, reading
+from hvd_rl.datasets.guards import Unreadable, json_lines, listing, reading
 from hvd_rl.datasets.recognition import is_parquet
 
 OBSERVATIONS = ("obs", "new_obs")
@@ -85,12 +85,14 @@ def scan(file: Path, policy: str | None) -> Iterator[tuple[Block, Rows]]:
                 for group in range(parquet.num_row_groups):
                     yield Block(file, group, None), Rows(read_row_group(parquet, group, wanted))
             return
-        start, line = 0, 1
-        while data := stream.readline():
+        start, line, lines = 0, 1, json_lines(stream)
+        for first in lines:
+            data = bytearray(first)
             if b'"type"' not in data or b'Batch"' not in data:
-                data += b"".join(stream.readlines(_BLOCK_BYTES))
+                while len(data) < _BLOCK_BYTES and (more := next(lines, b"")):
+                    data += more
             block = Block(file, start, len(data), line)
-            if columns := _parsed(data, block, policy):
+            if columns := _parsed(bytes(data), block, policy):
                 yield block, Rows(columns)
             start, line = start + len(data), line + data.count(b"\n")
 

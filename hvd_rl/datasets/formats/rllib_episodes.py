@@ -72,15 +72,18 @@ def open_rllib_episodes(files: list[Path], policy: str | None) -> Log:
         raise several_policies(sorted(policies))
     if not episodes:
         raise Unreadable("holds no steps.")
-    first = next(iter(episodes.values()))[0]
+    first, notes = next(iter(episodes.values()))[0], Notes()
     with reading(first.place):
         state = _state(items(first.file, first.group)[first.row])
-        action, spec = _action_spec(state.get("_action_space")), spec_of(_buffer(state, "observations"))
+        action, spec = (
+            _action_spec(state.get("_action_space")),
+            spec_of(_buffer(state, "observations"), notes),
+        )
     parts = [
         LogPart(chunks[0].place, partial(_read, name, chunks, spec, items))
         for name, chunks in episodes.items()
     ]
-    return Log("RLlib", files, spec, action, parts)
+    return Log("RLlib", files, spec, action, parts, notes)
 
 
 def _load_items(file: Path, group: int) -> pa.ChunkedArray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hvd_rl.datasets.codecs.pickles import load_pickle
 from hvd_rl.datasets.guards import Unreadable, require_memory
+from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.values import FieldPath, field_of, nested_leaves
 from hvd_rl.specs.spaces import ObservationSpec
 
@@ -57,15 +58,18 @@ def numpy_value(value: dict[Any, Any]) -> Any:
 
 def from_columns(value: Any, name: str) -> Nested:
     """Observations that are already batched: an array, or dicts and tuples of arrays."""
-    nested = {}
-    for path, leaf in nested_leaves(value):
-        try:
-            nested[path] = np.asarray(leaf)
-        except ValueError:
-            raise Unreadable(f"`{name}` does not have the same shape at every step.") from None
-        if nested[path].dtype.kind not in "biuf" or not nested[path].ndim:
-            raise Unreadable(f"`{name}` holds values that are missing or not numbers.")
-    return nested
+    return {path: _array(leaf, path, name) for path, leaf in nested_leaves(value)}
+
+
+def _array(values: Any, path: FieldPath, name: str) -> np.ndarray:
+    """A key may hold text, which the spec leaves out."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise Unreadable(f"`{name}` does not have the same shape at every step.") from None
+    if array.dtype.kind not in ("biufUS" if path else "biuf") or not array.ndim:
+        raise Unreadable(f"`{name}` holds values that are missing or not numbers.")
+    return array
 
 
 def from_rows(rows: Sequence[Any], name: str) -> Nested:
@@ -73,7 +77,7 @@ def from_rows(rows: Sequence[Any], name: str) -> Nested:
     leaves = [dict(nested_leaves(unpacked(row))) for row in rows]
     if any(row.keys() != leaves[0].keys() for row in leaves):
         raise Unreadable(f"`{name}` does not have the same keys at every step.")
-    return {path: from_columns([row[path] for row in leaves], name)[()] for path in leaves[0]}
+    return {path: _array([row[path] for row in leaves], path, name) for path in leaves[0]}
 
 
 def from_any(value: Any, name: str) -> Nested:
@@ -82,16 +86,19 @@ def from_any(value: Any, name: str) -> Nested:
     return from_rows(value, name) if by_row else from_columns(value, name)
 
 
-def spec_of(observations: Nested) -> ObservationSpec:
+def spec_of(observations: Nested, notes: Notes) -> ObservationSpec:
     """JSON has no bytes, so an image arrives as whole numbers."""
     fields = []
     for path, leaf in observations.items():
+        if leaf.dtype.kind in "US" and notes.leaves_out(path):
+            continue
         pixels = leaf.dtype == np.int64 and leaf.ndim == 4 and leaf.min() >= 0 and leaf.max() <= 255
         fields.append(field_of(path, leaf.shape[1:], np.uint8 if pixels else leaf.dtype))
     return ObservationSpec(tuple(fields))
 
 
 def leaves_of(observations: Nested, spec: ObservationSpec) -> tuple[np.ndarray, ...]:
-    if list(observations) != [field.path for field in spec.fields]:
+    numbers = {path: leaf for path, leaf in observations.items() if leaf.dtype.kind not in "US"}
+    if list(numbers) != [field.path for field in spec.fields]:
         raise Unreadable(f"has observations with other keys than the first: {spec.describe()}.")
-    return tuple(observations.values())
+    return tuple(numbers.values())

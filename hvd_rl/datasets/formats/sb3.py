@@ -29,8 +29,8 @@ def open_sb3(source: Source, settings: ReadingSettings) -> Log:
     if missing := [key for key in _KEYS if key not in state]:
         raise Unreadable(f"is not a Stable-Baselines3 ReplayBuffer: it has no `{missing[0]}`.")
     action = stated_action(_described(state["action_space"]))
-    buffer = _Buffer.of(state, stated_observation(_described(state["observation_space"])))
     limit, notes = settings.time_limit_steps, Notes()
+    buffer = _Buffer.of(state, stated_observation(_described(state["observation_space"]), notes))
     # The slot at the cursor already holds the newest step's successor.
     notes.drop("its observation is overwritten", buffer.envs * (buffer.full and not buffer.after))
     marked = state.get("handle_timeout_termination") and "timeouts" in state

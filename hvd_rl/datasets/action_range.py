@@ -1,0 +1,48 @@
+"""The actions of a log that does not state them, from those that it took."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from hvd_rl.errors import InputError
+from hvd_rl.specs.spaces import ActionSpec
+
+MOST_ACTIONS = 65_536
+_ABSENT_WARNED, _ABSENT_REFUSED = 16, 10_000
+_SPARSE = 200  # actions in the range, for each one that was taken
+
+
+def action_range(taken: Mapping[int, int]) -> ActionSpec:
+    """`taken` says how often each action was."""
+    start = min(0, *taken)
+    return ActionSpec(max(taken) - start + 1, start)
+
+
+def stray_warning(name: str, taken: Mapping[int, int], *, refuse: bool = False) -> str | None:
+    """Every action in the range costs an output, so one code among small numbers makes a huge network."""
+    action, values = action_range(taken), sorted(taken)
+    gaps = np.diff(values, prepend=action.start)
+    cut, absent = int(gaps.argmax()), action.count - len(values)
+    if absent < _ABSENT_WARNED or (gaps[cut] <= action.count / 2 and action.count <= _SPARSE * len(values)):
+        return None
+    below, above = (sum(taken[value] for value in side) for side in (values[:cut], values[cut:]))
+    stray = values[cut - 1] if 0 < below < above and action.start < 0 else values[cut]
+    text = (
+        f"{name}: the action {stray}, in {taken[stray]:,} of {below + above:,} steps, lies far from "
+        f"{'the others' if below else '0'}: there would be {action.count:,} actions, of which the log took "
+        f"{len(values):,}. Correct or remove such steps, or number the actions from 0. If there are that many, "
+        f"set dataset.action_count={action.count}"
+        + f" dataset.action_start={action.start}" * bool(action.start)
+        + "."
+    )
+    if refuse and absent >= _ABSENT_REFUSED:
+        raise InputError(text)
+    return text
+
+
+def require_supported(name: str, count: int) -> None:
+    if count > MOST_ACTIONS:
+        raise InputError(
+            f"{name}: has {count:,} actions or more, and at most {MOST_ACTIONS:,} are supported. "
+            "If they are codes, number them from 0 or write them as text."
+        )

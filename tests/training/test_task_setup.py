@@ -1,0 +1,177 @@
+"""What a policy sees and does when a log, an env and earlier weights meet."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+
+import hvd_rl
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.cluster.stopping import StopRequests
+from hvd_rl.console import Console
+from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.training.task_setup import settle_task
+from tests.experiments.made_up import task_of
+from tests.support.jobs import train
+
+LAMPS = np.eye(4, dtype=np.uint8)
+MASKS = np.int8([[1, 1, 0], [1, 1, 1], [0, 1, 0]])
+
+
+def write_log(folder, observations, actions, rewards=1.0):
+    """One-step episodes."""
+    seen = observations if isinstance(observations, dict) else {"": observations}
+    arrays = {f"observations/{key}".rstrip("/"): values for key, values in seen.items()}
+    ones = np.ones(len(actions))
+    np.savez(
+        folder / "log.npz",
+        **arrays,
+        actions=actions,
+        rewards=ones * rewards,
+        terminals=ones,
+        timeouts=0 * ones,
+    )
+    return folder / "log.npz"
+
+
+def settle(log, *overrides, env=None, start=None, resumed=None):
+    """The task, and the rows at which steps begin."""
+    config = hvd_rl.load_config("offline", [*([f"dataset.path={log}"] if log else []), *overrides])
+    coordinator = Coordinator(Ranks(), StopRequests(Path("no run"), None))
+    start = start and SimpleNamespace(task=start, frame_stack=1)
+    task, _, data = settle_task(config, env and (env, 1), coordinator, Console(), start, resumed)
+    return task, data and {name: column[1::2] for name, column in data.store(1).arrays.items()}
+
+
+def test_a_logs_mask_key_is_obeyed_and_says_how_many_actions_there_are(tmp_path):
+    task, rows = settle(write_log(tmp_path, {"action_mask": MASKS}, [0, 1, 1]))
+    assert (task.masked, task.action.count, rows["mask"].tolist()) == (True, 3, MASKS.tolist())
+
+
+def test_the_saved_policy_never_takes_the_best_paid_action_where_it_is_illegal(tmp_path):
+    log = write_log(tmp_path, {"action_mask": MASKS[[0, 0, 1, 1, 1]]}, [0, 1, 0, 1, 2], [0, 1, 0, 1, 100])
+    settings = "agent.name=dqn", "agent.hidden_units=[8]", "train.updates=30", "optimizer.learning_rate=0.03"
+    train(tmp_path / "run", f"dataset.path={log}", *settings, preset="offline")
+    assert hvd_rl.load_policy(tmp_path / "run").act(
+        {"action_mask": np.int8([[1, 0, 0], [0, 1, 0]])}
+    ).tolist() == [0, 1]
+
+
+def test_a_logged_action_that_its_mask_forbids_counts_as_legal_with_a_warning(tmp_path, capsys):
+    _, rows = settle(write_log(tmp_path, {"action_mask": MASKS}, [0, 1, 2]))
+    assert rows["mask"][2].tolist() == [False, True, True]
+    assert "1 steps took an action that their mask rules out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("masks", "actions"), [(MASKS * 2, [0, 1, 1]), (MASKS, [0, 1, 3])])
+def test_a_key_that_is_no_mask_stays_a_feature_with_a_warning(tmp_path, capsys, masks, actions):
+    task, rows = settle(write_log(tmp_path, {"action_mask": masks}, actions))
+    assert not task.masked and "mask" not in rows
+    assert "rules out no action" in capsys.readouterr().err
+
+
+def test_the_policy_takes_masks_that_only_the_env_or_its_first_weights_have(tmp_path):
+    log, masked = (
+        write_log(tmp_path, LAMPS, [0, 1, 2, 3]),
+        task_of(Box(0, 1, (4,), np.uint8), Discrete(4), masked=True),
+    )
+    assert settle(log, env=masked)[0].masked and settle(log, start=masked)[0].masked
+
+
+def test_keys_that_the_env_lacks_are_left_out_but_their_masks_hold(tmp_path, capsys):
+    log = write_log(tmp_path, {"action_mask": MASKS, "x": MASKS[:, :1]}, [0, 1, 1])
+    task, rows = settle(log, env=task_of(Dict(x=MultiBinary(1)), Discrete(3)))
+    assert ([field.name for field in task.observation.fields], rows["mask"].tolist()) == (
+        ["observation/x"],
+        MASKS.tolist(),
+    )
+    assert "observation/action_mask is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_resumed_run_keeps_its_own_masks_scale_and_actions(tmp_path, beside):
+    log = write_log(tmp_path, {"action_mask": MASKS, "x": LAMPS[:3]}, [0, 1, 1])
+    if beside:
+        np.savez(log, **dict(np.load(log)), action_mask=MASKS)
+    fields = Field(("action_mask",), (3,), "int8"), Field(("x",), (4,), "uint8", high=255)
+    before = TaskSpec(ObservationSpec(fields), ActionSpec(2))
+    task, rows = settle(log, resumed=before)
+    assert task == before != settle(log)[0] and "mask" not in rows
+
+
+@pytest.mark.parametrize(("largest", "high"), [(0, 255), (1, 1), (10, 10), (200, 255)])
+def test_bytes_of_a_log_alone_are_scaled_by_their_largest_if_that_is_small(tmp_path, largest, high):
+    assert settle(write_log(tmp_path, LAMPS * largest, [0, 1, 2, 3]))[0].observation.fields[0].high == high
+
+
+@pytest.mark.parametrize(
+    ("trained", "env"),
+    [
+        (Box(0, 255, (), np.uint8), Box(0, 3, (), np.uint8)),
+        (Box(0, 9, (), np.int64), Discrete(4)),
+        (Discrete(6, start=-1), Discrete(4)),
+    ],
+)
+@pytest.mark.parametrize("with_log", [False, True])
+def test_first_weights_see_an_env_and_a_log_as_they_were_trained_to(tmp_path, trained, env, with_log):
+    log = with_log and write_log(tmp_path, np.arange(4, dtype=trained.dtype), [0, 1, 0, 1])
+    start = task_of(trained, Discrete(2))
+    assert settle(log, env=task_of(env, Discrete(2)), start=start)[0] == start
+
+
+@pytest.mark.parametrize("env", [Discrete(4, start=1), Box(0, 3, (), np.int64)])
+def test_first_weights_refuse_values_that_they_have_no_code_for(env):
+    with pytest.raises(hvd_rl.InputError, match="takes observation as one of 4 values from 0, but the env"):
+        settle(None, env=task_of(env, Discrete(2)), start=task_of(Discrete(4), Discrete(2)))
+
+
+@pytest.mark.parametrize(
+    ("space", "message"), [(Discrete(4), "outside its space"), (Box(0, 9, (), np.int8), "int8 cannot hold")]
+)
+def test_logged_values_that_the_env_cannot_have_are_refused(tmp_path, space, message):
+    with pytest.raises(hvd_rl.InputError, match=f"observation holds 300.*{message}"):
+        settle(write_log(tmp_path, np.array([1, 300]), [0, 1]), env=task_of(space, Discrete(2)))
+
+
+def test_a_converted_table_with_other_labels_than_the_policys_is_refused(tmp_path):
+    dataset = hvd_rl.open_dataset(write_log(tmp_path, LAMPS, [0, 1, 0, 1]))
+    task = TaskSpec(dataset.observation_spec, ActionSpec(2, labels=("buy", "sell")))
+    write_rlds(tmp_path / "converted", dataset.episodes(), task)
+    with pytest.raises(hvd_rl.InputError, match="other actions than the policy"):
+        settle(tmp_path / "converted", start=replace(task, action=ActionSpec(2, labels=("sell", "buy"))))
+
+
+@pytest.mark.parametrize("logged_first", [True, False])
+def test_a_logs_images_are_put_in_the_envs_channel_order(tmp_path, logged_first):
+    last = np.random.default_rng(0).integers(256, size=(2, 10, 12, 3), dtype=np.uint8)
+    logged, wanted = (last.transpose(0, 3, 1, 2), last)[:: 1 if logged_first else -1]
+    env = task_of(Box(0, 255, wanted.shape[1:], np.uint8), Discrete(2))
+    np.testing.assert_equal(settle(write_log(tmp_path, logged, [0, 1]), env=env)[1]["observation"], wanted)
+
+
+@pytest.mark.parametrize(
+    ("actions", "stray"),
+    [([0, 1] * 50 + [60_000], 60_000), ([0, 1] * 50 + [-60_000], -60_000), ([*range(1000), 50_000], 50_000)],
+)
+def test_one_stray_action_is_refused_by_name_unless_the_count_is_given(tmp_path, actions, stray):
+    log = write_log(tmp_path, np.zeros(len(actions)), actions)
+    with pytest.raises(hvd_rl.InputError, match=f"the action {stray}, in 1 of .*dataset.action_count="):
+        settle(log)
+    assert (
+        settle(log, "dataset.action_count=60002", f"dataset.action_start={min(actions)}")[0].action.count
+        == 60_002
+    )
+
+
+@pytest.mark.parametrize(
+    ("actions", "count", "warned"),
+    [([0, 5, 17], 18, False), (range(0, 30_000, 30), 29_971, False), ([0, 1, 999], 1000, True)],
+)
+def test_many_or_absent_actions_are_accepted(tmp_path, capsys, actions, count, warned):
+    assert settle(write_log(tmp_path, np.zeros(len(actions)), list(actions)))[0].action.count == count
+    assert ("lies far from" in capsys.readouterr().err) == warned
