@@ -101,6 +101,9 @@ def _set_inside(group: dict[str, Any], name: str, value: Any) -> None:
         group[name] = value
 
 
-def comparable(data: Mapping[str, Any]) -> dict[str, Any]:
-    """`flatten`, with an entry named `config.x` the same as `x` inside `config`, as older runs stored it."""
-    return flatten(nest({str(key): value for key, value in flatten(data, "config").items()}), "config")
+def comparable(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Older runs stored `env.kwargs.config.x=5` as an entry named `config.x`, which this moves into `config`."""
+    entries = {str(key): value for key, value in flat.items() if open_key_of(key)}
+    return {key: value for key, value in flat.items() if key not in entries} | flatten(
+        nest(entries), "config"
+    )

@@ -3,6 +3,7 @@ import time
 import pytest
 
 import hvd_rl
+from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.keys import comparable
 from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.presets import preset_files
@@ -179,4 +180,5 @@ def test_a_run_that_stored_a_dotted_name_compares_equal_to_the_command_that_bega
     stored = load(tmp_path, NESTED + "    config.x: 5\n")
     same, other = (load(tmp_path, NESTED, f"env.kwargs.config.x={x}") for x in (5, 6))
     assert stored.env.kwargs["config.x"] == 5
-    assert comparable(stored.model_dump()) == comparable(same.model_dump()) != comparable(other.model_dump())
+    stored, same, other = (comparable(experiment_settings(config)) for config in (stored, same, other))
+    assert stored == same != other
