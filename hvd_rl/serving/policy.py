@@ -75,6 +75,9 @@ class Policy:
             )
         if mask is None and self.task.masked and isinstance(observations, Mapping):
             mask = observations.get("action_mask")
+            for field, leaf in zip(spec.fields, leaves, strict=True):
+                if field.path == ("action_mask",):
+                    mask = field.newest_frame(leaf, self._network.frame_stack).reshape(count, action.count)
         mask = np.ones((count, action.count), bool) if mask is None else np.asarray(mask) != 0
         if mask.shape != (count, action.count):
             raise InputError(f"mask has shape {mask.shape}, and this batch needs {(count, action.count)}.")

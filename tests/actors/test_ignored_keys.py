@@ -70,3 +70,10 @@ def test_an_export_obeys_the_newest_of_the_stacked_masks():
     serving = Serving(Network(hvd_rl.load_config("cartpole").agent, task, 2))
     older, newest = np.eye(3, dtype=np.int8)[[1, 2, 0]], np.eye(3, dtype=np.int8)
     assert serving.function(np.stack([older, newest], -1))["action"].numpy().tolist() == [0, 1, 2]
+
+
+def test_a_policy_obeys_the_newest_of_the_stacked_masks(tmp_path):
+    task = stepper_of(Maze(), ignore_keys=("arm", "image")).task
+    policy = hvd_rl.load_policy(policy_run(tmp_path / "run", task, frames=2))
+    older, newest = np.eye(3, dtype=np.int8)[[1, 2, 0]], np.eye(3, dtype=np.int8)
+    assert policy.act({"action_mask": np.stack([older, newest], -1)}).tolist() == [0, 1, 2]

@@ -82,3 +82,12 @@ def test_a_run_without_layouts_answers_as_it_did(released, name, shape, answer):
     assert policy.make_env().reset()[0].shape == shape
     observation = (np.arange(np.prod(shape)) * 7 % 256).reshape(1, *shape)
     assert policy.q_values(observation)[0] == pytest.approx(answer, abs=1e-6)
+
+
+def test_a_run_without_layouts_resumes_and_warm_starts_with_its_own_network(released):
+    config = released / "small/config.yaml"
+    longer = hvd_rl.load_config(config, ["train.env_steps=128"])
+    warm = hvd_rl.load_config(config, [f"agent.initial_weights={released / 'small'}"])
+    for settings, run, steps in [(longer, "small", 128), (warm, "warm", 64)]:
+        assert hvd_rl.train(settings, released / run)["env_steps"] == steps
+        assert hvd_rl.load_policy(released / run, trust_code=True).make_env().reset()[0].shape == (2, 5, 10)
