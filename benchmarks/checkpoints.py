@@ -18,7 +18,7 @@ import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 
 import_tensorflow()
-from hvd_rl.training.rounds import Rounds  # noqa: E402
+from hvd_rl.training.job import Job  # noqa: E402
 
 NEW_STEPS, REPEATS = 8000, 5
 
@@ -27,25 +27,25 @@ class MeasuredError(BaseException):
     """Leaves the job with its timings."""
 
 
-def measure(rounds: Rounds) -> None:
+def measure(job: Job, *_: object) -> None:
     """In place of the training loop."""
-    rounds.acting.refresh()
-    envs, rows = rounds.acting.collect(range(NEW_STEPS)).rows()
-    for _ in range(rounds.config.replay.capacity // NEW_STEPS + 1):
-        rounds.parts.source.add(envs, rows)
-        rounds.checkpoints.spill()
-    rounds._checkpoint()
+    job._acting.refresh()
+    envs, rows = job._acting.collect(range(NEW_STEPS)).rows()
+    for _ in range(job._config.replay.capacity // NEW_STEPS + 1):
+        job.replica.sampler.add(envs, rows)
+        job._checkpoints.spill()
+    job._checkpoint()
     seconds = []
     for _ in range(REPEATS):
-        rounds.parts.source.add(envs, rows)
+        job.replica.sampler.add(envs, rows)
         began = time.perf_counter()
-        rounds._checkpoint(hurried=True)
+        job._checkpoint(hurried=True)
         seconds.append(time.perf_counter() - began)
     raise MeasuredError(seconds)
 
 
 def main() -> None:
-    Rounds.run, medians = measure, []
+    Job._run_rounds, medians = measure, []
     for capacity in (100_000, 1_000_000):
         config = hvd_rl.load_config("atari", [f"replay.capacity={capacity}", "evaluation.episodes=0"])
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(sys.stdout):

@@ -1,1 +1,1 @@
-"""Networks, heads, losses, exploration and the policy. Internal."""
+"""One file for each algorithm, named as `agent.name` names it, and what they share. Internal."""

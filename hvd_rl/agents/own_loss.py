@@ -1,10 +1,11 @@
 """Runs the user's `agent.loss`, and holds what it returns to the form that the learner needs."""
 
+from __future__ import annotations
+
 from typing import Any
 
-import tensorflow as tf
-
-from hvd_rl.agents.losses import Loss, LossFunction, Networks
+from hvd_rl.agents.agent import Loss, LossFunction, Networks
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.errors import InputError
 from hvd_rl.networks.random_key import Key
 from hvd_rl.plugins import describe_exception, load_callable

@@ -4,14 +4,66 @@ import hashlib
 import json
 import shutil
 import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from hvd_rl.atomic import write_whole
 from hvd_rl.errors import InputError
+from hvd_rl.runs.array_files import FileEntry
 
 FORMAT_VERSION = 1
-Manifest = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """The counters that a checkpoint holds. They are equal on all ranks."""
+
+    env_steps: int = 0
+    updates: int = 0
+    skipped_updates: int = 0  # given up to a KL stop or a refill, and never made up for
+    refill_until: int = 0  # the env step at which a replay that was lost is large enough again
+    episodes: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    logged_at: int = 0
+    evaluated_at: int = 0
+    seconds: float = 0.0  # spent training, in all jobs of the run
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+
+class Segment(FileEntry):
+    """Rows `starts[i]` to `stops[i]` of env `first_env + i`, or their priorities."""
+
+    first_env: int
+    starts: list[int]
+    stops: list[int]
+
+
+class RunState(BaseModel):
+    """Where a run stands, and what tells it from another. It is the same on all ranks."""
+
+    progress: Progress
+    settings: dict[str, Any]
+    task: dict[str, Any]
+    frame_stack: int
+    dataset_fingerprint: str | None
+    statistics: dict[str, Any]  # of the observations
+    transitions: int
+    highest_priority: float
+    metrics_lines: int
+
+
+class Manifest(RunState):
+    format_version: int = FORMAT_VERSION
+    number: int
+    world_size: int
+    learner: FileEntry
+    replay: list[Segment]
+    heads: list[int]  # each env's next position
+    priorities: list[Segment]  # by rank
+    replay_complete: bool
 
 
 def folder_name(number: int) -> str:
@@ -27,14 +79,14 @@ def committed_numbers(root: Path) -> list[int]:
     return [number for number in _numbered(root) if (root / folder_name(number) / "manifest.json").exists()]
 
 
-def _digest(manifest: Manifest) -> str:
+def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 def commit(root: Path, manifest: Manifest) -> None:
-    manifest = {"format_version": FORMAT_VERSION} | manifest
-    text = json.dumps({"sha256": _digest(manifest), "checkpoint": manifest})
-    write_whole(root / folder_name(manifest["number"]) / "manifest.json", text.encode())
+    data = manifest.model_dump()
+    text = json.dumps({"sha256": _digest(data), "checkpoint": data})
+    write_whole(root / folder_name(manifest.number) / "manifest.json", text.encode())
 
 
 def read_manifest(root: Path, number: int) -> Manifest | None:
@@ -52,7 +104,7 @@ def read_manifest(root: Path, number: int) -> Manifest | None:
             f"{file}: has format version {manifest['format_version']}, and this hvd_rl reads up to "
             f"{FORMAT_VERSION}. Upgrade hvd_rl."
         )
-    return manifest
+    return Manifest(**manifest)
 
 
 def set_aside_after(root: Path, resumed: int) -> None:
@@ -73,6 +125,6 @@ def prune(root: Path, keep: int) -> None:
         (root / folder_name(number) / "manifest.json").unlink(missing_ok=True)
         shutil.rmtree(root / folder_name(number), ignore_errors=True)
     manifests = filter(None, (read_manifest(root, number) for number in kept))
-    needed = {root / segment["file"] for manifest in manifests for segment in manifest["replay"]}
+    needed = {root / segment["file"] for manifest in manifests for segment in manifest.replay}
     for file in set(root.glob("replay/*")) - needed:
         file.unlink(missing_ok=True)

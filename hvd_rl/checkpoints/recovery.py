@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,19 @@ class Recovery:
         self._folder, self._coordinator, self._warn = folder, coordinator, warn
         self.run, self._root = folder.path, folder.checkpoints
         self._intact: dict[str, bool] = {}
+
+    def newest(self) -> Manifest | None:
+        """The newest manifest that any rank can read, which is enough to tell what the run is."""
+
+        def read() -> dict[str, Any] | None:
+            found = (
+                manifests.read_manifest(self._root, number)
+                for number in manifests.committed_numbers(self._root)
+            )
+            return next((manifest.model_dump() for manifest in found if manifest), None)
+
+        own = self._coordinator.each(lambda: read() if self._folder.owner else None)
+        return next((Manifest(**data) for data in self._coordinator.ranks.gather(own) if data), None)
 
     def choose(self, checkpoints: Checkpoints) -> Candidate | None:
         """The newest whole checkpoint; failing that, the newest whose learner is whole. None for a new run."""
@@ -49,28 +62,28 @@ class Recovery:
                 )
             )
         for number, what in faults.items():
-            if chosen and number >= chosen.manifest["number"]:
+            if chosen and number >= chosen.manifest.number:
                 self._warn(f"Checkpoint {number} is damaged: {what} is missing or fails its checksum.")
         return chosen
 
     def _read(self, number: int) -> Candidate | None:
         def read() -> tuple[bytes, bytes] | None:
             manifest = manifests.read_manifest(self._root, number) if self._folder.owner else None
-            learner = manifest and read_entry(self._root, manifest["learner"])
-            return (json.dumps(manifest).encode(), learner) if learner else None
+            learner = manifest and read_entry(self._root, manifest.learner)
+            return (json.dumps(manifest.model_dump()).encode(), learner) if manifest and learner else None
 
         ranks, own = self._coordinator.ranks, self._coordinator.each(read)
         holders = ranks.gather(own is not None)
         if not any(holders):
             return None
         manifest, learner = (ranks.broadcast(data, holders.index(True)) for data in own or (b"", b""))
-        return Candidate(json.loads(manifest), unpack(learner))
+        return Candidate(Manifest(**json.loads(manifest)), unpack(learner))
 
     def _damaged_file(self, manifest: Manifest, checkpoints: Checkpoints) -> str | None:
         """Without a shared folder, a file that is not here may just be on another host."""
 
         def find() -> str | None:
-            for entry in [*checkpoints.needed(manifest), *manifest["priorities"]]:
+            for entry in [*checkpoints.needed(manifest), *manifest.priorities]:
                 name = entry["file"]
                 if name not in self._intact:
                     elsewhere = not self._folder.shared and not (self._root / name).exists()
@@ -86,13 +99,13 @@ class Recovery:
         )
 
     def load_replay(self, manifest: Manifest, checkpoints: Checkpoints) -> None:
-        files, ranks, priorities = checkpoints.files, self._coordinator.ranks, manifest["priorities"]
+        files, ranks, priorities = checkpoints.files, self._coordinator.ranks, manifest.priorities
         # A dataset's shards, and so its priorities, are only the same at the same number of ranks.
-        own = priorities[ranks.rank] if priorities and manifest["world_size"] == ranks.size else None
+        own = priorities[ranks.rank] if priorities and manifest.world_size == ranks.size else None
 
         def load() -> None:
-            files.restore_rows(checkpoints.needed(manifest), manifest["heads"])
-            files.restore_priorities(priorities, manifest["highest_priority"], own)
+            files.restore_rows(checkpoints.needed(manifest), manifest.heads)
+            files.restore_priorities(priorities, manifest.highest_priority, own)
 
         self._coordinator.together(load)
         checkpoints.continue_from(manifest)

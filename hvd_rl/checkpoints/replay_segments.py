@@ -10,17 +10,10 @@ from typing import Any
 import lz4.frame
 import numpy as np
 
+from hvd_rl.checkpoints.manifests import Segment
 from hvd_rl.experience.priorities import Priorities
 from hvd_rl.experience.store import Store, rows_between
-from hvd_rl.runs.array_files import FileEntry, pack, read_entry, unpack, write_entry
-
-
-class Segment(FileEntry):
-    """Rows `starts[i]` to `stops[i]` of env `first_env + i`, or their priorities."""
-
-    first_env: int
-    starts: list[int]
-    stops: list[int]
+from hvd_rl.runs.array_files import pack, read_entry, unpack, write_entry
 
 
 def holds_any(segment: Segment, envs: range, tails: np.ndarray) -> bool:
@@ -35,6 +28,7 @@ class ReplayFiles:
     def __init__(self, root: Path, store: Store, envs: range, priorities: Priorities | None) -> None:
         self._root, self._store, self.envs, self._priorities = root, store, envs, priorities
         self._saved = np.zeros(len(envs), np.int64)
+        self.row_bytes = sum(array[0].nbytes for array in store.arrays.values())
 
     @property
     def saved_heads(self) -> list[int]:

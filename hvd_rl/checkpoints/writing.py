@@ -1,13 +1,13 @@
 """Takes checkpoints jointly: every rank writes its files, and only then is the manifest committed."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from hvd_rl.checkpoints import manifests
-from hvd_rl.checkpoints.manifests import Manifest
-from hvd_rl.checkpoints.replay_segments import ReplayFiles, Segment, holds_any
+from hvd_rl.checkpoints.manifests import Manifest, RunState, Segment
+from hvd_rl.checkpoints.replay_segments import ReplayFiles, holds_any
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import JobError
@@ -15,7 +15,7 @@ from hvd_rl.runs.array_files import pack, write_entry
 from hvd_rl.runs.folder import RunFolder
 
 # Rows go to disk whenever a rank has this much unsaved, so that a stop never has more to write.
-SPILL_BYTES = 64 << 20
+_SPILL_BYTES = 64 << 20
 T = TypeVar("T")
 
 
@@ -34,15 +34,15 @@ class Checkpoints:
         self._number = 0
         self._segments: list[Segment] = []  # of all ranks, equal on each
         self._heads = [0] * len(capacities)
-        self._taken_at = coordinator.clock
+        self._taken_at, self._unsaved_steps = coordinator.clock, 0
 
     def continue_from(self, manifest: Manifest) -> None:
-        self._number, self._segments, self._heads = manifest["number"], manifest["replay"], manifest["heads"]
+        self._number, self._segments, self._heads = manifest.number, manifest.replay, manifest.heads
 
     def needed(self, manifest: Manifest) -> list[Segment]:
         """The segments of a checkpoint that hold rows for this rank."""
-        tails = np.array(manifest["heads"]) - self._capacities
-        return [segment for segment in manifest["replay"] if holds_any(segment, self.files.envs, tails)]
+        tails = np.array(manifest.heads) - self._capacities
+        return [segment for segment in manifest.replay if holds_any(segment, self.files.envs, tails)]
 
     def restart_clock(self) -> None:
         self._taken_at = self._coordinator.clock
@@ -50,7 +50,12 @@ class Checkpoints:
     def due(self) -> bool:
         return self._coordinator.clock - self._taken_at >= self._config.checkpoint.every_seconds
 
+    def spill_due(self, new_steps: int) -> bool:
+        self._unsaved_steps += new_steps
+        return self._unsaved_steps * self.files.row_bytes >= _SPILL_BYTES * self._coordinator.ranks.size
+
     def spill(self) -> None:
+        self._unsaved_steps = 0
         segment = self._write(self.files.write_new_rows)
         segments, heads = zip(*self._coordinator.ranks.gather([segment, self.files.saved_heads]), strict=True)
         self._heads = [head for own in heads for head in own]
@@ -60,12 +65,7 @@ class Checkpoints:
         ]
 
     def take(
-        self,
-        state: dict[str, np.ndarray],
-        weights_sha256: str,
-        facts: dict[str, Any],
-        *,
-        hurried: bool = False,
+        self, run: RunState, state: dict[str, np.ndarray], weights_sha256: str, *, hurried: bool
     ) -> None:
         """When `hurried`, the learner's state is committed before the replay's tail is written."""
         ranks = self._coordinator.ranks
@@ -82,25 +82,28 @@ class Checkpoints:
         self._number += 1
         name, owner = manifests.folder_name(self._number), self._folder.owner
         entry = self._write(lambda: owner and write_entry(self._root, f"{name}/learner.npz", pack(state)))
-        manifest: Manifest = facts | {
-            "number": self._number,
-            "learner": entry,
-            "world_size": ranks.size,
-            "priorities": [],
-        }
+
+        def commit(priorities: list[Segment], *, complete: bool) -> None:
+            files = {
+                "learner": entry,
+                "replay": self._segments,
+                "heads": self._heads,
+                "priorities": priorities,
+            }
+            facts = (
+                dict(run)
+                | files
+                | {"number": self._number, "world_size": ranks.size, "replay_complete": complete}
+            )
+            self._write(lambda: manifests.commit(self._root, Manifest(**facts)) if owner else None)
+
         if hurried:
-            self._commit(manifest | {"replay_complete": False})
+            commit([], complete=False)
         self.spill()
         own = self._write(lambda: self.files.write_priorities(f"{name}/priorities-{ranks.rank}.npz.lz4"))
-        self._commit(
-            manifest | {"replay_complete": True, "priorities": list(filter(None, ranks.gather(own)))}
-        )
+        commit(list(filter(None, ranks.gather(own))), complete=True)
         self._write(lambda: manifests.prune(self._root, self._config.checkpoint.keep) if owner else None)
         self.restart_clock()
-
-    def _commit(self, manifest: Manifest) -> None:
-        whole = manifest | {"replay": self._segments, "heads": self._heads}
-        self._write(lambda: manifests.commit(self._root, whole) if self._folder.owner else None)
 
     def _write(self, work: Callable[[], T]) -> T:
         def explained() -> T:

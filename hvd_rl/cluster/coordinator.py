@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hvd_rl.cluster.collectives import Ranks
@@ -21,8 +22,9 @@ class StoppedError(Exception):
 
 
 class Coordinator:
-    def __init__(self, ranks: Ranks, requests: StopRequests, beat: Callable[[], None] = lambda: None) -> None:
-        self.ranks, self.requests, self.beat = ranks, requests, beat
+    def __init__(self, ranks: Ranks, requests: StopRequests | None = None) -> None:
+        self.ranks, self.requests = ranks, requests or StopRequests(Path(), None)
+        self.beat: Callable[[], None] = lambda: None
         self.cancel = threading.Event()  # tells background work that nobody waits for it any more
         self.clock = time.monotonic()  # rank 0's, at the latest exchange
         self.failure: ReportedError | None = None  # the error that all ranks have raised

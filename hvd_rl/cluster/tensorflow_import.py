@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 # Defaults: a user who sets one of these keeps their value.
 _ENVIRONMENT = {
@@ -35,6 +36,18 @@ def import_tensorflow() -> ModuleType:
     import tensorflow
 
     return tensorflow
+
+
+class _Deferred:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_tensorflow(), name)
+
+
+# For modules that are read before TensorFlow is needed. An agent's file is, since it holds its settings.
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _Deferred()
 
 
 @contextlib.contextmanager

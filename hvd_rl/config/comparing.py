@@ -27,7 +27,7 @@ _FREE_ON_RESUME = (
 def job_settings(config: Config) -> dict[str, Any]:
     """What all ranks of a job have to agree on."""
     flat = flatten(config.model_dump(), "config")
-    for key in ("env.factory", "agent.network", "agent.loss", "agent.initial_weights"):
+    for key in ("env.factory", "agent.name", "agent.network", "agent.loss", "agent.initial_weights"):
         flat[key] = flat[key] and Path(flat[key]).name  # a project may move
     return {key: value for key, value in flat.items() if key not in _LOCAL and value != {}}
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from hvd_rl.config.agent_names import agent_class, built_in_agents
 from hvd_rl.config.keys import KEYS, OPEN_KEYS, flatten, nest
 from hvd_rl.config.presets import preset_files
-from hvd_rl.config.recipes import RECIPES
 from hvd_rl.config.rules import check_combinations
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import parse_yaml, read_yaml
 from hvd_rl.errors import InputError, suggestion
 
 _MAX_EXTENDS = 16
-_CODE_KEYS = ("env.factory", "agent.network", "agent.loss")
+_CODE_KEYS = ("env.factory", "agent.name", "agent.network", "agent.loss")
 _PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights")
 _TEXT_KEYS = (*_PATH_KEYS, *(key for key, field in KEYS.items() if field.annotation in (str, str | None)))
 
@@ -33,7 +33,7 @@ def load_config(source: str | os.PathLike[str], overrides: Iterable[str] = ()) -
     Raises InputError, naming the place and the cause, if anything is unknown or out of range.
     """
     given = [overrides] if isinstance(overrides, str) else overrides
-    return _resolve([*_file_layers(os.fspath(source), Path(), ()), _override_layer(given)])
+    return _resolve([*_file_layers(os.fspath(source), Path(), ()), _override_layer(given)], trusted=True)
 
 
 def config_from_data(data: Mapping[str, Any], place: str) -> Config:
@@ -113,21 +113,28 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     return values
 
 
-def _resolve(layers: list[_Layer]) -> Config:
+def _resolve(layers: list[_Layer], *, trusted: bool = False) -> Config:
+    """An agent from outside the package is code, which reading a run's stored settings must not run."""
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
+    agent = agent_class("dqn")
     for layer in layers:
-        for key in _superseded(layer, values):
+        old_name, stale = values.get("agent.name", "dqn"), _superseded(layer, values)
+        if layer.values.get("agent.name", old_name) != old_name:
+            # A new name outranks the preset under it, and nothing of the old agent's defaults lingers.
+            stale += [key for key, value in agent.defaults.items() if values.get(key) == value]
+            agent = _named_agent(layer, trusted)
+            stale += agent.defaults if agent else []
+        for key in stale:
             values.pop(key, None)
         values |= {key: value for key, value in layer.values.items() if not _clears(key, value)}
         places |= dict.fromkeys(layer.values, layer.place)
-    recipe = RECIPES[values.get("agent.name", "dqn")]
     try:
-        config = Config.model_validate(nest(recipe | values))
+        config = Config.model_validate(nest({**(agent.defaults if agent else {}), **values}))
     except ValidationError as error:
         raise InputError(_describe(error, places)) from None
     config._places.update({key: place for key, place in places.items() if key in values})
-    check_combinations(config)
+    check_combinations(config, agent)
     return config
 
 
@@ -143,18 +150,16 @@ def _superseded(layer: _Layer, earlier: dict[str, Any]) -> list[str]:
         stale.append("env.factory")
     if new.get("env.factory") is not None and "env.id" not in new:
         stale.append("env.id")
-    old_name = earlier.get("agent.name", "dqn")
-    name = new.get("agent.name", old_name)
-    if not isinstance(name, str) or name not in RECIPES:
-        raise InputError(
-            f"{layer.place}: agent.name: {name!r} is none of {', '.join(RECIPES)}."
-            + suggestion(str(name).lower(), RECIPES)
-        )
-    if name != old_name:
-        # A new name outranks the preset under it, and nothing of the old recipe lingers.
-        stale += RECIPES[name]
-        stale += [key for key, value in RECIPES[old_name].items() if earlier.get(key) == value]
     return stale
+
+
+def _named_agent(layer: _Layer, trusted: bool) -> Any:
+    name, known = layer.values["agent.name"], built_in_agents()
+    if isinstance(name, str) and (name in known or ":" in name):
+        return agent_class(name) if trusted or name in known else None
+    raise InputError(
+        f"{layer.place}: agent.name: {name!r} is none of {', '.join(known)}.{suggestion(str(name).lower(), known)}"
+    )
 
 
 def _describe(error: ValidationError, places: dict[str, str]) -> str:

@@ -1,5 +1,6 @@
 """Every setting, with its default, its range and its meaning. All counts are for the whole job."""
 
+import operator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, PrivateAttr, field_validator
@@ -54,7 +55,7 @@ class ActorSettings(Section):
 
 class AgentSettings(Section):
     name: str = "dqn"
-    """A recipe, which sets the parts below; see [agents](agents.md)."""
+    """The algorithm, which sets the parts below; see [agents](agents.md)."""
     gamma: Fraction = 0.99
     """Discount per step."""
     n_step: Annotated[int, Field(ge=1, le=200)] = 1
@@ -115,14 +116,6 @@ class AgentSettings(Section):
     """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
     initial_weights: str | None = None
     """A run folder whose final policy this run starts from."""
-
-    @property
-    def replay_free(self) -> bool:
-        return self.name in ("pqn", "ppo", "impala")
-
-    @property
-    def actor_critic(self) -> bool:
-        return self.name in ("ppo", "impala")
 
     @property
     def atom_count(self) -> int:
@@ -281,6 +274,9 @@ class Config(Section):
     @property
     def online(self) -> bool:
         return self.train.env_steps is not None
+
+    def value(self, key: str) -> Any:
+        return operator.attrgetter(key)(self)
 
     def place(self, key: str) -> str:
         """The key and where its value came from, to begin a message with."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from hvd_rl.agents.agent import make_agent
 from hvd_rl.config.settings import Config
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -34,7 +35,7 @@ def warnings_about(report: dict[str, Any], task: TaskSpec, config: Config) -> It
             f"observations: element {found['element']} was {found['value']:g}, not in {found['bounds']}. "
             "Widen the space, or clip the values."
         )
-    if not task.action.discrete and not config.agent.actor_critic:
+    if not make_agent(config.agent).takes(task.action):
         yield f"{config.agent.name} needs Discrete actions, and will refuse this env. Use ppo or impala."
     if not report["episodes"]:
         yield f"No episode ended in {report['steps']:,} steps. If none ever does, set env.max_episode_steps."
@@ -52,7 +53,7 @@ def suggest_settings(report: dict[str, Any], config: Config, free_memory_mb: flo
     typical = max(seconds, _EXCHANGE_SECONDS)
     even_after = 2 * math.log(processes) * (deviation / typical / _BARRIER_SHARE) ** 2
     per_env = min(math.ceil(even_after * processes / envs), _MOST_STEPS_PER_ENV)
-    unit = math.lcm(envs, config.train.batch_size) if config.agent.replay_free else envs
+    unit = math.lcm(envs, make_agent(config.agent).sampler.cadence(config).round_multiple)
     steps = max(config.train.round_env_steps, per_env * envs)
     settings = {"actors.envs": envs, "actors.processes": processes}
     if config.online:

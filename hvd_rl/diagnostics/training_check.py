@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.actors.latest import Latest
-from hvd_rl.agents.behaviour import Behaviour
+from hvd_rl.agents.agent import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.loading import load_config
@@ -14,13 +14,13 @@ from hvd_rl.diagnostics.host_checks import Finding
 from hvd_rl.errors import JobError
 from hvd_rl.experience.replay import Replay
 from hvd_rl.experience.store import Store
+from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.learner import Learner
 from hvd_rl.training.reducer import choose_reducer
-from hvd_rl.training.replica import make_feed
 
 _UPDATES, _SIDE = 96, 36
 _TASK = TaskSpec(ObservationSpec((Field((), (_SIDE, _SIDE), "uint8"),)), ActionSpec(2))
@@ -58,8 +58,14 @@ def _train_and_act(ranks: Ranks, placement: Placement) -> list[int]:
         )
         store.append(np.zeros(2, np.int64), episode_rows(episode, _TASK))
     plan, replay = DevicePlan.agree(ranks, placement), Replay(store, config, _UPDATES, ranks)
-    learner = Learner(config, _TASK, 1, _UPDATES, plan, choose_reducer(ranks, placement))
-    with contextlib.closing(make_feed(config, store, _TASK, _UPDATES, plan, ranks)) as feed:
+    learner = Learner(
+        make_agent(config.agent).network(_TASK, 1),
+        config.optimizer,
+        _UPDATES,
+        plan,
+        choose_reducer(ranks, placement),
+    )
+    with contextlib.closing(plan.feed(config, store, _TASK, _UPDATES, ranks)) as feed:
         if feed.mirror:
             feed.mirror.catch_up()
         drawn = replay.draw(range(_UPDATES))

@@ -6,37 +6,37 @@ estimate is its mean at the log's first observations.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.behaviour import greedy_action
-from hvd_rl.agents.losses import Loss, Networks
+from hvd_rl.agents.agent import Loss, Networks
+from hvd_rl.agents.dqn import DQN
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.cluster.stopping import StopRequests
-from hvd_rl.config.settings import AgentSettings, Config, OptimizerSettings, TrainSettings
+from hvd_rl.config.settings import AgentSettings, OptimizerSettings
 from hvd_rl.console import Console
+from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.experience.feed import Feed
 from hvd_rl.experience.offline_data import load_data
-from hvd_rl.experience.replay import Replay
-from hvd_rl.experience.statistics import ObservationStatistics
+from hvd_rl.experience.replay import draw_uniformly
 from hvd_rl.experience.store import Store
-from hvd_rl.networks.heads import huber
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.statistics import ObservationStatistics
+from hvd_rl.networks.td_losses import huber
 from hvd_rl.runs.run_files import read_summary
 from hvd_rl.serving.saved_run import SavedRun
+from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import NO_STEP, TERMINAL, Batch
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.learner import Learner
 from hvd_rl.training.reducer import Reducer
-from hvd_rl.training.replica import make_feed
 
 _ROUND_UPDATES = 250
 _TARGET_PERIOD = 25
@@ -51,7 +51,7 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
     policy, gamma = run.network(), run.config.agent.gamma
     if not policy.task.action.discrete:
         raise InputError(f"{run.path}: fitted Q evaluation needs Discrete actions.")
-    coordinator = Coordinator(Ranks(), StopRequests(run.path, None))
+    coordinator = Coordinator(Ranks())
     data = load_data(
         run.config.dataset, coordinator, console, policy.task, f"the policy of {run.path}", policy.task
     )
@@ -60,19 +60,21 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
     firsts, logged, cut_short = _logged_returns(store, gamma)
     # Regression is easier on values near 1, whatever the unit of the rewards.
     scale = max(float(np.sqrt(np.mean(logged**2))), float(np.abs(store.arrays["reward"]).max()), 1e-12)
-    config = _evaluator_config(run.config, policy, updates)
     plan = DevicePlan.agree(coordinator.ranks, run.claim_device())
-    feed = make_feed(config, store, policy.task, _ROUND_UPDATES, plan, coordinator.ranks)
-    if feed.mirror:
-        feed.mirror.catch_up()
-    learner = Learner(config, policy.task, policy.frame_stack, updates, plan, Reducer(), _loss(policy, scale))
-    statistics = ObservationStatistics(learner.network, coordinator.ranks)
+    agent, seed = _FittedQ(policy, scale), run.config.seed
+    network = agent.network(policy.task, policy.frame_stack, int(seeds(seed, "weights")[0]))
+    learner = Learner(network, agent.optimizer, updates, plan, Reducer(), seed=seed)
+    statistics = ObservationStatistics(network, coordinator.ranks)
     statistics.observe(store.arrays, store.usable_slots() - 1)
-    statistics.apply(learner.network, learner.target)
-    look = _looker(store, policy, learner.network)
-    history = []
+    statistics.apply(network, learner.target)
+    feed, history = plan.feed(run.config, store, policy.task, _ROUND_UPDATES, coordinator.ranks), []
+    infer = BatchedInference(policy, functools.partial(agent.policy_value, network), feed.observations)
+
+    def look(slots: np.ndarray) -> dict[str, np.ndarray]:
+        return infer(store.frame_slots(*store.locate(slots)), store.masks(slots))
+
     with console.task("fitted Q evaluation") as show, contextlib.closing(feed):
-        for done in _fit(learner, feed, Replay(store, config, updates, coordinator.ranks), updates):
+        for done in _fit(learner, feed, store, updates, seed):
             show(done / updates)
             if done >= updates * 0.75:
                 history.append(scale * float(look(firsts)["value"].mean()))
@@ -85,65 +87,56 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
         "episodes": len(logged),
         "action_agreement": agreement,
         "updates": updates,
-        "caveats": _caveats(agreement, np.ptp(history) / scale, cut_short, data.dataset.fingerprint, run),
+        "caveats": _caveats(agreement, np.ptp(history) / scale, cut_short, data.dataset, run),
     }
 
 
-def _evaluator_config(config: Config, policy: Network, updates: int) -> Config:
+class _FittedQ(DQN):
     """Squared error, because the mean is wanted; unclipped rewards, because the true return is."""
-    own, small = config.agent, policy.name == "mlp"
-    agent = AgentSettings(
-        gamma=own.gamma,
-        network=own.network,
-        hidden_units=None if small else own.hidden_units,
-        layer_norm=True,
-        standardize=small or own.standardize,
-        target_period_updates=_TARGET_PERIOD,
-    )
-    optimizer = OptimizerSettings(learning_rate=1e-3 if small else 1e-4, schedule="linear")
-    train = TrainSettings(updates=updates, batch_size=256 if small else 32)
-    return Config(seed=config.seed, agent=agent, optimizer=optimizer, train=train)
 
+    def __init__(self, policy: Network, scale: float) -> None:
+        own, small = policy.settings, policy.name == "mlp"
+        shape = {
+            "network": own.network,
+            "hidden_units": None if small else own.hidden_units,
+            "layer_norm": True,
+        }
+        rest = {
+            "gamma": own.gamma,
+            "standardize": small or own.standardize,
+            "target_period_updates": _TARGET_PERIOD,
+        }
+        super().__init__(AgentSettings.model_validate(shape | rest))
+        self._policy, self._scale, self.batch_size = policy, scale, 256 if small else 32
+        self.optimizer = OptimizerSettings(learning_rate=1e-3 if small else 1e-4, schedule="linear")
 
-def _loss(policy: Network, scale: float) -> Callable[[Networks, Batch, Key], Loss]:
-    def loss(networks: Networks, batch: Batch, key: Key) -> Loss:
-        action = greedy_action(policy, policy(batch.next_observation), batch.next_mask)
-        target = batch.reward / scale + batch.discount * of_action(
-            networks.target(batch.next_observation).q, action
-        )
-        losses = huber(
-            tf.stop_gradient(target) - of_action(networks.online(batch.observation).q, batch.action), None
-        )
+    def policy_value(self, network: Network, observation: Any, mask: tf.Tensor) -> dict[str, tf.Tensor]:
+        action = self._policy.act(observation, mask).action
+        return {"action": action, "value": of_action(network(observation).q, action)}
+
+    def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
+        later = self.policy_value(networks.target, batch.next_observation, batch.next_mask)["value"]
+        target = tf.stop_gradient(batch.reward / self._scale + batch.discount * later)
+        losses = huber(target - of_action(networks.online(batch.observation).q, batch.action), None)
         return Loss(losses, losses, {})
 
-    return loss
 
-
-def _fit(learner: Learner, feed: Feed, replay: Replay, updates: int) -> Iterator[int]:
+def _fit(learner: Learner, feed: Feed, store: Store, updates: int, seed: int) -> Iterator[int]:
     """Yields the number of updates done, after each round."""
+    size, gamma = learner.network.agent.batch_size, learner.network.settings.gamma
+    if feed.mirror:
+        feed.mirror.catch_up()
     for start in range(0, updates, _ROUND_UPDATES):
-        numbers = range(start, min(start + _ROUND_UPDATES, updates))
-        drawn = replay.draw(numbers)
-        assert drawn is not None
+        numbers = np.arange(start, min(start + _ROUND_UPDATES, updates))
+        drawn = store.transitions(
+            *draw_uniformly(store, seed, numbers[:, None], np.arange(size)), gamma, 1, None
+        )
+        drawn.columns["weight"] = np.full((len(numbers), size), 1 / size, np.float32)
         with contextlib.closing(feed.chunks(drawn)) as chunks:
             for chunk, count in chunks:
-                if learner.learn(chunk, count, replay.samples, replay.batch_size, False).not_finite:
+                if learner.learn(chunk, count, range(size), size, False).not_finite:
                     raise JobError("Fitted Q evaluation diverged: the log says too little about this policy.")
-        yield numbers.stop
-
-
-def _looker(store: Store, policy: Network, values: Network) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-    """A function from slots to the policy's action there, and its value."""
-
-    def judge(observation: Any, mask: tf.Tensor) -> dict[str, tf.Tensor]:
-        action = greedy_action(policy, policy(observation), mask)
-        return {"action": action, "value": of_action(values(observation).q, action)}
-
-    infer = BatchedInference(policy, judge, eager=False)
-    frames_at = functools.partial(
-        store.observations, [field.name for field in policy.task.observation.fields]
-    )
-    return lambda slots: infer(frames_at, store.frame_slots(*store.locate(slots)), store.masks(slots))
+        yield start + len(numbers)
 
 
 def _logged_returns(store: Store, gamma: float) -> tuple[np.ndarray, np.ndarray, float]:
@@ -162,7 +155,7 @@ def _thinned(slots: np.ndarray) -> np.ndarray:
     return slots[:: -(-len(slots) // _MAX_STATES)]
 
 
-def _caveats(agreement: float, drift: float, cut_short: float, fingerprint: str, run: SavedRun) -> list[str]:
+def _caveats(agreement: float, drift: float, cut_short: float, dataset: Dataset, run: SavedRun) -> list[str]:
     caveats = ["The estimate holds only where the log has tried the policy's actions, and has no error bar."]
     if agreement < _LOW_AGREEMENT:
         caveats.append(f"The policy takes the logged action in only {agreement:.0%} of the steps.")
@@ -172,6 +165,6 @@ def _caveats(agreement: float, drift: float, cut_short: float, fingerprint: str,
         caveats.append(
             "Episodes that were cut short end the logged return, while the estimate counts what would follow."
         )
-    if (read_summary(run.path) or {}).get("dataset_fingerprint") == fingerprint:
+    if dataset.has_fingerprint((read_summary(run.path) or {}).get("dataset_fingerprint")):
         caveats.append("The policy was trained on this same log, which flatters it. Prefer another.")
     return caveats

@@ -37,7 +37,7 @@ def _playing(run: SavedRun, envs: int, *, sample: bool = False) -> Iterator[tupl
     processes = config.actors.processes or default_processes(recipe, len(ids), usable_cores())
     with contextlib.closing(ActorPool(recipe, ids, processes, config.seed, config.actors)) as pool:
         plan = DevicePlan(run.claim_device())
-        from hvd_rl.agents.behaviour import Behaviour
+        from hvd_rl.networks.behaviour import Behaviour
         from hvd_rl.networks.torsos import network_name
 
         device = plan.acting_device(config, network_name(config.agent, run.policy.task.observation))
@@ -45,7 +45,7 @@ def _playing(run: SavedRun, envs: int, *, sample: bool = False) -> Iterator[tupl
             network = run.network()
         task, _ = pool.describe(threading.Event())
         require_same_task(run.policy.task, task, (f"The policy of {run.path}", recipe.name))
-        pool.prepare(run.policy.frame_stack)
+        pool.prepare(run.policy.frame_stack, network.agent.state_size)
         yield pool, Behaviour(network, device, explore=sample and not network.has_q_values, seed=config.seed)
 
 

@@ -1,14 +1,16 @@
 """The tf.data pipeline that gathers a round's batches from the store, in chunks of several updates."""
 
+from __future__ import annotations
+
 import collections
 import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.experience.mirror import Mirror
 from hvd_rl.experience.store import Store, Transitions
 from hvd_rl.specs.spaces import ObservationSpec

@@ -1,11 +1,13 @@
 """A copy of a store's observations on a GPU. A frame crosses once, and stacks are gathered there."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.experience.store import Store, rows_between
 
 _MAX_UPLOAD_BYTES = 32 << 20

@@ -1,5 +1,6 @@
 """Draws a round's batches from one rank's shard, weighted so that the ranks together sample one buffer."""
 
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -7,35 +8,49 @@ import numpy as np
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
 from hvd_rl.experience.priorities import Priorities
+from hvd_rl.experience.sampler import Cadence, Sampler, Setback
 from hvd_rl.experience.store import Store, Transitions
 from hvd_rl.specs.randomness import uniform
-from hvd_rl.specs.rows import Rows
+from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.shares import share
 
 
-class Replay:
+class Replay(Sampler):
+    batch, name, size_key = Batch, "replay", "replay.capacity"
+
     def __init__(self, store: Store, config: Config, total_updates: int, ranks: Ranks) -> None:
         self.store, self._config, self._total_updates, self._ranks = store, config, total_updates, ranks
-        # This rank's samples, as places in the job's batch.
         self.samples = share(config.train.batch_size, ranks.size, ranks.rank)
         self.batch_size = config.train.batch_size
-        self.priorities = None
         self._drawn = np.zeros(0, np.int64)
         if config.replay.prioritized:
             self.priorities = Priorities(store, config.replay.priority_exponent)
             self.priorities.admit(store.usable_slots())
 
-    def add(self, streams: np.ndarray, rows: Rows) -> None:
-        slots = self.store.append(streams, rows)
-        if self.priorities:
-            self.priorities.admit(slots)
+    @staticmethod
+    def cadence(config: Config) -> Cadence:
+        ratio = Fraction(config.train.updates_per_env_step).limit_denominator(10**9)
+        return Cadence(ratio, config.train.warmup_env_steps)
+
+    @staticmethod
+    def capacities(config: Config, frame_stack: int) -> list[int]:
+        return [
+            len(share(config.replay.capacity, config.actors.envs, env)) for env in range(config.actors.envs)
+        ]
+
+    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+        if held >= saved or not self._config.online:
+            return None
+        short = max(min(self._config.train.warmup_env_steps, saved) - held, 0)
+        cure = f"Updates pause for {short:,} steps" if short else "Training goes on"
+        return Setback(
+            f"{saved - held:,} of the replay's {saved:,} transitions are missing: their files are not "
+            f"where this job's ranks can read them. {cure} while it refills.",
+            pause_steps=short,
+        )
 
     def draw(self, updates: range) -> Transitions | None:
-        """Arrays of [update, sample], with each sample's `weight`; None if no rank has a transition.
-
-        A sample on rank r weighs (m_r / M) / b_r: the rank's share of all transitions or of all priority,
-        over its batch. Every rank has to call this, because the shares are exchanged.
-        """
+        """A sample on rank r weighs (m_r / M) / b_r: its share of all transitions or priority, over its batch."""
         numbers, samples = np.array(updates)[:, None], np.array(self.samples)
         mass = self.priorities.tree.total if self.priorities else len(self.store)
         own = np.ones((len(numbers), len(samples)))
@@ -48,7 +63,7 @@ class Replay:
             own = self.priorities.tree.weights[self._drawn].astype(np.float64)
             streams, positions = self.store.locate(self._drawn)
         else:
-            streams, positions = self._draw_uniformly(numbers, samples)
+            streams, positions = draw_uniformly(self.store, self._config.seed, numbers, samples)
 
         report: dict[str, Any] = {"mass": mass}
         if self.priorities and mass:
@@ -72,7 +87,6 @@ class Replay:
         return drawn
 
     def learned(self, errors: np.ndarray) -> None:
-        """The priorities from the updates that ran, which may be fewer than were drawn."""
         if self.priorities and self._drawn.size:
             self.priorities.update(self._drawn[: len(errors)], errors)
 
@@ -80,19 +94,21 @@ class Replay:
         settings = self._config.replay
         return np.interp(updates, [0, self._total_updates], [settings.initial_beta, settings.final_beta])
 
-    def _draw_uniformly(self, numbers: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Draws among all rows, and again for those that complete no transition."""
-        store = self.store
-        ends = np.cumsum(store.heads - store.tails)
-        numbers, samples = np.broadcast_arrays(numbers, samples)
-        streams, positions = np.zeros((2, *numbers.shape), np.int64)
-        wanted, attempt = np.ones(numbers.shape, bool), 0
-        while wanted.any():
-            fractions = uniform(self._config.seed, "sample", numbers[wanted], samples[wanted], attempt)
-            rows = (fractions * ends[-1]).astype(np.int64)
-            found = np.searchsorted(ends, rows, side="right")
-            at = store.heads[found] - (ends[found] - rows)
-            streams[wanted], positions[wanted] = found, at
-            wanted[wanted.copy()] = ~store.usable(found, at)
-            attempt += 1
-        return streams, positions
+
+def draw_uniformly(
+    store: Store, seed: int, numbers: np.ndarray, samples: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draws among all rows, and again for those that complete no transition."""
+    ends = np.cumsum(store.heads - store.tails)
+    numbers, samples = np.broadcast_arrays(numbers, samples)
+    streams, positions = np.zeros((2, *numbers.shape), np.int64)
+    wanted, attempt = np.ones(numbers.shape, bool), 0
+    while wanted.any():
+        fractions = uniform(seed, "sample", numbers[wanted], samples[wanted], attempt)
+        rows = (fractions * ends[-1]).astype(np.int64)
+        found = np.searchsorted(ends, rows, side="right")
+        at = store.heads[found] - (ends[found] - rows)
+        streams[wanted], positions[wanted] = found, at
+        wanted[wanted.copy()] = ~store.usable(found, at)
+        attempt += 1
+    return streams, positions

@@ -1,68 +1,56 @@
-"""Serves the latest round to a replay-free agent: its targets once, then minibatches for each epoch."""
+"""Serves the latest round to an agent: its targets once, then minibatches for each epoch."""
 
 from collections.abc import Callable
-from typing import Any
+from fractions import Fraction
 
 import numpy as np
-import tensorflow as tf
 
-from hvd_rl.agents import returns
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
-from hvd_rl.experience.moments import Moments
+from hvd_rl.experience.returns import Sequences
+from hvd_rl.experience.sampler import Cadence, Sampler, Setback
 from hvd_rl.experience.store import Store, Transitions
-from hvd_rl.networks.distributions import distribution
-from hvd_rl.networks.inference import BatchedInference
-from hvd_rl.networks.masking import legal_only
-from hvd_rl.networks.network import Network
 from hvd_rl.specs.randomness import uniform
-from hvd_rl.specs.rows import Rows
+from hvd_rl.specs.rows import RolloutBatch, Rows
 
 
-def rollout_capacity(config: Config, frame_stack: int) -> int:
-    """Rows that one env needs: at worst every step ends an episode, and every restart adds a reset."""
-    steps = config.train.round_env_steps // config.actors.envs
-    return 2 * steps + frame_stack + 2 + 64
-
-
-class Rollouts:
-    priorities = None
+class Rollouts(Sampler):
+    batch, name, size_key, rescales_inputs = RolloutBatch, "rollout buffer", "train.round_env_steps", True
 
     def __init__(
         self,
         store: Store,
         config: Config,
         envs: range,
-        network: Network,
         ranks: Ranks,
-        frames_at: Callable[[np.ndarray], Any],
+        estimate: Callable[[np.ndarray, np.ndarray, np.ndarray], Rows],
+        targets: Callable[[Sequences, Rows, Ranks], Rows],
     ) -> None:
-        """`network` is the one that targets are bootstrapped from."""
+        """`estimate` maps frame slots, masks and actions to a `value` and more. `targets` gets all of it."""
+        self._estimate, self._targets = estimate, targets
         self.store, self._config, self._envs, self._ranks = store, config, envs, ranks
         self._steps = config.train.round_env_steps // config.actors.envs
         self._minibatches = config.train.round_env_steps // config.train.batch_size
         sizes = [-(-count * self._steps // self._minibatches) for count in ranks.gather(len(envs))]
         self.batch_size = sum(sizes)
         self.samples = range(sum(sizes[: ranks.rank]), sum(sizes[: ranks.rank + 1]))
-        self._frames_at = frames_at
 
-        def judge(observation: tf.Tensor, mask: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
-            values = network(observation)
-            if network.has_q_values:
-                return {"value": tf.reduce_max(legal_only(values.q, mask), axis=-1)}
-            policy = distribution(values.policy, mask, network.task.action)
-            return {"value": values.state_value, "log_prob": policy.log_prob(action)}
+    @staticmethod
+    def cadence(config: Config) -> Cadence:
+        train = config.train
+        return Cadence(Fraction(train.epochs, train.batch_size), 0, train.round_env_steps, train.batch_size)
 
-        self._judge = BatchedInference(network, judge, eager=config.train.eager)
+    @staticmethod
+    def capacities(config: Config, frame_stack: int) -> list[int]:
+        """At worst every step ends an episode, and every restart adds a reset."""
+        steps = config.train.round_env_steps // config.actors.envs
+        return [2 * steps + frame_stack + 2 + 64] * config.actors.envs
 
-    def add(self, streams: np.ndarray, rows: Rows) -> None:
-        self.store.append(streams, rows)
-
-    def learned(self, errors: np.ndarray) -> None:
-        """Replay-free agents keep no priorities."""
+    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+        missing = Setback("The last round's steps are missing, so its updates are skipped.", skips_round=True)
+        return missing if held < saved or not complete else None
 
     def draw(self, updates: range) -> Transitions | None:
-        """Like Replay.draw; None if a resume lost part of the round."""
         positions = self._latest_positions()
         if not all(self._ranks.gather(positions is not None)) or positions is None:
             return None
@@ -93,29 +81,20 @@ class Rollouts:
         # Most successors are the next step's observation, so only the others are looked at separately.
         count, ends = positions.size, ~continues
         actions = step["action"].reshape(count, *step["action"].shape[2:])
-        judged = self._judge(
-            self._frames_at,
+        estimates = self._estimate(
             np.concatenate([frames["observation"].reshape(count, -1), frames["next_observation"][ends]]),
             np.concatenate([step["mask"].reshape(count, -1), step["next_mask"][ends]]),
             np.concatenate([actions, step["action"][ends]]),
         )
-        value = judged["value"][:count].reshape(positions.shape)
-        next_value = np.roll(value, -1, axis=1)
-        next_value[ends] = judged["value"][count:]
-        sequences = returns.Sequences(step["reward"], step["discount"], continues, value, next_value)
-        acted = store.arrays["log_prob"][store.slots(streams, positions)]
-        if agent.name == "pqn":
-            target, advantage = returns.q_lambda(sequences, agent.trace_lambda), np.zeros(value.shape)
-        elif agent.name == "impala":
-            ratio = np.exp(np.minimum(judged["log_prob"][:count].reshape(value.shape) - acted, 0))
-            target, advantage = returns.v_trace(sequences, ratio, agent.trace_lambda)
-        else:
-            advantage = returns.gae(sequences, agent.trace_lambda)
-            target, whole = value + advantage, Moments.of(advantage.ravel()).over_ranks(self._ranks)
-            advantage = (advantage - whole.mean) / (whole.deviation + 1e-8)
-        columns = {"action": step["action"], "mask": step["mask"], "log_prob": acted}
-        floats = {"target": target.astype(np.float32), "advantage": advantage.astype(np.float32)}
-        return columns | floats, frames["observation"]
+        now = {name: column[:count].reshape(positions.shape) for name, column in estimates.items()}
+        next_value = np.roll(now["value"], -1, axis=1)
+        next_value[ends] = estimates["value"][count:]
+        sequences = Sequences(step.pop("reward"), step.pop("discount"), continues, now["value"], next_value)
+        del step["next_mask"]
+        targets = self._targets(sequences, step | now, self._ranks)
+        return step | {name: column.astype(np.float32) for name, column in targets.items()}, frames[
+            "observation"
+        ]
 
     def _minibatch_order(self, round_key: int) -> tuple[np.ndarray, np.ndarray]:
         """[update, sample]: indices of this rank's steps, and which of them are not padding.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvd_rl.experience.buffers import Buffers
-from hvd_rl.specs.rows import NO_STEP, TERMINAL, Column, Rows
+from hvd_rl.specs.rows import NO_STEP, TERMINAL, Column, Rows, from_env
 
 
 class Transitions(NamedTuple):
@@ -160,7 +160,7 @@ class Store:
         before = self.frame_slots(streams, positions - 1)
         after = self.frame_slots(streams, positions + steps - 1)
         columns = {
-            "action": self.arrays["action"][slots[..., 0]],
+            **self._decisions(slots[..., 0]),
             "reward": (rewards * gamma ** np.arange(n_step)).sum(-1).astype(np.float32),
             "discount": np.where(terminal, 0, gamma**steps).astype(np.float32),
             "mask": self.masks(before[..., -1]),
@@ -168,11 +168,15 @@ class Store:
         }
         return Transitions(columns, {"observation": before, "next_observation": after})
 
+    def _decisions(self, slots: np.ndarray) -> Rows:
+        """The actions of these steps, and the columns that the agent stored with them."""
+        return {name: array[slots] for name, array in self.arrays.items() if not from_env(name)}
+
     def blank_transitions(self, shape: tuple[int, ...]) -> Transitions:
         """Harmless filler, made of the zero row."""
         slots = np.zeros((*shape, self.frame_stack), np.int64)
         zeros, legal = np.zeros(shape, np.float32), np.ones((*shape, self._action_count), bool)
-        columns = {"action": self.arrays["action"][slots[..., 0]], "reward": zeros, "discount": zeros}
+        columns = {**self._decisions(slots[..., 0]), "reward": zeros, "discount": zeros}
         frames = {"observation": slots, "next_observation": slots}
         return Transitions(columns | {"mask": legal, "next_mask": legal}, frames)
 

@@ -1,9 +1,10 @@
 """A policy's distribution over Discrete, MultiDiscrete or Box actions."""
 
+from __future__ import annotations
+
 import math
 
-import tensorflow as tf
-
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.networks.masking import legal_only, of_action, pick
 from hvd_rl.specs.spaces import ActionSpec
 

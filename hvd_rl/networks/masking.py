@@ -1,6 +1,8 @@
 """Keeps illegal actions out of every maximum, softmax and draw."""
 
-import tensorflow as tf
+from __future__ import annotations
+
+from hvd_rl.cluster.tensorflow_import import tf
 
 # Finite, so that multiplying it by a probability of 0 gives 0 and not NaN.
 _NEVER = -1e30
@@ -28,3 +30,9 @@ def of_action(values: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
     """values[i, action[i]], as a product: a gather's gradient is slow on CPUs and unordered on GPUs."""
     chosen = tf.one_hot(action, values.shape[1], dtype=values.dtype)
     return tf.reduce_sum(values * (chosen if values.shape.rank == 2 else chosen[:, :, None]), axis=1)
+
+
+def cross_entropy(scores: tf.Tensor, action: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """How far the soft maximum of the legal scores exceeds the action's, which counts as legal."""
+    legal = mask | tf.one_hot(action, scores.shape[-1], True, False)
+    return tf.reduce_logsumexp(legal_only(scores, legal), axis=-1) - of_action(scores, action)

@@ -1,11 +1,14 @@
 """The randomness of networks and losses: stateless, and the same however a batch is split among ranks."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
+
+from hvd_rl.cluster.tensorflow_import import tf
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,16 @@ class Key:
     _samples: range | None = None  # this rank's places in the job's batch; None while acting
     _batch_size: int = 0
     _path: str = ""
-    _env_steps: tf.Tensor | None = None  # int64 [envs]: while acting, the step that each env is at
+    _env_steps: tf.Tensor = None  # int64 [envs]: while acting, the step that each env is at
 
     @property
     def learning(self) -> bool:
         return self._samples is not None
 
-    def fold(self, name: str) -> "Key":
+    def fold(self, name: str) -> Key:
         return replace(self, _path=f"{self._path}/{name}")
 
-    def unfolded(self) -> "Key":
+    def unfolded(self) -> Key:
         """The key of the whole update, for a draw that several networks have to share."""
         return replace(self, _path="")
 

@@ -3,9 +3,10 @@
 import hashlib
 import io
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from hvd_rl.atomic import write_whole
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.errors import InputError
+from hvd_rl.networks.distributions import random_action
+from hvd_rl.networks.outputs import ActingKey
 from hvd_rl.serving.saved_run import SavedRun, open_run
 from hvd_rl.specs.spaces import Field, TaskSpec
 
@@ -25,7 +27,7 @@ def load_policy(run: str | os.PathLike[str], *, best: bool = False, trust_code: 
 
 
 class Policy:
-    """Takes NumPy arrays with a leading batch axis, unscaled, with frames stacked on the last axis."""
+    """Takes NumPy arrays with a leading batch axis, unscaled, with frames stacked as `make_env` stacks them."""
 
     def __init__(self, run: SavedRun) -> None:
         self._saved, self._run, self._config = run, run.path, run.config
@@ -105,17 +107,14 @@ class Policy:
         return cast
 
     def _outputs(self, mask: Any, draws: Any, *leaves: Any) -> dict[str, Any]:
-        from hvd_rl.agents.behaviour import greedy_action
-        from hvd_rl.networks.distributions import distribution, random_action
 
-        tf, action = self._tf, self.task.action
-        values = self._network(self.task.observation.nest(leaves))
-        greedy = greedy_action(self._network, values, mask)
+        tf, network, observation = self._tf, self._network, self.task.observation.nest(leaves)
+        greedy, values, *_ = network.act(observation, mask)
         if not self.has_q_values:
             return {
                 "greedy": greedy,
-                "sampled": distribution(values.policy, mask, action).sample(draws[:, 1:]),
+                "sampled": network.act(observation, mask, key=ActingKey(draws[:, 1:])).action,
             }
         explores = draws[:, 0] < self._config.exploration.final_epsilon
-        sampled = tf.where(explores, random_action(mask, draws[:, 1:], action), greedy)
+        sampled = tf.where(explores, random_action(mask, draws[:, 1:], self.task.action), greedy)
         return {"greedy": greedy, "sampled": sampled, "q": values.q}

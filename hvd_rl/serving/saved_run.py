@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hvd_rl.actors.envs.from_config import env_recipe
 from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.agents.agent import make_agent
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import local_rank
@@ -19,6 +20,7 @@ from hvd_rl.runs.run_files import read_config
 if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
+_CODE_KEYS = ("agent.name", "agent.network", "env.factory", "env.id")
 _CHANGEABLE = ("seed", "env.", "evaluation.", "actors.", "dataset.", "cluster.")
 
 
@@ -37,11 +39,9 @@ class SavedRun:
         )
 
     def network(self) -> "Network":
-        self._require_trust("agent.network")
+        self._require_trust("agent.name", "agent.network")
         claim_device(local_rank())
-        from hvd_rl.networks.network import Network
-
-        network = Network(self.config.agent, self.policy.task, self.policy.frame_stack)
+        network = make_agent(self.config.agent).network(self.policy.task, self.policy.frame_stack)
         network.load(self.policy.weights, str(self.path))
         return network
 
@@ -72,8 +72,7 @@ def open_run(
     policy = read_policy(policy_path(run, best=best))
     if config.env.frame_stack not in (None, policy.frame_stack):
         raise InputError(f"{config.place('env.frame_stack')}: this policy sees {policy.frame_stack} frames.")
-    code = {"agent.network": config.agent.network, "env.factory": config.env.factory, "env.id": config.env.id}
-    named = {key: value for key, value in code.items() if value and ":" in value}
+    named = {key: config.value(key) for key in _CODE_KEYS if ":" in (config.value(key) or "")}
     if config.actors.python:
         named["actors.python"] = config.actors.python
     stored = {key: value for key, value in named.items() if not config.place(key).startswith("command line:")}

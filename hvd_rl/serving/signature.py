@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.behaviour import greedy_action
 from hvd_rl.networks.network import Network
 from hvd_rl.specs.spaces import Field
 
@@ -27,7 +26,7 @@ class Serving:
     def _serve(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         network, task = self._network, self._task
         given = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
-        values = network(task.observation.nest([given[name] for name in self._fields]))
+        observation = task.observation.nest([given[name] for name in self._fields])
         if task.masked:
             legal = given[self._own_mask or "mask"]
             if self._own_mask:
@@ -35,7 +34,8 @@ class Serving:
             mask = tf.reshape(tf.cast(legal, tf.bool), [-1, task.action.count])
         else:
             mask = tf.ones([tf.shape(tensors[0])[0], task.action.count]) > 0
-        outputs = {"action": self._own_values(greedy_action(network, values, mask))}
+        action, values, *_ = network.act(observation, mask)
+        outputs = {"action": self._own_values(action)}
         return outputs | ({"q_values": values.q} if network.has_q_values else {})
 
     def _own_values(self, action: tf.Tensor) -> tf.Tensor:

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class RolloutBatch(NamedTuple):
-    """Steps for one update of a replay-free agent, with the targets that its round prepared."""
+    """Steps for one update from rollouts, with the targets that its round prepared."""
 
     observation: Any
     action: Any
@@ -50,12 +50,15 @@ class RolloutBatch(NamedTuple):
     advantage: Any  # [batch]
 
 
-def row_columns(task: TaskSpec, *, log_prob: bool = False) -> dict[str, Column]:
+def from_env(column: str) -> bool:
+    """The other columns are the agent's: its action, and whatever it stores with that."""
+    return column in ("mask", "reward", "kind", "depth") or column.partition("/")[0] == "observation"
+
+
+def row_columns(task: TaskSpec) -> dict[str, Column]:
     columns = {field.name: Column(field.shape, field.dtype) for field in task.observation.fields}
     if task.masked:
         columns["mask"] = Column((task.action.count,), "bool")
-    if log_prob:
-        columns["log_prob"] = Column((), "float32")
     return columns | {
         "action": Column(task.action.field.shape, task.action.field.dtype),
         "reward": Column((), "float32"),

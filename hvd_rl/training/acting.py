@@ -6,10 +6,10 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hvd_rl.actors.collection import Collection
-from hvd_rl.agents.behaviour import Behaviour
-from hvd_rl.agents.exploration import epsilon_at
+from hvd_rl.actors.trial import PlayedEpisode, Trial
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
+from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.networks.network import Network
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
@@ -19,7 +19,8 @@ class Acting:
     def __init__(
         self, config: Config, network: Network, envs: Envs, plan: DevicePlan, coordinator: Coordinator
     ) -> None:
-        self._config, self._envs, self._coordinator = config, envs, coordinator
+        self._config, self.envs, self._coordinator = config, envs, coordinator
+        self._agent = network.agent
         device = plan.acting_device(config, network.name)
         with tf.device(device):
             copy = network.twin()
@@ -29,12 +30,27 @@ class Acting:
         behaviour = functools.partial(
             Behaviour, copy, seed=config.seed, device=device, eager=config.train.eager
         )
-        self._explorer, self.greedy = behaviour(explore=True), behaviour(explore=False)
+        self._explorer, self._evaluated = behaviour(explore=True), behaviour(explore=False)
 
     def collect(self, steps: range) -> Collection:
-        config, pool = self._config, self._envs.training
+        config, pool = self._config, self.envs.training
         assert pool is not None
-        epsilon = functools.partial(epsilon_at, config)
+        epsilon = functools.partial(self._agent.epsilon, config)
         collection = Collection(pool, self._explorer, steps, config.actors.envs, epsilon, config.seed)
         pool.run(collection, self._coordinator.cancel)
         return collection
+
+    def play(self) -> list[PlayedEpisode]:
+        """The job's evaluation episodes, which the ranks share. Every evaluation of a run plays the same seeds."""
+        settings, pool, coordinator = self._config.evaluation, self.envs.evaluation, self._coordinator
+
+        def play() -> list[PlayedEpisode]:
+            if pool is None:
+                return []
+            limits = settings.epsilon, settings.max_episode_steps, self._config.seed
+            pool.run(trial := Trial(pool, self._evaluated, self.envs.episodes, *limits), coordinator.cancel)
+            return trial.episodes
+
+        self.refresh()
+        played = coordinator.ranks.gather(coordinator.together(play))
+        return sorted(PlayedEpisode(*fields) for own in played for fields in own)

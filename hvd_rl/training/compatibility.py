@@ -42,7 +42,7 @@ def finished_summary(run: Path, config: Config) -> dict[str, Any] | None:
         return None  # if there is a checkpoint, its own settings are compared when it is read
     stored = run_files.read_config(run)
     require_same_settings(run, experiment_settings(stored), experiment_settings(config))
-    done, wanted = Schedule(stored).length, Schedule(config).length
+    done, wanted = summary["env_steps" if config.online else "updates"], Schedule(config).length
     require_length(run, config, done)
     if wanted > done and not resumable:
         raise InputError(f"{run}: is finished, and has no checkpoint left to continue from.")

@@ -8,6 +8,10 @@ from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
+from hvd_rl.experience.feed import Feed
+from hvd_rl.experience.mirror import Mirror
+from hvd_rl.experience.store import Store
+from hvd_rl.specs.spaces import TaskSpec
 
 # What `replay.device=auto` leaves to networks and batches: this share of the free memory, and at least this much.
 _SPARE_SHARE, _SPARE_BYTES = 0.25, 2 << 30
@@ -42,8 +46,10 @@ class DevicePlan:
         wanted = config.actors.policy_device
         return self.device if wanted == "gpu" or (wanted == "auto" and network != "mlp") else "/CPU:0"
 
-    def mirrors(self, config: Config, observation_bytes: int) -> bool:
-        """Whether the store's observations get a copy on the GPU."""
+    def feed(self, config: Config, store: Store, task: TaskSpec, round_updates: int, ranks: Ranks) -> Feed:
+        """With a mirror of the store's observations on the GPU, if they are wanted there and fit."""
+        names = [field.name for field in task.observation.fields]
+        observation_bytes = sum(store.arrays[name].nbytes for name in names)
         wanted, free = config.replay.device, self.free_bytes
         if wanted == "gpu" and observation_bytes > free:
             raise InputError(
@@ -52,4 +58,5 @@ class DevicePlan:
                 "Use replay.device=auto, or add GPUs."
             )
         fits = observation_bytes <= free - max(free * _SPARE_SHARE, _SPARE_BYTES)
-        return wanted == "gpu" or (wanted == "auto" and fits)
+        mirror = Mirror(store, names, self.device) if wanted == "gpu" or (wanted == "auto" and fits) else None
+        return Feed(store, task.observation, round_updates, ranks, self.device, mirror)

@@ -4,9 +4,8 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvd_rl.actors.latest import ActFunction
 from hvd_rl.actors.scores import episode_statistics
-from hvd_rl.actors.trial import PlayedEpisode, Trial
+from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
@@ -14,10 +13,9 @@ from hvd_rl.errors import InputError
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
 from hvd_rl.training.acting import Acting
-from hvd_rl.training.envs import Envs
 from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
-from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.schedule import Schedule
 
 
 @dataclass
@@ -25,7 +23,6 @@ class Evaluator:
     config: Config
     replica: Replica
     progress: Progress
-    envs: Envs
     acting: Acting
     folder: RunFolder
     reporter: Reporter
@@ -69,8 +66,7 @@ class Evaluator:
     def _play(self) -> tuple[dict[str, float], list[float]]:
         if not (self.config.env.given and self.config.evaluation.episodes):
             return {}, []
-        self.acting.refresh()
-        episodes = play_episodes(self.config, self.envs, self.acting.greedy, self.coordinator)
+        episodes = self.acting.play()
         played = episode_statistics(episodes, self.config.env.info_metrics)
         better = self.best_score is None or played["return"] >= self.best_score
         self.best_score = played["return"] if better else self.best_score
@@ -98,25 +94,3 @@ class Evaluator:
                 score,
             )
             write_policy(policy_path(self.folder.path, best=best), policy)
-
-
-def play_episodes(
-    config: Config, envs: Envs, choose: ActFunction, coordinator: Coordinator
-) -> list[PlayedEpisode]:
-    """Every evaluation of a run plays the same seeds, so that its scores can be compared."""
-
-    def play() -> list[PlayedEpisode]:
-        if envs.evaluation is None:
-            return []
-        settings = config.evaluation
-        trial = Trial(
-            envs.evaluation, choose, envs.episodes, settings.epsilon, settings.max_episode_steps, config.seed
-        )
-        envs.evaluation.run(trial, coordinator.cancel)
-        return trial.episodes
-
-    return sorted(
-        PlayedEpisode(*fields)
-        for own in coordinator.ranks.gather(coordinator.together(play))
-        for fields in own
-    )

@@ -1,21 +1,25 @@
 """One job, from set-up to its last round."""
 
+import contextlib
 import socket
 from typing import Any
 
 from hvd_rl import __version__
 from hvd_rl.checkpoints import manifests
+from hvd_rl.checkpoints.manifests import Progress, RunState
 from hvd_rl.checkpoints.recovery import Recovery
 from hvd_rl.checkpoints.replay_segments import ReplayFiles
 from hvd_rl.checkpoints.writing import Checkpoints
-from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.cluster.coordinator import Coordinator, StoppedError
 from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu
+from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.runs import run_files
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.policy_file import policy_path
+from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.compatibility import require_agreement
 from hvd_rl.training.device_plan import DevicePlan
@@ -23,11 +27,11 @@ from hvd_rl.training.envs import Envs
 from hvd_rl.training.evaluator import Evaluator
 from hvd_rl.training.profiling import Profiler
 from hvd_rl.training.reducer import Reducer, choose_reducer
-from hvd_rl.training.replica import Replica, assemble
+from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.resuming import resume, start_afresh
 from hvd_rl.training.rounds import Rounds
-from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.schedule import Schedule
 
 
 class Job:
@@ -42,26 +46,19 @@ class Job:
         coordinator: Coordinator,
         console: Console,
     ) -> None:
-        self._config, self._folder, self._envs, self._coordinator, self._console = (
-            config,
-            folder,
-            envs,
-            coordinator,
-            console,
-        )
-        plan, reducer = (
-            DevicePlan.agree(coordinator.ranks, placement),
-            choose_reducer(coordinator.ranks, placement),
-        )
-        self.replica = replica = assemble(config, envs, plan, reducer, coordinator, console)
+        self._config, self._folder, self._envs = config, folder, envs
+        self._coordinator, self._console, ranks = coordinator, console, coordinator.ranks
+        plan, reducer = DevicePlan.agree(ranks, placement), choose_reducer(ranks, placement)
+        recovery = Recovery(folder, coordinator, console.warn)
+        stored = TaskSpec.from_json(newest.task) if (newest := recovery.newest()) else None
+        self.replica = replica = Replica(config, envs, plan, reducer, coordinator, console, stored)
         require_agreement(coordinator, {"the dataset's fingerprint": replica.fingerprint})
         self._acting = coordinator.each(
             lambda: Acting(config, replica.learner.network, envs, plan, coordinator)
         )
-        files = ReplayFiles(folder.checkpoints, replica.source.store, envs.ids, replica.source.priorities)
+        files = ReplayFiles(folder.checkpoints, replica.sampler.store, envs.ids, replica.sampler.priorities)
         self._checkpoints = Checkpoints(config, folder, coordinator, files, replica.capacities)
         self._introduce(replica, placement, reducer)
-        recovery = Recovery(folder, coordinator, console.warn)
         self._chosen = chosen = recovery.choose(self._checkpoints)
         self.progress, self._restored = Progress(), 0
         if chosen:
@@ -85,42 +82,84 @@ class Job:
         )
         own = (
             f"rank {ranks.rank} on {socket.gethostname()}: {placement.description}, {placement.threads} "
-            f"thread{'s' * (placement.threads > 1)}, batch {len(replica.source.samples)}, {replica.holding}"
+            f"thread{'s' * (placement.threads > 1)}, batch {len(replica.sampler.samples)}, {replica.holding}"
         )
         self._console.say("\n".join([*ranks.gather(own), reducer.description]).rstrip())
         for host in filter(None, ranks.gather(misses_a_gpu() and socket.gethostname())):
             self._console.warn(f"{host} trains on its CPU: {UNUSED_GPU}. {UNUSED_GPU_CURE}")
 
     def train(self, *, profile: bool) -> None:
-        config, replica, progress, coordinator, console = (
-            self._config,
-            self.replica,
-            self.progress,
-            self._coordinator,
-            self._console,
-        )
+        """Raises StoppedError after a checkpoint, if the job is asked to stop."""
+        config, replica, progress, coordinator = self._config, self.replica, self.progress, self._coordinator
         log = coordinator.each(self._open_folder)
-        reporter = Reporter(config, progress, replica.learner, coordinator, console, log)
-        shared = config, replica, progress, self._envs, self._acting
-        self._evaluator = Evaluator(*shared, self._folder, reporter, coordinator, console)
+        self._reporter = reporter = Reporter(
+            config, progress, replica.learner, coordinator, self._console, log
+        )
+        self._evaluator = Evaluator(
+            config, replica, progress, self._acting, self._folder, reporter, coordinator, self._console
+        )
         self._evaluator.recall_best()
         profiler = Profiler(
             self._folder.path / "tensorboard" if profile and coordinator.ranks.rank == 0 else None
         )
         self._checkpoints.restart_clock()
+        coordinator.requests.begin_training()
         try:
-            Rounds(
-                *shared, self._evaluator, self._checkpoints, reporter, profiler, coordinator, console
-            ).run()
+            with profiler, contextlib.closing(replica.feed):
+                self._run_rounds(self._evaluator, profiler)
+            self._checkpoint()
+            self._evaluator.evaluate(final=True)
+        except StoppedError:
+            self._checkpoint(hurried=True)
+            raise
         finally:
             reporter.tick()
 
+    def _run_rounds(self, evaluator: Evaluator, profiler: Profiler) -> None:
+        schedule, progress, reporter = Schedule(self._config), self.progress, self._reporter
+        with self._console.task("training") as bar:
+            for steps in Rounds(schedule, progress, self.replica, self._acting, reporter, self._coordinator):
+                if schedule.log_due(progress):
+                    reporter.log_training()
+                if schedule.evaluation_due(progress):
+                    evaluator.evaluate()
+                if self._checkpoints.due():
+                    self._checkpoint(logging=False)
+                elif self._checkpoints.spill_due(steps):
+                    with reporter.timing("checkpointing"):
+                        self._checkpoints.spill()
+                reporter.show(bar)
+                profiler.after_round(progress.updates)
+
+    def _checkpoint(self, *, hurried: bool = False, logging: bool = True) -> None:
+        replica, reporter, priorities = self.replica, self._reporter, self.replica.sampler.priorities
+        assert self._evaluator is not None
+        reporter.log_training() if logging else reporter.tick()
+        own = [len(replica.sampler.store), priorities.highest if priorities else 1.0, reporter.lines]
+        transitions, highest, lines = zip(*self._coordinator.ranks.gather(own), strict=True)
+        state = RunState(
+            progress=self.progress,
+            settings=experiment_settings(self._config),
+            task=replica.task.to_json(),
+            frame_stack=replica.frame_stack,
+            dataset_fingerprint=replica.fingerprint,
+            statistics=replica.statistics.to_json(),
+            transitions=sum(transitions),
+            highest_priority=max(highest),
+            metrics_lines=lines[0],
+        )
+        with reporter.timing("checkpointing"):
+            self._checkpoints.take(
+                state, replica.learner.state(), replica.learner.weights_sha256(), hurried=hurried
+            )
+            self._evaluator.save_policy()
+
     def _open_folder(self) -> MetricsLog | None:
-        run, manifest = self._folder.path, self._chosen.manifest if self._chosen else {}
+        run, manifest = self._folder.path, self._chosen.manifest if self._chosen else None
         if self._folder.owner:
             run_files.write_config(run, self._config)
             (run / "summary.json").unlink(missing_ok=True)
-            manifests.set_aside_after(self._folder.checkpoints, manifest.get("number", 0))
+            manifests.set_aside_after(self._folder.checkpoints, manifest.number if manifest else 0)
             if not manifest:  # left by a job that died before its first checkpoint
                 for file in [
                     policy_path(run),
@@ -130,7 +169,7 @@ class Job:
                     file.unlink(missing_ok=True)
         position = Schedule(self._config).position(self.progress)
         return (
-            MetricsLog(run, manifest.get("metrics_lines", 0), position)
+            MetricsLog(run, manifest.metrics_lines if manifest else 0, position)
             if self._coordinator.ranks.rank == 0
             else None
         )
@@ -156,7 +195,7 @@ class Job:
         } | (evaluator.final if evaluator else {})
 
     def joint_facts(self) -> dict[str, Any]:
-        store = self.replica.source.store
+        store = self.replica.sampler.store
         size = sum(array.nbytes for array in store.arrays.values())
         own = [self.replica.learner.weights_sha256(), self._envs.restarts, len(store), size]
         digests, restarts, transitions, sizes = zip(*self._coordinator.ranks.gather(own), strict=True)

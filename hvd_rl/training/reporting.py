@@ -10,13 +10,13 @@ import numpy as np
 
 from hvd_rl.actors.collection import FinishedEpisode
 from hvd_rl.actors.scores import info_means
-from hvd_rl.agents.exploration import epsilon_at
+from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, Pace, clock_text
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.training.learner import Learner, Outcome
-from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.schedule import Schedule
 
 # Acting overlaps sampling and learning, and `allreduce` is a part of learning.
 PHASES = ("acting", "sampling", "learning", "allreduce", "waiting", "evaluating", "checkpointing")
@@ -99,7 +99,7 @@ class Reporter:
         if config.online:
             upcoming = progress.env_steps + np.arange(config.actors.envs if config.exploration.ladder else 1)
             values |= {
-                "epsilon": float(epsilon_at(config, upcoming).mean()),
+                "epsilon": float(self._learner.network.agent.epsilon(config, upcoming).mean()),
                 "steps_per_second": steps / seconds,
             }
         values["target_copies"] = self._learner.target_copies

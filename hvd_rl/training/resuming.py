@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hvd_rl.checkpoints.manifests import Manifest, folder_name
+from hvd_rl.checkpoints.manifests import Manifest, Progress, folder_name
 from hvd_rl.checkpoints.recovery import Candidate, Recovery
 from hvd_rl.checkpoints.writing import Checkpoints
 from hvd_rl.cluster.coordinator import Coordinator
@@ -14,7 +14,7 @@ from hvd_rl.runs.array_files import pack, unpack
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.compatibility import require_length, require_same_settings
 from hvd_rl.training.replica import Replica
-from hvd_rl.training.schedule import Progress, Schedule
+from hvd_rl.training.schedule import Schedule
 
 
 def start_afresh(replica: Replica, coordinator: Coordinator) -> None:
@@ -34,45 +34,40 @@ def resume(
 ) -> tuple[Progress, int]:
     """The counters, and the number of transitions that came back."""
     manifest, run = chosen.manifest, recovery.run
-    progress, name = Progress(**manifest["progress"]), f"checkpoints/{folder_name(manifest['number'])}"
+    progress, name = manifest.progress, f"checkpoints/{folder_name(manifest.number)}"
     coordinator.each(lambda: _require_same_run(run, manifest, config, replica, progress))
     coordinator.each(lambda: replica.learner.restore(chosen.learner, str(run / name)))
-    replica.statistics.load_json(manifest["statistics"])
-    fixed = sum(coordinator.ranks.gather(len(replica.source.store)))  # a dataset's
+    replica.statistics.load_json(manifest.statistics)
+    fixed = sum(coordinator.ranks.gather(len(replica.sampler.store)))  # a dataset's
     recovery.load_replay(manifest, checkpoints)
-    held = sum(coordinator.ranks.gather(len(replica.source.store)))
-    restored, lost = held - fixed, manifest["transitions"] - held
+    held = sum(coordinator.ranks.gather(len(replica.sampler.store)))
+    restored = held - fixed
     steps = f"{progress.env_steps:,} steps, " * config.online
     replay = f", {restored:,} transitions of replay" * config.online
     console.say(
-        f"resumed from {name} (world size {manifest['world_size']}): {steps}{progress.updates:,} updates{replay}"
+        f"resumed from {name} (world size {manifest.world_size}): {steps}{progress.updates:,} updates{replay}"
     )
-    if config.agent.replay_free and (lost > 0 or not manifest["replay_complete"]):
-        progress.skipped_updates += len(Schedule(config).next_updates(progress))
-        console.warn("The last round's steps are missing, so its updates are skipped.")
-    elif lost > 0 and config.online:
-        short = min(config.train.warmup_env_steps, manifest["transitions"]) - held
-        progress.refill_until = max(progress.refill_until, progress.env_steps + short if short > 0 else 0)
-        cure = f"Updates pause for {short:,} steps" if short > 0 else "Training goes on"
-        console.warn(
-            f"{lost:,} of the replay's {manifest['transitions']:,} transitions are missing: their files are not "
-            f"where this job's ranks can read them. {cure} while it refills."
-        )
+    if setback := replica.sampler.setback(manifest.transitions, held, manifest.replay_complete):
+        progress.skipped_updates += len(Schedule(config).next_updates(progress)) * setback.skips_round
+        if setback.pause_steps:
+            progress.refill_until = max(progress.refill_until, progress.env_steps + setback.pause_steps)
+        console.warn(setback.warning)
     return progress, restored
 
 
 def _require_same_run(
     run: Path, manifest: Manifest, config: Config, replica: Replica, progress: Progress
 ) -> None:
-    require_same_settings(run, manifest["settings"], experiment_settings(config))
+    require_same_settings(run, manifest.settings, experiment_settings(config))
     require_length(run, config, Schedule(config).position(progress))
-    if manifest["dataset_fingerprint"] != replica.fingerprint:
+    stored = manifest.dataset_fingerprint
+    if not (replica.dataset.has_fingerprint(stored) if replica.dataset else stored is None):
         raise InputError(
             f"{config.place('dataset.path')}: is not the data that {run} was trained on. To go on with other data, "
             f"start a new run with agent.initial_weights={run}."
         )
-    before = TaskSpec.from_json(manifest["task"])
-    if (before, manifest["frame_stack"]) != (replica.task, replica.frame_stack):
+    before = TaskSpec.from_json(manifest.task)
+    if (before, manifest.frame_stack) != (replica.task, replica.frame_stack):
         raise InputError(
             f"{run}: the env's spaces have changed. It was trained on {before.observation.describe()} with "
             f"{before.action.count} actions, and now gets {replica.task.observation.describe()} with "

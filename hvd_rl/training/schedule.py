@@ -1,29 +1,14 @@
 """Where a run stands, and what its next round has to do. Every count is for the whole job."""
 
 import math
-from dataclasses import dataclass, field
 from fractions import Fraction
 
+from hvd_rl.agents.agent import make_agent
+from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.config.settings import Config
 
 _LOG_LINES = 100
 _MAX_LOG_PERIOD = 10_000
-
-
-@dataclass
-class Progress:
-    """The counters that a checkpoint holds. They are equal on all ranks."""
-
-    env_steps: int = 0
-    updates: int = 0
-    skipped_updates: int = 0  # given up to a KL stop or a refill, and never made up for
-    refill_until: int = 0  # the env step at which a replay that was lost is large enough again
-    episodes: int = 0
-    recent_returns: list[float] = field(default_factory=list)
-    logged_at: int = 0
-    evaluated_at: int = 0
-    seconds: float = 0.0  # spent training, in all jobs of the run
-    phase_seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Schedule:
@@ -35,13 +20,12 @@ class Schedule:
             self._warmup, self._ratio = 0, Fraction(1)
             self._evaluation_period = config.evaluation.every_updates
         else:
-            self.length, self._round = train.env_steps or 0, train.round_env_steps
-            self._warmup = train.warmup_env_steps
-            self._ratio = Fraction(train.updates_per_env_step).limit_denominator(10**9)
+            self._ratio, self._warmup, multiple, _ = make_agent(config.agent).sampler.cadence(config)
+            self.length, self._round = (
+                -(-(train.env_steps or 0) // multiple) * multiple,
+                train.round_env_steps,
+            )
             self._evaluation_period = config.evaluation.every_env_steps
-        if config.agent.replay_free:
-            self.length = -(-self.length // self._round) * self._round
-            self._warmup, self._ratio = 0, Fraction(train.epochs, train.batch_size)
         self.total_updates = self._updates_by(self.length)
         self.round_updates = max(1, math.ceil(self._round * self._ratio))
         self._log_period = min(max(self.length // _LOG_LINES, 1), _MAX_LOG_PERIOD)

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.behaviour import greedy_action
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.experience.store import Store
@@ -33,7 +32,6 @@ class Validation:
         self._size, slots = len(slots), slots[:: max(1, -(-len(slots) // _MAX_TRANSITIONS))]
         self._steps, self._frames = store.transitions(*store.locate(slots), agent.gamma, 1, agent.reward_clip)
         names = [field.name for field in network.task.observation.fields]
-        self._frames_at = functools.partial(store.observations, names)
         largest = min(
             max(coordinator.ranks.gather(float(np.abs(store.arrays["reward"]).max()))),
             agent.reward_clip or np.inf,
@@ -41,9 +39,9 @@ class Validation:
         # No policy can earn more than the largest reward at every step.
         self.q_limit = largest / (1 - agent.gamma) if agent.gamma < 1 else np.inf
 
-        def judge(observation: tf.Tensor, mask: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
-            values = network(observation)
-            chosen = {"action": greedy_action(network, values, mask)}
+        def measure(observation: tf.Tensor, mask: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
+            best, values, *_ = network.act(observation, mask)
+            chosen = {"action": best}
             if not network.has_q_values:
                 return chosen
             return chosen | {
@@ -51,7 +49,9 @@ class Validation:
                 "best": of_action(values.q, chosen["action"]),
             }
 
-        self._judge = BatchedInference(network, judge, eager=config.train.eager)
+        self._infer = BatchedInference(
+            network, measure, functools.partial(store.observations, names), eager=config.train.eager
+        )
 
     def measure(self) -> dict[str, float]:
         reports = [
@@ -66,14 +66,12 @@ class Validation:
         if not self._size:
             return {}
         steps = self._steps
-        now = self._judge(self._frames_at, self._frames["observation"], steps["mask"], steps["action"])
+        now = self._infer(self._frames["observation"], steps["mask"], steps["action"])
         values = {"action_agreement": now["action"] == steps["action"]} if self._held_out else {}
         if "best" in now:
             values["q_mean"] = now["best"]
         if "best" in now and self._held_out:
-            later = self._judge(
-                self._frames_at, self._frames["next_observation"], steps["next_mask"], steps["action"]
-            )
+            later = self._infer(self._frames["next_observation"], steps["next_mask"], steps["action"])
             values["td_error"] = np.abs(steps["reward"] + steps["discount"] * later["best"] - now["logged"])
         return {name: float(np.mean(value, dtype=np.float64)) for name, value in values.items()}
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.agents import losses
+from hvd_rl.agents.agent import Networks, make_agent
 from hvd_rl.config.settings import AgentSettings
-from hvd_rl.networks.heads import QHead, Values
-from hvd_rl.networks.network import Network
+from hvd_rl.networks.heads import QHead
+from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import ActionSpec
@@ -21,8 +21,6 @@ LOG2, LOG3 = math.log(2), math.log(3)
 
 class Table:
     """A network that looks its outputs up."""
-
-    considered = Network.considered
 
     def __init__(self, settings, values, action):
         self.settings, self.values, self.task = settings, values, SimpleNamespace(action=action)
@@ -39,10 +37,10 @@ def scalar(q, **more):
     return outputs(q=q, atoms=[[value] for value in q], **more)
 
 
-def loss_of(function, online, target, batch, action=None, **settings):
-    settings, action = AgentSettings(**settings), action or ActionSpec(2)
-    networks = losses.Networks(Table(settings, online, action), Table(settings, target, action), settings)
-    return float(function(networks, batch, KEY).losses[0])
+def loss_of(agent, online, target, batch, action=None, **settings):
+    settings, action = AgentSettings(**{"name": agent} | settings), action or ActionSpec(2)
+    networks = Networks(Table(settings, online, action), Table(settings, target, action), settings)
+    return float(make_agent(settings).loss(networks, batch, KEY).losses[0])
 
 
 def step(reward=1.0, discount=0.5, mask=(True, True), next_mask=(True, True)):
@@ -52,7 +50,7 @@ def step(reward=1.0, discount=0.5, mask=(True, True), next_mask=(True, True)):
 
 
 def q_loss(online, target, batch=None, **settings):
-    return loss_of(losses.q_learning, online, target, batch or step(), **{"huber_delta": None} | settings)
+    return loss_of("dqn", online, target, batch or step(), **{"huber_delta": None} | settings)
 
 
 ONLINE, TARGET = [scalar([3, 50]), scalar([1, 9])], [scalar([60, 70]), scalar([8, 2])]
@@ -146,9 +144,7 @@ def test_bcq_bootstraps_only_from_actions_that_the_log_might_take():
 
 
 def test_behaviour_cloning_is_the_cross_entropy():
-    assert loss_of(losses.behaviour_cloning, [outputs(policy=[0, LOG3])], [], step()) == pytest.approx(
-        math.log(4)
-    )
+    assert loss_of("bc", [outputs(policy=[0, LOG3])], [], step()) == pytest.approx(math.log(4))
 
 
 def rollout(advantage, action=0, acted=0.25):
@@ -157,21 +153,19 @@ def rollout(advantage, action=0, acted=0.25):
 
 
 def test_pqn_regresses_the_taken_action_to_its_return():
-    assert loss_of(losses.pqn, [scalar([1, 50])], [], rollout(0.0), huber_delta=None) == pytest.approx(2)
+    assert loss_of("pqn", [scalar([1, 50])], [], rollout(0.0), huber_delta=None) == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
-    ("function", "advantage", "gain"),
-    [(losses.ppo, 2.0, 1.2 * 2), (losses.ppo, -2.0, 2 * -2), (losses.impala, 2.0, -LOG2 * 2)],
+    ("agent", "advantage", "gain"),
+    [("ppo", 2.0, 1.2 * 2), ("ppo", -2.0, 2 * -2), ("impala", 2.0, -LOG2 * 2)],
 )
-def test_policy_gradient_losses_with_a_probability_that_has_doubled(function, advantage, gain):
-    loss = loss_of(
-        function, [outputs(policy=[0, 0], state_value=1)], [], rollout(advantage), entropy_weight=0.1
-    )
+def test_policy_gradient_losses_with_a_probability_that_has_doubled(agent, advantage, gain):
+    loss = loss_of(agent, [outputs(policy=[0, 0], state_value=1)], [], rollout(advantage), entropy_weight=0.1)
     assert loss == pytest.approx(0.5 * 2 - gain - 0.1 * LOG2)
 
 
 def test_a_gaussian_policy_scores_an_action_by_its_density():
     online, box = [outputs(policy=[1, LOG2], state_value=3)], ActionSpec(1, low=(-9,), high=(9,))
-    loss = loss_of(losses.impala, online, [], rollout(1.0, action=[5.0]), box, entropy_weight=0)
+    loss = loss_of("impala", online, [], rollout(1.0, action=[5.0]), box, entropy_weight=0)
     assert loss == pytest.approx(2 + LOG2 + 0.5 * np.log(2 * np.pi))

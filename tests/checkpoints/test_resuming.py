@@ -134,19 +134,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, ca
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     last, root = newest(tmp_path), tmp_path / "checkpoints"
     assert len(manifests.committed_numbers(root)) == 4
-    names = {"manifest": f"{last['number']:06d}/manifest.json", "learner": last["learner"]["file"]}
-    file = root / names.get(victim, last["replay"][-1]["file"])
+    names = {"manifest": f"{last['number']:06d}/manifest.json", "learner": last.learner["file"]}
+    file = root / names.get(victim, last.replay[-1]["file"])
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data[: len(data) // 2] if damage == "truncate" else data)
     # The last rows are in the three newest checkpoints: those of the last two rounds, and the final one.
-    taken = last["number"] - (3 if victim == "replay" else 1)
+    taken = last.number - (3 if victim == "replay" else 1)
     expected = manifests.read_manifest(root, taken)
     summary, told = train(tmp_path, *QUICK, "train.env_steps=1152"), capsys.readouterr().err
     assert f"Checkpoint {last['number']} is damaged" in told
     assert f"resumed from checkpoints/{taken:06d}" in told
-    assert summary["resumed_from_updates"] == expected["progress"]["updates"]
-    assert summary["replay_restored"] == expected["progress"]["env_steps"]
+    assert summary["resumed_from_updates"] == expected.progress.updates
+    assert summary["replay_restored"] == expected.progress.env_steps
     assert summary["updates"] == 56
 
 
@@ -179,7 +179,7 @@ def test_a_stop_that_is_killed_while_writing_the_replay_keeps_the_learner(tmp_pa
 
         patch.setattr(checkpoints.Checkpoints, "spill", killed)
         train(tmp_path, *QUICK, "train.env_steps=1_000_000", "train.max_seconds=4")
-    progress = newest(tmp_path)["progress"]
+    progress = vars(newest(tmp_path).progress)
     summary = train(tmp_path, *QUICK, f"train.env_steps={progress['env_steps'] + 512}")
     assert (summary["resumed_from_updates"], summary["replay_restored"]) == (progress["updates"], 0)
 

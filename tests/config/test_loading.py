@@ -3,11 +3,11 @@ import time
 import pytest
 
 import hvd_rl
+from hvd_rl.config.agent_names import built_in_agents
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.keys import comparable
 from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.presets import preset_files
-from hvd_rl.config.recipes import RECIPES
 from hvd_rl.config.reference import tables
 from hvd_rl.runs.run_files import read_config, write_config
 from tests.support.jobs import ROOT
@@ -111,7 +111,7 @@ def test_a_presets_stored_config_reads_back_the_same(preset, tmp_path):
 @pytest.mark.parametrize("name", ["dqn", "c51", "qr_dqn", "iqn", "munchausen", "rainbow", "rem"])
 def test_a_name_works_on_any_preset(preset, name):
     config = hvd_rl.load_config(preset, [f"agent.name={name}"])
-    assert config.agent.head == RECIPES[name].get("agent.head", config.agent.head)
+    assert config.agent.head == built_in_agents()[name].defaults.get("agent.head", config.agent.head)
     assert (config.agent.noisy, config.agent.cql_weight) == (name == "rainbow", 0)
 
 

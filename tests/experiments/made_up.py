@@ -25,10 +25,10 @@ def task_of(observations, actions, *, masked=False):
 
 def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     """Every weight is random and large enough for the action to depend on the observation."""
-    from hvd_rl.networks.network import Network
+    from tests.support.networks import network_of
 
     config, generator = hvd_rl.load_config(preset, overrides), np.random.default_rng(int(best))
-    network = Network(config.agent, task, frames)
+    network = network_of(config.agent, task, frames)
     weights = [
         generator.normal(0, 1.5 / np.sqrt(np.prod(w.shape[:-1])) if w.ndim > 1 else 0.1, w.shape) + (w == 1)
         if w.ndim

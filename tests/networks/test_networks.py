@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.agents.behaviour import Behaviour
+from hvd_rl.actors.latest import Latest
 from hvd_rl.config.settings import AgentSettings, OptimizerSettings
 from hvd_rl.errors import InputError
+from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.networks.layers import PatchConv
-from hvd_rl.networks.network import Network
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from hvd_rl.training.optimizers import build_optimizer
+from tests.support.networks import network_of
 
 
 def task_of(shape, dtype="uint8", actions=6):
@@ -27,7 +28,7 @@ def task_of(shape, dtype="uint8", actions=6):
     ],
 )
 def test_the_network_follows_from_the_space(task, frames, name, weights):
-    network = Network(AgentSettings(), task, frames)
+    network = network_of(AgentSettings(), task, frames)
     assert (network.name, sum(array.size for array in network.arrays())) == (name, weights)
 
 
@@ -35,7 +36,7 @@ def test_the_network_follows_from_the_space(task, frames, name, weights):
 def test_bfloat16_keeps_float32_weights_and_nearly_the_same_values(name):
     frames = np.random.default_rng(0).integers(0, 256, (2, 42, 42, 2), np.uint8)
     exact, rough = (
-        Network(AgentSettings(network=name, precision=precision), task_of((42, 42)), 2)
+        network_of(AgentSettings(network=name, precision=precision), task_of((42, 42)), 2)
         for precision in ("float32", "bfloat16")
     )
     assert {array.dtype for array in rough.arrays()} == {np.dtype("float32")}
@@ -51,7 +52,7 @@ def test_the_patch_convolution_is_a_convolution(size, stride):
 
 
 def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
-    (layer,) = Network(AgentSettings(network="mlp", standardize=True), task_of((2, 2)), 1).standardizers
+    (layer,) = network_of(AgentSettings(network="mlp", standardize=True), task_of((2, 2)), 1).standardizers
     layer.set_statistics(np.array([[10.0, 20], [30, 40]]), np.array([[0.0, 0], [6, 8]]))  # 5 over all
     frame = np.array([[[15, 20], [20, 255]]], "f") / 255
     assert layer(frame).numpy()[0] == pytest.approx(np.array([[1, 0], [-2, 10]]), abs=1e-5)
@@ -59,11 +60,13 @@ def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
 
 @pytest.mark.parametrize("epsilon", [0, 1])
 def test_an_illegal_action_with_a_huge_value_is_never_taken(epsilon):
-    network = Network(AgentSettings(hidden_units=[]), task_of((1,), "float32", 3), 1)
+    network = network_of(AgentSettings(hidden_units=[]), task_of((1,), "float32", 3), 1)
     network.load([np.zeros((1, 3), "f"), np.array([1, 1e9, 2], "f")], "test")
     draws = np.linspace(0, 1, 100, dtype="f")[:, None].repeat(2, 1)
     mask, rates = np.tile([True, False, True], (100, 1)), np.full(100, epsilon, "f")
-    actions, _ = Behaviour(network, explore=True)((np.ones((100, 1, 1), "f"),), mask, draws, rates, 0)
+    latest = Latest(100, network.task, 1)
+    latest.mask = mask
+    actions = Behaviour(network, "/CPU:0", explore=True, seed=0)(latest, draws, rates, None).action
     assert np.bincount(actions, minlength=3).tolist() == ([50, 0, 50] if epsilon else [0, 0, 100])
 
 
@@ -102,4 +105,4 @@ def test_a_plug_in_network_that_would_mislead_is_refused(tmp_path, body, message
         f"import keras\nSHARED = keras.layers.Dense(2)\ndef build(x):\n    {body}\n"
     )
     with pytest.raises(InputError, match=message):
-        Network(AgentSettings(network=f"{tmp_path}/net.py:build"), task_of((4,), "float32"), 1).twin()
+        network_of(AgentSettings(network=f"{tmp_path}/net.py:build"), task_of((4,), "float32"), 1).twin()

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import hvd_rl
-from hvd_rl.config.recipes import RECIPES
+from hvd_rl.config.agent_names import built_in_agents
 from hvd_rl.datasets.tables.features import spec_of
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 from tests.experiments.made_up import command, policy_run, task_of
@@ -28,7 +28,9 @@ ODD_KEYS = spaces.Dict({"Leg-1": VECTOR, "leg 1": VECTOR, "action_mask": spaces.
 BOX = spaces.Box(np.float32([[-0.1, -np.inf]]), np.float32([[0.2, np.inf]]))
 SCREEN, GRID = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Box(0, 1, (10, 10, 4), bool)
 # name: agent, task, frames, overrides
-CASES = {name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1, []) for name in RECIPES} | {
+CASES = {
+    name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1, []) for name in built_in_agents()
+} | {
     "nested": ("dqn", task_of(Nested.observation_space, Nested.action_space), 2, []),
     "odd keys": ("dqn", task_of(ODD_KEYS, FROM_MINUS_2, masked=True), 1, []),
     "box": ("ppo", task_of(VECTOR, BOX), 1, []),

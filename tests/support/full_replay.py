@@ -6,22 +6,22 @@ import hvd_rl
 from hvd_rl.cluster.devices import claim_device
 
 claim_device(0, 1)
-from hvd_rl.training.rounds import Rounds  # noqa: E402
+from hvd_rl.training.job import Job  # noqa: E402
 
 PLAYED = 4000
-train = Rounds.run
+train = Job.train
 
 
-def fill_and_train(rounds):
-    rounds.acting.refresh()
-    ids, rows = rounds.acting.collect(range(PLAYED)).rows()
-    for repeat in range(rounds.config.replay.capacity // PLAYED + 2):
-        rounds.parts.source.add(ids - rounds.envs.ids.start, rows)
+def fill_and_train(job, **options):
+    job._acting.refresh()
+    ids, rows = job._acting.collect(range(PLAYED)).rows()
+    for repeat in range(job._config.replay.capacity // PLAYED + 2):
+        job.replica.sampler.add(ids - job._envs.ids.start, rows)
         if repeat % 5 == 2:  # which leaves a tail for the stop to write, as a real run would
-            rounds.checkpoints.spill()
-    train(rounds)
+            job._checkpoints.spill()
+    train(job, **options)
 
 
-Rounds.run = fill_and_train
+Job.train = fill_and_train
 settings = ["train.warmup_env_steps=128", "train.env_steps=12_800", "evaluation.episodes=0"]
 hvd_rl.train(hvd_rl.load_config("atari", settings), sys.argv[1])

@@ -10,8 +10,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
-from hvd_rl.training.device_plan import DevicePlan
-from tests.support.one_batch import BATCH, CPU, TASK, batches
+from tests.support.one_batch import BATCH, CPU, TASK, batches, learner_of
 from tests.support.result import hand_over
 
 DQN = "cartpole", ["agent.hidden_units=[8]", "agent.target_period_updates=2", "replay.prioritized=true"]
@@ -28,18 +27,11 @@ CASES = {
 
 def outcomes(name, ranks, masked, eager=False):
     tf = import_tensorflow()
-    from hvd_rl.training.learner import Learner
     from hvd_rl.training.reducer import choose_reducer
 
     (preset, overrides), chunks = CASES[name]
-    learner = Learner(
-        hvd_rl.load_config(preset, [*overrides, f"train.eager={eager}"]),
-        TASK,
-        1,
-        100,
-        DevicePlan(CPU, masked),
-        choose_reducer(ranks, CPU),
-    )
+    config = hvd_rl.load_config(preset, [*overrides, f"train.eager={eager}"])
+    learner = learner_of(config, TASK, choose_reducer(ranks, CPU), masked)
     own, last, found = share(BATCH, ranks.size, ranks.rank), ranks.rank == ranks.size - 1, []
     for count, stop, spoiled in chunks:
         columns = batches(name == "ppo")

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 import hvd_rl
+from hvd_rl.agents.agent import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
@@ -48,10 +49,16 @@ def batches(replay_free, shape=(4,)):
     return own | {"observation": (floats(1, *shape),), "action": action, "mask": legal, "weight": weight}
 
 
+def learner_of(config, task, reducer, masked=False):
+    from hvd_rl.training.learner import Learner
+
+    network, plan = make_agent(config.agent).network(task, 1), DevicePlan(CPU, masked)
+    return Learner(network, config.optimizer, 100, plan, reducer, eager=config.train.eager)
+
+
 def updated(name, ranks, eager, masked=False):
     """The change in all weights, the mean gradient norm, and the weights' digest."""
     tf = import_tensorflow()
-    from hvd_rl.training.learner import Learner
     from hvd_rl.training.reducer import choose_reducer
 
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
@@ -61,13 +68,13 @@ def updated(name, ranks, eager, masked=False):
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
     reducer = choose_reducer(ranks, CPU)
     learner, own = (
-        Learner(config, task, 1, 100, DevicePlan(CPU, masked), reducer),
+        learner_of(config, task, reducer, masked),
         share(BATCH, ranks.size, ranks.rank),
     )
     before = learner.network.arrays()
     chunk = tf.nest.map_structure(
         lambda a: tf.constant(a[:, own.start : own.stop]),
-        batches(config.agent.replay_free, task.observation.fields[0].shape),
+        batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
     )
     outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
     assert ranks.size == 1 or len(reducer._shapes) == 1 + (name == CNN and not masked)

@@ -12,7 +12,7 @@ from hvd_rl.training.job import Job  # noqa: E402
 
 
 def report(job, **_):
-    source = job.parts.source
+    source = job.replica.sampler
     store, slots = source.store, source.store.usable_slots()
     streams, positions = store.locate(slots)
     columns, frames = store.transitions(streams, positions, 1, 1, None)
@@ -31,7 +31,7 @@ def report(job, **_):
     held = {
         "transitions": sorted(row for rows in job._coordinator.ranks.gather(own) for row in rows),
         "progress": [job.progress.env_steps, job.progress.updates],
-        "weights": job.parts.learner.weights_sha256(),
+        "weights": job.replica.learner.weights_sha256(),
     }
     hand_over(held)
     sys.exit()

@@ -62,7 +62,7 @@ def test_a_signal_stops_all_ranks_at_one_update_with_a_checkpoint(tmp_path, rank
     assert (summary["status"], len(set(summary["weights_sha256"]))) == ("stopped", 1), job.err
     assert ranks > 1 or job.status == 75
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
-    assert (manifest["progress"]["updates"], manifest["replay_complete"]) == (summary["updates"], True)
+    assert (manifest.progress.updates, manifest.replay_complete) == (summary["updates"], True)
 
 
 @pytest.mark.slow
@@ -78,8 +78,8 @@ def test_a_stop_with_a_full_atari_replay_fits_the_launchers_five_seconds(tmp_pat
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
     seconds = (tmp_path / "summary.json").stat().st_mtime - asked
     print(f"stopped in {seconds:.2f} s")
-    assert (summary["status"], manifest["replay_complete"], seconds < 5) == ("stopped", True, True)
-    assert manifest["transitions"] > 990_000
+    assert (summary["status"], manifest.replay_complete, seconds < 5) == ("stopped", True, True)
+    assert manifest.transitions > 990_000
 
 
 def test_the_time_budget_stops_a_job_even_in_a_slow_round(tmp_path):
@@ -137,8 +137,8 @@ def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkp
     assert "Traceback" not in job.err
     assert told in summary_of(tmp_path)["error"]
     manifest = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
-    state = unpack((tmp_path / "checkpoints" / manifest["learner"]["file"]).read_bytes())
-    assert manifest["progress"]["updates"] > 0
+    state = unpack((tmp_path / "checkpoints" / manifest.learner["file"]).read_bytes())
+    assert manifest.progress.updates > 0
     assert all(np.isfinite(array).all() for array in state.values())
 
 
@@ -228,5 +228,5 @@ def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, ki
                 f"{last['progress']['env_steps']:,} steps, {last['progress']['updates']:,} updates" in job.err
             )
             assert "damaged" not in job.err
-            assert f"{last['transitions']:,} transitions of replay" in job.err or not last["replay_complete"]
+            assert f"{last['transitions']:,} transitions of replay" in job.err or not last.replay_complete
         last = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))

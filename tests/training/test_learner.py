@@ -6,11 +6,10 @@ import pytest
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.training.device_plan import DevicePlan
 from tests.support.halting import outcomes
 from tests.support.jobs import run_script
 from tests.support.marks import slow
-from tests.support.one_batch import BATCH, CPU, TASK, batches
+from tests.support.one_batch import BATCH, CPU, TASK, batches, learner_of
 
 
 @pytest.mark.parametrize(
@@ -41,9 +40,8 @@ def test_the_masked_loop_of_gpus_halts_where_the_plain_one_does_with_the_same_we
 
 def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     tf = import_tensorflow()
-    from hvd_rl.agents.losses import built_in_loss
+    from hvd_rl.training import learner as learner_module
     from hvd_rl.training import reducer
-    from hvd_rl.training.learner import Learner
 
     def after(seconds, tensor):
         late = tf.numpy_function(lambda array: time.sleep(seconds) or array, [tensor], tensor.dtype)
@@ -53,8 +51,8 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     def slow_backwards(losses):
         return tf.identity(losses), lambda upstream: after(2, upstream)
 
-    def loss(*arguments):
-        result = built_in_loss("dqn")(*arguments)
+    def loss(networks, *arguments):
+        result = networks.online.agent.loss(networks, *arguments)
         return result._replace(losses=slow_backwards(result.losses))
 
     def allreduce(tensor):
@@ -65,6 +63,7 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     # Naming a loss keeps the gradient out of XLA, as it is for a large network.
     config = hvd_rl.load_config("cartpole", ["agent.loss=elsewhere:loss"])
     chunk = tf.nest.map_structure(tf.constant, batches(replay_free=False))
-    learner = Learner(config, TASK, 1, 100, DevicePlan(CPU), reducer.AllreduceReducer(Ranks(), CPU), loss)
+    monkeypatch.setattr(learner_module, "load_loss", lambda name: loss)
+    learner = learner_of(config, TASK, reducer.AllreduceReducer(Ranks(), CPU))
     outcome = learner.learn(chunk, 1, range(BATCH), BATCH, False)
     assert 0.15 < outcome.allreduce_seconds < 1.5

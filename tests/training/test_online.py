@@ -224,10 +224,10 @@ def test_actors_are_light_seeded_and_free_to_print(tmp_path, ranks):
 
 
 def test_the_ladder_gives_each_env_of_the_job_its_own_rate():
-    from hvd_rl.agents.exploration import epsilon_at
+    from hvd_rl.agents.agent import make_agent
 
     config = hvd_rl.load_config("cartpole", ["exploration.ladder=true", "actors.envs=8"])
-    assert epsilon_at(config, np.arange(8000, 8016)) == pytest.approx(
+    assert make_agent(config.agent).epsilon(config, np.arange(8000, 8016)) == pytest.approx(
         [0.4**power for power in range(1, 9)] * 2
     )
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hvd_rl.agents import returns
+from hvd_rl.experience import returns
 
 STEPS = returns.Sequences(
     reward=np.array([[1.0, 2, 3, 4]]),

@@ -1,0 +1,163 @@
+"""What an algorithm gives the trainer: settings, networks, acting, a way of sampling, and objectives.
+
+An agent's file is read when a config is, so it takes `tf` from `tensorflow_import` and imports heads late.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.agent_names import agent_class
+from hvd_rl.config.settings import AgentSettings, Config, OptimizerSettings
+from hvd_rl.experience.replay import Replay
+from hvd_rl.experience.sampler import Sampler
+from hvd_rl.experience.store import Store
+from hvd_rl.networks.distributions import distribution
+from hvd_rl.networks.outputs import ActingKey, Decision
+from hvd_rl.networks.random_key import Key
+from hvd_rl.specs.rows import Column
+from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+
+if TYPE_CHECKING:
+    from hvd_rl.networks.network import Network
+
+
+Problems = Iterator[tuple[str, str]]  # (key, reason)
+
+
+class Networks(NamedTuple):
+    online: Network
+    target: Network
+    settings: AgentSettings
+
+
+class Loss(NamedTuple):
+    """Everything is per sample, [batch]. The learner weights and sums."""
+
+    losses: tf.Tensor
+    priorities: tf.Tensor
+    metrics: dict[str, tf.Tensor]
+
+
+LossFunction = Callable[[Networks, Any, Key], Loss]
+
+
+class Objective(NamedTuple):
+    """An update takes its agent's objectives in turn. The first runs every time, and gives the priorities."""
+
+    loss: LossFunction  # pure: it knows nothing of ranks
+    weights: Sequence[Any]
+    optimizer: OptimizerSettings
+    period: int = 1  # in updates
+    name: str = ""  # comes before the names of its metrics
+
+
+class Agent:
+    """By default it learns Discrete actions from replay, with one loss for all weights."""
+
+    name: ClassVar[str]
+    defaults: ClassVar[Mapping[str, Any]] = {}  # what `agent.name` sets; other keys keep the preset's values
+    sampler: ClassVar[type[Sampler]] = Replay
+    has_target = False  # a copy of the network that follows it by `agent.target_*`
+    columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
+    state_size = 0
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self.settings = settings
+
+    def problems(self, config: Config) -> Problems:
+        """Settings that make no sense for it."""
+        used, least = (
+            self.used_keys(config),
+            config.actors.envs * ((config.env.frame_stack or 4) + config.agent.n_step + 2),
+        )
+        if not config.agent.target_network and "agent.target_network" not in used:
+            yield (
+                "agent.target_network",
+                f"only pqn can do without one, and this agent is {config.agent.name}.",
+            )
+        if config.agent.max_kl and "agent.max_kl" not in used:
+            yield "agent.max_kl", f"{config.agent.name} has no action probabilities to measure it on."
+        if config.online and "replay.capacity" in used and config.replay.capacity < least:
+            yield (
+                "replay.capacity",
+                f"{config.replay.capacity:,} is too small for {config.actors.envs} envs to hold one "
+                f"transition each. Use at least {least:,}.",
+            )
+
+    def used_keys(self, config: Config) -> set[str]:
+        """Those that it reads, of the keys that not every agent does. `group.` stands for a whole group."""
+        sampling = {
+            "replay.capacity",
+            "replay.",
+            "train.updates_per_env_step",
+            "train.warmup_env_steps",
+            "exploration.",
+        }
+        targets = {"agent.target_period_updates", "agent.target_step"} if self.has_target else set()
+        return sampling | targets | {"agent.gamma", "agent.n_step", "agent.reward_clip"}
+
+    def takes(self, action: ActionSpec) -> bool:
+        return action.discrete
+
+    def network(self, task: TaskSpec, frame_stack: int, seed: int = 0) -> Network:
+        from hvd_rl.networks.network import Network
+
+        return Network(self, task, frame_stack, seed)
+
+    def shared_layers(self, torso: str, hidden: int) -> int:
+        """How many hidden layers end the torso. Each head has its own of the rest."""
+        return max(hidden - 1, 0)
+
+    def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
+        """`widths`: of the features, then of the heads' hidden layers. Q-values come from the head `q`."""
+        raise NotImplementedError
+
+    def act(
+        self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
+    ) -> Decision:
+        """Without a key, the best action. By default the policy head's."""
+        values = network(observation)
+        policy = distribution(values.policy, mask, network.task.action)
+        action = policy.sample(key.draws) if key else policy.mode()
+        return Decision(action, values, {"log_prob": policy.log_prob(action)} if key else {}, state)
+
+    def epsilon(self, config: Config, steps: np.ndarray) -> np.ndarray:
+        """The chance of a random action. It depends on the job's step alone, not on ranks or resuming."""
+        settings, envs = config.exploration, config.actors.envs
+        since = steps - self.sampler.cadence(config).warmup_steps
+        if settings.ladder:
+            rates = 0.4 ** (1 + 7 * (steps % envs) / max(envs - 1, 1))
+        else:
+            done = np.clip(since / settings.decay_env_steps, 0, 1) if settings.decay_env_steps else 1.0
+            rates = settings.initial_epsilon + done * (settings.final_epsilon - settings.initial_epsilon)
+        # A policy that starts from trained weights has better to offer than a random warm-up.
+        return np.where((since < 0) & (config.agent.initial_weights is None), 1.0, rates)
+
+    def make_sampler(
+        self,
+        store: Store,
+        config: Config,
+        ranks: Ranks,
+        updates: int,
+        envs: range,
+        target: Network,
+        frames_at: Any,
+    ) -> Sampler:
+        """For a run of `updates`, on the rank that has `envs`. `frames_at` fetches observations by their slots."""
+        return Replay(store, config, updates, ranks)
+
+    def objectives(self, network: Network, optimizer: OptimizerSettings) -> list[Objective]:
+        return [Objective(self.loss, network.trainable_weights, optimizer)]
+
+    def loss(self, networks: Networks, batch: Any, key: Key) -> Loss:
+        raise NotImplementedError
+
+
+def make_agent(settings: AgentSettings) -> Agent:
+    return agent_class(settings.name)(settings)

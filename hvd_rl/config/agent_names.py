@@ -1,0 +1,24 @@
+"""Finds the agent that `agent.name` names. Agents are loaded as plug-ins are, since they build on the settings."""
+
+import functools
+import importlib
+import pkgutil
+from typing import Any
+
+from hvd_rl.plugins import load_callable
+
+
+@functools.cache
+def built_in_agents() -> dict[str, Any]:
+    """Each is the class in `hvd_rl/agents/NAME.py` that calls itself NAME."""
+    package = importlib.import_module("hvd_rl.agents")
+    return {
+        file.name: member
+        for file in pkgutil.iter_modules(package.__path__)
+        for member in vars(importlib.import_module(f"{package.__name__}.{file.name}")).values()
+        if isinstance(member, type) and vars(member).get("name") == file.name
+    }
+
+
+def agent_class(name: str) -> Any:
+    return load_callable(name, "agent.name") if ":" in name else built_in_agents()[name]

@@ -1,0 +1,65 @@
+"""A way of learning from the store: what is kept, how often it is learned from, and how batches are drawn."""
+
+import abc
+from fractions import Fraction
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from hvd_rl.config.settings import Config
+from hvd_rl.experience.priorities import Priorities
+from hvd_rl.experience.store import Store, Transitions
+from hvd_rl.specs.rows import Rows
+
+
+class Cadence(NamedTuple):
+    updates_per_step: Fraction
+    warmup_steps: int = 0
+    length_multiple: int = 1  # a run is rounded up to this
+    round_multiple: int = 1  # a round has to be a multiple of this
+
+
+class Setback(NamedTuple):
+    """What a resumed job does about steps that it could not read back."""
+
+    warning: str
+    skips_round: bool = False
+    pause_steps: int = 0
+
+
+class Sampler(abc.ABC):
+    batch: ClassVar[Any]  # the NamedTuple that a loss gets
+    name: ClassVar[str]  # of its store, for messages
+    size_key: ClassVar[str]  # the setting that sizes it
+    # Whether input statistics follow all the data. Values that are learned from old steps need one scale.
+    rescales_inputs: ClassVar[bool] = False
+
+    store: Store
+    samples: range  # this rank's places in the job's batch
+    batch_size: int
+    priorities: Priorities | None = None
+
+    @staticmethod
+    @abc.abstractmethod
+    def cadence(config: Config) -> Cadence: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def capacities(config: Config, frame_stack: int) -> list[int]:
+        """Rows in the ring of each of the job's envs."""
+
+    @abc.abstractmethod
+    def draw(self, updates: range) -> Transitions | None:
+        """Arrays of [update, sample], with each sample's `weight`; None if there are none. A collective."""
+
+    @abc.abstractmethod
+    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+        """A checkpoint had `saved` transitions, and the job holds `held`. Its newest may not be `complete`."""
+
+    def add(self, streams: np.ndarray, rows: Rows) -> None:
+        slots = self.store.append(streams, rows)
+        if self.priorities:
+            self.priorities.admit(slots)
+
+    def learned(self, errors: np.ndarray) -> None:  # noqa: B027 (optional)
+        """The priorities from the updates that ran, which may be fewer than were drawn."""

@@ -1,0 +1,33 @@
+"""What a network computes, and what an agent decides from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.networks.random_key import Key
+
+
+class Values(NamedTuple):
+    """A network's outputs. Those that its agent lacks are None."""
+
+    q: tf.Tensor = None  # [batch, actions]: expected returns
+    atoms: tf.Tensor = None  # [batch, actions, atoms]: logits, quantiles, or just q
+    fractions: tf.Tensor = None  # [batch or 1, atoms]: where the quantiles lie
+    policy: tf.Tensor = None  # [batch, width]: logits, or means and log deviations of continuous actions
+    state_value: tf.Tensor = None  # [batch]
+
+
+class ActingKey(NamedTuple):
+    """The randomness of one step of each env."""
+
+    draws: tf.Tensor  # [envs, elements of an action], uniform
+    noise: Key | None = None  # for noisy layers
+
+
+class Decision(NamedTuple):
+    action: tf.Tensor
+    values: Values
+    columns: Mapping[str, tf.Tensor] = {}  # float32 [envs, ...], stored with the step
+    state: tf.Tensor = None  # float32 [envs, Agent.state_size], handed to the env's next step

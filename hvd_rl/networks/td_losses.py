@@ -1,0 +1,77 @@
+"""The temporal-difference loss that goes with each way of representing a value."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.settings import AgentSettings
+from hvd_rl.networks.masking import of_action
+from hvd_rl.networks.outputs import Values
+
+
+class Target(NamedTuple):
+    """reward + discount * (the next values, averaged under `policy` [batch, actions])."""
+
+    reward: tf.Tensor
+    discount: tf.Tensor
+    values: Values
+    policy: tf.Tensor
+
+
+def huber(error: tf.Tensor, delta: float | None) -> tf.Tensor:
+    if delta is None:
+        return 0.5 * tf.square(error)
+    within = tf.clip_by_value(error, -delta, delta)
+    return within * (error - 0.5 * within)
+
+
+def _expected(atoms: tf.Tensor, policy: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(atoms * policy[:, :, None], axis=1)
+
+
+def _target_atoms(target: Target) -> tf.Tensor:
+    following = _expected(target.values.atoms, target.policy)
+    return tf.stop_gradient(target.reward[:, None] + target.discount[:, None] * following)
+
+
+def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+    """Each `*_td` returns losses and priorities, both [batch]."""
+    error = (_target_atoms(target) - of_action(values.atoms, action))[:, 0]
+    return huber(error, settings.huber_delta), tf.abs(error)
+
+
+def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+    """Cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
+    support = atom_support(settings)
+    moved = target.reward[:, None] + target.discount[:, None] * support
+    moved = tf.clip_by_value(moved, settings.value_min, settings.value_max)
+    spacing = (settings.value_max - settings.value_min) / (settings.atom_count - 1)
+    shares = tf.nn.relu(1 - tf.abs(moved[:, :, None] - support) / spacing)  # [batch, from, to]
+    mass = _expected(tf.nn.softmax(target.values.atoms), target.policy)
+    projected = tf.stop_gradient(tf.reduce_sum(mass[:, :, None] * shares, axis=1))
+    loss = -tf.reduce_sum(projected * tf.nn.log_softmax(of_action(values.atoms, action)), axis=-1)
+    return loss, loss
+
+
+def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+    """Quantile regression, summed over quantiles and averaged over targets (Dabney et al., 2018)."""
+    error = _target_atoms(target)[:, None, :] - of_action(values.atoms, action)[:, :, None]
+    tilt = tf.abs(values.fractions[:, :, None] - tf.cast(error < 0, tf.float32))
+    delta = settings.huber_delta
+    size = tf.abs(error) if delta is None else huber(error, delta) / delta
+    loss = tf.reduce_sum(tf.reduce_mean(tilt * size, axis=2), axis=1)
+    return loss, loss
+
+
+TD_LOSSES = {
+    "scalar": scalar_td,
+    "ensemble": scalar_td,
+    "categorical": categorical_td,
+    "quantile": quantile_td,
+    "implicit": quantile_td,
+}
+
+
+def atom_support(settings: AgentSettings) -> tf.Tensor:
+    return tf.linspace(float(settings.value_min), float(settings.value_max), settings.atom_count)

@@ -1,0 +1,73 @@
+"""An agent is one file, which the rest of the package needs no word about."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hvd_rl
+from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.config.agent_names import built_in_agents
+from hvd_rl.runs.array_files import unpack
+from hvd_rl.runs.run_files import read_config
+from hvd_rl.serving.export import export_saved_model
+from hvd_rl.serving.saved_run import open_run
+from tests.support.agents import AGENTS
+from tests.support.envs import TWO_ROOMS_Q
+from tests.support.jobs import ROOT, metrics_of, run, train, train_each
+
+FILE = Path(__file__).with_name("two_objectives.py")
+
+
+def test_an_agent_with_two_objectives_trains_resumes_on_other_ranks_and_exports(tmp_path):
+    settings, folder = [*AGENTS["dqn"][1], f"agent.name={FILE}:ActorAndCritic"], tmp_path / "run"
+    (first,) = train_each([("cartpole", [*settings, "train.env_steps=450"], folder)], ranks=2)
+    summary = train(folder, *settings)
+    assert (first["updates"], len(set(first["weights_sha256"]))) == (150, 1)
+    assert (summary["resumed_from_updates"], summary["replay_restored"], summary["updates"]) == (
+        150,
+        450,
+        600,
+    )
+    state = unpack(max(folder.glob("checkpoints/*/learner.npz")).read_bytes())
+    assert (state["optimizer/0"], state["optimizer1/0"]) == (600, 300)
+    lines = [line for line in metrics_of(folder) if "train/actor_loss" in line]
+    assert lines[0]["train/critic_acted_probability"] == pytest.approx(0.5, abs=0.1)
+    assert lines[-1]["train/actor_loss"] < -1
+
+    export_saved_model(open_run(folder, trust_code=True), tmp_path / "model")
+    tf = import_tensorflow()
+    served = tf.saved_model.load(str(tmp_path / "model")).signatures["serving_default"](
+        tf.range(2, dtype=tf.int64)
+    )
+    assert served["action"].numpy().tolist() == [1, 1]
+    assert served["q_values"].numpy() == pytest.approx(np.array(TWO_ROOMS_Q), abs=0.1)
+
+
+def test_reading_a_run_does_not_import_its_agent_without_trust(tmp_path):
+    shutil.copy(FILE, agent := tmp_path / "mine.py")
+    train(tmp_path / "run", *AGENTS["dqn"][1], f"agent.name={agent}:ActorAndCritic", "train.env_steps=150")
+    agent.write_text("raise SystemExit('imported')")
+    assert read_config(tmp_path / "run").agent.n_step == 1
+    with pytest.raises(hvd_rl.InputError, match=r"agent\.name names code to run"):
+        hvd_rl.load_policy(tmp_path / "run")
+
+
+def test_the_settings_of_every_agent_load_without_tensorflow():
+    assert built_in_agents().keys() == AGENTS.keys()
+    program = "import sys, hvd_rl; hvd_rl.load_config('cartpole-ppo'); print('tensorflow' in sys.modules)"
+    assert run("-c", program, program="python").out == "False\n"
+
+
+def test_only_agents_and_config_tell_agents_apart():
+    asking = re.compile(
+        r"replay_free|actor_critic|(agent|settings)\.name (==|!=|in|not in) |import (DQN|PPO|Rollouts)\b"
+    )
+    files = [file for file in (ROOT / "hvd_rl").rglob("*.py") if file.parent.name not in ("agents", "config")]
+    # The first builds an agent on DQN, and the second asks for an optimizer's name.
+    assert {file.name for file in files if asking.search(file.read_text())} == {
+        "fitted_q.py",
+        "optimizers.py",
+    }
