@@ -23,7 +23,6 @@ EXTRAS["dev"] = [
     "ruff",
     "types-psutil",
     "types-python-dateutil",
-    "types-PyYAML",
 ]
 
 setup(
@@ -44,7 +43,6 @@ setup(
         "gymnasium>=1.1,<2",
         "numpy>=2",
         "pydantic>=2.7,<3",
-        "PyYAML>=6",
         "ruamel.yaml>=0.18",
         "charset-normalizer>=3.3",
         "python-dateutil",

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
+
 
 class ReportedError(Exception):
     """An error whose text says where, what, and what to do."""
@@ -24,6 +26,16 @@ class InputError(ReportedError):
 
 class JobError(ReportedError):
     """The job cannot go on: an env, a rank or a disk failed, or a value is not finite."""
+
+
+class StoppedByCtrlC(KeyboardInterrupt):
+    """Raised once the job has its checkpoint, so that a loop over runs ends too."""
+
+    summary: dict
+
+
+def out_of_memory(error: MemoryError) -> str:
+    return f"This needs more memory than the process may take. Use less, or raise the limit. {error}".rstrip()
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

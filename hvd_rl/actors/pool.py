@@ -65,6 +65,10 @@ class ActorPool:
     def pids(self) -> list[int]:
         return [actor.pid for actor in self._actors.values()]
 
+    @property
+    def warnings(self) -> list[str]:
+        return [text for actor in self._actors.values() for text in actor.warnings]
+
     def describe(self, cancel: threading.Event) -> tuple[TaskSpec, int]:
         """What the envs are, and how many frames are usually stacked for them. Call it once, first."""
         descriptions: dict[int, dict[str, Any]] = {}
@@ -90,8 +94,11 @@ class ActorPool:
     def blank_orders(self) -> np.ndarray:
         return np.zeros(len(self.ids), self._order_dtype)
 
-    def run(self, driver: Driver, cancel: threading.Event) -> None:
-        """Until the driver is done with every env. After a cancellation the pool can only be closed."""
+    def run(self, driver: Driver, cancel: threading.Event, beat: Callable[[], None] = lambda: None) -> None:
+        """Until the driver is done with every env. After a cancellation the pool can only be closed.
+
+        `beat` is called as long as only the actors are waited for, which have a timeout of their own.
+        """
         busy: dict[int, float] = {}  # actors, and when they got their orders
         ready = dict.fromkeys(self._actors, 0.0)  # and when they answered
         with self._running:
@@ -102,6 +109,7 @@ class ActorPool:
                     ready = {}
                     continue
                 messages = self._listen(busy, min(left, _POLL_SECONDS), self._restart, cancel)
+                beat()
                 now = time.monotonic()
                 for index, message in messages.items():
                     ready[index], seconds = now, now - busy.pop(index)

@@ -27,7 +27,12 @@ class ActorCritic(RolloutAgent):
         yield from super().problems(config)
 
     def used_keys(self, config: Config) -> set[str]:
-        return super().used_keys(config) | {"agent.max_kl", "agent.entropy_weight", "agent.value_weight"}
+        return super().used_keys(config) | {
+            "evaluation.sample",
+            "agent.max_kl",
+            "agent.entropy_weight",
+            "agent.value_weight",
+        }
 
     def takes(self, action: ActionSpec) -> bool:
         return True

@@ -90,6 +90,10 @@ class Agent:
                 f"transition each. Use at least {least:,}.",
             )
 
+    def cautions(self, config: Config) -> Problems:
+        """Settings that work, but hardly as they were meant."""
+        yield from ()
+
     def used_keys(self, config: Config) -> set[str]:
         """Those that it reads, of the keys that not every agent does. `group.` stands for a whole group."""
         sampling = {
@@ -100,7 +104,7 @@ class Agent:
             "exploration.",
         }
         targets = {"agent.target_period_updates", "agent.target_step"} if self.has_target else set()
-        return sampling | targets | {"agent.gamma", "agent.n_step", "agent.reward_clip"}
+        return sampling | targets | {"agent.gamma", "agent.n_step", "agent.reward_clip", "evaluation.sample"}
 
     def takes(self, action: ActionSpec) -> bool:
         return action.discrete

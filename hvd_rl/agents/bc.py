@@ -26,7 +26,7 @@ class BC(Agent):
         yield from super().problems(config)
 
     def used_keys(self, config: Config) -> set[str]:
-        return {"replay.", "agent.gamma"}  # which fitted Q evaluation reads
+        return {"replay.", "evaluation.sample", "agent.gamma"}  # fitted Q evaluation reads the last
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads import PolicyHead

@@ -1,20 +1,26 @@
 """The checkpoints in one folder. A checkpoint exists from the moment its manifest does."""
 
+import contextlib
 import hashlib
 import json
-import shutil
+import re
 import uuid
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from hvd_rl.atomic import write_whole
+from hvd_rl.atomic import remove_abandoned_drafts, write_whole
 from hvd_rl.errors import InputError
 from hvd_rl.runs.array_files import FileEntry
 
 FORMAT_VERSION = 1
+# The names that we write, and those of release 0.1.0's drafts. Whatever else lies among them is the user's.
+_OWN_FILE = re.compile(
+    r"\.?(manifest\.json|learner\.npz|(priorities-\d+|[0-9a-f]{32})\.npz\.lz4)(\.\d+\.partial)?"
+)
 
 
 @dataclass
@@ -53,6 +59,8 @@ class RunState(BaseModel):
     transitions: int
     highest_priority: float
     metrics_lines: int
+    initial_weights_sha256: str | None = None
+    code: dict[str, str] = {}  # digests of the user's code, by the key that names it
 
 
 class Manifest(RunState):
@@ -72,7 +80,8 @@ def folder_name(number: int) -> str:
 
 def _numbered(root: Path) -> list[int]:
     """Newest first, whether whole or not."""
-    return sorted((int(path.name) for path in root.glob("[0-9]*") if path.name.isdigit()), reverse=True)
+    names = (path.name for path in root.glob("[0-9]*/") if path.name.isdecimal())
+    return sorted((int(name) for name in names if name == folder_name(int(name))), reverse=True)
 
 
 def committed_numbers(root: Path) -> list[int]:
@@ -115,7 +124,7 @@ def set_aside_after(root: Path, resumed: int) -> None:
         if number > resumed and number in committed:
             folder.rename(root / f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}")
         elif number > resumed:
-            shutil.rmtree(folder)
+            _remove(folder)
 
 
 def prune(root: Path, keep: int) -> None:
@@ -123,8 +132,17 @@ def prune(root: Path, keep: int) -> None:
     kept = committed_numbers(root)[:keep]
     for number in set(_numbered(root)) - set(kept):
         (root / folder_name(number) / "manifest.json").unlink(missing_ok=True)
-        shutil.rmtree(root / folder_name(number), ignore_errors=True)
+        _remove(root / folder_name(number))
     manifests = filter(None, (read_manifest(root, number) for number in kept))
     needed = {root / segment["file"] for manifest in manifests for segment in manifest.replay}
-    for file in set(root.glob("replay/*")) - needed:
-        file.unlink(missing_ok=True)
+    _remove(root / "replay", needed)
+
+
+def _remove(folder: Path, needed: Container[Path] = ()) -> None:
+    """Our own files in it, and the folder if that empties it."""
+    remove_abandoned_drafts(folder)
+    for file in folder.glob("*"):
+        if _OWN_FILE.fullmatch(file.name) and file not in needed:
+            file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -80,14 +80,13 @@ class Recovery:
         return Candidate(Manifest(**json.loads(manifest)), unpack(learner))
 
     def _damaged_file(self, manifest: Manifest, checkpoints: Checkpoints) -> str | None:
-        """Without a shared folder, a file that is not here may just be on another host."""
-
         def find() -> str | None:
             for entry in [*checkpoints.needed(manifest), *manifest.priorities]:
                 name = entry["file"]
                 if name not in self._intact:
-                    elsewhere = not self._folder.shared and not (self._root / name).exists()
-                    self._intact[name] = elsewhere or read_entry(self._root, entry) is not None
+                    self._intact[name] = (
+                        self._may_be_elsewhere(name) or read_entry(self._root, entry) is not None
+                    )
                     self._coordinator.beat()
                 if not self._intact[name]:
                     return name
@@ -103,9 +102,15 @@ class Recovery:
         # A dataset's shards, and so its priorities, are only the same at the same number of ranks.
         own = priorities[ranks.rank] if priorities and manifest.world_size == ranks.size else None
 
-        def load() -> None:
-            files.restore_rows(checkpoints.needed(manifest), manifest.heads)
+        def load() -> list[str]:
+            unread = files.restore_rows(checkpoints.needed(manifest), manifest.heads)
             files.restore_priorities(priorities, manifest.highest_priority, own)
+            return [name for name in unread if not self._may_be_elsewhere(name)]
 
-        self._coordinator.together(load)
-        checkpoints.continue_from(manifest)
+        # Later checkpoints do without what is lost for good, or each would count as damaged.
+        lost = {name for names in ranks.gather(self._coordinator.together(load)) for name in names}
+        checkpoints.continue_from(manifest, lost)
+
+    def _may_be_elsewhere(self, name: str) -> bool:
+        """Without a shared folder, a file that is not here may just be on another host."""
+        return not self._folder.shared and not (self._root / name).exists()

@@ -54,7 +54,7 @@ class ReplayFiles:
             "envs": weights[store.slots(*rows_between(starts, stops))],
             "dataset": weights[self._dataset_slots()],
         }
-        return self._write(name, arrays, starts, stops)
+        return self._write(name, arrays | self._priorities.deferred, starts, stops)
 
     def _dataset_slots(self) -> np.ndarray:
         store, count = self._store, len(self.envs)
@@ -65,10 +65,11 @@ class ReplayFiles:
         entry = write_entry(self._root, name, lz4.frame.compress(pack(arrays)))
         return {**entry, "first_env": self.envs.start, "starts": starts.tolist(), "stops": stops.tolist()}
 
-    def restore_rows(self, segments: list[Segment], heads: list[int]) -> None:
-        """From those of the segments that this rank can read. Transitions that touch a gap are left out."""
+    def restore_rows(self, segments: list[Segment], heads: list[int]) -> list[str]:
+        """Returns the files that this rank cannot read. Transitions that touch a gap are left out."""
+        unread: list[str] = []
         if not self.envs:
-            return
+            return unread
         store, written = self._store, np.zeros(len(self._store.arrays["kind"]), bool)
         self._saved = np.array(heads[self.envs.start : self.envs.stop], np.int64)
         store.clear(np.arange(len(self.envs)), self._saved)
@@ -78,8 +79,11 @@ class ReplayFiles:
                 written[
                     store.write(streams, positions, {name: rows[own] for name, rows in arrays.items()})
                 ] = True
+            else:
+                unread.append(segment["file"])
         for stream in range(len(self.envs)):
             store.close_gaps(stream, written)
+        return unread
 
     def restore_priorities(
         self, segments: list[Segment], highest: float, own_dataset: Segment | None
@@ -95,6 +99,9 @@ class ReplayFiles:
                 weights[store.slots(streams[held], positions[held])] = arrays["envs"][own][held]
         if own_dataset and (arrays := self._read(own_dataset)):
             weights[self._dataset_slots()] = arrays["dataset"]
+            self._priorities.deferred = {
+                name: arrays.get(name, none) for name, none in self._priorities.deferred.items()
+            }
         slots, self._priorities.highest = store.usable_slots(), highest
         self._priorities.admit(slots, np.where(weights[slots] > 0, weights[slots], highest))
 

@@ -32,12 +32,18 @@ class Checkpoints:
         self._config, self._folder, self._coordinator, self.files = config, folder, coordinator, files
         self._root, self._capacities = folder.checkpoints, np.array(capacities, np.int64)
         self._number = 0
+        self.saved_updates: int | None = None  # in the newest checkpoint
         self._segments: list[Segment] = []  # of all ranks, equal on each
         self._heads = [0] * len(capacities)
         self._taken_at, self._unsaved_steps = coordinator.clock, 0
 
-    def continue_from(self, manifest: Manifest) -> None:
-        self._number, self._segments, self._heads = manifest.number, manifest.replay, manifest.heads
+    def continue_from(self, manifest: Manifest, lost: set[str]) -> None:
+        self._number, self._heads, self.saved_updates = (
+            manifest.number,
+            manifest.heads,
+            manifest.progress.updates,
+        )
+        self._segments = [segment for segment in manifest.replay if segment["file"] not in lost]
 
     def needed(self, manifest: Manifest) -> list[Segment]:
         """The segments of a checkpoint that hold rows for this rank."""
@@ -96,6 +102,7 @@ class Checkpoints:
                 | {"number": self._number, "world_size": ranks.size, "replay_complete": complete}
             )
             self._write(lambda: manifests.commit(self._root, Manifest(**facts)) if owner else None)
+            self.saved_updates = run.progress.updates
 
         if hurried:
             commit([], complete=False)
@@ -110,9 +117,6 @@ class Checkpoints:
             try:
                 return work()
             except OSError as error:
-                raise JobError(
-                    f"{error.filename}: cannot be written: {error.strerror}. Earlier checkpoints are intact; "
-                    "once that is cured, the same command resumes."
-                ) from None
+                raise JobError(f"{error.filename}: cannot be written: {error.strerror}.") from None
 
         return self._coordinator.each(explained)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.errors import ReportedError
+from hvd_rl.errors import STOPPED_STATUS, InputError, ReportedError, StoppedByCtrlC, out_of_memory
 
 # How long a rank other than 0 holds an error back. Rank 0 usually has the same one, and when it exits
 # the launcher ends the others, so the user reads it once.
@@ -20,6 +20,11 @@ def exit_on_error() -> Iterator[None]:
     """Ends a script on InputError or JobError as `hvd-rl` would: one message, and status 2 or 1."""
     try:
         yield
+    except StoppedByCtrlC:
+        sys.exit(STOPPED_STATUS)
+    except MemoryError as error:
+        print(f"error: {out_of_memory(error)}", file=sys.stderr, flush=True)
+        sys.exit(InputError.exit_status)
     except ReportedError as error:
         launcher = detect_launcher()
         if launcher and launcher.rank != 0 and (error.shown_elsewhere or not error.alone):

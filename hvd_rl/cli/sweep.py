@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cli.options import require_one_process
-from hvd_rl.cli.train import STOPPED_STATUS
-from hvd_rl.errors import JobError
+from hvd_rl.errors import STOPPED_STATUS, JobError
 
 
 def command(

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cli.options import Json, Overrides
-
-STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
+from hvd_rl.errors import STOPPED_STATUS, StoppedByCtrlC
 
 
 def command(
@@ -24,9 +23,12 @@ def command(
     from hvd_rl.config.loading import load_config
     from hvd_rl.training.launch import train
 
-    summary = train(
-        load_config(config, overrides or []), run or Path("runs", Path(config).stem), profile=profile
-    )
+    try:
+        summary = train(
+            load_config(config, overrides or []), run or Path("runs", Path(config).stem), profile=profile
+        )
+    except StoppedByCtrlC as interruption:
+        summary = interruption.summary
     if as_json and summary["rank"] == 0:
         print(json.dumps(summary))
     if summary["status"] == "stopped":

@@ -35,6 +35,7 @@ class Ranks:
         self, launcher: Launcher | None = None, timeout_seconds: float = 60, timeline: Path | None = None
     ) -> None:
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
+        self.may_wait = False  # for other ranks, at this moment
         if launcher is None or launcher.tasks == 1:
             self._tf = import_tensorflow()
             return
@@ -67,12 +68,15 @@ class Ranks:
 
     @contextlib.contextmanager
     def naming_lost_peers(self) -> Iterator[None]:
+        earlier, self.may_wait = self.may_wait, self.size > 1
         try:
             yield
         except self._tf.errors.OpError as error:
             if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
                 raise PeerLostError("Another rank died or stopped answering.") from error
             raise
+        finally:
+            self.may_wait = earlier
 
 
 class Allreduce:

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import socket
+import sys
 from typing import NamedTuple
 
 from hvd_rl.cluster.cuda import INSTALL_CUDA, host_offers_a_gpu
+from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 
 UNUSED_GPU = "NVIDIA's driver is here, but TensorFlow sees no GPU"
@@ -34,6 +36,8 @@ def gpu_for_rank(local_rank: int, visible: int) -> int | None:
 
 def claim_device(local_rank: int | None, threads: int = 0, *, deterministic: bool = False) -> Placement:
     """One GPU, whose memory is taken as it is needed; none if `local_rank` is None. 0 threads leaves them alone."""
+    if local_rank is None and "tensorflow" not in sys.modules:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # also from libraries that open sessions of their own
     tf = import_tensorflow()
     gpus, offered = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     place = None if local_rank is None else gpu_for_rank(local_rank, len(offered))
@@ -48,7 +52,7 @@ def claim_device(local_rank: int | None, threads: int = 0, *, deterministic: boo
             tf.config.threading.set_intra_op_parallelism_threads(threads)
             # One thread each for the learner's loop, the acting policy and the input pipeline; and for uploads.
             tf.config.threading.set_inter_op_parallelism_threads(3 + 2 * len(chosen))
-    threads = tf.config.threading.get_intra_op_parallelism_threads() or threads
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
     visible = tf.config.get_visible_devices("GPU")
     if not visible:
         return Placement("/CPU:0", "CPU", threads)

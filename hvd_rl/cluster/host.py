@@ -3,7 +3,9 @@
 import math
 import os
 import re
+import resource
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
@@ -43,7 +45,20 @@ def core_share(local_ranks: int) -> float:
 
 
 def free_memory_bytes() -> int:
-    """Memory that can still be allocated, within the container's or Slurm job's limit."""
+    """Memory that this process can still allocate."""
+    return min(free_host_memory_bytes(), free_address_bytes())
+
+
+def free_address_bytes() -> int:
+    """What `ulimit -v` leaves. It holds for each process, where the other limits hold for all of a job's."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return (
+        sys.maxsize if limit == resource.RLIM_INFINITY else max(limit - psutil.Process().memory_info().vms, 0)
+    )
+
+
+def free_host_memory_bytes() -> int:
+    """Within the container's or Slurm job's limit."""
     free = psutil.virtual_memory().available
     for folder in _control_groups("memory"):
         limit = _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")

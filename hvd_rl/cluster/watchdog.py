@@ -2,23 +2,28 @@
 
 import os
 import sys
+import sysconfig
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
+
+from hvd_rl.cluster.coordinator import Coordinator
 
 _TICK_SECONDS = 0.5
 _FRAMES_SHOWN = 6
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # A rank that waits in a collective is probably not the one at fault, so it lets the others speak first.
 _WAITING_GRACE = 1.5
 
 
 class Watchdog:
     def __init__(
-        self, rank: int, limit: float, pulse: Callable[[], None], fail: Callable[[str], None]
+        self, coordinator: Coordinator, limit: float, pulse: Callable[[], None], fail: Callable[[str], None]
     ) -> None:
         """`pulse` is called as long as this process runs at all; `fail` once, with the cause."""
-        self._rank, self._limit, self._pulse, self._fail = rank, limit, pulse, fail
+        self._coordinator, self._limit, self._pulse, self._fail = coordinator, limit, pulse, fail
         self._watched = threading.get_ident()
         self._closed = threading.Event()
         self.beat()
@@ -40,17 +45,26 @@ class Watchdog:
             self._ticks += 1
             if (stalled := self._ticks * _TICK_SECONDS) <= self._limit:
                 continue
-            stack = traceback.extract_stack(sys._current_frames()[self._watched])
-            waiting = any(frame.filename.endswith(("collectives.py", "learner.py")) for frame in stack)
-            if waiting and stalled <= self._limit * _WAITING_GRACE + 1:
+            if self._coordinator.ranks.may_wait and stalled <= self._limit * _WAITING_GRACE + 1:
                 continue
-            own = [
-                frame for frame in stack if "-packages/" not in frame.filename or "hvd_rl" in frame.filename
-            ]
-            where = "".join(traceback.format_list(own[-_FRAMES_SHOWN:])).rstrip()
+            worker = self._coordinator.worker
+            where = "\n".join(
+                map(_place, [self._watched, *([worker.ident] if worker and worker.is_alive() else [])])
+            )
             self._fail(
-                f"Rank {self._rank} made no progress within cluster.stall_seconds, which is "
+                f"Rank {self._coordinator.ranks.rank} made no progress within cluster.stall_seconds, which is "
                 f"{self._limit:g}. It was at:\n{where}"
             )
             time.sleep(0.1)
             os._exit(1)  # its threads cannot be joined; its actors die with it
+
+
+def _place(thread: int | None) -> str:
+    """The last frames of our code and the user's, without the libraries'."""
+    top = sys._current_frames().get(thread or 0)
+    frames: list[tuple[FrameType, int]] = []
+    for frame, line in traceback.walk_stack(top) if top else ():
+        ours = frame.f_globals.get("__name__", "").partition(".")[0] == "hvd_rl"
+        if ours or not frame.f_code.co_filename.startswith(_LIBRARIES):
+            frames.insert(0, (frame, line))
+    return "".join(traceback.StackSummary.extract(frames[-_FRAMES_SHOWN:]).format()).rstrip()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hvd_rl.config.keys import flatten
+from hvd_rl.config.keys import CODE_KEYS, comparable, flatten
 from hvd_rl.config.settings import Config
 
 # Where things lie on a host. A dataset is known by its fingerprint instead.
@@ -27,7 +27,7 @@ _FREE_ON_RESUME = (
 def job_settings(config: Config) -> dict[str, Any]:
     """What all ranks of a job have to agree on."""
     flat = flatten(config.model_dump(), "config")
-    for key in ("env.factory", "agent.name", "agent.network", "agent.loss", "agent.initial_weights"):
+    for key in (*CODE_KEYS, "agent.initial_weights"):
         flat[key] = flat[key] and Path(flat[key]).name  # a project may move
     return {key: value for key, value in flat.items() if key not in _LOCAL and value != {}}
 
@@ -40,6 +40,7 @@ def experiment_settings(config: Config) -> dict[str, Any]:
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: tuple[str, str]) -> str:
     """One line for each key that differs; empty if none does."""
+    first, second = comparable(first), comparable(second)
     return "".join(
         f"\n  {key}: {json.dumps(first.get(key))} {names[0]}, {json.dumps(second.get(key))} {names[1]}"
         for key in {**first, **second}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from hvd_rl.config.agent_names import agent_class, built_in_agents
-from hvd_rl.config.keys import KEYS, OPEN_KEYS, flatten, nest
+from hvd_rl.config.keys import CODE_KEYS, KEYS, OPEN_KEYS, flatten, nest, open_key_of
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.rules import check_combinations
 from hvd_rl.config.settings import Config
@@ -17,7 +17,6 @@ from hvd_rl.config.yaml_text import parse_yaml, read_yaml
 from hvd_rl.errors import InputError, suggestion
 
 _MAX_EXTENDS = 16
-_CODE_KEYS = ("env.factory", "agent.name", "agent.network", "agent.loss")
 _PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights")
 _TEXT_KEYS = (*_PATH_KEYS, *(key for key, field in KEYS.items() if field.annotation in (str, str | None)))
 
@@ -107,7 +106,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             values[key] = anchor(value)
         elif key in _PATH_KEYS:
             values[key] = [anchor(path) for path in value] if isinstance(value, list) else anchor(value)
-        elif key in _CODE_KEYS and isinstance(value, str):
+        elif key in CODE_KEYS and isinstance(value, str):
             file, _, name = value.rpartition(":")
             values[key] = f"{anchor(file)}:{name}" if file.endswith(".py") else value
     return values
@@ -145,7 +144,8 @@ def _clears(key: str, value: Any) -> bool:
 def _superseded(layer: _Layer, earlier: dict[str, Any]) -> list[str]:
     """Earlier keys that this layer puts out of date without naming them."""
     new = layer.values
-    stale = [key for key in earlier if any(_clears(k, new[k]) and key.startswith(f"{k}.") for k in new)]
+    replaced = tuple(f"{key}." for key in new if _clears(key, new[key]) or open_key_of(key))
+    stale = [key for key in earlier if key.startswith(replaced)]
     if new.get("env.id") is not None and "env.factory" not in new:
         stale.append("env.factory")
     if new.get("env.factory") is not None and "env.id" not in new:

@@ -17,7 +17,7 @@ Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 class ColumnSettings(Section):
-    """Which column of a table means what. Names match in any letter case."""
+    """Which column of a table, or array of an npz or HDF5 file, means what. Names match in any letter case."""
 
     episode: str | None = None
     """The column that groups rows into episodes. Default: `episode` or a synonym."""
@@ -36,7 +36,7 @@ class ColumnSettings(Section):
     features: Names | None = None
     """The columns of the observation, in order. Default: all that have no other meaning."""
     ignore: Names = Field(default_factory=list)
-    """Columns to leave out."""
+    """Columns to leave out; in other formats, keys of the observation."""
     categorical: Names = Field(default_factory=list)
     """Features whose values are categories, exactly as written, even if they look like numbers."""
     next_prefix: str = Field("next_", min_length=1)

@@ -225,6 +225,8 @@ class EvaluationSettings(Section):
     """Period of evaluation and validation in an offline run. There is always one at the end."""
     epsilon: Fraction = 0.0
     """Chance of a random action."""
+    sample: bool = False
+    """Draw the actions of `ppo`, `impala` and `bc` from their probabilities, in place of taking the likeliest."""
     max_episode_steps: Count = 27_000
     """Longer episodes are cut here, scored as they stand and counted."""
     env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)

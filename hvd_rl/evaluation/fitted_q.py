@@ -53,7 +53,13 @@ def estimate_value(run: SavedRun, updates: int | None, console: Console) -> dict
         raise InputError(f"{run.path}: fitted Q evaluation needs Discrete actions.")
     coordinator = Coordinator(Ranks())
     data = load_data(
-        run.config.dataset, coordinator, console, policy.task, f"the policy of {run.path}", policy.task
+        run.config.dataset,
+        coordinator,
+        console,
+        policy.task,
+        f"the policy of {run.path}",
+        policy.task,
+        masks=policy.task.masked,
     )
     store = data.store(policy.frame_stack)
     updates = updates or int(np.clip(_HORIZONS * _TARGET_PERIOD / max(1 - gamma, 1e-9), *_UPDATE_RANGE))

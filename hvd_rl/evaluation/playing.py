@@ -15,6 +15,7 @@ from hvd_rl.actors.scores import episode_statistics
 from hvd_rl.actors.trial import Trial
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.console import Console
 from hvd_rl.datasets.formats.rlds_writer import write_rlds
 from hvd_rl.experience.task_matching import require_same_task
 from hvd_rl.serving.saved_run import SavedRun
@@ -39,6 +40,7 @@ def _playing(run: SavedRun, envs: int, *, sample: bool = False) -> Iterator[tupl
         plan = DevicePlan(run.claim_device())
         from hvd_rl.networks.behaviour import Behaviour
         from hvd_rl.networks.torsos import network_name
+        from hvd_rl.training.acting import samples_in_evaluation
 
         device = plan.acting_device(config, network_name(config.agent, run.policy.task.observation))
         with import_tensorflow().device(device):
@@ -46,7 +48,17 @@ def _playing(run: SavedRun, envs: int, *, sample: bool = False) -> Iterator[tupl
         task, _ = pool.describe(threading.Event())
         require_same_task(run.policy.task, task, (f"The policy of {run.path}", recipe.name))
         pool.prepare(run.policy.frame_stack, network.agent.state_size)
-        yield pool, Behaviour(network, device, explore=sample and not network.has_q_values, seed=config.seed)
+        explore = not network.has_q_values if sample else samples_in_evaluation(config, network)
+        console = Console()
+        if config.evaluation.sample and network.has_q_values and not explore:
+            console.warn(
+                f"{config.place('evaluation.sample')} has no effect: {config.agent.name} does not use it."
+            )
+        try:
+            yield pool, Behaviour(network, device, explore=explore, seed=config.seed)
+        finally:
+            for text in pool.warnings:
+                console.warn(text)
 
 
 def score(run: SavedRun) -> dict[str, Any]:

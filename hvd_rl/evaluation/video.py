@@ -53,9 +53,10 @@ def _play(run: SavedRun, reel: Path) -> dict[str, Any]:
         ignore_keys=list(recipe.ignore_keys),
     )
     evaluation = config.evaluation.model_copy(update={"episodes": 1, "env_kwargs": {}})
+    agent_code = {key: digest for key, digest in run.policy.code.items() if key.startswith("agent.")}
     filming = config.model_copy(update={"env": env, "evaluation": evaluation})
     try:
-        return score(dataclasses.replace(run, config=filming))
+        return score(dataclasses.replace(run, config=filming, policy=run.policy._replace(code=agent_code)))
     except ReportedError as error:
         text = str(error).replace(f"env.factory: {_FACTORY}", f"{recipe.key}: {recipe.name}")
         raise type(error)(text.replace(_FACTORY, recipe.name)) from None

@@ -86,9 +86,12 @@ class Replay(Sampler):
         drawn.columns["weight"] = weight.astype(np.float32)
         return drawn
 
-    def learned(self, errors: np.ndarray) -> None:
+    def learned(self, errors: np.ndarray, whole: bool = True) -> None:
         if self.priorities and self._drawn.size:
-            self.priorities.update(self._drawn[: len(errors)], errors)
+            # Offline, the rest of a stopped round has to be drawn as it would have been.
+            self.priorities.update(
+                self._drawn[: len(errors)], errors, defer=not (whole or self._config.online)
+            )
 
     def _beta(self, updates: np.ndarray) -> np.ndarray:
         settings = self._config.replay

@@ -61,5 +61,5 @@ class Sampler(abc.ABC):
         if self.priorities:
             self.priorities.admit(slots)
 
-    def learned(self, errors: np.ndarray) -> None:  # noqa: B027 (optional)
-        """The priorities from the updates that ran, which may be fewer than were drawn."""
+    def learned(self, errors: np.ndarray, whole: bool = True) -> None:  # noqa: B027 (optional)
+        """The priorities from the updates that ran, which after a stop are not the `whole` round."""

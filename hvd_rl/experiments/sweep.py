@@ -14,7 +14,7 @@ from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.loading import override
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.attempt import Attempt, claim
+from hvd_rl.experiments.attempt import Attempt, claim, require_own_files
 from hvd_rl.experiments.grid import Grid, GridRun
 from hvd_rl.experiments.packing import array_share, pack, visible_gpus
 from hvd_rl.experiments.sweep_files import Manifest, read_manifest, write_failure, write_manifest
@@ -72,6 +72,7 @@ def _extended_manifest(grid: Grid, folder: Path) -> Manifest:
 def _row(run: GridRun, folder: Path, threads: int) -> Row:
     """Raises InputError if its folder holds another experiment."""
     path, config = folder / run.name, run.config
+    require_own_files(path)
     if run_files.is_run(path) and committed_numbers(path / "checkpoints"):
         require_same_settings(path, *map(experiment_settings, (run_files.read_config(path), config)))
     status = "finished" if finished_summary(path, config) else "waiting"

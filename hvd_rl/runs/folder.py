@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import os
+import re
+import shlex
 import socket
 import time
 import uuid
@@ -12,7 +14,12 @@ from typing import IO, Any
 from hvd_rl.atomic import remove_abandoned_drafts
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import InputError
+from hvd_rl.runs.run_files import is_run
 
+# What a killed job leaves: its ranks' marks, and the drafts of release 0.1.0.
+_LEFTOVER = re.compile(
+    r"\.job/[0-9a-f]{12}-(\d+|failed)|\.(config\.yaml|summary\.json|metrics\.jsonl|(best_)?policy\.npz)\.\d+\.partial"
+)
 _LOCK_WAIT_SECONDS = 2.0
 _SILENT_SECONDS = 3.0
 _DYING_SECONDS = 2.0  # a killed process may close its sockets well before it lets go of its lock
@@ -69,14 +76,19 @@ class RunFolder:
             if time.monotonic() > deadline:
                 raise InputError(
                     f"{self.path}: another job is running in this folder. Choose another --run folder, or "
-                    f"stop that job with: touch {self.path / 'STOP'}"
+                    f"stop that job with: touch {shlex.quote(str(self.path / 'STOP'))}"
                 )
             time.sleep(0.1)
         self.owner = True
-        stale = [file for file in self._jobs.glob("*-*") if not file.name.startswith(self._token)]
-        for file in [*stale, self.path / "STOP"]:
-            file.unlink(missing_ok=True)
         remove_abandoned_drafts(self.path)
+        for file in [*self._jobs.iterdir(), *self.path.iterdir()]:
+            if _LEFTOVER.fullmatch(str(file.relative_to(self.path))) and not file.name.startswith(
+                self._token
+            ):
+                file.unlink(missing_ok=True)
+        stop = self.path / "STOP"
+        if stop.is_file() and (is_run(self.path) or not stop.stat().st_size):  # asked of an earlier job
+            stop.unlink(missing_ok=True)
 
     def pulse(self) -> None:
         with contextlib.suppress(OSError):

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import socket
 import time
 import uuid
@@ -14,13 +15,26 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvd_rl.atomic import write_whole
 
+_OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\..*\.[0-9a-f]{6}")
+
 
 class MetricsLog:
-    def __init__(self, run: Path, kept_lines: int, position: int) -> None:
-        """Lines after the first `kept_lines` describe work that was lost, and is about to be done again."""
+    def __init__(self, run: Path, kept_lines: int, progress: tuple[int, int], position: int) -> None:
+        """A checkpoint at `progress`, its env steps and updates, followed the first `kept_lines`.
+
+        Later lines describe work that was lost and is about to be done again, but for an evaluation right there.
+        """
         self._file = run / "metrics.jsonl"
         lines = self._file.read_bytes().splitlines(keepends=True) if self._file.exists() else []
-        kept = [line for line in lines[:kept_lines] if line.endswith(b"\n")]
+        lines = [line for line in lines if line.endswith(b"\n")]
+        here = json.dumps({"env_steps": progress[0], "updates": progress[1]})[:-1].encode() + b","
+        evaluations = [
+            line for line in lines[kept_lines:] if line.startswith(here) and b'"train/' not in line
+        ]
+        kept, self.ends_with_evaluation = lines[:kept_lines] + evaluations, bool(evaluations)
+        for events in run.glob("tensorboard/*") if self._file.exists() and not kept else ():
+            if _OWN_EVENTS.fullmatch(events.name):
+                events.unlink()
         write_whole(self._file, b"".join(kept))
         self.lines = len(kept)
         (run / "tensorboard").mkdir(exist_ok=True)

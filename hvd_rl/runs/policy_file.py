@@ -1,7 +1,9 @@
 """`policy.npz`: weights, and all that is needed to rebuild their network."""
 
+import hashlib
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,15 @@ class PolicyFile(NamedTuple):
     weights: list[np.ndarray]
     updates: int
     score: float | None = None
+    code: Mapping[str, str] = {}  # digests of the user's code, by the key that names it
+
+    @property
+    def digest(self) -> str:
+        return weights_sha256(self.weights)
+
+
+def weights_sha256(arrays: list[np.ndarray]) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
 def policy_path(run: Path, *, best: bool = False) -> Path:
@@ -47,6 +58,8 @@ def read_policy(file: Path) -> PolicyFile:
             )
         weights = [arrays[f"weight/{index}"] for index in range(facts["weights"])]
         task = TaskSpec.from_json(facts["task"])
-        return PolicyFile(task, facts["frame_stack"], weights, facts["updates"], facts["score"])
+        return PolicyFile(
+            task, facts["frame_stack"], weights, facts["updates"], facts["score"], dict(facts.get("code", {}))
+        )
     except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None

@@ -45,17 +45,26 @@ def export_saved_model(run: SavedRun, out: Path) -> dict[str, Any]:
 def export_onnx(run: SavedRun, out: Path) -> dict[str, Any]:
     """Returns the description, which is also in the model's metadata and beside it as `OUT.json`."""
     beside = Path(f"{out}.json")
-    require_new(out, beside)
+    require_new(
+        out, *[beside] * (not _is_description(beside))
+    )  # ours may be left from an export that was killed
     # ONNX Runtime has no bfloat16 arithmetic on CPUs, and the weights are float32 anyway.
     agent = run.config.agent.model_copy(update={"precision": "float32"})
     run = dataclasses.replace(run, config=run.config.model_copy(update={"agent": agent}))
     serving = _serving(run)
     model, description = _checked_onnx(run, serving), _description(run, serving)
     model.metadata_props.add(key="hvd_rl", value=json.dumps(description))
-    with staged(beside) as text, staged(out) as draft:
+    with staged(out) as draft, staged(beside) as text:  # the model appears last
         text.write_text(json.dumps(description, indent=2) + "\n")
         draft.write_bytes(model.SerializeToString())
     return description
+
+
+def _is_description(file: Path) -> bool:
+    try:
+        return json.loads(file.read_bytes()).keys() >= {"format_version", "hvd_rl", "inputs", "outputs"}
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def _serving(run: SavedRun) -> "Serving":

@@ -1,6 +1,7 @@
 """Writes a table again, with a policy's action and Q-values for each row."""
 
 import codecs
+import contextlib
 import csv
 import json
 import re
@@ -29,6 +30,7 @@ from hvd_rl.specs.spaces import Feature, TaskSpec
 Predict = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_ADDED = re.compile(r"\0(predicted_)*action(\0(predicted_)*q_[^\0]*)+$")
 _SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%€]?")
 
 
@@ -47,6 +49,7 @@ def annotate_table(
             raise Unreadable("has no rows below a header.")
         observations = _observations(with_vectors_spread(table), spec, settings)
     added = _added_columns(table, spec, *predict(observations))
+    _require_replaceable(out, list(added))
     with reading(source), staged(out) as draft:
         match out.suffix.lower():
             case ".parquet":
@@ -69,8 +72,20 @@ def _require_usable(source: Path, out: Path, spec: TaskSpec) -> None:
             raise Unreadable("is the table that is being read. Give the output another name.")
         if out.suffix.lower() not in _SUFFIXES or out.is_dir():
             raise Unreadable(f"must be a file whose name ends in one of {', '.join(_SUFFIXES)}.")
-    if not spec.action.discrete or spec.masked:
+    if not spec.action.discrete or (spec.masked and not spec.observation.features):
         raise InputError("Only a policy with one discrete action and no action masks can fill in a table.")
+
+
+def _require_replaceable(out: Path, added: list[str]) -> None:
+    """Only earlier predictions are replaced, which are known by their last columns."""
+    if out.exists() and out.stat().st_size:
+        names = []
+        with contextlib.suppress(InputError):
+            names = load_table(out, ReadingSettings(), set()).names
+        if names[-len(added) :] != added and not _ADDED.search("\0" + "\0".join(names)):
+            raise InputError(
+                f"{out}: already exists, and holds no predictions. Remove it, or choose another name."
+            )
 
 
 def _observations(table: Table, spec: TaskSpec, settings: ReadingSettings) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A run folder, opened to use its policy. Code that its config names is imported only when trusted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,9 @@ from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import local_rank
 from hvd_rl.config.loading import override
 from hvd_rl.config.settings import Config
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError
+from hvd_rl.runs.code import FOLDER, in_copy, preferring, read_code
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.runs.run_files import read_config
 
@@ -41,7 +43,13 @@ class SavedRun:
     def network(self) -> "Network":
         self._require_trust("agent.name", "agent.network")
         claim_device(local_rank())
-        network = make_agent(self.config.agent).network(self.policy.task, self.policy.frame_stack)
+        copies = {key: copy for key in ("agent.name", "agent.network") if (copy := self._copy_to_use(key))}
+        named = {
+            key.removeprefix("agent."): in_copy(copy, self.config.value(key)) for key, copy in copies.items()
+        }
+        with preferring(list(copies.values())):
+            agent = make_agent(self.config.agent.model_copy(update=named))
+            network = agent.network(self.policy.task, self.policy.frame_stack)
         network.load(self.policy.weights, str(self.path))
         return network
 
@@ -53,7 +61,29 @@ class SavedRun:
                 "env.id=CartPole-v1; evaluate can also use a log, with --dataset."
             )
         self._require_trust("env.factory", "env.id", *["actors.python"] * in_actors)
-        return env_recipe(self.config, evaluation=True)
+        recipe = env_recipe(self.config, evaluation=True)
+        if copy := self._copy_to_use(recipe.key):
+            name = in_copy(copy, recipe.name)
+            return replace(recipe, factory=name) if recipe.factory else replace(recipe, id=name)
+        return recipe
+
+    def _copy_to_use(self, key: str) -> Path | None:
+        """The run's copy stands in for code that is gone, and for a network's that has changed."""
+        stored, reference = self.policy.code.get(key, ""), self.config.value(key) or ""
+        if not stored.isalnum() or ":" not in reference or self.config.place(key).startswith("command line:"):
+            return None
+        today, copy = read_code(reference), self.path.absolute() / FOLDER / stored
+        if today and today.digest == stored:
+            return None
+        changed = f"{key}: the code of {reference} has changed since {self.path} was trained."
+        if today and key.startswith("env."):
+            Console().warn(f"{changed} Today's env is used; the run's copy of the earlier one is in {copy}.")
+            return None
+        if today and not copy.is_dir():
+            raise InputError(f"{changed} Its copy, {copy}, is missing. Restore one of the two.")
+        if today:
+            Console().warn(f"{changed} The run's copy is used, from {copy}.")
+        return copy if copy.is_dir() else None
 
     def _require_trust(self, *keys: str) -> None:
         for key in self.untrusted.keys() & keys:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hvd_rl.actors.collection import Collection
+from hvd_rl.actors.pool import ActorPool, Driver
 from hvd_rl.actors.trial import PlayedEpisode, Trial
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
+from hvd_rl.errors import ReportedError
 from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.networks.network import Network
 from hvd_rl.training.device_plan import DevicePlan
@@ -20,7 +22,7 @@ class Acting:
         self, config: Config, network: Network, envs: Envs, plan: DevicePlan, coordinator: Coordinator
     ) -> None:
         self._config, self.envs, self._coordinator = config, envs, coordinator
-        self._agent = network.agent
+        self._agent, self.failed = network.agent, False
         device = plan.acting_device(config, network.name)
         with tf.device(device):
             copy = network.twin()
@@ -30,14 +32,17 @@ class Acting:
         behaviour = functools.partial(
             Behaviour, copy, seed=config.seed, device=device, eager=config.train.eager
         )
-        self._explorer, self._evaluated = behaviour(explore=True), behaviour(explore=False)
+        self._explorer, self._evaluated = (
+            behaviour(explore=True),
+            behaviour(explore=samples_in_evaluation(config, network)),
+        )
 
     def collect(self, steps: range) -> Collection:
         config, pool = self._config, self.envs.training
         assert pool is not None
         epsilon = functools.partial(self._agent.epsilon, config)
         collection = Collection(pool, self._explorer, steps, config.actors.envs, epsilon, config.seed)
-        pool.run(collection, self._coordinator.cancel)
+        self._run(pool, collection)
         return collection
 
     def play(self) -> list[PlayedEpisode]:
@@ -48,9 +53,20 @@ class Acting:
             if pool is None:
                 return []
             limits = settings.epsilon, settings.max_episode_steps, self._config.seed
-            pool.run(trial := Trial(pool, self._evaluated, self.envs.episodes, *limits), coordinator.cancel)
+            self._run(pool, trial := Trial(pool, self._evaluated, self.envs.episodes, *limits))
             return trial.episodes
 
         self.refresh()
-        played = coordinator.ranks.gather(coordinator.together(play))
+        played = coordinator.ranks.gather(coordinator.together(play, supervised=False))
         return sorted(PlayedEpisode(*fields) for own in played for fields in own)
+
+    def _run(self, pool: ActorPool, driver: Driver) -> None:
+        try:
+            pool.run(driver, self._coordinator.cancel, self._coordinator.beat)
+        except ReportedError:
+            self.failed = True
+            raise
+
+
+def samples_in_evaluation(config: Config, network: Network) -> bool:
+    return config.evaluation.sample and "evaluation.sample" in network.agent.used_keys(config)

@@ -1,5 +1,7 @@
 """Whether this job may train in this run folder, and with these ranks."""
 
+import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +9,23 @@ from hvd_rl.checkpoints.manifests import committed_numbers
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.comparing import differences, experiment_settings
 from hvd_rl.config.settings import Config
+from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
 from hvd_rl.runs import run_files
+from hvd_rl.runs.code import FOLDER, changed_keys, named_code
+from hvd_rl.runs.policy_file import policy_path, read_policy
 from hvd_rl.training.schedule import Schedule
 
-_OWN_FILES = ("config.yaml", "summary.json", "metrics.jsonl", "checkpoints", "policy.npz", "best_policy.npz")
+_OWN_FILES = (
+    "config.yaml",
+    "summary.json",
+    "metrics.jsonl",
+    "checkpoints",
+    "policy.npz",
+    "best_policy.npz",
+    "STOP",
+)
 
 
 def require_agreement(coordinator: Coordinator, facts: dict[str, Any]) -> None:
@@ -35,18 +49,62 @@ def finished_summary(run: Path, config: Config) -> dict[str, Any] | None:
     """The summary of a run that needs no more training. Refuses a folder that holds something else."""
     summary, resumable = run_files.read_summary(run), bool(committed_numbers(run / "checkpoints"))
     if not run_files.is_run(run) and not resumable:
-        if taken := [name for name in _OWN_FILES if (run / name).exists()]:
+        if taken := [name for name in _OWN_FILES if os.path.lexists(run / name)]:
             raise InputError(f"{run}: is not a run folder, and training would overwrite its {taken[0]}.")
         return None
     if not summary or summary["status"] != "finished":
-        return None  # if there is a checkpoint, its own settings are compared when it is read
-    stored = run_files.read_config(run)
-    require_same_settings(run, experiment_settings(stored), experiment_settings(config))
+        # If there is a checkpoint, its own settings are compared when it is read.
+        if not resumable and policy_path(run).exists():
+            raise InputError(
+                f"{run}: holds a trained policy, and no checkpoint to resume from. Choose another --run folder; "
+                f"{_warm_start(run)} starts from this policy."
+            )
+        if not resumable and policy_path(run, best=True).exists():
+            require_same_settings(run, *map(experiment_settings, (run_files.read_config(run), config)))
+        return None
+    require_same_settings(run, *map(experiment_settings, (run_files.read_config(run), config)))
     done, wanted = summary["env_steps" if config.online else "updates"], Schedule(config).length
     require_length(run, config, done)
     if wanted > done and not resumable:
         raise InputError(f"{run}: is finished, and has no checkpoint left to continue from.")
+    if wanted == done:
+        _require_same_sources(run, config, summary)
     return summary if wanted == done else None
+
+
+def _require_same_sources(run: Path, config: Config, summary: dict[str, Any]) -> None:
+    """A result is only good for the code, the data and the initial weights that made it."""
+    for key in changed_keys(summary.get("code", {}), named_code(config)):
+        raise InputError(
+            f"{config.place(key)}: {run} is finished, but was trained with another version of {config.value(key)}. "
+            f"Choose another --run folder. The earlier code is in {run / FOLDER / summary['code'][key]}."
+        )
+    start, stored = config.agent.initial_weights, summary.get("initial_weights_sha256")
+    if (
+        start
+        and stored
+        and policy_path(Path(start)).exists()
+        and read_policy(policy_path(Path(start))).digest != stored
+    ):
+        raise InputError(
+            f"{config.place('agent.initial_weights')}: {run} is finished, but started from other weights than "
+            f"{start} holds now. Choose another --run folder."
+        )
+    encoding = read_policy(policy_path(run)).task if start else None
+    data = open_with(config.dataset.paths, config.dataset, task=encoding) if config.dataset.paths else None
+    require_same_data(run, config, data, summary.get("dataset_fingerprint"))
+
+
+def require_same_data(run: Path, config: Config, dataset: Dataset | None, stored: str | None) -> None:
+    if not (dataset.has_fingerprint(stored) if dataset else stored is None):
+        raise InputError(
+            f"{config.place('dataset.path')}: is not the data that {run} was trained on. Choose another --run "
+            f"folder; {_warm_start(run)} goes on from this run's policy."
+        )
+
+
+def _warm_start(run: Path) -> str:
+    return shlex.quote(f"agent.initial_weights={run}")
 
 
 def require_length(run: Path, config: Config, done: int) -> None:

@@ -1,10 +1,11 @@
 """Where each array of a rank lives, and how its updates run, from its device and the job's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.cuda import free_gpu_bytes
-from hvd_rl.cluster.devices import Placement
+from hvd_rl.cluster.devices import Placement, ops_are_deterministic
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
@@ -60,3 +61,13 @@ class DevicePlan:
         fits = observation_bytes <= free - max(free * _SPARE_SHARE, _SPARE_BYTES)
         mirror = Mirror(store, names, self.device) if wanted == "gpu" or (wanted == "auto" and fits) else None
         return Feed(store, task.observation, round_updates, ranks, self.device, mirror)
+
+
+def unmet_wishes(config: Config, placement: Placement) -> Iterator[str]:
+    """TensorFlow keeps what it was first given in a process."""
+    fixed = "has no effect: this process has already set TensorFlow up"
+    if config.cluster.threads not in (None, placement.threads):
+        yield f"{config.place('cluster.threads')} {fixed} with {placement.threads}."
+    if not config.cluster.deterministic and (not placement.on_gpu or ops_are_deterministic()):
+        why = f"{fixed} for determinism" if placement.on_gpu else "has no effect: this rank has no GPU"
+        yield f"{config.place('cluster.deterministic')} {why}."

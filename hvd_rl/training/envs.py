@@ -1,6 +1,7 @@
 """A rank's share of the job's envs: the actors that train, and those that evaluate."""
 
 import contextlib
+import itertools
 import json
 from typing import Any
 
@@ -9,6 +10,7 @@ from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.experience.task_matching import require_same_task
 from hvd_rl.specs.shares import share
@@ -63,6 +65,12 @@ class Envs(contextlib.ExitStack):
             return None
         task, frames = json.loads(described.pop())
         return TaskSpec.from_json(task), frames
+
+    def pass_on_warnings(self, coordinator: Coordinator, console: Console) -> None:
+        """What the actors have noticed about their envs, once for the job. A collective."""
+        own = list(dict.fromkeys(text for pool in self._pools for text in pool.warnings))
+        for text in itertools.chain(*coordinator.ranks.gather(own)):
+            console.warn(text)
 
     def prepare(self, frame_stack: int, state_size: int = 0) -> None:
         for pool in self._pools:

@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from hvd_rl.actors.scores import episode_statistics
 from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
@@ -28,6 +30,7 @@ class Evaluator:
     reporter: Reporter
     coordinator: Coordinator
     console: Console
+    code: dict[str, str]  # the digests that its policies are saved with
     best_score: float | None = None
     final: dict[str, Any] = field(default_factory=dict)  # for the summary
 
@@ -50,6 +53,8 @@ class Evaluator:
         values = {f"eval/{k}": v for k, v in played.items()} | {
             f"validation/{k}": v for k, v in validated.items()
         }
+        if final and played:
+            self._warn_of_a_poor_greedy_policy(played["return"])
         if not values:
             return
         self.reporter.write(values)
@@ -62,6 +67,15 @@ class Evaluator:
             )
         where = f"at {position:,} {'steps' if self.config.online else 'updates'}"
         self.console.say(f"{'final evaluation' if final else 'evaluation'} {where}: {', '.join(words)}")
+
+    def _warn_of_a_poor_greedy_policy(self, score: float) -> None:
+        config, recent = self.config, self.progress.recent_returns
+        could_sample = "evaluation.sample" in self.replica.learner.network.agent.used_keys(config)
+        if could_sample and not config.evaluation.sample and recent and score < np.quantile(recent, 0.1):
+            self.console.warn(
+                f"The likeliest actions score {score:.4g}, and the sampled ones of training {np.mean(recent):.4g}. To "
+                "sample, evaluate with evaluation.sample=true, and call act with deterministic=False."
+            )
 
     def _play(self) -> tuple[dict[str, float], list[float]]:
         if not (self.config.env.given and self.config.evaluation.episodes):
@@ -92,5 +106,6 @@ class Evaluator:
                 replica.learner.network.arrays(),
                 self.progress.updates,
                 score,
+                self.code,
             )
             write_policy(policy_path(self.folder.path, best=best), policy)

@@ -13,16 +13,18 @@ from hvd_rl.checkpoints.writing import Checkpoints
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError
 from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu
 from hvd_rl.config.comparing import experiment_settings
+from hvd_rl.config.effects import ineffective_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
+from hvd_rl.errors import ReportedError
 from hvd_rl.runs import run_files
+from hvd_rl.runs.code import changed_keys, digests, keep_copy, named_code
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.policy_file import policy_path
-from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.compatibility import require_agreement
-from hvd_rl.training.device_plan import DevicePlan
+from hvd_rl.training.device_plan import DevicePlan, unmet_wishes
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.evaluator import Evaluator
 from hvd_rl.training.profiling import Profiler
@@ -48,10 +50,14 @@ class Job:
     ) -> None:
         self._config, self._folder, self._envs = config, folder, envs
         self._coordinator, self._console, ranks = coordinator, console, coordinator.ranks
+        code = coordinator.each(lambda: named_code(config))
+        self._code, self._digests = code, digests(code)
+        require_agreement(
+            coordinator, {f"the code of {key}": digest for key, digest in self._digests.items()}
+        )
         plan, reducer = DevicePlan.agree(ranks, placement), choose_reducer(ranks, placement)
         recovery = Recovery(folder, coordinator, console.warn)
-        stored = TaskSpec.from_json(newest.task) if (newest := recovery.newest()) else None
-        self.replica = replica = Replica(config, envs, plan, reducer, coordinator, console, stored)
+        self.replica = replica = Replica(config, envs, plan, reducer, coordinator, console, recovery.newest())
         require_agreement(coordinator, {"the dataset's fingerprint": replica.fingerprint})
         self._acting = coordinator.each(
             lambda: Acting(config, replica.learner.network, envs, plan, coordinator)
@@ -65,6 +71,10 @@ class Job:
             self.progress, self._restored = resume(
                 chosen, config, replica, recovery, self._checkpoints, coordinator, console
             )
+            for key in changed_keys(chosen.manifest.code, code):
+                console.warn(
+                    f"{key}: the code of {config.value(key)} has changed, and the run goes on with today's."
+                )
         else:
             start_afresh(replica, coordinator)
         self._resumed_from = self.progress.updates
@@ -87,16 +97,28 @@ class Job:
         self._console.say("\n".join([*ranks.gather(own), reducer.description]).rstrip())
         for host in filter(None, ranks.gather(misses_a_gpu() and socket.gethostname())):
             self._console.warn(f"{host} trains on its CPU: {UNUSED_GPU}. {UNUSED_GPU_CURE}")
+        for text in [*ineffective_settings(config), *unmet_wishes(config, placement)]:
+            self._console.warn(text)
 
     def train(self, *, profile: bool) -> None:
         """Raises StoppedError after a checkpoint, if the job is asked to stop."""
         config, replica, progress, coordinator = self._config, self.replica, self.progress, self._coordinator
         log = coordinator.each(self._open_folder)
+        if coordinator.ranks.gather(log and log.ends_with_evaluation)[0]:
+            progress.evaluated_at = Schedule(config).position(progress)
         self._reporter = reporter = Reporter(
             config, progress, replica.learner, coordinator, self._console, log
         )
         self._evaluator = Evaluator(
-            config, replica, progress, self._acting, self._folder, reporter, coordinator, self._console
+            config,
+            replica,
+            progress,
+            self._acting,
+            self._folder,
+            reporter,
+            coordinator,
+            self._console,
+            self._digests,
         )
         self._evaluator.recall_best()
         profiler = Profiler(
@@ -109,8 +131,17 @@ class Job:
                 self._run_rounds(self._evaluator, profiler)
             self._checkpoint()
             self._evaluator.evaluate(final=True)
+            self._envs.pass_on_warnings(coordinator, self._console)
         except StoppedError:
             self._checkpoint(hurried=True)
+            raise
+        except ReportedError as error:
+            # When an env fails, all that was learned and stored is sound.
+            joint = error is coordinator.failure and any(coordinator.ranks.gather(self._acting.failed))
+            if joint and (progress.env_steps or progress.updates):
+                self._checkpoint(hurried=True)
+            if (saved := self._checkpoints.saved_updates) is not None:
+                error.args = (f"{error}\nThe same command resumes from the checkpoint at update {saved:,}.",)
             raise
         finally:
             reporter.tick()
@@ -121,6 +152,7 @@ class Job:
             for steps in Rounds(schedule, progress, self.replica, self._acting, reporter, self._coordinator):
                 if schedule.log_due(progress):
                     reporter.log_training()
+                    self._envs.pass_on_warnings(self._coordinator, self._console)
                 if schedule.evaluation_due(progress):
                     evaluator.evaluate()
                 if self._checkpoints.due():
@@ -147,6 +179,8 @@ class Job:
             transitions=sum(transitions),
             highest_priority=max(highest),
             metrics_lines=lines[0],
+            initial_weights_sha256=replica.initial_weights_sha256,
+            code=self._digests,
         )
         with reporter.timing("checkpointing"):
             self._checkpoints.take(
@@ -160,18 +194,15 @@ class Job:
             run_files.write_config(run, self._config)
             (run / "summary.json").unlink(missing_ok=True)
             manifests.set_aside_after(self._folder.checkpoints, manifest.number if manifest else 0)
-            if not manifest:  # left by a job that died before its first checkpoint
-                for file in [
-                    policy_path(run),
-                    policy_path(run, best=True),
-                    *run.glob("tensorboard/events.out.*"),
-                ]:
-                    file.unlink(missing_ok=True)
-        position = Schedule(self._config).position(self.progress)
-        return (
-            MetricsLog(run, manifest.metrics_lines if manifest else 0, position)
-            if self._coordinator.ranks.rank == 0
-            else None
+            for code in self._code.values():
+                keep_copy(run, code)
+            if not manifest:  # left by a job of this experiment that died before its first checkpoint
+                policy_path(run, best=True).unlink(missing_ok=True)
+        if self._coordinator.ranks.rank != 0:
+            return None
+        progress, lines = self.progress, manifest.metrics_lines if manifest else 0
+        return MetricsLog(
+            run, lines, (progress.env_steps, progress.updates), Schedule(self._config).position(progress)
         )
 
     def facts(self) -> dict[str, Any]:
@@ -189,6 +220,8 @@ class Job:
             if progress.episodes
             else None,
             "dataset_fingerprint": self.replica.fingerprint,
+            "code": self._digests,
+            "initial_weights_sha256": self.replica.initial_weights_sha256,
             "loading_seconds": round(self.replica.loading_seconds, 3),
             "seconds": round(progress.seconds, 3),
             "phase_seconds": {phase: round(spent, 3) for phase, spent in progress.phase_seconds.items()},

@@ -20,7 +20,7 @@ from hvd_rl.cluster.watchdog import Watchdog
 from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
-from hvd_rl.errors import InputError, JobError, ReportedError
+from hvd_rl.errors import InputError, JobError, ReportedError, StoppedByCtrlC
 from hvd_rl.runs import run_files
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.training.compatibility import finished_summary, require_agreement
@@ -36,7 +36,7 @@ def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False)
     """Trains in the folder `run`, or resumes there, and returns what `summary.json` holds.
 
     Under a launcher every rank calls this, and finds its own number under `rank`.
-    A job that is asked to stop returns with the status `stopped`.
+    A job that is asked to stop returns with the status `stopped`; after Ctrl-C it raises KeyboardInterrupt.
     Wrong input raises InputError, and a failure raises JobError.
     """
     if not isinstance(config, Config):
@@ -51,9 +51,18 @@ def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False)
             with contextlib.suppress(InputError):  # it is raised again below, on all ranks together
                 envs = held.enter_context(Envs(config, *place))
         timeline = path / "horovod_timeline.json" if profile else None
+        if timeline and timeline.exists() and not run_files.is_run(path):
+            raise InputError(
+                f"{path}: is not a run folder, and --profile would overwrite its {timeline.name}."
+            )
         ranks = Ranks(launcher, config.cluster.timeout_seconds, timeline)
         summary = _Launch(config, RunFolder(path), Coordinator(ranks, requests), held).run(envs, profile)
-    return summary | {"rank": ranks.rank}
+    summary |= {"rank": ranks.rank}
+    if summary.get("stop_reason") == "SIGINT":
+        interruption = StoppedByCtrlC()
+        interruption.summary = summary
+        raise interruption
+    return summary
 
 
 class _Launch:
@@ -68,7 +77,7 @@ class _Launch:
     def run(self, envs: Envs | None, profile: bool) -> Summary:
         config, coordinator = self._config, self._coordinator
         limit = math.inf if config.train.eager else config.cluster.stall_seconds  # a breakpoint is no stall
-        watchdog = Watchdog(coordinator.ranks.rank, limit, self._folder.pulse, self._stalled)
+        watchdog = Watchdog(coordinator, limit, self._folder.pulse, self._stalled)
         coordinator.beat = watchdog.beat
         for undo in (self._folder.release, watchdog.close, coordinator.cancel.set):
             self._held.callback(undo)
@@ -91,12 +100,14 @@ class _Launch:
         )
         require_agreement(coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
         folder.claim(coordinator)
-        coordinator.requests.watch_file()
-        own = coordinator.each(lambda: finished_summary(folder.path, config) if folder.owner else None)
+        own = coordinator.together(
+            lambda: finished_summary(folder.path, config) if folder.owner else None, stoppable=False
+        )
         if summary := next(filter(None, ranks.gather(own)), None):
             key = "train.env_steps" if config.online else "train.updates"
             self._console.say(f"{folder.path} is already finished. Raise {key} to continue it.")
             return summary
+        coordinator.requests.watch_file()
         place = ranks.rank, ranks.size, ranks.local_size
         started = coordinator.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
         if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.networks.compiling import compiled, has_long_backward_pass, suits_xla
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
+from hvd_rl.runs.policy_file import weights_sha256
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.optimizers import build_optimizer
@@ -69,8 +69,10 @@ class Learner:
         self._objectives: list[Objective] = network.agent.objectives(network, optimizer)
         if self._settings.loss:
             self._objectives[0] = self._objectives[0]._replace(loss=load_loss(self._settings.loss))
+        self._skipped, self._skipped_count = tf.Variable(0, dtype=tf.int64), 0
         self._optimizers = [
-            build_optimizer(own.optimizer, total_updates // own.period) for own in self._objectives
+            build_optimizer(own.optimizer, total_updates, own.period, self._skipped)
+            for own in self._objectives
         ]
         for objective, own in zip(self._objectives, self._optimizers, strict=True):
             own.build(objective.weights)
@@ -89,6 +91,12 @@ class Learner:
     def learning_rate(self) -> float:
         return float(self._optimizers[0].learning_rate)
 
+    def skip_to(self, skipped_updates: int) -> None:
+        """Learning-rate schedules also count the updates that the run has given up."""
+        if skipped_updates != self._skipped_count:
+            self._skipped.assign(skipped_updates)
+            self._skipped_count = skipped_updates
+
     def state(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(variable.numpy()) for name, variable in self._variables().items()}
 
@@ -102,7 +110,7 @@ class Learner:
             variable.assign(state[name])
 
     def weights_sha256(self) -> str:
-        return hashlib.sha256(b"".join(array.tobytes() for array in self.network.arrays())).hexdigest()
+        return weights_sha256(self.network.arrays())
 
     def _variables(self) -> dict[str, Any]:
         groups = {

@@ -1,10 +1,11 @@
 """Makes a rank's store for an online run, if its host has the memory."""
 
+import itertools
 import socket
 
 from hvd_rl.agents.agent import Agent
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.cluster.host import free_memory_bytes
+from hvd_rl.cluster.host import free_address_bytes, free_host_memory_bytes
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
@@ -42,9 +43,13 @@ def _require_memory(
     config: Config, key: str, replay_bytes: int, dataset_bytes: int, coordinator: Coordinator
 ) -> None:
     """Checked before anything is allocated: pages are only touched as the replay fills, hours later."""
-    reports = coordinator.ranks.gather(
-        [socket.gethostname(), replay_bytes, dataset_bytes, free_memory_bytes()]
-    )
+    own = [replay_bytes, dataset_bytes]
+    limits = [f"rank {coordinator.ranks.rank} under ulimit -v", *own, free_address_bytes()]
+    reports = [
+        *itertools.chain(
+            *coordinator.ranks.gather([[socket.gethostname(), *own, free_host_memory_bytes()], limits])
+        )
+    ]
     for host in dict.fromkeys(report[0] for report in reports):
         _, replays, datasets, frees = zip(*(report for report in reports if report[0] == host), strict=True)
         free = min(frees) * _USABLE_MEMORY

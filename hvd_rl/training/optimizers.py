@@ -27,7 +27,18 @@ class _CentredRMSprop(keras.optimizers.RMSprop):
         self.assign_sub(variable, learning_rate * gradient / scale)
 
 
-def build_optimizer(settings: OptimizerSettings, total_updates: int) -> keras.optimizers.Optimizer:
+class _OverRun(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, schedule: Any, period: int, skipped: Any) -> None:
+        self._schedule, self._period, self._skipped = schedule, period, skipped
+
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
+        return self._schedule(step * self._period + self._skipped)
+
+
+def build_optimizer(
+    settings: OptimizerSettings, total_updates: int, period: int = 1, skipped: Any = 0
+) -> keras.optimizers.Optimizer:
+    """It steps once in `period` updates. The variable `skipped` holds the updates that the run has left out."""
     first, last = settings.learning_rate, settings.final_learning_rate
     updates = settings.decay_updates or max(total_updates, 1)
     # A constant rate is a schedule too, so that every optimizer has the same variables to save.
@@ -38,6 +49,7 @@ def build_optimizer(settings: OptimizerSettings, total_updates: int) -> keras.op
             first, updates, last if settings.schedule == "linear" else first
         )
     )
+    rate = _OverRun(rate, period, skipped)
     if settings.name == "adam":
         return keras.optimizers.Adam(rate, epsilon=settings.epsilon)
     inside = settings.name == "rmsprop"

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hvd_rl.agents.agent import Agent, make_agent
+from hvd_rl.checkpoints.manifests import Manifest
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, bytes_text
@@ -34,22 +35,26 @@ class Replica:
         reducer: Reducer,
         coordinator: Coordinator,
         console: Console,
-        stored: TaskSpec | None,
+        resumed: Manifest | None,
     ) -> None:
-        """`stored` is the task of the run that is resumed."""
+        """`resumed` is the newest checkpoint of the run that goes on."""
         ranks, agent, schedule = coordinator.ranks, make_agent(config.agent), Schedule(config)
         coordinator.each(lambda: plan.require_wanted_gpu(config))
-        start = coordinator.each(lambda: _starting_policy(config, ranks.size))
+        start = coordinator.each(lambda: _starting_policy(config, ranks.size, resumed))
+        self.initial_weights_sha256 = (
+            resumed.initial_weights_sha256 if resumed else start.digest if start else None
+        )
+        stored = TaskSpec.from_json(resumed.task) if resumed else None
         env = envs.describe(coordinator)
+        envs.pass_on_warnings(coordinator, console)
         coordinator.each(lambda: _require_actions(config, agent, env[0]) if env else None)
-        task, self.frame_stack, data = settle_task(config, env, coordinator, console, start)
-        earlier = stored or (start.task if start else None)
-        self.task = task = task.read_as(earlier) if earlier else task
+        task, self.frame_stack, data = settle_task(config, env, coordinator, console, start, stored)
+        self.task = task
         envs.prepare(self.frame_stack, agent.state_size)
 
         def learner() -> Learner:
             network = agent.network(task, self.frame_stack, int(seeds(config.seed, "weights")[0]))
-            if start:
+            if start and not resumed:
                 network.load(start.weights, f"agent.initial_weights: {config.agent.initial_weights}")
             updates, eager = schedule.total_updates, config.train.eager
             return Learner(network, config.optimizer, updates, plan, reducer, seed=config.seed, eager=eager)
@@ -69,7 +74,7 @@ class Replica:
         if data and self.learner.network.standardizers:
             self.statistics.observe(store.arrays, store.usable_slots() - 1)
         # Without its parts, which may hold a whole table.
-        self.dataset = data and replace(data.dataset, parts=())
+        self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
         self.feed = coordinator.each(lambda: plan.feed(config, store, task, schedule.round_updates, ranks))
         self.holding += ", mirrored on the GPU" * bool(self.feed.mirror)
@@ -105,11 +110,13 @@ def _require_actions(config: Config, agent: Agent, task: TaskSpec) -> None:
         )
 
 
-def _starting_policy(config: Config, ranks: int) -> PolicyFile | None:
+def _starting_policy(config: Config, ranks: int, resumed: Manifest | None) -> PolicyFile | None:
     if not config.online and not config.dataset.paths:
         raise InputError("dataset.path: an offline run needs data. Add dataset.path=FILE_OR_FOLDER.")
     if config.train.batch_size < ranks:
         place = config.place("train.batch_size")
         raise InputError(f"{place}: {config.train.batch_size} samples cannot be shared among {ranks} ranks.")
     run = config.agent.initial_weights
+    if run and resumed:  # the checkpoint has all that came from there, and that folder may be gone
+        return PolicyFile(TaskSpec.from_json(resumed.task), resumed.frame_stack, [], 0)
     return None if run is None else read_policy(policy_path(Path(run)))

@@ -12,7 +12,7 @@ from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.array_files import pack, unpack
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.compatibility import require_length, require_same_settings
+from hvd_rl.training.compatibility import require_length, require_same_data, require_same_settings
 from hvd_rl.training.replica import Replica
 from hvd_rl.training.schedule import Schedule
 
@@ -52,6 +52,7 @@ def resume(
         if setback.pause_steps:
             progress.refill_until = max(progress.refill_until, progress.env_steps + setback.pause_steps)
         console.warn(setback.warning)
+    replica.learner.skip_to(progress.skipped_updates)
     return progress, restored
 
 
@@ -60,12 +61,7 @@ def _require_same_run(
 ) -> None:
     require_same_settings(run, manifest.settings, experiment_settings(config))
     require_length(run, config, Schedule(config).position(progress))
-    stored = manifest.dataset_fingerprint
-    if not (replica.dataset.has_fingerprint(stored) if replica.dataset else stored is None):
-        raise InputError(
-            f"{config.place('dataset.path')}: is not the data that {run} was trained on. To go on with other data, "
-            f"start a new run with agent.initial_weights={run}."
-        )
+    require_same_data(run, config, replica.dataset, manifest.dataset_fingerprint)
     before = TaskSpec.from_json(manifest.task)
     if (before, manifest.frame_stack) != (replica.task, replica.frame_stack):
         raise InputError(

@@ -41,7 +41,7 @@ class Rounds:
             if updates:
                 self._learn(updates)
             with self.reporter.timing("waiting"):
-                collection = self.coordinator.wait(collecting)
+                collection = self.coordinator.wait(collecting, supervised=False)
             if collection:
                 self._store(collection)
                 self.progress.env_steps = steps.stop
@@ -79,6 +79,7 @@ class Rounds:
             drawn = None if progress.env_steps < progress.refill_until else sampler.draw(updates)
         if drawn is None or self._run_updates(drawn):
             progress.skipped_updates = updates.stop - progress.updates
+            self.replica.learner.skip_to(progress.skipped_updates)
             if sampler.rescales_inputs:
                 self._standardize()
 
@@ -100,7 +101,7 @@ class Rounds:
                     coordinator.fail(
                         JobError(
                             f"At update {self.progress.updates:,}, {outcome.not_finite} is not finite. Look for huge "
-                            "observations or rewards, or lower optimizer.learning_rate. The last checkpoint is intact."
+                            "observations or rewards, or lower optimizer.learning_rate."
                         )
                     )
                 reporter.learned(outcome)
@@ -108,6 +109,7 @@ class Rounds:
                 if outcome.stop or outcome.too_far:
                     break
                 asked = time.monotonic()
+        whole = outcome.too_far or sum(map(len, priorities)) == len(drawn.columns["weight"])
         with reporter.timing("sampling"):
-            sampler.learned(np.concatenate(priorities))
-        return outcome.too_far or sum(map(len, priorities)) == len(drawn.columns["weight"])
+            sampler.learned(np.concatenate(priorities), whole)
+        return whole

@@ -1,6 +1,6 @@
 """Judges an offline policy on the episodes that were held out."""
 
-import functools
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -49,14 +49,18 @@ class Validation:
                 "best": of_action(values.q, chosen["action"]),
             }
 
-        self._infer = BatchedInference(
-            network, measure, functools.partial(store.observations, names), eager=config.train.eager
-        )
+        def frames_at(slots: np.ndarray) -> Any:
+            coordinator.beat()
+            return store.observations(names, slots)
+
+        self._infer = BatchedInference(network, measure, frames_at, eager=config.train.eager)
 
     def measure(self) -> dict[str, float]:
         reports = [
             own
-            for own in self._coordinator.ranks.gather([self._size, self._coordinator.together(self._own)])
+            for own in self._coordinator.ranks.gather(
+                [self._size, self._coordinator.together(self._own, supervised=False)]
+            )
             if own[0]
         ]
         sizes, means = zip(*reports, strict=True)

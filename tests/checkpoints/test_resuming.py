@@ -11,7 +11,6 @@ import hvd_rl
 from hvd_rl.checkpoints import manifests
 from hvd_rl.checkpoints import writing as checkpoints
 from hvd_rl.runs.array_files import unpack
-from hvd_rl.training import rounds
 from tests.support.jobs import (
     QUICK,
     SUPPORT,
@@ -134,7 +133,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, ca
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     last, root = newest(tmp_path), tmp_path / "checkpoints"
     assert len(manifests.committed_numbers(root)) == 4
-    names = {"manifest": f"{last['number']:06d}/manifest.json", "learner": last.learner["file"]}
+    names = {"manifest": f"{last.number:06d}/manifest.json", "learner": last.learner["file"]}
     file = root / names.get(victim, last.replay[-1]["file"])
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
@@ -143,7 +142,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, ca
     taken = last.number - (3 if victim == "replay" else 1)
     expected = manifests.read_manifest(root, taken)
     summary, told = train(tmp_path, *QUICK, "train.env_steps=1152"), capsys.readouterr().err
-    assert f"Checkpoint {last['number']} is damaged" in told
+    assert f"Checkpoint {last.number} is damaged" in told
     assert f"resumed from checkpoints/{taken:06d}" in told
     assert summary["resumed_from_updates"] == expected.progress.updates
     assert summary["replay_restored"] == expected.progress.env_steps
@@ -161,7 +160,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(finished, tmp_path):
 
 
 def test_each_row_is_written_once_and_old_rows_are_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "SPILL_BYTES", 5000)
+    monkeypatch.setattr(checkpoints, "_SPILL_BYTES", 5000)
     summary = train(tmp_path, *QUICK, "replay.capacity=600", "train.env_steps=4096", "checkpoint.keep=1")
     files = list(tmp_path.glob("checkpoints/replay/*"))
     rows = sum(len(unpack(lz4.frame.decompress(file.read_bytes()))["kind"]) for file in files)

@@ -22,12 +22,11 @@ enum { CUDA_VERSION = 12090, NOT_READY = 600, PAGE = 2 << 20 };
 // In the order of Counts in __init__.py.
 enum { LAUNCHES, UPLOADS, DOWNLOADS, BYTES_UP, BYTES_DOWN, BYTES_ALLOCATED, CONTEXTS, SPOILED_UPLOADS, COUNTERS };
 static long unshared[COUNTERS], *counts = unshared;
-static long gpus, memory_bytes, upload_microseconds;
+static long memory_bytes, upload_microseconds;
 
 static long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
 __attribute__((constructor)) static void read_settings(void) {
-  gpus = setting("MOCK_GPUS", 4);
   memory_bytes = setting("MOCK_MEMORY_MB", 16384) << 20;
   upload_microseconds = setting("MOCK_UPLOAD_MS", 0) * 1000;
   int file = getenv("MOCK_COUNTS") ? open(getenv("MOCK_COUNTS"), O_RDWR | O_CREAT, 0644) : -1;
@@ -49,6 +48,7 @@ static void* pages(size_t size) {
 static __thread void* context;
 static __thread int device;
 static int last_allocating_device;
+static int hidden(void) { return getenv("CUDA_VISIBLE_DEVICES") && !*getenv("CUDA_VISIBLE_DEVICES"); }
 static void* context_of(int index) { return (void*)(0x1000L + index * 16); }
 
 static int attribute(enum cudaDeviceAttr which) {
@@ -77,7 +77,7 @@ static int attribute(enum cudaDeviceAttr which) {
 }
 
 GIVES(cuDriverGetVersion, int, CUDA_VERSION)
-GIVES(cuDeviceGetCount, int, gpus)
+GIVES(cuDeviceGetCount, int, hidden() ? 0 : setting("MOCK_GPUS", 4))
 GIVES(cuDeviceTotalMem_v2, size_t, memory_bytes)
 GIVES(cuCtxGetCurrent, void*, context)
 GIVES(cuCtxGetDevice, int, device)

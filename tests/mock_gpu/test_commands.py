@@ -159,7 +159,7 @@ def test_doctor_runs_the_learner_and_fails_a_gpu_that_computes_nothing(ranks, tm
     job = run("doctor", "--json", "--run", tmp_path, ranks=ranks, env=environment(), status=1)
     texts = {
         finding["check"]: finding["text"]
-        for finding in json.loads(job.out.removeprefix("[0]<stdout>:"))["findings"]
+        for finding in json.loads(job.out.splitlines()[0].removeprefix("[0]<stdout>:"))["findings"]
     }
     assert "wrong result" in texts["device"]
     assert "96 updates of a CNN and a policy call ran" in texts["training"]

@@ -27,6 +27,8 @@ QUICK = [
     ),
     *("actors.envs=4", "agent.hidden_units=[16]", "evaluation.episodes=2", "agent.target_period_updates=7"),
 ]
+# Collects 256 steps and learns nothing, so nothing is compiled but the policy.
+TINY = [*QUICK, "train.env_steps=256", "train.warmup_env_steps=1024"]
 
 
 def factory(name, **kwargs):

@@ -207,7 +207,7 @@ def test_a_really_full_disk(tmp_path):
     assert json.loads(summary)["resumed_from_updates"] > 0
 
 
-@pytest.mark.parametrize("kills", [2, slow(30)])
+@pytest.mark.parametrize("kills", [2, slow(100)])
 def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, kills):
     """With a checkpoint after every short round, a good share of the kills land inside one."""
     dice, last = random.Random(0), None
@@ -223,10 +223,8 @@ def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, ki
             assert_all_gone(job)
         assert not any(file.exists() for file in memory)
         if last:
-            assert f"resumed from checkpoints/{last['number']:06d}" in job.err
-            assert (
-                f"{last['progress']['env_steps']:,} steps, {last['progress']['updates']:,} updates" in job.err
-            )
+            assert f"resumed from checkpoints/{last.number:06d}" in job.err
+            assert f"{last.progress.env_steps:,} steps, {last.progress.updates:,} updates" in job.err
             assert "damaged" not in job.err
-            assert f"{last['transitions']:,} transitions of replay" in job.err or not last.replay_complete
+            assert f"{last.transitions:,} transitions of replay" in job.err or not last.replay_complete
         last = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))

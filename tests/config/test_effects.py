@@ -1,0 +1,53 @@
+import pytest
+
+import hvd_rl
+from hvd_rl.config.effects import ineffective_settings
+from hvd_rl.config.presets import preset_files
+from tests.support.jobs import TINY, factory, train
+
+
+def warnings_of(preset, *overrides):
+    return list(ineffective_settings(hvd_rl.load_config(preset, overrides)))
+
+
+@pytest.mark.parametrize(
+    ("preset", "setting", "reason"),
+    [
+        ("cartpole", "train.epochs=3", "dqn does not use it"),
+        ("cartpole", "agent.clip_range=0.1", "dqn does not use it"),
+        ("cartpole", "agent.atoms=7", "with the scalar head"),
+        ("cartpole", "evaluation.sample=true", "dqn does not use it"),
+        ("cartpole", "replay.priority_exponent=0.7", "replay.prioritized is false"),
+        ("cartpole", "dataset.fraction=0.5", "there is no dataset.path"),
+        ("cartpole", "evaluation.every_updates=10", "this run is online"),
+        ("cartpole-ppo", "exploration.ladder=true", "ppo does not use it"),
+        ("cartpole-ppo", "replay.capacity=500", "ppo does not use it"),
+        ("cartpole-pqn", "agent.target_period_updates=5", "pqn does not use it"),
+        ("offline", "train.warmup_env_steps=5", "this run is offline"),
+        ("offline", "evaluation.epsilon=0.1", "there is no env"),
+        ("offline", "optimizer.final_learning_rate=1e-5", "optimizer.schedule is constant"),
+        ("offline", "agent.cql_weight=0", "this cql is plain DQN"),
+    ],
+)
+def test_a_setting_that_does_nothing_is_named_with_its_place_and_the_reason(preset, setting, reason):
+    (warning,) = warnings_of(preset, setting)
+    assert warning.startswith(f"command line: {setting.partition('=')[0]}")
+    assert reason in warning
+
+
+def test_presets_defaults_and_settings_that_work_get_no_warning():
+    assert [warning for name in preset_files() for warning in warnings_of(name)] == []
+    assert warnings_of("cartpole", "agent.name=c51", "agent.atoms=7", "agent.clip_range=0.2") == []
+    assert warnings_of("cartpole", "agent.name=ppo", "train.epochs=3", "agent.clip_range=0.1") == []
+    assert warnings_of("cartpole", "agent.loss=mine:loss", "agent.clip_range=0.1") == []
+
+
+def test_train_passes_on_what_the_config_the_process_and_the_envs_have_to_say(tmp_path, capsys):
+    settings = "train.epochs=3", "cluster.threads=5", "env.info_metrics=[never]", *factory("TwoRooms")
+    train(tmp_path, *TINY, *settings)
+    warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert len(warnings) == 3
+    for line, words in zip(
+        warnings, ["train.epochs has no effect", "cluster.threads has no effect", "never"], strict=True
+    ):
+        assert words in line

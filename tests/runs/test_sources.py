@@ -1,0 +1,132 @@
+"""A result is reused only for the data and the code that made it."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import hvd_rl
+from hvd_rl.config.comparing import differences
+from hvd_rl.runs.code import read_code
+from hvd_rl.training.compatibility import finished_summary
+from tests.support.jobs import TINY, run, train
+
+NETWORK = """import keras
+from sizes_of_net import ACTIVATION
+def torso(o):
+    return keras.layers.Dense(8, ACTIVATION)(o)
+"""
+ENV = "import gymnasium\ndef make():\n    return gymnasium.make('CartPole-v1', max_episode_steps=5)\n"
+SEEN = np.float32([[0.5, -1, 0.2, 2]])
+
+
+def write_log(file, episodes):
+    rows = [f"{e},{t},{(e + t) % 2},{t},{int(t == 3)}" for e in range(episodes) for t in range(4)]
+    file.write_text("\n".join(["episode,level,action,reward,terminated", *rows]))
+
+
+def test_a_finished_run_is_no_answer_for_other_data_but_is_for_the_same_data_elsewhere(tmp_path):
+    write_log(log := tmp_path / "log.csv", 6)
+    settings = "train.updates=1", "agent.hidden_units=[]"
+    first = train(tmp_path / "run", *settings, f"dataset.path={log}", preset="offline")
+    moved = shutil.copy(log, tmp_path / "moved.csv")
+    assert train(tmp_path / "run", *settings, f"dataset.path={moved}", preset="offline") == first
+    write_log(log, 7)
+    with pytest.raises(hvd_rl.InputError, match=r"dataset\.path: is not the data that"):
+        train(tmp_path / "run", *settings, f"dataset.path={log}", preset="offline")
+    with pytest.raises(hvd_rl.InputError, match="is not the data"):  # which a sweep asks
+        finished_summary(tmp_path / "run", hvd_rl.load_config("offline", [*settings, f"dataset.path={log}"]))
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    for name, text in {
+        "net": NETWORK,
+        "sizes_of_net": "ACTIVATION = 'relu'",
+        "short_pole": ENV,
+        "other": "",
+    }.items():
+        (folder / f"{name}.py").write_text(text)
+    settings = [
+        *TINY,
+        f"agent.network={folder}/net.py:torso",
+        f"env.factory={folder}/short_pole.py:make",
+        "actors.processes=1",
+    ]
+    train(folder / "run", *settings)
+    return folder, settings, hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("sizes_of_net", "relu", "sigmoid"), ("net", "8, ACTIVATION", "8, 'tanh'")]
+)
+def test_edited_code_is_noticed_and_the_policy_stays_the_one_that_was_trained(
+    project, capsys, name, old, new
+):
+    folder, settings, q = project
+    file = folder / f"{name}.py"
+    file.write_text(file.read_text().replace(old, new))
+    assert np.array_equal(hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN), q)
+    assert "has changed since" in capsys.readouterr().err
+    with pytest.raises(hvd_rl.InputError, match=r"agent\.network: .* was trained with another version"):
+        train(folder / "run", *settings)
+    train(folder / "run", *settings, "train.env_steps=384")
+    assert "has changed, and the run goes on with today's" in capsys.readouterr().err
+
+
+def test_a_run_opens_without_its_project_but_only_with_trust(project, tmp_path):
+    folder, _, q = project
+    moved = shutil.move(folder / "run", tmp_path / "moved")
+    shutil.rmtree(folder)
+    assert sorted(file.name for file in moved.glob("code/*/*.py")) == [
+        "net.py",
+        "short_pole.py",
+        "sizes_of_net.py",
+    ]
+    with pytest.raises(hvd_rl.InputError, match="--trust-code"):
+        hvd_rl.load_policy(moved)
+    assert np.array_equal(hvd_rl.load_policy(moved, trust_code=True).q_values(SEEN), q)
+    job = run("evaluate", moved, "--trust-code")
+    assert (job.out.startswith("return 5 ± 0"), job.err) == (True, "")
+
+
+def test_a_package_is_followed_through_its_imports_and_an_installed_one_is_not(tmp_path, monkeypatch):
+    files = {
+        "sims/__init__.py": "import gymnasium\ngymnasium.register('A-v0', entry_point='sims.a:A')",
+        "sims/a.py": "from . import b\nfrom .deep.c import x\nimport numpy",
+        **{
+            "sims/b.py": "",
+            "sims/deep/c.py": "from ..d import *",
+            "sims/d.py": "x = 1\n",
+            "sims/unused.py": "",
+        },
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    code = read_code("sims:A-v0")
+    assert code.files.keys() == files.keys() - {"sims/unused.py"}
+    (tmp_path / "sims/d.py").write_bytes(b"x = 1\r\n")
+    assert read_code("sims:A-v0").digest == code.digest
+    assert read_code("gymnasium.envs:CartPole-v1") is read_code("json:loads") is None
+
+
+def test_a_warm_started_run_resumes_without_its_source_and_notices_another(tmp_path):
+    first = train(tmp_path / "source", *TINY, "env.frame_stack=2")
+    settings = *TINY, f"agent.initial_weights={tmp_path / 'source'}", "seed=1"
+    train(tmp_path / "run", *settings)
+    shutil.rmtree(tmp_path / "source")
+    assert (
+        train(tmp_path / "run", *settings, "train.env_steps=384")["weights_sha256"] == first["weights_sha256"]
+    )
+    train(tmp_path / "source", *TINY, "seed=2")
+    with pytest.raises(hvd_rl.InputError, match="started from other weights"):
+        train(tmp_path / "run", *settings, "train.env_steps=384")
+
+
+def test_a_dotted_name_that_a_released_run_stored_is_the_nested_value_of_today():
+    assert not differences({"env.kwargs.config.x": 5}, {"env.kwargs.config": {"x": 5}}, ("a", "b"))
+    assert differences({"env.kwargs.config.x": 5}, {"env.kwargs.config": {"x": 6}}, ("a", "b"))
