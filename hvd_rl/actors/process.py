@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import fcntl
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -44,6 +45,8 @@ def main() -> None:
     except Exception as error:
         with contextlib.suppress(OSError):
             link.send_json({"raised": _simulator_traceback(error)})
+    if not multiprocessing.active_children():
+        _KEPT.clear()  # or ale-py would report its games as leaked
 
 
 def _outlast_stop_signals() -> None:

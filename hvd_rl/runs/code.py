@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from hvd_rl.config.settings import Config
 
 FOLDER = "code"
 _INSTALLED = ("site-packages", "dist-packages")
+_last_read: dict[str, bytes] = {}
 
 
 class Code(NamedTuple):
@@ -50,12 +52,23 @@ def read_code(reference: str) -> Code | None:
                 waiting += [
                     own for module in _imports(data, name.parent.parts) for own in _files_of(root, module)
                 ]
+    _forget_outdated_modules({os.path.realpath(root / name): data for name, data in files.items()})
     return Code(files) if files else None
+
+
+def _forget_outdated_modules(files: dict[str, bytes]) -> None:
+    """After an edit, a notebook would go on running the old modules under the new digest."""
+    if any(_last_read.get(path, data) != data for path, data in files.items()):
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if name != "__main__" and isinstance(file, str) and os.path.realpath(file) in files:
+                del sys.modules[name]
+    _last_read.update(files)
 
 
 def _files_of(root: Path, module: str) -> list[Path]:
     """Those that importing a module from `root` runs."""
-    parts = module.split(".") if module.partition(".")[0] not in ("", "hvd_rl") else []
+    parts = module.split(".") if module.partition(".")[0] not in ("", "__main__", "hvd_rl") else []
     paths = (root.joinpath(*parts[:end]) for end in range(1, len(parts) + 1))
     return [file for path in paths for file in (path / "__init__.py", Path(f"{path}.py")) if file.is_file()]
 

@@ -41,7 +41,7 @@ def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     return run
 
 
-def logged_run(run, score, *overrides, preset="cartpole", status="finished", lines=10):
+def logged_run(run, score, *overrides, preset="cartpole", status="finished", lines=10, **facts):
     """Its training return rises in a straight line to `score`, at 100 steps and 2 seconds a line."""
     run.mkdir(parents=True)
     write_config(run, hvd_rl.load_config(preset, overrides))
@@ -56,5 +56,5 @@ def logged_run(run, score, *overrides, preset="cartpole", status="finished", lin
             print(json.dumps(line | ({} if score is None else {"train/return": score * n / 10})), file=file)
     if status:
         summary = {"format_version": 1, "status": status, "world_size": 1, "eval_return": score}
-        (run / "summary.json").write_text(json.dumps(summary))
+        (run / "summary.json").write_text(json.dumps(summary | facts))
     return run

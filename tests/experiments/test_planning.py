@@ -79,7 +79,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(manifest, message, tmp
 
 
 def test_a_finished_run_with_other_settings_does_not_pass_for_done(tmp_path):
-    logged_run(tmp_path / "seed=0", 1.0, "agent.gamma=0.5")
+    logged_run(tmp_path / "seed=0", 1.0, "agent.gamma=0.5", env_steps=60_000)
     with pytest.raises(InputError, match="holds a different experiment"):
         command("sweep", "cartpole", "--seeds", 1, "--run", tmp_path)
     assert "finished" in command("sweep", "cartpole", "agent.gamma=0.5", "--seeds", 1, "--run", tmp_path)

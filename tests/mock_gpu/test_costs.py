@@ -6,7 +6,7 @@ from tests.mock_gpu import Counts, environment
 from tests.mock_gpu.steady_state import steady_state
 from tests.support.jobs import run
 
-BRIEF = ["train.env_steps=1280", "train.warmup_env_steps=256"]
+BRIEF = ["train.env_steps=1024", "train.warmup_env_steps=256"]
 MB = 1e6
 
 

@@ -1,6 +1,7 @@
 """A result is reused only for the data and the code that made it."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -39,7 +40,10 @@ def test_a_finished_run_is_no_answer_for_other_data_but_is_for_the_same_data_els
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("net", "sizes_of_net"):  # of an earlier test's project
+        sys.modules.pop(name, None)
     folder = tmp_path / "project"
     folder.mkdir()
     for name, text in {
@@ -74,6 +78,8 @@ def test_edited_code_is_noticed_and_the_policy_stays_the_one_that_was_trained(
         train(folder / "run", *settings)
     train(folder / "run", *settings, "train.env_steps=384")
     assert "has changed, and the run goes on with today's" in capsys.readouterr().err
+    # No update was made, so only today's code can make a difference, also in this process.
+    assert not np.allclose(hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN), q)
 
 
 def test_a_run_opens_without_its_project_but_only_with_trust(project, tmp_path):

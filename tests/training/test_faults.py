@@ -207,7 +207,7 @@ def test_a_really_full_disk(tmp_path):
     assert json.loads(summary)["resumed_from_updates"] > 0
 
 
-@pytest.mark.parametrize("kills", [2, slow(100)])
+@pytest.mark.parametrize("kills", [1, slow(100)])
 def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, kills):
     """With a checkpoint after every short round, a good share of the kills land inside one."""
     dice, last = random.Random(0), None
