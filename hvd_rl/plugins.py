@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,6 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from hvd_rl.errors import InputError, suggestion
+
+_folders: set[str] = set()  # that were put on the path for the sake of a file
+
+
+def own_search_path() -> list[str]:
+    """`sys.path` as the program has it, for a process that loads its plug-ins anew."""
+    return [folder for folder in sys.path if folder and folder not in _folders]
 
 
 def load_callable(reference: str, key: str) -> Callable[..., Any]:
@@ -49,8 +57,8 @@ def describe_exception(error: BaseException) -> str:
 def _load_file(file: Path) -> ModuleType:
     file = file.resolve()
     version = f"{file.stem}_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:8]}"
+    _turn_to(file.parent)
     if version not in sys.modules:
-        _search_last(file.parent)  # the file may import its neighbours
         # Under its own name, a process that it spawns can import it too.
         name = file.stem if _would_import(file) else version
         spec = importlib.util.spec_from_file_location(name, file)
@@ -63,6 +71,20 @@ def _load_file(file: Path) -> ModuleType:
             raise
         sys.modules[version] = module
     return sys.modules[version]
+
+
+def _turn_to(folder: Path) -> None:
+    """A file may import its neighbours, and must not get another project's of the same name."""
+    if str(folder) not in sys.path:
+        _folders.add(str(folder))
+    _search_last(folder)
+    others = _folders - {str(folder)}
+    sys.path.sort(key=lambda entry: entry in others)
+    for name in {found.name for found in pkgutil.iter_modules([str(folder)])} & sys.modules.keys():
+        origin = Path(getattr(sys.modules[name], "__file__", None) or "/")
+        if str(origin.parent.parent if origin.stem == "__init__" else origin.parent) in others:
+            for loaded in [known for known in sys.modules if known.partition(".")[0] == name]:
+                del sys.modules[loaded]
 
 
 def _would_import(file: Path) -> bool:

@@ -20,6 +20,7 @@ from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.cluster.launcher import environment_without_launcher
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.errors import InputError, JobError
+from hvd_rl.plugins import own_search_path
 
 # Loads this package by its path alone. With `actors.python`, putting our site-packages on the path would
 # bring in the very versions that the other virtualenv is there to avoid. Any Python can parse this text,
@@ -80,7 +81,7 @@ class Actor:
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         descriptors = [theirs.fileno(), lifeline, self._crash_file.fileno()]
         # A script's own folder is on its path, and `module:callable` has to find the same modules there.
-        search_path = "" if settings.python else "\n".join(filter(None, sys.path))
+        search_path = "" if settings.python else "\n".join(own_search_path())
         package = str(Path(__file__).resolve().parent.parent / "__init__.py")
         self._python = python = settings.python or sys.executable
         try:

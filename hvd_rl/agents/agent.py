@@ -20,7 +20,7 @@ from hvd_rl.experience.store import Store
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
-from hvd_rl.specs.rows import Column
+from hvd_rl.specs.rows import Batch, Column, from_env
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 if TYPE_CHECKING:
@@ -83,6 +83,14 @@ class Agent:
             )
         if config.agent.max_kl and "agent.max_kl" not in used:
             yield "agent.max_kl", f"{config.agent.name} has no action probabilities to measure it on."
+        for name in self.columns:
+            if from_env(name) or name in (*Batch._fields, "weight", "state"):
+                yield "agent.name", f"its column {name} has the name of one of ours."
+            if config.dataset.paths and self.sampler is Replay:
+                yield (
+                    "dataset.path",
+                    f"{config.agent.name} learns from its own column {name}, which no dataset has.",
+                )
         if config.online and "replay.capacity" in used and config.replay.capacity < least:
             yield (
                 "replay.capacity",
@@ -104,7 +112,8 @@ class Agent:
             "exploration.",
         }
         targets = {"agent.target_period_updates", "agent.target_step"} if self.has_target else set()
-        return sampling | targets | {"agent.gamma", "agent.n_step", "agent.reward_clip", "evaluation.sample"}
+        sampling |= {"evaluation.sample"} if type(self).act is Agent.act else set()
+        return sampling | targets | {"agent.gamma", "agent.n_step", "agent.reward_clip"}
 
     def takes(self, action: ActionSpec) -> bool:
         return action.discrete

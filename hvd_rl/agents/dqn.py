@@ -47,7 +47,7 @@ class DQN(Agent):
         parts += ["atoms"] * (agent.head != "scalar") + ["munchausen_temperature"] * bool(
             agent.munchausen_scale
         )
-        return super().used_keys(config) - {"evaluation.sample"} | {f"agent.{part}" for part in parts}
+        return super().used_keys(config) | {f"agent.{part}" for part in parts}
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads import QHead

@@ -50,7 +50,8 @@ class PQN(RolloutAgent):
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
-        return DQN(self.settings).act(network, observation, mask, state, key)
+        decision = DQN(self.settings).act(network, observation, mask, state, key)
+        return decision._replace(columns={"log_prob": tf.zeros_like(decision.action, tf.float32)})
 
     def estimate(
         self, network: Network, observation: Any, mask: tf.Tensor, action: tf.Tensor

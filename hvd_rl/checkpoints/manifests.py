@@ -123,14 +123,14 @@ def set_aside_after(root: Path, resumed: int) -> None:
         folder = root / folder_name(number)
         if number > resumed and number in committed:
             folder.rename(root / f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}")
-        elif number > resumed:
+        elif resumed < number <= max(committed, default=0) + 1:  # no later one can be a draft of ours
             _remove(folder)
 
 
 def prune(root: Path, keep: int) -> None:
     """Deletes older checkpoints, and the replay that only they needed. No rank may be writing."""
     kept = committed_numbers(root)[:keep]
-    for number in set(_numbered(root)) - set(kept):
+    for number in {number for number in _numbered(root) if number < max(kept, default=0)} - set(kept):
         (root / folder_name(number) / "manifest.json").unlink(missing_ok=True)
         _remove(root / folder_name(number))
     manifests = filter(None, (read_manifest(root, number) for number in kept))

@@ -11,6 +11,7 @@ import lz4.frame
 import numpy as np
 
 from hvd_rl.checkpoints.manifests import Segment
+from hvd_rl.errors import InputError
 from hvd_rl.experience.priorities import Priorities
 from hvd_rl.experience.store import Store, rows_between
 from hvd_rl.runs.array_files import pack, read_entry, unpack, write_entry
@@ -75,6 +76,10 @@ class ReplayFiles:
         store.clear(np.arange(len(self.envs)), self._saved)
         for segment in segments:
             if arrays := self._read(segment):
+                if missing := store.arrays.keys() - arrays.keys():
+                    raise InputError(
+                        f"{self._root}: its replay has no column {min(missing)}. Has the agent changed?"
+                    )
                 own, streams, positions = self._own_rows(segment)
                 written[
                     store.write(streams, positions, {name: rows[own] for name, rows in arrays.items()})

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from hvd_rl.errors import InputError
 from hvd_rl.plugins import load_callable
 
 
@@ -21,4 +22,7 @@ def built_in_agents() -> dict[str, Any]:
 
 
 def agent_class(name: str) -> Any:
-    return load_callable(name, "agent.name") if ":" in name else built_in_agents()[name]
+    found = load_callable(name, "agent.name") if ":" in name else built_in_agents()[name]
+    if not hasattr(found, "problems"):
+        raise InputError(f"agent.name: {name} is no subclass of hvd_rl.agents.agent.Agent.")
+    return found

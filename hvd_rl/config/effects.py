@@ -27,8 +27,18 @@ _OF_EVERY_AGENT = (
     ),
     *("agent.precision", "agent.initial_weights", "replay.device"),
 )
+_DECAY = (
+    "exploration.initial_epsilon",
+    "exploration.decay_env_steps",
+)  # a saved policy explores at the final rate
 _ONLINE = (
-    *("exploration.", "replay.capacity", "train.updates_per_env_step", "train.warmup_env_steps"),
+    *(
+        *_DECAY,
+        "exploration.ladder",
+        "replay.capacity",
+        "train.updates_per_env_step",
+        "train.warmup_env_steps",
+    ),
     *("train.round_env_steps", "train.overlap_acting", "evaluation.every_env_steps"),
 )
 _OFFLINE = ("train.round_updates", "evaluation.every_updates", "dataset.validation_fraction")
@@ -39,7 +49,6 @@ _PLAYING = (
     "evaluation.env_kwargs",
     "evaluation.every_env_steps",
 )
-_DECAY = ("exploration.initial_epsilon", "exploration.decay_env_steps")
 _PRIORITIES = ("replay.priority_exponent", "replay.initial_beta", "replay.final_beta")
 
 
@@ -74,7 +83,7 @@ def _circumstances(config: Config) -> Iterator[tuple[Any, str]]:
     if not config.evaluation.episodes:
         yield "evaluation.every_env_steps", "evaluation.episodes is 0"
     if config.exploration.ladder:
-        yield (*_DECAY, "exploration.final_epsilon"), "exploration.ladder replaces the decay"
+        yield _DECAY, "exploration.ladder replaces the decay"
     if not config.replay.prioritized:
         yield _PRIORITIES, "replay.prioritized is false"
     if config.optimizer.schedule == "constant":

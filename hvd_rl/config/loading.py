@@ -18,7 +18,11 @@ from hvd_rl.errors import InputError, suggestion
 
 _MAX_EXTENDS = 16
 _PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights")
-_TEXT_KEYS = (*_PATH_KEYS, *(key for key, field in KEYS.items() if field.annotation in (str, str | None)))
+_TEXT_KEYS = (
+    *_PATH_KEYS,
+    "dataset.decimal",
+    *(key for key, field in KEYS.items() if field.annotation in (str, str | None)),
+)
 
 
 class _Layer(NamedTuple):

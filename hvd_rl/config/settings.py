@@ -172,7 +172,7 @@ class DatasetSettings(ReadingSettings):
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Use this share of the episodes, spread evenly over the whole log."""
     validation_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.05
-    """Share of the episodes that an offline run holds out for validation, rounded down."""
+    """About this share of the episodes is held out by an offline run, for validation."""
     memory_budget_gb: Positive | None = None
     """More data than this is memory-mapped from a cache. Default: a quarter of each host's free memory."""
     cache_folder: str | None = None

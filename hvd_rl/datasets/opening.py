@@ -16,7 +16,7 @@ from hvd_rl.datasets.fingerprint import fingerprint_of, samples
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
-from hvd_rl.datasets.readers import open_source
+from hvd_rl.datasets.readers import open_source, unread_settings
 from hvd_rl.datasets.stated_spaces import MOST_STATED_ACTIONS
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.errors import InputError, suggestion
@@ -56,13 +56,16 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     ledger, found = Ledger(name), Notes()
     with reading(name):
-        logs = [open_source(source, settings, task) for source in find_sources(paths, found)]
+        sources = find_sources(paths, found)
+        logs = [open_source(source, settings, task) for source in sources]
         spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]
         fingerprint = fingerprint_of(files, settings, spec, action)
         sampled_fingerprint = partial(fingerprint_of, files, settings, spec, action, samples)
     if logs[0].mask_width:
         action = action or ActionSpec(logs[0].mask_width)
+    for text in unread_settings(settings, {source.kind for source in sources}):
+        found.warn(text)
     ledger.add(found)
     parts: list[Part] = []
     for number, log in enumerate(logs):

@@ -1,6 +1,8 @@
 """Which reader opens which format. Each is imported on first use, with the libraries that it needs."""
 
 import pkgutil
+from collections.abc import Iterator
+from operator import attrgetter
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.discovery import Source
@@ -9,6 +11,20 @@ from hvd_rl.datasets.ignoring import without_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.recognition import Kind
 from hvd_rl.specs.spaces import TaskSpec
+
+_ONLY_FOR = {
+    Kind.RLDS: "splits last_step",
+    Kind.RLLIB: "policy_id",
+    Kind.TABLE: "episodes_span_files drop_incomplete_rows decimal encoding time_format "
+    "columns.categorical columns.time",
+}
+
+
+def unread_settings(settings: ReadingSettings, kinds: set[Kind]) -> Iterator[str]:
+    for kind in (kind for kind in _ONLY_FOR if kind not in kinds):
+        for name in _ONLY_FOR[kind].split():
+            if attrgetter(name)(settings) != attrgetter(name)(ReadingSettings()):
+                yield f"dataset.{name} has no effect: it is only for {kind.name.lower()} data."
 
 
 def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None) -> Log:

@@ -16,7 +16,7 @@ from hvd_rl.cluster.launcher import detect_launcher, environment_without_launche
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import format_yaml
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.sweep_files import FAILURE, FORMAT_VERSION, read_failure
+from hvd_rl.experiments.sweep_files import FAILURE, FORMAT_VERSION
 from hvd_rl.runs.run_files import read_summary
 
 LOG = "output.log"
@@ -31,7 +31,11 @@ def require_own_files(run: Path) -> None:
     settings = run / "launch.yaml"
     if not (settings.is_file() and settings.read_bytes().startswith(_MARK.encode())):
         for file in (settings, run / FAILURE, run / LOG):
-            if file.exists() and file.stat().st_size and not (file.name == FAILURE and read_failure(run)):
+            if (
+                file.exists()
+                and file.stat().st_size
+                and not (file.name == FAILURE and b'"format_version"' in file.read_bytes())
+            ):
                 raise InputError(f"{file}: no sweep wrote this, and one would. Choose another --run folder.")
 
 

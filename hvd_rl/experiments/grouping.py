@@ -1,5 +1,6 @@
 """Sorts runs into tasks, and a task's runs into variants whose runs differ only in their seed."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,15 @@ Settings = dict[str, str]  # values as they are shown
 _UNSET = "null"
 # They say how a job was hosted and watched, and not what it learned or how it was scored.
 _INCIDENTAL = (
-    *("seed", "checkpoint.", "cluster.", "evaluation.every_", "env.info_metrics", "train.max_seconds"),
+    *(
+        "seed",
+        "checkpoint.",
+        "cluster.",
+        "evaluation.every_",
+        "env.info_metrics",
+        "train.max_seconds",
+        "replay.device",
+    ),
     *("actors.processes", "actors.python", "actors.timeout_seconds", "actors.max_restarts"),
     *("dataset.cache_folder", "dataset.memory_budget_gb"),
 )
@@ -51,6 +60,7 @@ def group(runs: Sequence[Result], swept_keys: Sequence[str]) -> list[Task]:
         by_task.setdefault(json.dumps(task, sort_keys=True), []).append((run, settings))
     for members in by_task.values():
         _add_ranks(members)
+        _add_sources(members)
     keys = _telling_keys([[settings for _, settings in members] for members in by_task.values()], swept_keys)
     names = _task_names([json.loads(task) for task in by_task])
     tasks = [_task(name, members, keys) for name, members in zip(names, by_task.values(), strict=True)]
@@ -92,8 +102,20 @@ def _add_ranks(members: list[tuple[Result, Settings]]) -> None:
         settings["ranks"] = str(count or usual)
 
 
+def _add_sources(members: list[tuple[Result, Settings]]) -> None:
+    """Runs of the same settings are no seeds of one variant if the data or the code behind a path has changed."""
+    changed = {
+        name
+        for (run, settings), (other, same) in itertools.combinations(members, 2)
+        for name in run.sources.keys() & other.sources.keys()
+        if run.sources[name] != other.sources[name] and same == settings
+    }
+    for run, settings in members:
+        settings |= {name: digest for name, digest in run.sources.items() if name in changed}
+
+
 def _telling_keys(tasks: list[list[Settings]], swept_keys: Sequence[str]) -> list[str]:
-    """A few keys that tell apart the variants of every task. A recipe's own parts follow from its name."""
+    """A few keys that tell apart the variants of every task. An agent's own parts follow from its name."""
 
     def distinct(keys: list[str]) -> int:
         return sum(len({tuple(settings.get(key) for key in keys) for settings in task}) for task in tasks)

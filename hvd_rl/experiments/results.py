@@ -27,6 +27,7 @@ class Result:
     score: float | None  # only a finished run has one
     columns: dict[str, np.ndarray]  # metrics by name, with NaN in the lines that lack one
     spent: dict[str, float]  # seconds by phase, and in all as `total`
+    sources: dict[str, str]  # digests of its data and its code, as far as it has recorded them
 
     def curve(self, x: str, y: str) -> tuple[np.ndarray, np.ndarray]:
         if x not in self.columns or y not in self.columns:
@@ -97,6 +98,8 @@ def _read(run: Path) -> Result:
     if status != "finished" and (failure := read_failure(run)):
         status, cause = "failed", failure
     names = {name for line in lines for name in line}
+    code = summary.get("code")
+    sources = {"data": summary.get("dataset_fingerprint"), **(code if isinstance(code, dict) else {})}
     return Result(
         str(run),
         status,
@@ -106,6 +109,7 @@ def _read(run: Path) -> Result:
         numbers.get("eval_return") if status == "finished" else None,
         {name: np.array([line.get(name, np.nan) for line in lines]) for name in names},
         _spent(summary, lines),
+        sources={f"{name} digest": str(digest)[:8] for name, digest in sources.items() if digest},
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.actors.latest import Decisions, Latest
+from hvd_rl.errors import InputError
 from hvd_rl.networks.compiling import suits_xla, traced
 from hvd_rl.networks.distributions import random_action
 from hvd_rl.networks.network import Network
@@ -62,12 +63,18 @@ class Behaviour:
         # A draw may round up to 1 as a float32, and a rate of 1 has to explore even then.
         explores = (rates[:, 1] < rates[:, 0]) | (rates[:, 0] >= 1)
         explores = explores if task.action.discrete else explores[:, None]
-        action = tf.where(explores, random_action(mask, draws, task.action), decision.action)
-        parts = {name: value for name, value in decision.columns.items() if name in network.agent.columns}
-        parts |= {"action": tf.cast(action, tf.float32)} | (
-            {"state": decision.state} if state.shape[1] else {}
+        action = tf.where(
+            explores,
+            random_action(mask, draws, task.action),
+            tf.cast(decision.action, task.action.field.dtype),
         )
-        flat = [tf.reshape(part, [mask.shape[0], -1]) for part in parts.values()]
+        if key and (missing := network.agent.columns.keys() - decision.columns.keys()):
+            raise InputError(
+                f"agent.name: {network.settings.name}: act does not return its column {min(missing)}."
+            )
+        parts = {name: value for name, value in decision.columns.items() if name in network.agent.columns}
+        parts |= {"action": action} | ({"state": decision.state} if state.shape[1] else {})
+        flat = [tf.reshape(tf.cast(part, tf.float32), [mask.shape[0], -1]) for part in parts.values()]
         ends = np.cumsum([0, *(part.shape[1] for part in flat)])
         self._layout = [
             (name, slice(*ends[i : i + 2]), tuple(parts[name].shape)) for i, name in enumerate(parts)

@@ -29,5 +29,5 @@ class ActingKey(NamedTuple):
 class Decision(NamedTuple):
     action: tf.Tensor
     values: Values
-    columns: Mapping[str, tf.Tensor] = {}  # float32 [envs, ...], stored with the step
+    columns: Mapping[str, tf.Tensor] = {}  # [envs, ...], stored with the step at float32's precision
     state: tf.Tensor = None  # float32 [envs, Agent.state_size], handed to the env's next step

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -35,7 +36,7 @@ def read_code(reference: str) -> Code | None:
     """Without running it. None if it is missing, or belongs to an installed package."""
     source = reference.rpartition(":")[0]
     if source.endswith(".py"):
-        root, waiting = Path(source).parent, [Path(source)]
+        root, waiting = Path(source).resolve().parent, [Path(source).resolve()]
     else:
         roots = (Path(folder).absolute() for folder in [*sys.path, ""])
         root = next(
@@ -52,6 +53,8 @@ def read_code(reference: str) -> Code | None:
                 waiting += [
                     own for module in _imports(data, name.parent.parts) for own in _files_of(root, module)
                 ]
+    if files and source.endswith(".py"):  # a link may have another name than its file
+        files.setdefault(Path(source).name, files[Path(source).resolve().name])
     _forget_outdated_modules({os.path.realpath(root / name): data for name, data in files.items()})
     return Code(files) if files else None
 
@@ -68,25 +71,27 @@ def _forget_outdated_modules(files: dict[str, bytes]) -> None:
 
 def _files_of(root: Path, module: str) -> list[Path]:
     """Those that importing a module from `root` runs."""
-    parts = module.split(".") if module.partition(".")[0] not in ("", "__main__", "hvd_rl") else []
+    parts = module.split(".")
+    if not re.fullmatch(r"\w{1,100}(\.[\w*]{1,100})*", module) or parts[0] in ("__main__", "hvd_rl"):
+        return []
     paths = (root.joinpath(*parts[:end]) for end in range(1, len(parts) + 1))
     return [file for path in paths for file in (path / "__init__.py", Path(f"{path}.py")) if file.is_file()]
 
 
 def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[str]:
-    """Also the modules that a Gymnasium entry point, `module:Class`, names."""
+    """Also the modules that a text names, as in Gymnasium's `module:Class`."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             above = package[: len(package) + 1 - node.level] if node.level else ()
             yield from (".".join(filter(None, [*above, node.module, alias.name])) for alias in node.names)
-        elif (
-            isinstance(node, ast.keyword)
-            and node.arg == "entry_point"
-            and isinstance(node.value, ast.Constant)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module") and node.args:
+            yield ast.unparse(node.args[0]).strip("'")
+        elif isinstance(node, ast.Constant) and (
+            entry_point := re.fullmatch(r"([\w.]+):[\w./-]+", str(node.value))
         ):
-            yield str(node.value.value).partition(":")[0]
+            yield entry_point[1]
 
 
 def named_code(config: Config) -> dict[str, Code]:
@@ -118,11 +123,13 @@ def keep_copy(run: Path, code: Code) -> None:
 
 
 def in_copy(copy: Path, reference: str) -> str:
-    """The reference to the same code in a run's copy, which can be imported from now on."""
-    if str(copy) not in sys.path:
-        sys.path.append(str(copy))
+    """The reference to the same code in a run's copy. A module that is gone is found there from now on."""
     source, _, name = reference.rpartition(":")
-    return f"{copy / Path(source).name}:{name}" if source.endswith(".py") else reference
+    if source.endswith(".py"):
+        return f"{copy / Path(source).name}:{name}"
+    if not read_code(reference):
+        sys.path.append(str(copy))
+    return reference
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ from hvd_rl.specs.spaces import Feature, TaskSpec
 Predict = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_ADDED = re.compile(r"\0(predicted_)*action(\0(predicted_)*q_[^\0]*)+$")
+_ADDED = re.compile(r"(predicted_)*action(\0(predicted_)*q_[^\0]*)+")
 _SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%€]?")
 
 
@@ -49,7 +49,7 @@ def annotate_table(
             raise Unreadable("has no rows below a header.")
         observations = _observations(with_vectors_spread(table), spec, settings)
     added = _added_columns(table, spec, *predict(observations))
-    _require_replaceable(out, list(added))
+    _require_replaceable(out, table, list(added))
     with reading(source), staged(out) as draft:
         match out.suffix.lower():
             case ".parquet":
@@ -76,15 +76,19 @@ def _require_usable(source: Path, out: Path, spec: TaskSpec) -> None:
         raise InputError("Only a policy with one discrete action and no action masks can fill in a table.")
 
 
-def _require_replaceable(out: Path, added: list[str]) -> None:
-    """Only earlier predictions are replaced, which are known by their last columns."""
+def _require_replaceable(out: Path, table: Table, added: list[str]) -> None:
+    """Only earlier predictions are replaced, which have this table's columns and then ours."""
     if out.exists() and out.stat().st_size:
         names = []
         with contextlib.suppress(InputError):
             names = load_table(out, ReadingSettings(), set()).names
-        if names[-len(added) :] != added and not _ADDED.search("\0" + "\0".join(names)):
+        theirs = {*table.names, *map(inert, table.names)}
+        rest = [name for name in names if name not in theirs]
+        if len(names) - len(rest) < len(table.names) or (
+            rest != added and not _ADDED.fullmatch("\0".join(rest))
+        ):
             raise InputError(
-                f"{out}: already exists, and holds no predictions. Remove it, or choose another name."
+                f"{out}: already exists, and holds no predictions for such a table. Remove it, or choose another name."
             )
 
 

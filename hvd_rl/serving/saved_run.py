@@ -50,6 +50,8 @@ class SavedRun:
         with preferring(list(copies.values())):
             agent = make_agent(self.config.agent.model_copy(update=named))
             network = agent.network(self.policy.task, self.policy.frame_stack)
+        if copies:  # a layer may import when it is called
+            network.features = preferring(list(copies.values()))(network.features)  # type: ignore[method-assign]
         network.load(self.policy.weights, str(self.path))
         return network
 

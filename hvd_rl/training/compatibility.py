@@ -1,20 +1,23 @@
 """Whether this job may train in this run folder, and with these ranks."""
 
+import contextlib
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvd_rl.checkpoints.manifests import committed_numbers
+from hvd_rl.checkpoints.manifests import Manifest, committed_numbers
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.config.comparing import differences, experiment_settings
+from hvd_rl.config.comparing import differences, experiment_settings, job_settings
+from hvd_rl.config.keys import comparable
 from hvd_rl.config.settings import Config
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
 from hvd_rl.runs import run_files
 from hvd_rl.runs.code import FOLDER, changed_keys, named_code
-from hvd_rl.runs.policy_file import policy_path, read_policy
+from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.training.schedule import Schedule
 
 _OWN_FILES = (
@@ -25,6 +28,10 @@ _OWN_FILES = (
     "policy.npz",
     "best_policy.npz",
     "STOP",
+)
+_SHAPING = tuple(
+    f"agent.{name}"
+    for name in ("network", "hidden_units", "layer_norm", "standardize", "head", "atoms", "dueling", "noisy")
 )
 
 
@@ -43,6 +50,39 @@ def require_same_settings(run: Path, stored: dict[str, Any], now: dict[str, Any]
             f"{run}: holds a different experiment:{lines}\n"
             "Resume it with the settings that it has, or choose another --run folder."
         )
+
+
+def with_stored_kwargs(run: Path, config: Config) -> Config:
+    """Release 0.1.0 passed `env.kwargs.config.x=5` as an entry named `config.x`, and its runs keep that env."""
+    with contextlib.suppress(InputError):
+        stored = run_files.read_config(run)
+        there, now = (
+            {f"env.kwargs.{key}": value for key, value in c.env.kwargs.items()} for c in (stored, config)
+        )
+        if there != now and comparable(there) == comparable(now):
+            return config.model_copy(
+                update={"env": config.env.model_copy(update={"kwargs": stored.env.kwargs})}
+            )
+    return config
+
+
+def warm_start_warnings(config: Config, start: PolicyFile, resumed: Manifest | None) -> Iterator[str]:
+    """Weights mean the same only in the same network."""
+    run, place = Path(config.agent.initial_weights or ""), config.place("agent.initial_weights")
+    if resumed:
+        with contextlib.suppress(InputError):
+            if resumed.initial_weights_sha256 not in (None, read_policy(policy_path(run)).digest):
+                yield f"{place} has no effect: the run resumes, and began from other weights than {run} holds now."
+        return
+    for key in set(changed_keys(start.code, named_code(config))) & {"agent.name", "agent.network"}:
+        yield f"{place}: the code of {key} is not the one that {run} was trained with, so the policy may differ."
+    with contextlib.suppress(InputError):
+        keys = [*_SHAPING, *["agent.value_min", "agent.value_max"] * (config.agent.head == "categorical")]
+        there, now = (
+            {key: job_settings(c)[key] for key in keys} for c in (run_files.read_config(run), config)
+        )
+        if lines := differences(there, now, ("there", "now")):
+            yield f"{place}: {run} had another network, so its weights may mean something else here:{lines}"
 
 
 def finished_summary(run: Path, config: Config) -> dict[str, Any] | None:

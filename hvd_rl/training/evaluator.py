@@ -37,7 +37,11 @@ class Evaluator:
     def recall_best(self) -> None:
         """The file is the record: it may be newer than the checkpoint."""
         with contextlib.suppress(InputError):
-            self.best_score = read_policy(policy_path(self.folder.path, best=True)).score
+            best = read_policy(policy_path(self.folder.path, best=True))
+            same_env = all(
+                best.code.get(key, own) == own for key, own in self.code.items() if key.startswith("env.")
+            )
+            self.best_score = best.score if same_env else None  # another env's scores do not compare
 
     def evaluate(self, *, final: bool = False) -> None:
         with self.reporter.timing("evaluating"):

@@ -23,7 +23,7 @@ from hvd_rl.console import Console, clock_text
 from hvd_rl.errors import InputError, JobError, ReportedError, StoppedByCtrlC
 from hvd_rl.runs import run_files
 from hvd_rl.runs.folder import RunFolder
-from hvd_rl.training.compatibility import finished_summary, require_agreement
+from hvd_rl.training.compatibility import finished_summary, require_agreement, with_stored_kwargs
 from hvd_rl.training.envs import Envs
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def train(config: Config, run: str | os.PathLike[str], *, profile: bool = False)
     if not isinstance(config, Config):
         raise InputError(f"train takes what hvd_rl.load_config returns, not a {type(config).__name__}.")
     path, launcher = Path(run).expanduser(), detect_launcher()
+    config = with_stored_kwargs(path, config)
     requests = StopRequests(path, config.train.max_seconds)
     with contextlib.ExitStack() as held:
         held.enter_context(requests.catching_signals())

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.agent import Networks, Objective
-from hvd_rl.agents.own_loss import MAX_METRICS, load_loss
+from hvd_rl.agents.agent import Networks
+from hvd_rl.agents.own_loss import MAX_METRICS, checked_objectives, has_own_loss
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks.compiling import compiled, has_long_backward_pass, suits_xla
@@ -66,9 +66,7 @@ class Learner:
             seed,
             eager,
         )
-        self._objectives: list[Objective] = network.agent.objectives(network, optimizer)
-        if self._settings.loss:
-            self._objectives[0] = self._objectives[0]._replace(loss=load_loss(self._settings.loss))
+        self._objectives = checked_objectives(self._settings, network.agent.objectives(network, optimizer))
         self._skipped, self._skipped_count = tf.Variable(0, dtype=tf.int64), 0
         self._optimizers = [
             build_optimizer(own.optimizer, total_updates, own.period, self._skipped)
@@ -151,7 +149,7 @@ class Learner:
 
     def _compile(self, inputs: Any) -> None:
         """XLA for all that it speeds up, on both sides of a reducer that cannot be inside it."""
-        plan, eager, own_loss = self._plan, self._eager, bool(self._settings.loss)
+        plan, eager, own_loss = self._plan, self._eager, has_own_loss(self._settings)
         # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
         self._overlap = has_long_backward_pass(self.network) and not own_loss and not plan.masks_updates
         self._join_frames = join = functools.partial(self.network.task.observation.join_frames, library=tf)

@@ -16,6 +16,7 @@ from hvd_rl.networks.statistics import ObservationStatistics
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.compatibility import warm_start_warnings
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.learner import Learner
@@ -45,6 +46,8 @@ class Replica:
             resumed.initial_weights_sha256 if resumed else start.digest if start else None
         )
         stored = TaskSpec.from_json(resumed.task) if resumed else None
+        for text in warm_start_warnings(config, start, resumed) if start else ():
+            console.warn(text)
         env = envs.describe(coordinator)
         envs.pass_on_warnings(coordinator, console)
         coordinator.each(lambda: _require_actions(config, agent, env[0]) if env else None)

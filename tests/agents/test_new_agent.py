@@ -71,3 +71,26 @@ def test_only_agents_and_config_tell_agents_apart():
         "fitted_q.py",
         "optimizers.py",
     }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "more", "message"),
+    [
+        ('optimizer, name="critic"', "optimizer, period=2", [], "its period has to be 1"),
+        ('{"log_prob": Column', '{"log_porb": Column', [], "act does not return its column log_porb"),
+        ('{"log_prob": Column', '{"weight": Column', [], "column weight has the name of one of ours"),
+        ("", "", ["dataset.path=log.csv"], "which no dataset has"),
+        ("Loss(tf.square(error)", "Loss(tf.square(error)[:, None]", [], "losses per sample"),
+        ("ActorAndCritic(Agent)", "ActorAndCritic", [], "is no subclass"),
+    ],
+)
+def test_an_agent_that_would_learn_something_else_than_it_says_is_refused(tmp_path, old, new, more, message):
+    (agent := tmp_path / "flawed.py").write_text(FILE.read_text().replace(old, new))
+    with pytest.raises(hvd_rl.InputError, match=message):
+        train(
+            tmp_path / "run",
+            *AGENTS["dqn"][1],
+            f"agent.name={agent}:ActorAndCritic",
+            "train.eager=true",
+            *more,
+        )

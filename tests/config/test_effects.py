@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import hvd_rl
@@ -39,6 +40,7 @@ def test_presets_defaults_and_settings_that_work_get_no_warning():
     assert [warning for name in preset_files() for warning in warnings_of(name)] == []
     assert warnings_of("cartpole", "agent.name=c51", "agent.atoms=7", "agent.clip_range=0.2") == []
     assert warnings_of("cartpole", "agent.name=ppo", "train.epochs=3", "agent.clip_range=0.1") == []
+    assert warnings_of("offline", "exploration.final_epsilon=0.9") == []  # the saved policy explores at it
     assert warnings_of("cartpole", "agent.loss=mine:loss", "agent.clip_range=0.1") == []
 
 
@@ -51,3 +53,13 @@ def test_train_passes_on_what_the_config_the_process_and_the_envs_have_to_say(tm
         warnings, ["train.epochs has no effect", "cluster.threads has no effect", "never"], strict=True
     ):
         assert words in line
+
+
+def test_a_reading_option_of_another_format_is_named(tmp_path):
+    np.savez(tmp_path / "log.npz", observations=np.eye(2), actions=[0, 1], rewards=[0, 1], terminals=[0, 1])
+    warnings = hvd_rl.open_dataset(tmp_path / "log.npz", splits="train", decimal=",").warnings
+    assert [text.partition(" has no effect")[0] for text in warnings[:2]] == [
+        "dataset.splits",
+        "dataset.decimal",
+    ]
+    assert hvd_rl.load_config("offline", ["dataset.decimal=,"]).dataset.decimal == ","

@@ -15,7 +15,12 @@ THEIRS = [
     ),
     *(".job/my-notes", ".notes.partial", ".results.1234.partial/table.csv", "code/mine.py"),
 ]
-AMONG_CHECKPOINTS = ["checkpoints/000001/notes.txt", "checkpoints/replay/notes.txt", "checkpoints/7/model.pt"]
+AMONG_CHECKPOINTS = [
+    "checkpoints/000001/notes.txt",
+    "checkpoints/replay/notes.txt",
+    "checkpoints/7/model.pt",
+    "checkpoints/202401/learner.npz",
+]
 
 
 def plant(folder, names):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.config.comparing import differences
+from hvd_rl.plugins import load_callable
 from hvd_rl.runs.code import read_code
-from hvd_rl.training.compatibility import finished_summary
+from hvd_rl.runs.run_files import write_config
+from hvd_rl.training.compatibility import finished_summary, with_stored_kwargs
 from tests.support.jobs import TINY, run, train
 
 NETWORK = """import keras
@@ -133,6 +134,40 @@ def test_a_warm_started_run_resumes_without_its_source_and_notices_another(tmp_p
         train(tmp_path / "run", *settings, "train.env_steps=384")
 
 
-def test_a_dotted_name_that_a_released_run_stored_is_the_nested_value_of_today():
-    assert not differences({"env.kwargs.config.x": 5}, {"env.kwargs.config": {"x": 5}}, ("a", "b"))
-    assert differences({"env.kwargs.config.x": 5}, {"env.kwargs.config": {"x": 6}}, ("a", "b"))
+def test_a_run_that_was_given_a_dotted_name_keeps_that_env(tmp_path):
+    (tmp_path / "old.yaml").write_text("extends: cartpole\nenv: {kwargs: {config.x: 5}}")
+    write_config(tmp_path, hvd_rl.load_config(tmp_path / "old.yaml"))
+    same, other = (
+        with_stored_kwargs(tmp_path, hvd_rl.load_config("cartpole", [f"env.kwargs.config.x={x}"]))
+        for x in (5, 6)
+    )
+    assert (same.env.kwargs, other.env.kwargs) == ({"config.x": 5}, {"config": {"x": 6}})
+
+
+def test_two_projects_in_one_process_each_get_their_own_neighbours(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "plug.py").write_text(
+            "from blocks import NAME\ndef name():\n    import blocks\n    return NAME + blocks.NAME"
+        )
+        (tmp_path / name / "blocks.py").write_text(f"NAME = {name!r}")
+    assert [load_callable(f"{tmp_path}/{name}/plug.py:name", "key")() for name in "aba"] == ["aa", "bb", "aa"]
+
+
+def test_code_is_followed_through_a_link_and_a_positional_entry_point(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/sim.py").write_text("import gymnasium\ngymnasium.register('Pay-v0', 'pay:Env')")
+    (tmp_path / "lib/pay.py").touch()
+    (tmp_path / "link.py").symlink_to("lib/sim.py")
+    assert read_code(f"{tmp_path}/link.py:Pay-v0").files.keys() == {"link.py", "sim.py", "pay.py"}
+
+
+def test_a_warm_start_into_another_network_and_a_best_score_of_another_env_are_noticed(project, capsys):
+    folder, settings, _ = project
+    (folder / "sizes_of_net.py").write_text("ACTIVATION = 'sigmoid'")
+    (folder / "short_pole.py").write_text(ENV.replace("5", "3"))
+    train(folder / "warm", *settings, f"agent.initial_weights={folder / 'run'}", "agent.standardize=false")
+    told = capsys.readouterr().err
+    assert "the code of agent.network is not the one" in told
+    assert "agent.standardize: null there, false now" in told
+    assert train(folder / "run", *settings, "train.env_steps=384")["best_eval_return"] == 3

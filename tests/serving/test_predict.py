@@ -20,7 +20,15 @@ def test_predictions_replace_earlier_ones_also_of_another_policy(tmp_path, suffi
     assert b"q_2" in out.read_bytes()
 
 
-@pytest.mark.parametrize("text", ["episode,level,action,reward\n0,1,0,5\n", "my notes"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "episode,level,action,reward\n0,1,0,5\n",
+        "my notes",
+        "sku,action,q_0,q_1\n1,2,3,4\n",
+        "level,note,action,q_1\n1,2,3,4\n",
+    ],
+)
 def test_predictions_replace_no_other_file(tmp_path, text):
     (out := tmp_path / "log.csv").write_text(text)
     with pytest.raises(hvd_rl.InputError, match="holds no predictions"):

@@ -40,7 +40,6 @@ def test_the_masked_loop_of_gpus_halts_where_the_plain_one_does_with_the_same_we
 
 def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     tf = import_tensorflow()
-    from hvd_rl.training import learner as learner_module
     from hvd_rl.training import reducer
 
     def after(seconds, tensor):
@@ -63,7 +62,7 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     # Naming a loss keeps the gradient out of XLA, as it is for a large network.
     config = hvd_rl.load_config("cartpole", ["agent.loss=elsewhere:loss"])
     chunk = tf.nest.map_structure(tf.constant, batches(replay_free=False))
-    monkeypatch.setattr(learner_module, "load_loss", lambda name: loss)
+    monkeypatch.setattr("hvd_rl.agents.own_loss.load_callable", lambda *_: loss)
     learner = learner_of(config, TASK, reducer.AllreduceReducer(Ranks(), CPU))
     outcome = learner.learn(chunk, 1, range(BATCH), BATCH, False)
     assert 0.15 < outcome.allreduce_seconds < 1.5
