@@ -1,0 +1,53 @@
+"""Writes the chunk of updates that a GPU runs for `atari` as StableHLO, with inputs and the CPU's result.
+
+    python benchmarks/stablehlo_write.py FOLDER [KEY=VALUE ...]
+
+stablehlo_run.py then checks and times it on a machine that has only JAX.
+"""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import hvd_rl
+from hvd_rl.agents.agent import make_agent
+from hvd_rl.cluster.devices import claim_device
+from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.training.device_plan import DevicePlan
+
+TASK = TaskSpec(ObservationSpec((Field((), (84, 84), "uint8"),)), ActionSpec(6))
+UPDATES = 4
+
+
+def main() -> None:
+    folder, config = Path(sys.argv[1]), hvd_rl.load_config("atari", sys.argv[2:])
+    plan = DevicePlan(claim_device(None), masks_updates=True)
+    from hvd_rl.training.learner import Learner
+    from hvd_rl.training.reducer import Reducer
+
+    generator, size = np.random.default_rng(0), config.train.batch_size
+    before, after = generator.integers(0, 256, (2, UPDATES, size, 4, 84, 84), np.uint8)
+    reward, discount = generator.random((2, UPDATES, size), np.float32)
+    legal, weight = np.ones((UPDATES, size, 6), bool), np.full((UPDATES, size), 1 / size, np.float32)
+    chunk = {"observation": (before,), "next_observation": (after,), "reward": reward, "discount": discount}
+    chunk |= {"action": generator.integers(0, 6, reward.shape, np.int32), "mask": legal, "next_mask": legal}
+    inputs = chunk | {"weight": weight}, np.int32(UPDATES), np.float32([UPDATES, 0])
+    inputs = tf.nest.map_structure(tf.constant, inputs)
+    learner = Learner(make_agent(config.agent).network(TASK, 4), config.optimizer, 1000, plan, Reducer())
+    with mock.patch("hvd_rl.training.learner.suits_xla", return_value=True):  # as on a GPU
+        learner.learn(inputs[0], UPDATES, range(size), size, False)
+    function = tf.function(learner._updates, autograph=False, jit_compile=True)
+    graph = function.get_concrete_function(*inputs)
+    variables = {id(variable.handle): variable for variable in graph.variables}
+    captured = [variables.get(id(tensor), tensor) for tensor in graph.captured_inputs]
+    folder.mkdir(parents=True)
+    (folder / "update.mlir").write_text(function.experimental_get_compiler_ir(*inputs)("stablehlo"))
+    np.savez(folder / "inputs.npz", *(value.numpy() for value in [*tf.nest.flatten(inputs), *captured]))
+    np.save(folder / "expected.npy", graph(*inputs).numpy())
+
+
+if __name__ == "__main__":
+    main()
