@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 class _Tally(NamedTuple):
     """What one step of a chunk hands to the next, on the device."""
 
-    running: tf.Tensor
+    running: tf.Tensor  # 1 or 0. A graph's loop would fetch a bool from the GPU at every turn.
     totals: tuple[tf.Tensor, ...]  # by objective
     priorities: tf.Tensor
 
@@ -124,7 +124,12 @@ class Learner:
     ) -> Outcome:
         """Up to `count` updates from tensors [update, sample, ...]. Every rank calls it with the same count."""
         with tf.device(self._plan.device):
-            inputs = chunk, tf.constant(count), tf.constant([count, stop], tf.float32)
+            # Outside a graph, comparing a tensor's count would ask the GPU at every update.
+            inputs = (
+                chunk,
+                count if self._eager else tf.constant(count),
+                tf.constant([count, stop], tf.float32),
+            )
         if self._run is None:
             self._samples, self._batch_size = samples, batch_size
             self._compile(inputs)
@@ -180,10 +185,10 @@ class Learner:
 
         def goes_on(place: tf.Tensor, tally: _Tally) -> tf.Tensor:
             # XLA asks a GPU after every turn, unless the number of turns is a constant.
-            return place < (shape[0] if self._whole else count) if masks else tally.running
+            return place < (shape[0] if self._whole else count) if masks else tally.running > 0
 
         totals = tf.pad(orders[:1], [[0, _FAULTY + self._reducer.replicas + MAX_METRICS]])
-        start = tf.constant(0), _Tally(tf.constant(True), (totals,) * len(self._objectives), tf.zeros(shape))
+        start = 0, _Tally(tf.constant(1.0), (totals,) * len(self._objectives), tf.zeros(shape))
         # With parallel iterations, two allreduces of one name would be in flight.
         _, tally = tf.while_loop(goes_on, update, start, parallel_iterations=1)
         return tf.concat([*tally.totals, tf.reshape(tally.priorities, [-1])], 0)
@@ -244,28 +249,28 @@ class Learner:
         masked = [*objective.weights, *optimizer.variables] * (
             self._plan.masks_updates or objective.period > 1
         )
-        with _undone_unless(running & (self._updates_done % objective.period == 0), masked):
+        with _undone_unless((running > 0) & (self._updates_done % objective.period == 0), masked):
             optimizer.apply(gradients, objective.weights)
         if index == 0:
-            row = tf.range(priorities.shape[0], dtype=tf.float32) == orders[0] - totals[0][_LEFT]
+            row = orders[0] - totals[0][_LEFT] == np.arange(priorities.shape[0], dtype=np.float32)
             priorities = tf.where(row[:, None], errors, priorities)
         names, max_kl = self._metric_names[index], self._settings.max_kl
         too_far = report[names.index("kl") - len(names)] > max_kl if max_kl and "kl" in names else False
         own = tf.concat([[-1.0, tf.cast(too_far, tf.float32), norm], report], 0)
         own = totals[index] + tf.where(
-            running, tf.pad(own, [[0, totals[index].shape[0] - own.shape[0]]]), 0.0
+            running > 0, tf.pad(own, [[0, totals[index].shape[0] - own.shape[0]]]), 0.0
         )
         tally = _Tally(running, (*totals[:index], own, *totals[index + 1 :]), priorities)
         return self._end_update(tally) if index == len(totals) - 1 else tally
 
     def _end_update(self, tally: _Tally) -> _Tally:
         if self._plan.masks_updates:
-            with _undone_unless(tally.running & self._target_due(), self._target_variables()):
+            with _undone_unless((tally.running > 0) & self._target_due(), self._target_variables()):
                 self._move_target()
         totals = tf.add_n(tally.totals)
         flags = totals[_TOO_FAR] + tf.reduce_sum(totals[_STOP : _FAULTY + self._reducer.replicas])
         goes_on = (totals[_LEFT] > 0) & tf.equal(flags, 0) & tf.math.is_finite(totals[_NORM])
-        return tally._replace(running=tally.running & goes_on)
+        return tally._replace(running=tf.where(goes_on, tally.running, 0.0))
 
     def _target_variables(self) -> list[Any]:
         return [] if self.target is self.network else [*self.target.trainable_weights, self._target_copies]

@@ -41,7 +41,11 @@ def test_two_ranks_train_on_a_gpu_each_and_the_policy_plays_on_one(tmp_path):
     assert summary_of(tmp_path / "run")["updates"] == 48
     assert job.err.count("mirrored on the GPU") == 2
     assert "warning" not in job.err
-    assert Counts.read(tmp_path / "two").contexts == 0b0011
+    counts = Counts.read(tmp_path / "two")
+    assert counts.contexts == 0b0011
+    # The mock reads zeros back, so only this shows that the loop ran: Gloo fetches each gradient once.
+    assert counts.downloads >= 2 * (48 + 1024 // 4)
+    assert counts.launches > 2 * 48 * 60
     job = run("evaluate", tmp_path / "run", "--json", env=environment(tmp_path / "one"))
     assert json.loads(job.out)["episodes"] == 2
     counts = Counts.read(tmp_path / "one")

@@ -1,10 +1,12 @@
 """What a GPU is asked for in the steady state, counted on the mock driver."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.mock_gpu import Counts, environment
 from tests.mock_gpu.steady_state import steady_state
-from tests.support.jobs import run
+from tests.support.jobs import run, run_script
 
 BRIEF = ["train.env_steps=1024", "train.warmup_env_steps=256"]
 MB = 1e6
@@ -48,3 +50,11 @@ def test_eight_actor_processes_cost_the_gpu_what_one_does(tmp_path):
     runs = [("atari", [*BRIEF, "replay.capacity=4000", f"actors.processes={count}"]) for count in (1, 8)]
     one, eight = steady_state(tmp_path / "counts", *runs)
     assert (eight["launches"], eight["downloads"]) == (one["launches"], one["downloads"])
+
+
+@pytest.mark.slow
+def test_between_two_ranks_updates_only_the_gradient_that_gloo_sums_is_fetched(tmp_path):
+    one, three = run_script(
+        Path(__file__).with_name("chunk_downloads.py"), ranks=2, env=environment(tmp_path / "n")
+    )
+    assert three - one == 2
