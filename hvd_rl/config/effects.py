@@ -56,10 +56,11 @@ def ineffective_settings(config: Config) -> Iterator[str]:
     """A preset's values and the defaults are not the user's, also where a run's config.yaml lists them."""
     agent, plain = agent_class(config.agent.name)(config.agent), Config()
     used = (*agent.used_keys(config), *_OF_EVERY_AGENT, *["agent."] * bool(config.agent.loss))
+    circumstances = list(_circumstances(config))
     for key in KEYS:
         value, place = config.value(key), config.place(key)
         given = not place.startswith("preset ") and value != plain.value(key)
-        reasons = [reason for keys, reason in _circumstances(config) if key.startswith(keys)]
+        reasons = [reason for keys, reason in circumstances if key.startswith(keys)]
         if key.startswith(_BY_AGENT) and not key.startswith(used):
             reasons.insert(0, f"{config.agent.name} does not use it" + _because(key, config))
         if given and reasons and value != agent.defaults.get(key, ...):

@@ -78,9 +78,8 @@ def warm_start_warnings(config: Config, start: PolicyFile, resumed: Manifest | N
         yield f"{place}: the code of {key} is not the one that {run} was trained with, so the policy may differ."
     with contextlib.suppress(InputError):
         keys = [*_SHAPING, *["agent.value_min", "agent.value_max"] * (config.agent.head == "categorical")]
-        there, now = (
-            {key: job_settings(c)[key] for key in keys} for c in (run_files.read_config(run), config)
-        )
+        both = map(job_settings, (run_files.read_config(run), config))
+        there, now = ({key: settings[key] for key in keys} for settings in both)
         if lines := differences(there, now, ("there", "now")):
             yield f"{place}: {run} had another network, so its weights may mean something else here:{lines}"
 
