@@ -52,6 +52,7 @@ setup(
     package_dir={"hvd_rl": "hvd_rl", "hvd_rl.presets": "configs"},
     package_data={
         "hvd_rl": ["py.typed"],
+        "hvd_rl.cluster.horovod": ["direct/*.h", "direct/*.cc"],
         "hvd_rl.config": ["*.json"],
         "hvd_rl.experiments": ["*.html"],
         "hvd_rl.presets": ["*.yaml"],

@@ -16,7 +16,6 @@ from hvd_rl.agents.agent import make_agent
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from hvd_rl.training.device_plan import DevicePlan
 
 TASK = TaskSpec(ObservationSpec((Field((), (84, 84), "uint8"),)), ActionSpec(6))
 UPDATES = 4
@@ -24,9 +23,10 @@ UPDATES = 4
 
 def main() -> None:
     folder, config = Path(sys.argv[1]), hvd_rl.load_config("atari", sys.argv[2:])
-    plan = DevicePlan(claim_device(None), masks_updates=True)
-    from hvd_rl.training.learner import Learner
-    from hvd_rl.training.reducer import Reducer
+    placement = claim_device(None)
+    from hvd_rl.learner.allreduce import GradientSum
+    from hvd_rl.learner.strategy import Strategy
+    from hvd_rl.learner.xla_plan import Execution
 
     generator, size = np.random.default_rng(0), config.train.batch_size
     before, after = generator.integers(0, 256, (2, UPDATES, size, 4, 84, 84), np.uint8)
@@ -36,10 +36,12 @@ def main() -> None:
     chunk |= {"action": generator.integers(0, 6, reward.shape, np.int32), "mask": legal, "next_mask": legal}
     inputs = chunk | {"weight": weight}, np.int32(UPDATES), np.float32([UPDATES, 0])
     inputs = tf.nest.map_structure(tf.constant, inputs)
-    learner = Learner(make_agent(config.agent).network(TASK, 4), config.optimizer, 1000, plan, Reducer())
-    with mock.patch("hvd_rl.training.learner.suits_xla", return_value=True):  # as on a GPU
-        learner.learn(inputs[0], UPDATES, range(size), size, False)
-    function = tf.function(learner._updates, autograph=False, jit_compile=True)
+    strategy = Strategy(Execution(placement, masked=True), GradientSum())
+    learner = strategy.learner(lambda: make_agent(config.agent).network(TASK, 4), config.optimizer, 1000)
+    loop = strategy.update_loop(learner, range(size), size)
+    with mock.patch("hvd_rl.learner.xla_plan.suits_xla", return_value=True):  # as on a GPU
+        loop.run(inputs[0], UPDATES, False)
+    function = tf.function(loop.loop, autograph=False, jit_compile=True)
     graph = function.get_concrete_function(*inputs)
     variables = {id(variable.handle): variable for variable in graph.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in graph.captured_inputs]

@@ -28,6 +28,10 @@ class JobError(ReportedError):
     """The job cannot go on: an env, a rank or a disk failed, or a value is not finite."""
 
 
+class PeerLostError(JobError):
+    """A collective failed because another rank has died or has stopped answering."""
+
+
 class StoppedByCtrlC(KeyboardInterrupt):
     """Raised once the job has its checkpoint, so that a loop over runs ends too."""
 

@@ -5,6 +5,7 @@ wrappers for tapes and variables fail on Keras 3. Exactly one collective is in f
 """
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -16,24 +17,31 @@ import numpy as np
 import psutil
 
 from hvd_rl.cluster.devices import Placement
-from hvd_rl.cluster.horovod.version import horovod_problem, wakes_on_work
+from hvd_rl.cluster.direct import DirectExchange, UnavailableError
+from hvd_rl.cluster.horovod.version import horovod_problem, is_up_to_date, wakes_on_work
 from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.launcher import Launcher
 from hvd_rl.cluster.nccl import Member, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.errors import InputError, JobError
+from hvd_rl.errors import InputError, PeerLostError
 
-
-class PeerLostError(JobError):
-    """A collective failed because another rank has died or has stopped answering."""
+# A process joins Horovod once, however many jobs it runs. So it does the direct sum, or learns why it cannot.
+_direct: DirectExchange | UnavailableError | None = None
 
 
 class Ranks:
     """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod."""
 
     def __init__(
-        self, launcher: Launcher | None = None, timeout_seconds: float = 60, timeline: Path | None = None
+        self,
+        launcher: Launcher | None = None,
+        timeout_seconds: float = 60,
+        timeline: Path | None = None,
+        *,
+        direct_sum: bool = True,
     ) -> None:
+        self._timeout_seconds, self._wants_direct_sum = timeout_seconds, direct_sum
+        self.why_not_direct = ""
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self.may_wait = False  # for other ranks, at this moment
         if launcher is None or launcher.tasks == 1:
@@ -49,22 +57,51 @@ class Ranks:
         if self.size != launcher.tasks:
             raise _refusal(launcher, f"Horovod joined {self.size} of them. {_cure(launcher)}")
 
+    @functools.cached_property
+    def direct(self) -> DirectExchange | None:
+        """The direct sum, if the job can have it. The first collective connects it, after devices are claimed."""
+        global _direct
+        if self.size == 1:
+            return None
+        wishes, builds = zip(*self._negotiated_gather([self._wants_direct_sum, is_up_to_date()]), strict=True)
+        if not all(wishes):
+            return None
+        if not all(builds):
+            rank = builds.index(False)
+            self.why_not_direct = f"rank {rank} has another build of Horovod. Run: hvd-rl install-horovod"
+            return None
+        try:
+            _direct = _direct or DirectExchange(self._hvd, self._negotiated_gather, self._timeout_seconds)
+        except UnavailableError as error:
+            _direct = error
+        if isinstance(_direct, UnavailableError):
+            self.why_not_direct = str(_direct)
+            return None
+        return _direct
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, by rank."""
-        text = json.dumps(value) + "\n"
-        if self.size > 1:
-            with self._tf.device("/CPU:0"), self.naming_lost_peers():
-                everyone = self._hvd.allgather(np.frombuffer(text.encode(), np.uint8), name="gather")
-                text = everyone.numpy().tobytes().decode()
-        return [json.loads(line) for line in text.splitlines()]
+        return _from_lines(self._join(_as_line(value)))
 
     def broadcast(self, data: bytes, root: int = 0) -> bytes:
         """The bytes of rank `root`."""
+        return self._join(data if self.rank == root else b"")
+
+    def _join(self, data: bytes) -> bytes:
+        """Returns the bytes of all ranks, one after the other."""
         if self.size == 1:
             return data
-        own = np.frombuffer(data if self.rank == root else b"", np.uint8)
+        if self.direct and len(self.direct.hosts) == 1:
+            with self.naming_lost_peers():
+                return self.direct.join_bytes(data)
+        return self._negotiated_join(data)
+
+    def _negotiated_gather(self, value: Any) -> list[Any]:
+        return _from_lines(self._negotiated_join(_as_line(value)))
+
+    def _negotiated_join(self, data: bytes) -> bytes:
         with self._tf.device("/CPU:0"), self.naming_lost_peers():
-            return self._hvd.allgather(own, name="broadcast").numpy().tobytes()
+            return self._hvd.allgather(np.frombuffer(data, np.uint8), name="gather").numpy().tobytes()
 
     @contextlib.contextmanager
     def naming_lost_peers(self) -> Iterator[None]:
@@ -72,6 +109,8 @@ class Ranks:
         try:
             yield
         except self._tf.errors.OpError as error:
+            if isinstance(_direct, DirectExchange) and (failure := _direct.failure):
+                raise PeerLostError(failure) from error
             if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
                 raise PeerLostError("Another rank died or stopped answering.") from error
             raise
@@ -79,24 +118,48 @@ class Ranks:
             self.may_wait = earlier
 
 
+def _as_line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _from_lines(lines: bytes) -> list[Any]:
+    return [json.loads(line) for line in lines.splitlines()]
+
+
 class Allreduce:
-    """Sums tensors over the ranks, with the same bits on each. Making it is a collective."""
+    """Sums tensors over the ranks, with the same bits on each. Making it is a collective.
+
+    Ranks that all compute on CPUs use the direct sum. GPUs use Horovod's op, on NCCL if they can.
+    """
 
     def __init__(self, ranks: Ranks, placement: Placement) -> None:
         self._tf, self._hvd = ranks._tf, ranks._hvd
-        own = Member(
+        member = Member(
             bool(self._hvd.nccl_built()), placement.gpu, ranks.local_size, free_shared_memory_bytes()
         )
-        members = [Member(*member) for member in ranks.gather(own)]
-        obstacle = nccl_obstacle(members)
-        self._device = "/CPU:0" if obstacle else placement.device
-        in_host = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
-        because = f", because {obstacle}" * any(member.gpu for member in members)
-        self.way = in_host + because if obstacle else "NCCL"
+        members = [Member(*fields) for fields in ranks.gather(member)]
+        self.has_gpus = any(member.gpu for member in members)
+        self.direct = None if self.has_gpus else ranks.direct
+        # What keeps the job from the quickest way for its devices, with the cure.
+        self.obstacle = (nccl_obstacle(members) if self.has_gpus else ranks.why_not_direct) or ""
+        uses_nccl = self.has_gpus and not self.obstacle
+        self._device = placement.device if uses_nccl else "/CPU:0"
+        if self.direct:
+            self.way = self.direct.description
+        elif uses_nccl:
+            self.way = "NCCL"
+        else:
+            self.way = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
+
+    @property
+    def description(self) -> str:
+        return f"{self.way}, because {self.obstacle}" if self.obstacle else self.way
 
     def __call__(self, tensor: Any) -> Any:
-        """Works inside a graph."""
+        """Works inside a graph. The direct sum also works under XLA."""
         with self._tf.device(self._device):
+            if self.direct:
+                return self.direct.sum(tensor)
             return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
 
 

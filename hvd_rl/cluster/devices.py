@@ -17,6 +17,7 @@ UNUSED_GPU_CURE = (
     "TF_CPP_MIN_LOG_LEVEL=0 shows what TensorFlow misses."
 )
 _own_process = threading.Event()
+_ACTING_CPU = "/CPU:1"
 
 
 class Placement(NamedTuple):
@@ -97,12 +98,53 @@ def claim_replicas(count: int, threads: int = 0, *, deterministic: bool = False)
 
 
 def claim_for_training(
-    ranks: int, local_rank: int, replicas: int, threads: int, *, deterministic: bool
+    ranks: int,
+    local_rank: int,
+    replicas: int,
+    threads: int,
+    *,
+    deterministic: bool,
+    takes_turns: bool = False,
 ) -> Placement:
-    """Each of several ranks takes one device, and a lone one takes those of its replicas."""
+    """Each of several ranks takes one device, and a lone one takes those of its replicas.
+
+    A rank that `takes_turns` at acting and learning, if it finds no GPU, needs no threads to overlap them.
+    """
     if ranks == 1:
-        return claim_replicas(replicas, threads, deterministic=deterministic)
-    return claim_device(local_rank, threads, deterministic=deterministic)
+        placement = claim_replicas(replicas, threads, deterministic=deterministic)
+    else:
+        placement = claim_device(local_rank, threads, deterministic=deterministic)
+    if placement.on_gpu or placement.replicas:
+        return placement
+    if not takes_turns:
+        _add_acting_cpu()
+    elif _own_process.is_set():  # ops that share its one core would only evict each other's data
+        with contextlib.suppress(RuntimeError):
+            import_tensorflow().config.threading.set_inter_op_parallelism_threads(1)
+    return placement
+
+
+def _add_acting_cpu() -> None:
+    """Gives TensorFlow a second logical CPU with threads of its own, unless it is too late for that."""
+    tf = import_tensorflow()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if tf.config.get_logical_device_configuration(cpu) is None:
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+            os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"  # or all logical CPUs would share one pool
+
+
+def acting_cpu() -> str:
+    """Returns the CPU device on which the policy can run while the learner does.
+
+    XLA occupies a thread of its device's pool for a whole chunk of updates. If that is the only thread, a policy
+    on the same device would wait for the chunk to end.
+    """
+    tf = import_tensorflow()
+    has_two = (
+        len(tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0]) or ()) > 1
+    )
+    return _ACTING_CPU if has_two and arithmetic_threads() == 1 else "/CPU:0"
 
 
 def allow_fewer_threads() -> None:

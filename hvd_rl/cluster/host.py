@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -12,11 +13,18 @@ import psutil
 
 _OWN_GROUPS = Path("/proc/self/cgroup")
 _GROUP_TREE = Path("/sys/fs/cgroup")
-_SHARED_MEMORY = Path("/dev/shm")
+SHARED_MEMORY = Path("/dev/shm")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd_rl"
+
+
+def host_identity() -> str:
+    """Processes with the same one can open each other's files in /proc. Two containers count as two hosts."""
+    boot = _text(Path("/proc/sys/kernel/random/boot_id")).strip()
+    processes = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+    return f"{socket.gethostname()} {boot} {processes} {os.getuid()}"
 
 
 def usable_cores() -> int:
@@ -70,7 +78,7 @@ def free_host_memory_bytes() -> int:
 
 def free_shared_memory_bytes() -> int:
     try:
-        return shutil.disk_usage(_SHARED_MEMORY).free
+        return shutil.disk_usage(SHARED_MEMORY).free
     except OSError:
         return 0
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "1",  # convolutions on the CPU are about a third faster
+    "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE": "0",  # or oneDNN plans their gradients anew at every update
     "NO_GCE_CHECK": "true",  # never ask a cloud metadata server who we are
 }
 _hidden: list[str] = []
@@ -20,7 +21,16 @@ _hidden: list[str] = []
 
 def skip_keras_extras() -> None:
     """For a process that is ours alone. What Keras imports only in case it is wanted is slow to load."""
-    _hidden[:] = ["matplotlib", "scipy.signal", "scipy.io", "scipy.sparse", "IPython"]
+    _hidden[:] = [
+        "matplotlib",
+        "scipy.signal",
+        "scipy.io",
+        "scipy.sparse",
+        "IPython",
+        "boto3",
+        "botocore",
+        "fsspec",
+    ]
 
 
 def import_tensorflow() -> ModuleType:

@@ -312,6 +312,8 @@ class ClusterSettings(Section):
     """GPUs, TPU cores or logical CPUs that share each batch in one process; see [replicas](replicas.md)."""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Arithmetic threads of each rank. Default: its share of the cores, or 1 where that is faster."""
+    direct_sum: bool = True
+    """Ranks on CPUs [sum gradients directly](scaling.md#the-direct-sum). Without, Horovod negotiates every sum."""
     deterministic: bool = True
     """On a GPU, use only kernels that repeat their bits. Without, the fastest run, and a seed fixes no weights."""
     timeout_seconds: Annotated[float, Field(ge=1, le=1_000_000)] = 60

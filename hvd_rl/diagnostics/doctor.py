@@ -129,9 +129,9 @@ def _measure_two_local_ranks() -> Measurement:
 def _describe(measurement: Measurement) -> Finding:
     way, _, obstacle = measurement.way.partition(", because ")
     text = (
-        f"correct on {measurement.ranks} ranks, {way}: latency {measurement.latency_seconds * 1e3:,.2f} ms, "
+        f"correct on {measurement.ranks} ranks, {way}: latency {measurement.latency_seconds * 1e3:,.3f} ms, "
         f"bandwidth {measurement.bytes_per_second / 1e6:,.0f} MB/s"
     )
     if obstacle:
-        return Finding("allreduce", text, "warning", f"NCCL is not used, because {obstacle}")
+        return Finding("allreduce", text, "warning", f"The quickest way is not used, because {obstacle}")
     return Finding("allreduce", text)

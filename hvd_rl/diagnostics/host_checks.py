@@ -50,7 +50,9 @@ def horovod() -> Finding:
     if problem := horovod_problem():
         return Finding("horovod", version, "failed", problem)
     if not is_up_to_date():
-        cure = "It may lack this release's source edits, loopback listening among them. Run: hvd-rl install-horovod"
+        cure = (
+            "It is not this release's build, so jobs go without the direct sum. Run: hvd-rl install-horovod"
+        )
         return Finding("horovod", version, "warning", cure)
     return Finding("horovod", f"{version}, with {transports(version)}")
 
@@ -102,8 +104,8 @@ def shared_memory(local_ranks: int) -> Finding:
     text = f"{free / _GB:,.1f} GB free" if free >= _GB else f"{free // 2**20} MB free"
     if lacks_shared_memory(ranks, free):
         cure = (
-            f"Gloo needs none, but NCCL is only used with {SHARED_MEMORY_PER_RANK // 2**20} MB for each rank, "
-            "and MPI needs some too. Give Docker --shm-size=2g."
+            f"The direct sum needs 0.5 MB for each rank, NCCL {SHARED_MEMORY_PER_RANK // 2**20} MB, "
+            "and MPI some too. Give Docker --shm-size=2g."
         )
         return Finding("/dev/shm", text, "warning", cure)
     return Finding("/dev/shm", text)

@@ -16,14 +16,13 @@ from hvd_rl.diagnostics.host_checks import Finding
 from hvd_rl.errors import JobError
 from hvd_rl.experience.replay import Replay
 from hvd_rl.experience.store import Store
+from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from hvd_rl.training.device_plan import DevicePlan
-from hvd_rl.training.learner import Learner
-from hvd_rl.training.reducer import Reducer
-from hvd_rl.training.reducer_choice import reducer_for
+from hvd_rl.training.strategy_choice import choose_strategy
 
 _UPDATES, _SIDE = 96, 36
 _TASK = TaskSpec(ObservationSpec((Field((), (_SIDE, _SIDE), "uint8"),)), ActionSpec(2))
@@ -37,10 +36,11 @@ def check_training(ranks: Ranks, placement: Placement, replicas: int = 1, *, jud
     settings = ["agent.hidden_units=[32]", "optimizer.name=adam", "optimizer.learning_rate=1e-3"]
     batch = max(replicas * math.ceil(16 / replicas), ranks.size)
     config = load_config("atari", [*settings, f"train.batch_size={batch}", f"cluster.replicas={replicas}"])
-    plan, reducer = DevicePlan.agree(ranks, placement), reducer_for(config, ranks, placement)
+    plan = DevicePlan.agree(ranks, placement)
+    strategy = choose_strategy(config, ranks, plan)
     plan.require_wanted_devices(config)
     try:
-        actions = ranks.gather(_train_and_act(config, ranks, plan, reducer))
+        actions = ranks.gather(_train_and_act(config, ranks, plan, strategy))
     except tf.errors.OpError as error:
         cause = error.message.strip().splitlines()[-1].strip()
         if ranks.size == 1:
@@ -49,7 +49,7 @@ def check_training(ranks: Ranks, placement: Placement, replicas: int = 1, *, jud
         failure.alone = True  # the others may be waiting in an allreduce
         raise failure from None
     text = f"{_UPDATES} updates of a CNN and a policy call ran"
-    how = f"; {reducer.description}" * bool(placement.replicas)
+    how = f"; {strategy.description}" if placement.replicas else ""
     if not judge_result:
         return Finding("training", f"{text}; their result was not checked{how}", "warning")
     if None in actions:
@@ -59,7 +59,7 @@ def check_training(ranks: Ranks, placement: Placement, replicas: int = 1, *, jud
     return Finding("training", f"{text}, and learned the known answer{how}")
 
 
-def _train_and_act(config: Config, ranks: Ranks, plan: DevicePlan, reducer: Reducer) -> list[int] | None:
+def _train_and_act(config: Config, ranks: Ranks, plan: DevicePlan, strategy: Strategy) -> list[int] | None:
     """None if the replicas end with different weights. With a broken sum, each would learn the answer alone."""
     store = Store.empty(row_columns(_TASK), [8], 1, 2)
     for lit, action in np.ndindex(2, 2):
@@ -68,16 +68,15 @@ def _train_and_act(config: Config, ranks: Ranks, plan: DevicePlan, reducer: Redu
         )
         store.append(np.zeros(2, np.int64), episode_rows(episode, _TASK))
     replay = Replay(store, config, _UPDATES, ranks)
-    with reducer.scope():
-        network = make_agent(config.agent).network(_TASK, 1)
-        learner = Learner(network, config.optimizer, _UPDATES, plan, reducer)
+    learner = strategy.learner(lambda: make_agent(config.agent).network(_TASK, 1), config.optimizer, _UPDATES)
+    network, loop = learner.network, strategy.update_loop(learner, replay.samples, replay.batch_size)
     with contextlib.closing(plan.feed(config, store, _TASK, _UPDATES, ranks)) as feed:
         if feed.mirror:
             feed.mirror.catch_up()
         drawn = replay.draw(range(_UPDATES))
         assert drawn is not None
         for chunk, count in feed.chunks(drawn):
-            learner.learn(chunk, count, replay.samples, replay.batch_size, False)
+            loop.run(chunk, count, stop=False)
     copies = [getattr(weight.value, "values", []) for weight in network.weights]
     same = all(np.array_equal(copy.numpy(), own[0].numpy(), equal_nan=True) for own in copies for copy in own)
     latest, zeros = Latest(2, _TASK, 1), np.zeros(2, np.int64)

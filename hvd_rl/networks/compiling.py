@@ -18,7 +18,7 @@ _QUICK_ON_A_CPU = ("mlp", "minatar", "small_cnn")
 # Here one dense layer has most of the weights, and the convolutions most of the arithmetic.
 _CONVOLUTIONAL = ("nature", "impala")
 # With two layers of 256, a second thread makes a batch of 64 a quarter slower, and one of 256 a third faster.
-_ONE_THREAD_PRODUCT, _ONE_THREAD_PIXELS = 1 << 23, 1 << 18
+_ONE_THREAD_PRODUCT = 1 << 23
 
 
 def suits_xla(network: Network, device: str, function: Callable[..., Any], inputs: Sequence[Any]) -> bool:
@@ -36,10 +36,9 @@ def suits_xla(network: Network, device: str, function: Callable[..., Any], input
 
 def suits_one_thread(settings: AgentSettings, spec: ObservationSpec, frame_stack: int, batch: int) -> bool:
     """Whether an update's products are over sooner than a second thread can wake to share them."""
-    name = network_name(settings, spec)
+    if (name := network_name(settings, spec)) != "mlp":
+        return False
     inputs = frame_stack * sum(math.prod(field.shape) for field in spec.fields)
-    if name != "mlp":
-        return name in _QUICK_ON_A_CPU and batch * inputs <= _ONE_THREAD_PIXELS
     widths = [inputs, *hidden_units(settings, name), 8 * settings.atom_count]
     return batch * max(a * b for a, b in itertools.pairwise(widths)) <= _ONE_THREAD_PRODUCT
 

@@ -40,8 +40,11 @@ class TrainingMode:
         weighted = tf.reshape(by_sample, [len(self._samples), -1]) * self._weight[:, None]
         sums = tf.concat([tf.reduce_sum(weighted, 0), [tf.reduce_sum(self._weight)]], 0)
         if self._total:  # Every rank's loss depends on the sum, so the gradients are summed too.
-            sums = tf.custom_gradient(lambda own: (self._summed(own), self._summed))(sums)
+            sums = tf.custom_gradient(self._summed_with_gradient)(sums)
         return tf.reshape(tf.math.divide_no_nan(sums[:-1], sums[-1]), values.shape[1:])
+
+    def _summed_with_gradient(self, part: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        return self._summed(part), lambda gradient: self._summed(tf.ensure_shape(gradient, part.shape))
 
     def _summed(self, own: tf.Tensor) -> tf.Tensor:
         assert self._total is not None

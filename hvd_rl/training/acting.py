@@ -14,7 +14,7 @@ from hvd_rl.errors import ReportedError
 from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.networks.network import Network
 from hvd_rl.training.device_plan import DevicePlan
-from hvd_rl.training.envs import Envs
+from hvd_rl.training.envs import Envs, takes_turns
 
 
 class Acting:
@@ -25,6 +25,7 @@ class Acting:
         self._agent, self.failed = network.agent, False
         for pool in filter(None, (envs.training, envs.evaluation)) if network.memory else ():
             pool.latest.remember(network.state_size)
+        self.takes_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
         device = plan.acting_device(config, network.name)
         with tf.device(device):
             copy = network.twin()

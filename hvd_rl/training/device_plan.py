@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.cuda import free_gpu_bytes
-from hvd_rl.cluster.devices import Placement, compute_on_one_thread, ops_are_deterministic, physical_gpus
+from hvd_rl.cluster.devices import (
+    Placement,
+    acting_cpu,
+    compute_on_one_thread,
+    ops_are_deterministic,
+    physical_gpus,
+)
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
@@ -80,7 +86,8 @@ class DevicePlan:
     def acting_device(self, config: Config, network: str) -> str:
         """A CPU answers for a small MLP sooner than a GPU can be asked."""
         wanted = config.actors.policy_device
-        return self.device if wanted == "gpu" or (wanted == "auto" and network != "mlp") else "/CPU:0"
+        prefers_gpu = wanted == "gpu" or (wanted == "auto" and network != "mlp")
+        return self.device if prefers_gpu and self.placement.on_gpu else acting_cpu()
 
     def feed(self, config: Config, store: Store, task: TaskSpec, period: int, ranks: Ranks) -> Feed:
         """With a mirror of the store's observations on the GPU, if they are wanted there and fit."""

@@ -17,6 +17,16 @@ from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 
 
+def takes_turns(config: Config, local_ranks: int) -> bool:
+    """Returns whether a rank on the CPU should act after its updates, and not during them. No result depends on it.
+
+    With one core, a bundled game has no idle time to fill. And each time that it interrupted the learner, every
+    other rank would wait. A user's code may well sleep, or wait for a server.
+    """
+    runs_users_code = config.env.given and bool(env_recipe(config).code)
+    return cores_per_rank(local_ranks) == 1 and not runs_users_code
+
+
 class Envs(contextlib.ExitStack):
     """Actors start in the background, before TensorFlow has loaded."""
 

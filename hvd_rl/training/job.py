@@ -18,6 +18,7 @@ from hvd_rl.config.effects import ineffective_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import ReportedError
+from hvd_rl.learner.strategy import Strategy
 from hvd_rl.runs import run_files
 from hvd_rl.runs.code import changed_keys, digests, keep_copy, named_code
 from hvd_rl.runs.folder import RunFolder
@@ -32,13 +33,12 @@ from hvd_rl.training.envs import Envs
 from hvd_rl.training.evaluator import Evaluator
 from hvd_rl.training.mirroring import Mirror
 from hvd_rl.training.profiling import Profiler
-from hvd_rl.training.reducer import Reducer
-from hvd_rl.training.reducer_choice import reducer_for
 from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.resuming import resume, start_afresh
 from hvd_rl.training.rounds import Rounds
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.strategy_choice import choose_strategy
 
 
 class Job:
@@ -62,9 +62,12 @@ class Job:
         require_agreement(
             coordinator, {f"the code of {key}": digest for key, digest in self._digests.items()}
         )
-        plan, reducer = DevicePlan.agree(ranks, placement), reducer_for(config, ranks, placement)
+        plan = DevicePlan.agree(ranks, placement)
+        strategy = choose_strategy(config, ranks, plan)
         recovery = Recovery(folder, coordinator, console.warn, mirror.restorer if mirror else None)
-        self.replica = replica = Replica(config, envs, plan, reducer, coordinator, console, recovery.newest())
+        self.replica = replica = Replica(
+            config, envs, plan, strategy, coordinator, console, recovery.newest()
+        )
         require_agreement(coordinator, {"the dataset's fingerprint": replica.fingerprint})
         self._acting = coordinator.each(
             lambda: Acting(config, replica.learner.network, envs, plan, coordinator)
@@ -72,7 +75,7 @@ class Job:
         files = ReplayFiles(folder.checkpoints, replica.sampler.store, envs.ids, replica.sampler.priorities)
         uploader = mirror.uploader if mirror else None
         self._checkpoints = Checkpoints(config, folder, coordinator, files, replica.capacities, uploader)
-        self._introduce(replica, placement, reducer)
+        self._introduce(replica, placement, strategy)
         self._chosen = chosen = recovery.choose(self._checkpoints)
         self.progress, self._restored = Progress(), 0
         self._changes: list[Change] = []
@@ -96,7 +99,7 @@ class Job:
         self._resumed_from = self.progress.updates
         self._evaluator: Evaluator | None = None
 
-    def _introduce(self, replica: Replica, placement: Placement, reducer: Reducer) -> None:
+    def _introduce(self, replica: Replica, placement: Placement, strategy: Strategy) -> None:
         config, ranks, schedule = self._config, self._coordinator.ranks, Schedule(self._config)
         weights = sum(int(weight.numpy().size) for weight in replica.learner.network.trainable_weights)
         subject = config.env.factory or config.env.id if config.online else ", ".join(config.dataset.paths)
@@ -108,15 +111,12 @@ class Job:
             f"into {self._folder.path}\n{steps}{schedule.total_updates:,} updates of batch "
             f"{config.train.batch_size:,}, network {replica.learner.network.name} with {weights:,} weights{recalls}"
         )
-        threads, (samples, _) = (
-            arithmetic_threads(),
-            reducer.places(replica.sampler.samples, replica.sampler.batch_size),
-        )
+        threads, samples = arithmetic_threads(), replica.update_loop.samples
         own = (
             f"rank {ranks.rank} on {socket.gethostname()}: {placement.description}, {threads} "
             f"thread{'s' * (threads > 1)}, batch {len(samples) * length}, {replica.holding}"
         )
-        self._console.say("\n".join([*ranks.gather(own), reducer.description]).rstrip())
+        self._console.say("\n".join([*ranks.gather(own), strategy.description]).rstrip())
         for host in filter(None, ranks.gather(misses_a_gpu() and socket.gethostname())):
             self._console.warn(f"{host} trains on its CPU: {UNUSED_GPU}. {UNUSED_GPU_CURE}")
         for text in [*ineffective_settings(config), *unmet_wishes(config, placement)]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hvd_rl import __version__
 from hvd_rl.atomic import write_json
-from hvd_rl.cluster.collectives import PeerLostError, Ranks
+from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError, describe_failure
 from hvd_rl.cluster.devices import Placement, claim_for_training
 from hvd_rl.cluster.host import cores_per_rank
@@ -22,13 +22,13 @@ from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.keeping import Stored, describe_kept
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
-from hvd_rl.errors import InputError, JobError, ReportedError, StoppedByCtrlC
+from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError, StoppedByCtrlC
 from hvd_rl.runs import run_files
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
 from hvd_rl.training.compatibility import finished_summary, require_agreement
 from hvd_rl.training.continuing import as_it_began, begun_in
-from hvd_rl.training.envs import Envs
+from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.mirroring import Mirror, open_mirror
 from hvd_rl.training.tracking.tracker import Tracker
 from hvd_rl.urls import require_local_run
@@ -86,7 +86,9 @@ def train(
             raise InputError(
                 f"{path}: is not a run folder, and --profile would overwrite its {timeline.name}."
             )
-        ranks = Ranks(launcher, config.cluster.timeout_seconds, timeline)
+        ranks = Ranks(
+            launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
+        )
         launch = _Launch(config, RunFolder(path), Coordinator(ranks, requests), held)
         summary = launch.run(given, envs, _Options(listeners, allow_changes, profile))
     summary |= {"rank": ranks.rank}
@@ -134,7 +136,12 @@ class _Launch:
         cluster, ranks = self._config.cluster, self._coordinator.ranks
         threads = cluster.threads or cores_per_rank(ranks.local_size)
         return claim_for_training(
-            ranks.size, ranks.local_rank, cluster.replicas, threads, deterministic=cluster.deterministic
+            ranks.size,
+            ranks.local_rank,
+            cluster.replicas,
+            threads,
+            deterministic=cluster.deterministic,
+            takes_turns=takes_turns(self._config, ranks.local_size),
         )
 
     def _settle_config(self, given: Config, envs: Envs | None) -> Envs | None:

@@ -14,6 +14,7 @@ from hvd_rl.experience.offline_data import OfflineData
 from hvd_rl.experience.reward_normalizer import RewardNormalizer
 from hvd_rl.experience.store import Store
 from hvd_rl.experience.task_matching import describe_actions, presets_for
+from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.statistics import ObservationStatistics
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
@@ -22,9 +23,7 @@ from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.compatibility import warm_start_warnings
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
-from hvd_rl.training.learner import Learner
 from hvd_rl.training.online_store import online_store
-from hvd_rl.training.reducer import Reducer
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.task_setup import settle_task
 from hvd_rl.training.validation import Validation
@@ -39,7 +38,7 @@ class Replica:
         config: Config,
         envs: Envs,
         plan: DevicePlan,
-        reducer: Reducer,
+        strategy: Strategy,
         coordinator: Coordinator,
         console: Console,
         resumed: Manifest | None,
@@ -74,14 +73,15 @@ class Replica:
                 place = f"agent.initial_weights: {config.agent.initial_weights}"
                 network.agent.warm_start(network, start.weights, place)
 
-        def learner() -> Learner:
-            inherit(network := agent.network(task, self.frame_stack, int(seeds(config.seed, "weights")[0])))
-            updates, eager = schedule.total_updates, config.train.eager
-            return Learner(network, config.optimizer, updates, plan, reducer, seed=config.seed, eager=eager)
+        def first_network() -> Network:
+            network = agent.network(task, self.frame_stack, int(seeds(config.seed, "weights")[0]))
+            inherit(network)
+            return network
 
-        with reducer.scope():
-            self.learner = coordinator.each(learner)
-        for text in self.learner.review_own_code(ranks):
+        self.learner = coordinator.each(
+            lambda: strategy.learner(first_network, config.optimizer, schedule.total_updates, config.seed)
+        )
+        for text in self.learner.review_own_code(ranks if strategy.splits_batches else None):
             console.warn(text)
         self.statistics = ObservationStatistics(self.learner.network, ranks)
         self.validation: Validation | None = None
@@ -105,7 +105,7 @@ class Replica:
         # Without its parts, which may hold a whole table.
         self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
-        period = reducer.period(schedule.round_updates)
+        period = strategy.chunk_period(schedule.round_updates)
         self.feed = coordinator.each(lambda: plan.feed(config, store, task, period, ranks))
         self.holding += ", mirrored on the GPU" * bool(self.feed.mirror)
         self.sampler = agent.make_sampler(
@@ -118,6 +118,7 @@ class Replica:
             self.feed.observations,
         )
         plan.require_shareable_batch(config, self.sampler.batch_size, self.sampler.sample_steps(config))
+        self.update_loop = strategy.update_loop(self.learner, self.sampler.samples, self.sampler.batch_size)
 
     @property
     def fingerprint(self) -> str | None:

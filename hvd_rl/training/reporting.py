@@ -15,9 +15,11 @@ from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, Pace, clock_text
+from hvd_rl.learner.learner import Learner
+from hvd_rl.learner.stats import ChunkResult
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.training.callbacks import Callbacks
-from hvd_rl.training.learner import Learner, Outcome
+from hvd_rl.training.envs import takes_turns
 from hvd_rl.training.schedule import Schedule
 
 # Acting overlaps sampling and learning, and `allreduce` is a part of learning.
@@ -70,9 +72,9 @@ class Reporter:
         finally:
             self.spent[phase] += time.monotonic() - began
 
-    def learned(self, outcome: Outcome) -> None:
-        self._sums.update(outcome.metrics)
-        self.spent["allreduce"] += outcome.allreduce_seconds
+    def learned(self, result: ChunkResult) -> None:
+        self._sums.update(result.metrics)
+        self.spent["allreduce"] += result.allreduce_seconds
         self._when_learning_began = self._when_learning_began or dict(self.spent)
 
     def collected(self, episodes: list[FinishedEpisode]) -> None:
@@ -180,9 +182,13 @@ class Reporter:
                 once_for="allreduce",
             )
         if spent["waiting"] > total / 2 and self._config.online:
-            self._console.warn(
-                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. "
+            cure = (
                 "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "
-                "`hvd-rl check-env` suggests values.",
+                "`hvd-rl check-env` suggests values."
+            )
+            if takes_turns(self._config, self._coordinator.ranks.local_size):
+                cure = "They share this rank's one core with it, so only more cores would help."
+            self._console.warn(
+                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. {cure}",
                 once_for="waiting",
             )

@@ -40,9 +40,7 @@ class Rounds:
             )
             if updates and self.progress.updates == 0 and not self.replica.sampler.rescales_inputs:
                 self._standardize()
-            collecting = self._start_acting(steps)
-            if updates:
-                self._learn(updates)
+            collecting = self._act_and_learn(steps, updates)
             with self.reporter.timing("waiting"):
                 collection = self.coordinator.wait(collecting, supervised=False)
             if collection:
@@ -50,8 +48,8 @@ class Rounds:
                 self.progress.env_steps = steps.stop
             yield len(steps)
 
-    def _start_acting(self, steps: range) -> Future[Collection | None]:
-        """The actors take the steps with the weights as they are now, while the learner moves on."""
+    def _act_and_learn(self, steps: range, updates: range) -> Future[Collection | None]:
+        """The actors take the steps with the weights as they are now, whether during the updates or after them."""
 
         def collect() -> Collection | None:
             with self.reporter.timing("acting"):
@@ -59,7 +57,10 @@ class Rounds:
 
         if steps:
             self.acting.refresh()
-        return self.coordinator.start(collect)
+        collecting = None if self.acting.takes_turns else self.coordinator.start(collect)
+        if updates:
+            self._learn(updates)
+        return collecting or self.coordinator.start(collect)
 
     def _store(self, collection: Collection) -> None:
         with self.reporter.timing("sampling"):
@@ -96,31 +97,30 @@ class Rounds:
     def _run_updates(self, drawn: Transitions) -> bool:
         """False if a stop left some of them for later."""
         sampler, reporter, coordinator, priorities = self.replica.sampler, self.reporter, self.coordinator, []
-        own = self.replica.learner.own_batches(drawn, self.progress.updates)
-        with contextlib.closing(self.replica.feed.chunks(own)) as chunks:
+        loop = self.replica.update_loop
+        batches = loop.begin_round(drawn, self.progress.updates)
+        with contextlib.closing(self.replica.feed.chunks(batches)) as chunks:
             asked = time.monotonic()
             for chunk, count in chunks:
                 reporter.spent["sampling"] += time.monotonic() - asked
                 with reporter.timing("learning"), coordinator.ranks.naming_lost_peers():
                     stop = coordinator.requests.reason() is not None
-                    outcome = self.replica.learner.learn(
-                        chunk, count, sampler.samples, sampler.batch_size, stop
-                    )
+                    result = loop.run(chunk, count, stop)
                 coordinator.beat()
-                self.progress.updates += outcome.updates
-                if outcome.not_finite:
+                self.progress.updates += result.updates
+                if result.not_finite:
                     coordinator.fail(
                         JobError(
-                            f"At update {self.progress.updates:,}, {outcome.not_finite} is not finite. Look for huge "
+                            f"At update {self.progress.updates:,}, {result.not_finite} is not finite. Look for huge "
                             "observations or rewards, or lower optimizer.learning_rate."
                         )
                     )
-                reporter.learned(outcome)
-                priorities.append(outcome.priorities)
-                if outcome.stop or outcome.too_far:
+                reporter.learned(result)
+                priorities.append(result.priorities)
+                if result.stop or result.kl_exceeded:
                     break
                 asked = time.monotonic()
-        whole = outcome.too_far or sum(map(len, priorities)) == len(drawn.columns["weight"])
+        whole = result.kl_exceeded or sum(map(len, priorities)) == len(drawn.columns["weight"])
         with reporter.timing("sampling"):
             sampler.learned(np.concatenate(priorities), whole)
         return whole

@@ -42,7 +42,8 @@ def test_doctor_under_horovodrun_checks_every_rank_and_leaves_nothing_behind(tmp
     assert report["passed"]
     assert "learned the known answer" in report["findings"][-1]["text"]
     assert report["allreduce"]["ranks"] == 2
-    assert 1e-6 < report["allreduce"]["latency_seconds"] < 5
+    assert report["allreduce"]["way"] == "direct sum in shared memory"
+    assert 1e-7 < report["allreduce"]["latency_seconds"] < 5
     assert 1e5 < report["allreduce"]["bytes_per_second"] < 1e13
     assert not list(tmp_path.iterdir())
 
@@ -77,7 +78,9 @@ def test_a_sum_that_leaves_out_a_rank_is_caught(monkeypatch):
     ranks = Ranks()
     ranks.size = 2
     monkeypatch.setattr(ranks, "gather", lambda own: [own])
-    monkeypatch.setattr(allreduce_check, "Allreduce", lambda *_: mock.Mock(side_effect=lambda tensor: tensor))
+    monkeypatch.setattr(
+        allreduce_check, "Allreduce", lambda *_: mock.Mock(side_effect=lambda tensor: tensor, direct=None)
+    )
     with pytest.raises(JobError, match="wrong sum on rank 0"):
         measure_allreduce(ranks, CPU)
 

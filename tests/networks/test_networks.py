@@ -8,10 +8,10 @@ import tensorflow as tf
 from hvd_rl.actors.latest import Latest
 from hvd_rl.config.settings import AgentSettings, OptimizerSettings
 from hvd_rl.errors import InputError
+from hvd_rl.learner.optimizers import build_optimizer
 from hvd_rl.networks.behaviour import Behaviour
 from hvd_rl.networks.layers import PatchConv
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from hvd_rl.training.optimizers import build_optimizer
 from tests.support.networks import network_of
 
 

@@ -8,7 +8,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.experience.store import Transitions
-from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of
+from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 
 SHARES, TARGET_STEP = (0.75, 0.25), 0.1
@@ -33,15 +33,14 @@ def chunk_of(drawn, rows):
 
 def alone(config, rank):
     """The same batches, put together by hand, with a target network that stands still."""
-    from hvd_rl.training.reducer import Reducer
 
     def by_hand(column):
         return np.stack([np.concatenate([column[0], column[1]]), np.concatenate([column[2], column[2]])])
 
     own = Transitions(*({name: by_hand(column) for name, column in part.items()} for part in own_draw(rank)))
     own.columns["weight"] = np.float32([[1 / BATCH] * BATCH, [1 / HALF] * HALF + [0] * HALF])
-    learner = learner_of(config, TASK, Reducer())
-    outcome = learner.learn(chunk_of(own, slice(2)), 2, range(BATCH), BATCH, False)
+    learner, loop = learner_of(config, TASK, strategy_of(config))
+    outcome = loop.run(chunk_of(own, slice(2)), 2, False)
     return numbers(learner, outcome)
 
 
@@ -50,10 +49,10 @@ def numbers(learner, outcome):
     return state | {"loss": outcome.metrics["loss"], "priorities": outcome.priorities.tolist()}
 
 
-def averaged(learner, ranks, drawn, done=0, stop=False):
-    own, outcomes = learner.own_batches(drawn, done), []
+def averaged(loop, drawn, done=0, stop=False):
+    own, outcomes = loop.begin_round(drawn, done), []
     for row in (0, 1):
-        outcomes.append(learner.learn(chunk_of(own, slice(row, row + 1)), 1, range(HALF), BATCH, stop))
+        outcomes.append(loop.run(chunk_of(own, slice(row, row + 1)), 1, stop))
         if outcomes[-1].updates:
             break
     return outcomes
@@ -62,12 +61,13 @@ def averaged(learner, ranks, drawn, done=0, stop=False):
 if __name__ == "__main__":
     ranks = Ranks(detect_launcher())
     claim_device(0, 1)
-    from hvd_rl.training.averaging import AveragingReducer
+    from hvd_rl.learner.local_sgd import LocalSgdStrategy
+    from hvd_rl.learner.xla_plan import Execution
 
     config = hvd_rl.load_config("cartpole", SETTINGS)
-    learner = learner_of(config, TASK, AveragingReducer(ranks, CPU, 4, UPDATES))
+    learner, loop = learner_of(config, TASK, LocalSgdStrategy(Execution(CPU), ranks, 4, UPDATES), range(HALF))
     before = {name: array.tolist() for name, array in learner.state().items()}
-    first, second = averaged(learner, ranks, own_draw(ranks.rank), stop=ranks.rank == 1)
+    first, second = averaged(loop, own_draw(ranks.rank), stop=ranks.rank == 1)
     found = {
         "before": before,
         "together": numbers(learner, second),
@@ -79,5 +79,5 @@ if __name__ == "__main__":
     }
     spoiled = own_draw(ranks.rank)
     spoiled.columns["reward"][0, 0] = np.nan if ranks.rank == 1 else 0
-    found["fault"] = averaged(learner, ranks, spoiled, UPDATES)[-1].not_finite
+    found["fault"] = averaged(loop, spoiled, UPDATES)[-1].not_finite
     hand_over(ranks.gather(found))

@@ -10,7 +10,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
-from tests.support.one_batch import BATCH, CPU, TASK, batches, learner_of
+from tests.support.one_batch import BATCH, TASK, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 
 DQN = "cartpole", ["agent.hidden_units=[8]", "agent.target_period_updates=2", "replay.prioritized=true"]
@@ -25,14 +25,13 @@ CASES = {
 }
 
 
-def outcomes(name, ranks, masked, eager=False, reducer=None):
+def outcomes(name, ranks, masked, eager=False, strategy=None):
     tf = import_tensorflow()
-    from hvd_rl.training.reducer import choose_reducer
 
     (preset, overrides), chunks = CASES[name]
     config = hvd_rl.load_config(preset, [*overrides, f"train.eager={eager}"])
-    learner = learner_of(config, TASK, reducer or choose_reducer(ranks, CPU), masked)
     own, last, found = share(BATCH, ranks.size, ranks.rank), ranks.rank == ranks.size - 1, []
+    learner, loop = learner_of(config, TASK, strategy or strategy_of(config, ranks, masked), own)
     for count, stop, spoiled in chunks:
         columns = batches(name == "ppo")
         if name == "ppo":
@@ -40,14 +39,14 @@ def outcomes(name, ranks, masked, eager=False, reducer=None):
         if spoiled:
             columns[spoiled][1, -1] = np.nan if spoiled == "reward" else -9
         chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
-        outcome = learner.learn(chunk, count, own, BATCH, stop and last)
+        outcome = loop.run(chunk, count, stop and last)
         numbers = [*learner.state().values(), outcome.priorities, list(outcome.metrics.values())]
         flat = np.concatenate([np.ravel(array) for array in numbers]).tolist()
         found.append(
             [
                 outcome.updates,
                 outcome.stop,
-                outcome.too_far,
+                outcome.kl_exceeded,
                 outcome.not_finite,
                 learner.target_copies,
                 flat,

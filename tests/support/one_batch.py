@@ -13,14 +13,13 @@ from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from hvd_rl.training.device_plan import DevicePlan
 from tests.support.agents import AGENTS
 from tests.support.result import hand_over
 
 CPU = Placement("/CPU:0", "CPU", 1)
 UPDATES, BATCH, CLIP = 3, 16, 0.05
 TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
-# Its dense layer is large enough to travel alone.
+# Its dense layer is large enough to be sharded, or to travel alone.
 CNN = "nature"
 CNN_AGENT = "cartpole", [*AGENTS["dqn"][1], "agent.network=nature", "agent.hidden_units=[1024]"]
 CNN_TASK = TaskSpec(ObservationSpec((Field((), (44, 44, 1), "float32"),)), ActionSpec(3))
@@ -49,36 +48,38 @@ def batches(replay_free, shape=(4,)):
     return own | {"observation": (floats(1, *shape),), "action": action, "mask": legal, "weight": weight}
 
 
-def learner_of(config, task, reducer, masked=False):
-    from hvd_rl.training.learner import Learner
+def strategy_of(config, ranks=None, masked=False):
+    """The exact sum over these ranks, or a lone replica."""
+    from hvd_rl.learner.strategy import Strategy, allreduce_for
+    from hvd_rl.learner.xla_plan import Execution
 
-    with reducer.scope():
-        network, plan = make_agent(config.agent).network(task, 1), DevicePlan(CPU, masked)
-        return Learner(network, config.optimizer, 100, plan, reducer, eager=config.train.eager)
+    return Strategy(Execution(CPU, masked, config.train.eager), allreduce_for(ranks or Ranks(), CPU))
+
+
+def learner_of(config, task, strategy, samples=range(BATCH), batch_size=BATCH):
+    """And its update loop."""
+    learner = strategy.learner(lambda: make_agent(config.agent).network(task, 1), config.optimizer, 100)
+    return learner, strategy.update_loop(learner, samples, batch_size)
 
 
 def updated(name, ranks, eager, masked=False):
     """The change in all weights, the mean gradient norm, and the weights' digest."""
     tf = import_tensorflow()
-    from hvd_rl.training.reducer import choose_reducer
 
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
     (preset, overrides), task = (CNN_AGENT, CNN_TASK) if name == CNN else (AGENTS[name], TASK)
     more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
-    reducer = choose_reducer(ranks, CPU)
-    learner, own = (
-        learner_of(config, task, reducer, masked),
-        share(BATCH, ranks.size, ranks.rank),
-    )
+    own = share(BATCH, ranks.size, ranks.rank)
+    learner, loop = learner_of(config, task, strategy_of(config, ranks, masked), own)
     before = learner.network.arrays()
     chunk = tf.nest.map_structure(
         lambda a: tf.constant(a[:, own.start : own.stop]),
         batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
     )
-    outcome = learner.learn(chunk, UPDATES, own, BATCH, False)
-    assert ranks.size == 1 or len(reducer._shapes) == 1 + (name == CNN and not masked)
+    outcome = loop.run(chunk, UPDATES, False)
+    assert ranks.size == 1 or len(learner.optimizers[0].sharded_places) == (name == CNN)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )

@@ -13,7 +13,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.experience.store import Store
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 from tests.support.agents import BOX_AGENTS
-from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of
+from tests.support.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 
 BOX_TASK = TaskSpec(TASK.observation, ActionSpec(3, shape=(3,), low=(-2, 0, -np.inf), high=(2, 1, np.inf)))
@@ -32,7 +32,6 @@ def updated(name, ranks, eager, *settings):
     """The change in all weights, including those that are fitted to a log; each rank's digest; and how far
     the trainable array moved that moved least."""
     tf = import_tensorflow()
-    from hvd_rl.training.reducer import choose_reducer
 
     preset, overrides = BOX_AGENTS[name]
     # With this epsilon the step is proportional to the gradient.
@@ -44,8 +43,9 @@ def updated(name, ranks, eager, *settings):
         f"train.eager={eager}",
     ]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more, *settings])
-    learner = learner_of(config, BOX_TASK, choose_reducer(ranks, CPU))
-    own, before = SHARES[ranks.rank] if ranks.size > 1 else range(BATCH), learner.network.arrays()
+    own = SHARES[ranks.rank] if ranks.size > 1 else range(BATCH)
+    learner, loop = learner_of(config, BOX_TASK, strategy_of(config, ranks), own)
+    before = learner.network.arrays()
     learner.network.agent.fit_to_data([learner.network, learner.target], log_of(own), ranks)
     generator = np.random.default_rng(1)
     columns = batches(False) | {
@@ -54,7 +54,7 @@ def updated(name, ranks, eager, *settings):
     }
     columns["observation"][0][:, :5] *= 5  # so that the shares' own means of Q differ
     chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
-    learner.learn(chunk, UPDATES, own, BATCH, False)
+    loop.run(chunk, UPDATES, False)
     change = [(new - old).ravel().tolist() for new, old in zip(learner.network.arrays(), before, strict=True)]
     steps = [
         max(map(abs, moved))

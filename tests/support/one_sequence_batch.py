@@ -16,7 +16,7 @@ from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 from tests.support.jobs import SUPPORT
 from tests.support.memory import store_of
-from tests.support.one_batch import CNN_TASK, CPU, TASK, learner_of
+from tests.support.one_batch import CNN_TASK, TASK, learner_of, strategy_of
 from tests.support.result import hand_over
 
 SEQUENCES, STEPS = 5, 4
@@ -34,7 +34,6 @@ CASES = {
 def updated(name, ranks, eager):
     """The change in all weights, and this job's priorities."""
     tf = import_tensorflow()
-    from hvd_rl.training.reducer import choose_reducer
 
     preset, task, overrides = CASES[name]
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
@@ -45,11 +44,9 @@ def updated(name, ranks, eager):
         "agent.burn_in_steps=3",
     ]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *sizes, f"train.eager={eager}"])
-    learner, own = (
-        learner_of(config, task, choose_reducer(ranks, CPU)),
-        share(SEQUENCES, ranks.size, ranks.rank),
-    )
-    assert learner.review_own_code(ranks) == []
+    own = share(SEQUENCES, ranks.size, ranks.rank)
+    learner, loop = learner_of(config, task, strategy_of(config, ranks), own, SEQUENCES)
+    assert learner.review_own_code(ranks if ranks.size > 1 else None) == []
     size = learner.network.memory.size
     store = store_of(task, [3, 9, 1, 6], size)
     positions = np.array([[1, 7, 13, 15, 22]])[:, own.start : own.stop]
@@ -57,7 +54,7 @@ def updated(name, ranks, eager):
     columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, own.start : own.stop]
     columns["frames"] = store.observations(["observation"], frames["frames"])
     before = learner.network.arrays()
-    outcome = learner.learn(tf.nest.map_structure(tf.constant, columns), 1, own, SEQUENCES, False)
+    outcome = loop.run(tf.nest.map_structure(tf.constant, columns), 1, False)
     change = [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     return np.concatenate(change).tolist(), np.concatenate(
         ranks.gather(outcome.priorities[0].tolist())

@@ -9,7 +9,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from tests.support.jobs import ROOT, SUPPORT
-from tests.support.one_batch import BATCH, CPU, TASK, batches, learner_of
+from tests.support.one_batch import BATCH, TASK, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 
 _PLAIN = ["optimizer.name=sgd", "optimizer.learning_rate=0.1", "optimizer.max_gradient_norm=null"]
@@ -23,9 +23,8 @@ def own(key, code, /, **kwargs):
     return [f"agent.{key}={SUPPORT / 'own_code.py'}:{code}", f"agent.{arguments}={json.dumps(kwargs)}"]
 
 
-def learner_with(*overrides, preset="cartpole", ranks=None, masked=False):
-    from hvd_rl.training.reducer import Reducer, choose_reducer
-
+def learner_with(*overrides, preset="cartpole", ranks=None, masked=False, samples=range(BATCH)):
+    """A learner that carries its update loop, for `learn`."""
     plain = [
         *_PLAIN,
         "optimizer.schedule=constant",
@@ -34,24 +33,30 @@ def learner_with(*overrides, preset="cartpole", ranks=None, masked=False):
         "train.eager=true",
     ]
     config = hvd_rl.load_config(preset, [*plain, *overrides])
-    return learner_of(config, TASK, choose_reducer(ranks, CPU) if ranks else Reducer(), masked)
+    learner, loop = learner_of(config, TASK, strategy_of(config, ranks, masked), samples)
+    learner.loop = loop
+    return learner
 
 
-def learn(learner, updates=1, samples=range(BATCH)):
+def learn(learner, updates=1):
     """The metrics' means."""
     tf, columns = import_tensorflow(), batches(learner.network.settings.name == "ppo")
+    samples = learner.loop.samples
     chunk = tf.nest.map_structure(
         lambda column: tf.constant(column[:, samples.start : samples.stop]), columns
     )
-    outcome = learner.learn(chunk, updates, samples, BATCH, False)
+    outcome = learner.loop.run(chunk, updates, False)
     return {name: total / updates for name, total in outcome.metrics.items()}
 
 
 def after_two_updates(overrides, ranks, masked=False):
     """Two ranks have 5 and 11 samples."""
-    learner = learner_with("agent.target_period_updates=1", *overrides, ranks=ranks, masked=masked)
-    warnings = learner.review_own_code(ranks)
-    metrics = learn(learner, 2, [range(5), range(5, BATCH)][ranks.rank] if ranks.size > 1 else range(BATCH))
+    samples = [range(5), range(5, BATCH)][ranks.rank] if ranks.size > 1 else range(BATCH)
+    learner = learner_with(
+        "agent.target_period_updates=1", *overrides, ranks=ranks, masked=masked, samples=samples
+    )
+    warnings = learner.review_own_code(ranks if ranks.size > 1 else None)
+    metrics = learn(learner, 2)
     state = [value for array in learner.state().values() for value in array.astype(float).ravel().tolist()]
     return {"states": ranks.gather(state), "metrics": metrics, "warnings": warnings}
 

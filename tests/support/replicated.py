@@ -14,21 +14,24 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_replicas
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from tests.support import halting
-from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of
+from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
 from tests.support.one_box_batch import BOX_TASK
 from tests.support.result import hand_over
 
 REPLICAS, UNEVEN_BATCH = 8, 13
 
 
-def one_program(placement):
-    """The reducer for a TPU, in which a replica's number is a tensor, but with the strategy for these devices."""
-    from hvd_rl.training.distributing import MirroredReducer, TpuReducer
+def replicated(placement, eager, one_program=False):
+    """With `one_program` it is a TPU's strategy, in which a replica's number is a tensor, but on these devices."""
+    from hvd_rl.learner.mirrored import MirroredStrategy, TpuStrategy
+    from hvd_rl.learner.xla_plan import Execution
 
-    class OneProgram(TpuReducer):
-        strategy = MirroredReducer(placement).strategy
+    execution = Execution(placement, masked=True, eager=eager)
 
-    return OneProgram(placement)
+    class OneProgram(TpuStrategy):
+        distribution = MirroredStrategy(execution).distribution
+
+    return OneProgram(execution) if one_program else MirroredStrategy(execution)
 
 
 def chunk_for(config, size):
@@ -43,13 +46,15 @@ def chunk_for(config, size):
     return chunk, BOX_TASK if box else TASK
 
 
-def updated(config, reducer, size):
+def updated(config, strategy, size):
     chunk, task = chunk_for(config, size)
-    learner = learner_of(config, task, reducer, masked=reducer.replicas > 1)
-    warnings, before = learner.review_own_code(Ranks()), learner.state()
-    outcome = learner.learn(chunk, UPDATES, range(size), size, False)
-    variables = [own.value for own in [*learner.network.weights, *learner.target.weights]]
-    copies = [getattr(own, "values", [own]) for own in [*variables, *learner.learned_variables()]]
+    learner, loop = learner_of(config, task, strategy, range(size), size)
+    warnings, before = learner.review_own_code(Ranks() if strategy.splits_batches else None), learner.state()
+    outcome = loop.run(chunk, UPDATES, False)
+    variables = [
+        own.value for own in [*learner.network.weights, *learner.target.weights, *learner.learned_weights()]
+    ]
+    copies = [getattr(own, "values", [own]) for own in variables]
     return {
         "change": {name: (new - before[name]).ravel().tolist() for name, new in learner.state().items()},
         "priorities": outcome.priorities.tolist(),
@@ -61,19 +66,15 @@ def updated(config, reducer, size):
 
 
 def compared(placement, way, preset, overrides):
-    from hvd_rl.training.distributing import MirroredReducer
-    from hvd_rl.training.reducer import Reducer
-
     if way == "halting":
+        eager = "train.eager=true" in overrides
         return [
-            halting.outcomes(preset, Ranks(), True, "train.eager=true" in overrides, reducer)
-            for reducer in (Reducer(), MirroredReducer(placement))
+            halting.outcomes(preset, Ranks(), True, eager, strategy)
+            for strategy in (None, replicated(placement, eager))
         ]
-    config = hvd_rl.load_config(preset, overrides)
-    reducer, size = (
-        (one_program(placement), BATCH) if way == "equal" else (MirroredReducer(placement), UNEVEN_BATCH)
-    )
-    return [updated(config, own, size) for own in (Reducer(), reducer)]
+    config, size = hvd_rl.load_config(preset, overrides), BATCH if way == "equal" else UNEVEN_BATCH
+    strategies = strategy_of(config), replicated(placement, config.train.eager, one_program=way == "equal")
+    return [updated(config, strategy, size) for strategy in strategies]
 
 
 if __name__ == "__main__":

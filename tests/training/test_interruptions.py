@@ -28,18 +28,18 @@ def test_an_offline_run_with_priorities_that_stops_in_mid_round_resumes_to_the_s
         "agent.hidden_units=[8]",
     )
     whole = train(tmp_path / "whole", *settings, preset="offline")
-    from hvd_rl.training.learner import Learner
+    from hvd_rl.learner.update_loop import UpdateLoop
 
     with monkeypatch.context() as patch:
-        learn, calls = Learner.learn, []
+        run_chunk, calls = UpdateLoop.run, []
 
-        def stopping(learner, chunk, count, samples, size, stop):
+        def stopping(loop, chunk, count, stop):
             calls.append(count)
             if len(calls) == 4:  # the second chunk of the second round
                 patch.setattr(StopRequests, "reason", lambda _: "the test")
-            return learn(learner, chunk, count, samples, size, len(calls) == 4)
+            return run_chunk(loop, chunk, count, len(calls) == 4)
 
-        patch.setattr(Learner, "learn", stopping)
+        patch.setattr(UpdateLoop, "run", stopping)
         assert train(tmp_path / "parts", *settings, preset="offline")["updates"] == 151
     assert train(tmp_path / "parts", *settings, preset="offline")["weights_sha256"] == whole["weights_sha256"]
 

@@ -242,7 +242,9 @@ def test_a_cpu_job_runs_under_the_batch_policy_and_gives_the_caller_its_own_back
 
 
 @pytest.mark.slow
-def test_the_profile_flag_writes_a_profile_and_a_timeline(tmp_path):
-    run("train", "cartpole", *QUICK, "--profile", "--run", tmp_path, ranks=2)
-    assert "ALLREDUCE" in (tmp_path / "horovod_timeline.json").read_text()
-    assert next(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")).stat().st_size > 1000
+@pytest.mark.parametrize("direct", [True, False])
+def test_the_profile_flag_writes_a_profile_and_a_timeline(tmp_path, direct):
+    run("train", "cartpole", *QUICK, f"cluster.direct_sum={direct}", "--profile", "--run", tmp_path, ranks=2)
+    assert ("ALLREDUCE" in (tmp_path / "horovod_timeline.json").read_text()) == (not direct)
+    profile = next(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")).read_bytes()
+    assert (b"HorovodDirect" if direct else b"HorovodAllreduce") in profile

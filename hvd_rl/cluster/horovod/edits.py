@@ -1,4 +1,4 @@
-"""What must change in Horovod 0.28.1's source for it to work with today's tools."""
+"""What must change in Horovod 0.28.1's source for it to work with today's tools, and to have the direct sum."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -120,7 +120,36 @@ EDITS = (
         "['--bind-to none', '--map-by slot']",
         "Open MPI 5 takes these options only with two dashes.",
     ),
+    Edit(
+        "horovod/tensorflow/CMakeLists.txt",
+        "# Create library\n",
+        'file(GLOB DIRECT_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/direct/*.cc")\n'
+        "list(APPEND TF_SOURCES ${DIRECT_SOURCES})\n\n# Create library\n",
+        "The direct sum, whose files `added_files` lists, is a part of Horovod's library ...",
+    ),
+    Edit(
+        "horovod/common/operations.cc",
+        "void BackgroundThreadLoop(HorovodGlobalState& state) {\n",
+        'extern "C" void horovod_direct_stop();\n\nvoid BackgroundThreadLoop(HorovodGlobalState& state) {\n',
+        "... and Horovod's thread, which notices a lost rank on any host, ...",
+    ),
+    Edit(
+        "horovod/common/operations.cc",
+        "\nshutdown:\n",
+        "\nshutdown:\n  horovod_direct_stop();\n",
+        "... ends the direct sum's waiting when it does.",
+    ),
 )
+
+
+def added_files() -> dict[str, str]:
+    """Returns the direct sum's C++ files, by their place in Horovod's source."""
+    files = sorted(Path(__file__).with_name("direct").iterdir())
+    return {
+        f"horovod/tensorflow/direct/{file.name}": file.read_text(encoding="utf-8")
+        for file in files
+        if file.suffix in (".h", ".cc")
+    }
 
 
 def apply_edits(source: Path) -> None:
@@ -130,3 +159,6 @@ def apply_edits(source: Path) -> None:
         if edit.old is not None and text.count(edit.old) != 1:
             raise JobError(f"{edit.file}: expected {edit.old!r} exactly once in Horovod's source.")
         file.write_text(edit.new if edit.old is None else text.replace(edit.old, edit.new), encoding="utf-8")
+    for name, text in added_files().items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text, encoding="utf-8")

@@ -4,7 +4,7 @@ import hashlib
 import re
 from importlib import metadata
 
-from hvd_rl.cluster.horovod.edits import EDITS
+from hvd_rl.cluster.horovod.edits import EDITS, added_files
 from hvd_rl.errors import InputError
 
 HOROVOD_VERSION = "0.28.1"
@@ -21,7 +21,8 @@ def tensorflow_version() -> str:
 
 def local_version() -> str:
     """The label after `+` in our build's version: the TensorFlow it links to, and the source edits."""
-    edits = hashlib.sha256(repr([edit[:3] for edit in EDITS]).encode()).hexdigest()[:8]
+    changes = [edit[:3] for edit in EDITS], added_files()
+    edits = hashlib.sha256(repr(changes).encode()).hexdigest()[:8]
     return f"tf{tensorflow_version().partition('+')[0]}.e{edits}"
 
 

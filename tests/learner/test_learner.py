@@ -9,7 +9,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from tests.support.halting import outcomes
 from tests.support.jobs import run_script
 from tests.support.marks import slow
-from tests.support.one_batch import BATCH, CPU, TASK, batches, learner_of
+from tests.support.one_batch import CPU, TASK, batches, learner_of
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,9 @@ def test_the_masked_loop_of_gpus_halts_where_the_plain_one_does_with_the_same_we
 
 def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     tf = import_tensorflow()
-    from hvd_rl.training import reducer
+    from hvd_rl.learner.allreduce import NegotiatedSum
+    from hvd_rl.learner.strategy import Strategy
+    from hvd_rl.learner.xla_plan import Execution
 
     def after(seconds, tensor):
         late = tf.numpy_function(lambda array: time.sleep(seconds) or array, [tensor], tensor.dtype)
@@ -63,12 +65,11 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     def allreduce(tensor):
         return after(0.2, tensor)
 
-    allreduce.way = "slowly"
-    monkeypatch.setattr(reducer, "Allreduce", lambda *_: allreduce)
+    allreduce.description = "slowly"
     # Naming a loss keeps the gradient out of XLA, as it is for a large network.
     config = hvd_rl.load_config("cartpole", ["agent.loss=elsewhere:loss"])
     chunk = tf.nest.map_structure(tf.constant, batches(replay_free=False))
     monkeypatch.setattr("hvd_rl.agents.own_loss.load_callable", lambda *_: loss)
-    learner = learner_of(config, TASK, reducer.AllreduceReducer(Ranks(), CPU))
-    outcome = learner.learn(chunk, 1, range(BATCH), BATCH, False)
+    _, loop = learner_of(config, TASK, Strategy(Execution(CPU), NegotiatedSum(Ranks(), allreduce, CPU)))
+    outcome = loop.run(chunk, 1, False)
     assert 0.15 < outcome.allreduce_seconds < 1.5

@@ -8,8 +8,8 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import AgentSettings, OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.experience.returns import Sequences
+from hvd_rl.learner.optimizers import build_optimizer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
-from hvd_rl.training.optimizers import build_optimizer
 from tests.support.jobs import SUPPORT
 from tests.support.networks import network_of
 from tests.support.one_batch import TASK, batches
@@ -161,7 +161,7 @@ def test_a_loss_may_use_a_frozen_model():
     ],
 )
 def test_layers_that_no_loss_reaches_get_a_warning(overrides, warning):
-    (text,) = learner_with(*overrides).review_own_code(Ranks())
+    (text,) = learner_with(*overrides).review_own_code(None)
     assert warning in text
 
 

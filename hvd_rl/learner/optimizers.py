@@ -44,50 +44,83 @@ class _OverRun(keras.optimizers.schedules.LearningRateSchedule):
         return self._schedule(step * self._period + self._skipped)
 
 
-class _TwoRates:
-    """Stands for a `scheduled` optimizer, but leaves the `undecayed` weights to a `constant` one."""
+class Optimizer:
+    """A Keras optimizer, built for the weights that it trains."""
 
-    def __init__(self, scheduled: Any, constant: Any, undecayed: Sequence[bool]) -> None:
-        self._scheduled, self._constant, self._undecayed = scheduled, constant, undecayed
+    def __init__(self, rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> None:
+        self.rule, self.weights = rule, list(weights)
+        rule.build(self.weights)
 
-    def _parts(self, values: Sequence[Any]) -> list[list[Any]]:
-        pairs = list(zip(values, self._undecayed, strict=True))
-        return [[value for value, undecayed in pairs if undecayed == side] for side in (False, True)]
+    def squared_norms(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [tf.reduce_sum(tf.square(gradient)) for gradient in gradients]
 
-    def build(self, weights: Sequence[Any]) -> None:
-        for optimizer, own in zip((self._scheduled, self._constant), self._parts(weights), strict=True):
-            optimizer.build(own)
+    def apply(self, gradients: Sequence[tf.Tensor]) -> None:
+        self.rule.apply(gradients, self.weights)
 
-    def apply(self, gradients: Sequence[tf.Tensor], weights: Sequence[Any]) -> None:
-        parts = zip(
-            (self._scheduled, self._constant), self._parts(gradients), self._parts(weights), strict=True
-        )
-        for optimizer, *own in parts:
-            optimizer.apply(*own)
+    @property
+    def variables(self) -> list[Any]:
+        """Those that a step changes, besides the weights."""
+        return self.rule.variables
+
+    @property
+    def saved_variables(self) -> list[Any]:
+        """What a checkpoint holds. Each has `shape`, `numpy` and `assign`."""
+        return self.variables
+
+
+MakeOptimizer = Callable[[keras.optimizers.Optimizer, Sequence[Any]], Optimizer]
+
+
+class _TwoRates(Optimizer):
+    """Stands for the `scheduled` optimizer, but leaves the weights that are `undecayed` to a `constant` one."""
+
+    def __init__(
+        self,
+        scheduled: keras.optimizers.Optimizer,
+        constant: keras.optimizers.Optimizer,
+        weights: Sequence[Any],
+        undecayed: Sequence[bool],
+    ) -> None:
+        self.rule, self.weights, self._undecayed = scheduled, list(weights), undecayed
+        scheduled_weights, constant_weights = _split(weights, undecayed)
+        self._scheduled = Optimizer(scheduled, scheduled_weights)
+        self._constant = Optimizer(constant, constant_weights)
+
+    def apply(self, gradients: Sequence[tf.Tensor]) -> None:
+        scheduled, constant = _split(gradients, self._undecayed)
+        self._scheduled.apply(scheduled)
+        self._constant.apply(constant)
 
     @property
     def variables(self) -> list[Any]:
         return [*self._scheduled.variables, *self._constant.variables]
 
-    @property
-    def iterations(self) -> Any:
-        return self._scheduled.iterations
 
-    @property
-    def learning_rate(self) -> tf.Tensor:
-        return self._scheduled.learning_rate
+def _split(values: Sequence[Any], marks: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+    """Returns the values without a mark, and those with one."""
+    pairs = list(zip(values, marks, strict=True))
+    return [value for value, mark in pairs if not mark], [value for value, mark in pairs if mark]
 
 
-def optimizer_of(objective: Objective, undecayed: Sequence[Any], total_updates: int, skipped: Any) -> Any:
-    """Built for the objective's weights. Its variables do not depend on the schedule, which a run may change."""
+def optimizer_of(
+    objective: Objective, undecayed: Sequence[Any], total_updates: int, skipped: Any, make: MakeOptimizer
+) -> Optimizer:
+    """Returns the objective's optimizer. Its variables do not depend on the schedule, which a run may change."""
     settings, identities = objective.optimizer, set(map(id, undecayed))
-    optimizer = build_optimizer(settings, total_updates, objective.period, skipped)
     marks = [id(weight) in identities for weight in objective.weights]
-    if any(marks):
-        constant = build_optimizer(settings.model_copy(update={"schedule": "constant"}), total_updates)
-        optimizer = constant if all(marks) else _TwoRates(optimizer, constant, marks)
-    optimizer.build(objective.weights)
-    return optimizer
+    scheduled = build_optimizer(settings, total_updates, objective.period, skipped)
+    if not any(marks):
+        return make(scheduled, objective.weights)
+    constant = build_optimizer(settings.model_copy(update={"schedule": "constant"}), total_updates)
+    if all(marks):
+        return make(constant, objective.weights)
+    return _TwoRates(scheduled, constant, objective.weights, marks)
+
+
+def is_elementwise(rule: keras.optimizers.Optimizer) -> bool:
+    """Returns whether a weight's step is known to depend on nothing but that weight's own gradients."""
+    kinds = keras.optimizers.Adam, keras.optimizers.AdamW, keras.optimizers.RMSprop, _CentredRMSprop
+    return type(rule) in kinds and not (rule.clipnorm or rule.global_clipnorm or rule.use_ema)
 
 
 def build_optimizer(
@@ -126,8 +159,8 @@ def _optimizer_class(name: str) -> Callable[..., Any]:
     if name in ("rmsprop", "rmsprop_torch"):
         return functools.partial(_CentredRMSprop, epsilon_inside_root=name == "rmsprop")
     known = {
-        own.lower(): kind
-        for own, kind in vars(keras.optimizers).items()
+        title.lower(): kind
+        for title, kind in vars(keras.optimizers).items()
         if isinstance(kind, type) and "learning_rate" in inspect.signature(kind).parameters
     }
     if name.lower() not in known:

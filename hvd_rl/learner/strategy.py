@@ -1,0 +1,63 @@
+"""Builds a learner and its update loop for ranks that share each batch, which is the default.
+
+`local_sgd.py` and `mirrored.py` have the two other strategies.
+"""
+
+from collections.abc import Callable
+
+from hvd_rl.cluster.collectives import Allreduce, Ranks
+from hvd_rl.cluster.devices import Placement
+from hvd_rl.config.settings import OptimizerSettings
+from hvd_rl.learner.allreduce import DirectSum, GradientSum, NegotiatedSum
+from hvd_rl.learner.learner import BatchPart, Columns, Learner
+from hvd_rl.learner.sharding import ShardedSum, can_shard
+from hvd_rl.learner.update import BranchingUpdate, MaskedUpdate, Update
+from hvd_rl.learner.update_loop import ChunkRunner, UpdateLoop
+from hvd_rl.learner.xla_plan import Execution, XlaPlan, plan_xla
+from hvd_rl.networks.network import Network
+
+
+def allreduce_for(ranks: Ranks, placement: Placement) -> GradientSum:
+    """Returns the quickest exact sum that the job can have. All ranks call this together."""
+    if ranks.size == 1:
+        return GradientSum()
+    allreduce = Allreduce(ranks, placement)
+    if not allreduce.direct:
+        return NegotiatedSum(ranks, allreduce, placement)
+    kind = ShardedSum if can_shard(allreduce.direct) else DirectSum
+    return kind(ranks, allreduce, allreduce.direct)
+
+
+class Strategy:
+    """Each rank computes the gradient of its part of every batch, and all apply the sum."""
+
+    def __init__(self, execution: Execution, allreduce: GradientSum) -> None:
+        self._execution, self._allreduce = execution, allreduce
+        self.description = allreduce.description  # for the job's header
+        self.splits_batches = allreduce.total is not None
+
+    def learner(
+        self,
+        make_network: Callable[[], Network],
+        optimizer: OptimizerSettings,
+        total_updates: int,
+        seed: int = 0,
+    ) -> Learner:
+        return Learner(make_network(), optimizer, total_updates, seed, self._allreduce.make_optimizer)
+
+    def chunk_period(self, round_updates: int) -> int:
+        """Returns the number of this rank's updates that no chunk may reach across."""
+        return round_updates
+
+    def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
+        """`samples` are the places in the job's batch that this rank draws."""
+        return self._loop(learner, BatchPart(samples, batch_size, self._allreduce.total))
+
+    def _loop(self, learner: Learner, part: BatchPart, *, with_target: bool = True) -> UpdateLoop:
+        def make_update(example: Columns) -> tuple[Update, XlaPlan]:
+            plan = plan_xla(learner, self._execution, self._allreduce, part, example)
+            form = MaskedUpdate if self._execution.masked else BranchingUpdate
+            return form(learner, self._allreduce, part, plan, with_target=with_target), plan
+
+        assert isinstance(part.samples, range)
+        return UpdateLoop(learner, self._execution, self._allreduce, part.samples, make_update)

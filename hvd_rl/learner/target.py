@@ -1,0 +1,48 @@
+"""The target network, and how it follows the online one."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hvd_rl.networks.network import Network
+
+
+class TargetNetwork:
+    """For an agent that has none, `network` is the online network, and an update does nothing."""
+
+    def __init__(self, online: Network) -> None:
+        self._online = online
+        self.exists = online.agent.has_target
+        self.network = online.twin() if self.exists else online
+        self.period = online.settings.target_period_updates
+        self.step = online.settings.target_step
+        self.updates = tf.Variable(0, dtype=tf.int64)
+
+    def variables(self) -> list[Any]:
+        """Returns those that an update changes."""
+        if not self.exists:
+            return []
+        return [*self.network.trainable_weights, *_moving_averages(self.network), self.updates]
+
+    def update(self, times: int | tf.Tensor = 1) -> None:
+        """Moves the weights `step` of the way to the online ones. Several such moves are one longer move."""
+        if not self.exists:
+            return
+        once = isinstance(times, int) and times == 1
+        step = self.step if once else tf.cast(1 - (1 - self.step) ** tf.cast(times, tf.float64), tf.float32)
+        for target, online in zip(
+            self.network.trainable_weights, self._online.trainable_weights, strict=True
+        ):
+            if self.step == 1:
+                target.value.assign(online.value)
+            else:
+                target.value.assign(target.value + step * (online.value - target.value))
+        for target, online in zip(
+            _moving_averages(self.network), _moving_averages(self._online), strict=True
+        ):
+            target.value.assign(online.value)
+        self.updates.assign_add(times)
+
+
+def _moving_averages(network: Network) -> list[Any]:
+    return [weight for weight in network.moving_weights if not weight.trainable]

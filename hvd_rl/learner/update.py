@@ -1,0 +1,178 @@
+"""One update on one replica: for each objective the gradient, the sum, and the optimizer's step; then the target.
+
+An objective may not be due, and a chunk may have halted. `BranchingUpdate` then leaves the work out, and
+`MaskedUpdate` does it and reverts it.
+"""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.agents.own_loss import has_own_loss
+from hvd_rl.learner.allreduce import GradientSum
+from hvd_rl.learner.learner import BatchPart, Columns, Learner
+from hvd_rl.learner.stats import ChunkRequest, LoopState, UpdateStats
+from hvd_rl.learner.xla_plan import XlaPlan, with_stacked_frames
+from hvd_rl.networks.compiling import compiled, has_long_backward_pass
+
+# (a batch, the state before it, the packed ChunkRequest) -> the state after it
+UpdateFunction = Callable[[Columns, LoopState, tf.Tensor], LoopState]
+
+
+class Update(abc.ABC):
+    """An UpdateFunction. Each objective's step has two halves, with the sum between them."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        allreduce: GradientSum,
+        part: BatchPart,
+        plan: XlaPlan,
+        *,
+        with_target: bool = True,
+    ) -> None:
+        self._learner, self._allreduce, self._part, self._plan = learner, allreduce, part, plan
+        self._with_target = with_target and learner.target_network.exists
+
+    @abc.abstractmethod
+    def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState: ...
+
+    def _step(self, index: int, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
+        before_sum = functools.partial(self._before_sum, index)
+        after_sum = functools.partial(self._after_sum, index)
+        before_sum = compiled(before_sum, xla=True, eager=index not in self._plan.gradients)
+        after_sum = compiled(after_sum, xla=True, eager=not self._plan.small_steps)
+        with self._only_if(lambda: self._due(index, state), self._learner.moving_weights):
+            buckets, priorities = before_sum(columns, request)
+        return after_sum(self._allreduce.sum(buckets), priorities, state, request)
+
+    def _before_sum(
+        self, index: int, columns: Columns, request: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Returns this replica's gradient and statistics, packed for the sum, and its priorities."""
+        learner, allreduce, plan = self._learner, self._allreduce, self._plan
+        columns = with_stacked_frames(
+            learner.network, columns, xla=plan.small_steps and index not in plan.gradients
+        )
+        result = learner.gradient(index, columns, self._part)
+        not_finite = tf.cast(~result.is_finite, tf.float32) * tf.one_hot(allreduce.index, allreduce.replicas)
+        with tf.control_dependencies(result.batch_sums[-1:]):  # one collective at a time
+            stats = UpdateStats.of_replica(
+                ChunkRequest.unpack(request).stop, not_finite, result.metrics
+            ).pack()
+        largest_first = self._may_send_early() and not result.batch_sums
+        buckets = allreduce.pack(
+            result.gradients, stats, learner.optimizers[index], largest_first=largest_first
+        )
+        return buckets, result.priorities
+
+    def _after_sum(
+        self,
+        index: int,
+        buckets: list[tf.Tensor],
+        priorities: tf.Tensor,
+        state: LoopState,
+        request: tf.Tensor,
+    ) -> LoopState:
+        """Clipping comes here, after the sum, or the update would depend on the number of replicas."""
+        learner = self._learner
+        objective, due = learner.objectives[index], self._due(index, state)
+        gradients, summed = self._allreduce.unpack(buckets, learner.optimizers[index])
+        with self._only_if(lambda: due, [*objective.weights, *learner.optimizers[index].variables]):
+            norm = learner.apply(index, gradients)
+        if index == 0:
+            state = _with_priorities(state, priorities, ChunkRequest.unpack(request))
+        stats = UpdateStats.unpack(summed)
+        kl_exceeded = tf.cast(learner.kl_exceeded(index, stats.metrics), tf.float32)
+        stats = stats._replace(updates_remaining=-1.0, kl_exceeded=kl_exceeded, gradient_norm=norm)
+        totals = list(state.stats)
+        # An objective with a period stands for that many updates, so that its metrics' means are right.
+        totals[index] += tf.where(due, stats.pack() * objective.period, 0.0)
+        return self._after_objective(index, state._replace(stats=tuple(totals)))
+
+    def _after_objective(self, index: int, state: LoopState) -> LoopState:
+        return self._finish(state) if index == len(self._learner.objectives) - 1 else state
+
+    def _finish(self, state: LoopState) -> LoopState:
+        """Decides whether another update follows."""
+        remaining = UpdateStats.unpack(state.stats[0]).updates_remaining
+        halts = UpdateStats.unpack(tf.add_n(state.stats)).halts()
+        return state._replace(running=tf.where((remaining > 0) & ~halts, state.running, 0.0))
+
+    def _due(self, index: int, state: LoopState) -> tf.Tensor:
+        return (state.running > 0) & self._learner.objective_due(index)
+
+    @abc.abstractmethod
+    def _only_if(
+        self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Returns a context whose changes to `variables` count only if the condition held at its start."""
+
+    @abc.abstractmethod
+    def _may_send_early(self) -> bool:
+        """Returns whether the largest gradient should be summed on its own."""
+
+
+class BranchingUpdate(Update):
+    """The form for CPUs. The loop calls it only while the chunk is running."""
+
+    def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
+        for index, objective in enumerate(self._learner.objectives):
+            step = functools.partial(self._step, index, columns, state, request)
+            skip = functools.partial(self._after_objective, index, state)
+            state = step() if objective.period == 1 else tf.cond(self._due(index, state), step, skip)
+        if self._with_target:
+            tf.cond(self._learner.target_due(), self._learner.target_network.update, lambda: None)
+        return state
+
+    def _only_if(
+        self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # a branch has seen to the condition
+
+    def _may_send_early(self) -> bool:
+        # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
+        return has_long_backward_pass(self._learner.network) and not has_own_loss(self._learner.settings)
+
+
+class MaskedUpdate(Update):
+    """The form without branches.
+
+    It reverts with `tf.where`, because `tf.cond` would make the host wait for the GPU, and because
+    `tf.distribute` cannot sum inside a branch.
+    """
+
+    def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
+        for index in range(len(self._learner.objectives)):
+            state = self._step(index, columns, state, request)
+        return state
+
+    def _finish(self, state: LoopState) -> LoopState:
+        if self._with_target:
+            target = self._learner.target_network
+            with self._only_if(lambda: (state.running > 0) & self._learner.target_due(), target.variables()):
+                target.update()
+        return super()._finish(state)
+
+    @contextlib.contextmanager
+    def _only_if(self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]) -> Iterator[None]:
+        before = [tf.identity(variable) for variable in variables]
+        keep = condition() if variables else None
+        yield
+        for variable, old in zip(variables, before, strict=True):
+            variable.assign(tf.where(keep, variable, old))
+
+    def _may_send_early(self) -> bool:
+        return False  # on a GPU, XLA delivers all gradients at once
+
+
+def _with_priorities(state: LoopState, priorities: tf.Tensor, request: ChunkRequest) -> LoopState:
+    """Writes the current update's row. It is found with floats, which a GPU keeps in its own memory."""
+    current = request.count - UpdateStats.unpack(state.stats[0]).updates_remaining
+    is_current = current == np.arange(state.priorities.shape[0], dtype=np.float32)
+    return state._replace(priorities=tf.where(is_current[:, None], priorities, state.priorities))

@@ -1,0 +1,21 @@
+"""Chooses how a job spreads its updates over its ranks and devices."""
+
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.config.settings import Config
+from hvd_rl.learner.local_sgd import LocalSgdStrategy
+from hvd_rl.learner.mirrored import MirroredStrategy, TpuStrategy
+from hvd_rl.learner.strategy import Strategy, allreduce_for
+from hvd_rl.learner.xla_plan import Execution
+from hvd_rl.training.device_plan import DevicePlan
+from hvd_rl.training.schedule import Schedule
+
+
+def choose_strategy(config: Config, ranks: Ranks, plan: DevicePlan) -> Strategy:
+    """All ranks call this together."""
+    placement, period = plan.placement, config.train.sync_period_updates
+    execution = Execution(placement, masked=plan.masks_updates, eager=config.train.eager)
+    if placement.replicas:
+        return TpuStrategy(execution) if placement.on_tpu else MirroredStrategy(execution)
+    if period > 1 and ranks.size > 1:
+        return LocalSgdStrategy(execution, ranks, period, Schedule(config).round_updates)
+    return Strategy(execution, allreduce_for(ranks, placement))
