@@ -8,6 +8,7 @@ Runs that are finished are not repeated, and interrupted ones resume.
 import argparse
 import csv
 import statistics
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,12 +24,12 @@ class Experiment(NamedTuple):
 
 
 _AT_THE_END = ("evaluation.every_env_steps=null",)  # which changes nothing that is learned
-_MILLION = ("train.env_steps=1_000_000", "cluster.threads=1", *_AT_THE_END)
+_MILLION = ("train.env_steps=1_000_000", *_AT_THE_END)
 _CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
 _ON_CARTPOLE = ("env.id=CartPole-v1",)
 _PONG_BY_PQN = (
     *("agent.name=pqn", "agent.dueling=true", "agent.trace_lambda=0.8", "optimizer.learning_rate=1e-3"),
-    *("train.epochs=3", "train.batch_size=64", "cluster.threads=1"),
+    *("train.epochs=3", "train.batch_size=64"),
 )
 _CUE = ("env.id=hvd_rl/Cue-v0", "evaluation.episodes=200", *_AT_THE_END)
 _CUE_STEPS = {"r2d2": 61_440, "pqn-memory": 409_600, "ppo-memory": 51_200}
@@ -67,8 +68,8 @@ EXPERIMENTS = {
     "breakout": Experiment("minatar", _MILLION, 1, 1),
     "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
     "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
-    "pong-cpu": Experiment("pong-cpu", ("cluster.threads=1",), ranks=1, seeds=2),
-    "pong-quick": Experiment("pong-quick", seeds=2),
+    "pong-cpu": Experiment("pong-cpu", ranks=1, seeds=2),
+    "pong-quick": Experiment("pong-quick"),
     "pong-pqn": Experiment("pong-cpu", _PONG_BY_PQN, ranks=1, seeds=1),
     "pong-offline": Experiment("offline-pong-cpu", seeds=1, log=("pong-cpu", 100_000, 0.2)),
 }
@@ -94,12 +95,13 @@ def run_seed(name: str, seed: int, runs: Path) -> Path:
             ]
             print(call(record), end="")
         overrides.append(f"dataset.path={log}")
+    began = time.monotonic()
     summary = train(experiment.preset, overrides, run, experiment.ranks)
     if len(set(summary["weights_sha256"])) != 1:
         raise SystemExit(f"{run}: the ranks' weights differ")
     print(
         f"{name} seed {seed}: evaluation {summary['eval_return']}, "
-        f"training {summary['train_return']}, {summary['seconds']:.0f} s",
+        f"training {summary['train_return']}, {summary['seconds']:.0f} s; the command took {time.monotonic() - began:.0f} s",
         flush=True,
     )
     return run
@@ -109,9 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
-    parser.add_argument(
-        "--seeds", type=int, help="default: 5 for CartPole, 3 for other control tasks, else 1 or 2"
-    )
+    parser.add_argument("--seeds", type=int, help="default: as many as docs/results.md has")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(EXPERIMENTS):
         parser.error(f"unknown: {', '.join(unknown)}")

@@ -51,6 +51,7 @@ class Options:
 class Comparison:
     sides: dict[str, Side]  # the first is compared with each of the others
     spans: tuple[str, ...] = (STEADY,)
+    further_pairs: tuple[tuple[str, str], ...] = ()
 
 
 def cartpole(options: Options) -> Comparison:
@@ -123,6 +124,27 @@ def vector(options: Options) -> Comparison:
     return Comparison({"vector envs": ours(*job, "env.vectorized=true"), **other})
 
 
+def _scaling(*job: str) -> Comparison:
+    sides = {
+        "two ranks": ours(*job, NO_EVALUATION, ranks=2),
+        "one rank on one core": ours(*job, NO_EVALUATION, core=0),
+        "one rank": ours(*job, NO_EVALUATION),
+    }
+    return Comparison(sides, further_pairs=(("one rank", "one rank on one core"),))
+
+
+def scaling_cartpole(options: Options) -> Comparison:
+    return _scaling("cartpole-zoo", f"train.env_steps={options.size(15_360, 2560)}")
+
+
+def scaling_pong(options: Options) -> Comparison:
+    return _scaling("pong-cpu", "train.warmup_env_steps=512", f"train.env_steps={options.size(4608, 1536)}")
+
+
+def scaling_atari(options: Options) -> Comparison:
+    return _scaling("atari", *ATARI, f"train.env_steps={options.size(1408, 768)}")
+
+
 def _averaging(options: Options, *job: str) -> Comparison:
     return Comparison(
         {
@@ -150,7 +172,6 @@ def ranks(options: Options) -> Comparison:
         "train.batch_size=64",
         "train.updates_per_env_step=0.125",
         "actors.envs=16",
-        "cluster.threads=1",
     ]
     doubled += ["train.round_env_steps=256", "train.warmup_env_steps=512", f"train.env_steps={2 * steps}"]
     alone = (ours("atari", *ATARI, f"train.env_steps={steps}", core=core) for core in (0, 1))
@@ -172,6 +193,7 @@ COMPARISONS = {
     function.__name__.replace("_", "-"): function
     for function in (
         *(cartpole, ppo, recurrent_ppo, recurrent_ppo_wide, atari, cql, vector),
+        *(scaling_cartpole, scaling_pong, scaling_atari),
         *(averaging_cartpole, averaging_pong, ranks, priorities),
     )
 }
@@ -197,6 +219,8 @@ def compare(name: str, comparison: Comparison, repeats: int) -> None:
             figure = f"{spread(1 / own)} s" if span == WHOLE else f"{spread(own, ',.0f')} {unit} a second"
             ratio = f"; {first}: {spread(speeds[first] / own)} times as fast" * (side != first)
             print(f"  {side}: {figure}{ratio}", flush=True)
+        for one, other in comparison.further_pairs:
+            print(f"  {one} against {other}: {spread(speeds[one] / speeds[other])} times as fast", flush=True)
 
 
 def checkout(text: str) -> Path:

@@ -26,3 +26,5 @@ if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || ! python -c "$usable" 2>/de
   fi
   echo "$wanted" >"$stamp"
 fi
+# pip leaves an editable package uncompiled. Where Python may not cache bytecode, every command would compile it.
+python -m compileall -q hvd_rl

@@ -152,11 +152,11 @@ def allow_fewer_threads() -> None:
     _own_process.set()
 
 
-def compute_on_one_thread() -> None:
-    """If that is allowed, and TensorFlow has not yet run an operation."""
-    if _own_process.is_set():
+def limit_threads(most: int) -> None:
+    """Lowers the arithmetic threads, if that is allowed and TensorFlow has not yet run an operation."""
+    if _own_process.is_set() and most < arithmetic_threads():
         with contextlib.suppress(RuntimeError):
-            import_tensorflow().config.threading.set_intra_op_parallelism_threads(1)
+            import_tensorflow().config.threading.set_intra_op_parallelism_threads(most)
 
 
 def arithmetic_threads() -> int:

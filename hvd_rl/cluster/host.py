@@ -32,6 +32,10 @@ def usable_cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), math.ceil(min(_cpu_quota(), 1 << 20))))
 
 
+def has_avx512() -> bool:
+    return "avx512f" in _text(Path("/proc/cpuinfo")).split()
+
+
 def cores_per_rank(local_ranks: int) -> int:
     return max(1, int(core_share(local_ranks)))
 

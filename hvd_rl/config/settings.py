@@ -311,7 +311,7 @@ class ClusterSettings(Section):
     replicas: Annotated[int, Field(ge=1, le=256)] = 1
     """GPUs, TPU cores or logical CPUs that share each batch in one process; see [replicas](replicas.md)."""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Arithmetic threads of each rank. Default: its share of the cores, or 1 where that is faster."""
+    """Arithmetic threads of each rank. Default: its share of the cores, or fewer where that is faster."""
     direct_sum: bool = True
     """Ranks on CPUs [sum gradients directly](scaling.md#the-direct-sum). Without, Horovod negotiates every sum."""
     deterministic: bool = True

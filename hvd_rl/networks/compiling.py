@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvd_rl.cluster.host import has_avx512
 from hvd_rl.config.settings import AgentSettings
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import hidden_units, network_name
@@ -17,8 +18,9 @@ from hvd_rl.specs.spaces import ObservationSpec
 _QUICK_ON_A_CPU = ("mlp", "minatar", "small_cnn")
 # Here one dense layer has most of the weights, and the convolutions most of the arithmetic.
 _CONVOLUTIONAL = ("nature", "impala")
-# With two layers of 256, a second thread makes a batch of 64 a quarter slower, and one of 256 a third faster.
-_ONE_THREAD_PRODUCT = 1 << 23
+# With two layers of 256, a second thread makes a batch of 256 a third faster. It makes one of 64 a twentieth
+# faster with AVX2, and a quarter slower with AVX-512, which takes half as long over each product.
+_TINY_PRODUCT, _SMALL_PRODUCT, _SMALL_PIXELS = 1 << 21, 1 << 23, 1 << 18
 
 
 def suits_xla(network: Network, device: str, function: Callable[..., Any], inputs: Sequence[Any]) -> bool:
@@ -34,13 +36,22 @@ def suits_xla(network: Network, device: str, function: Callable[..., Any], input
     return True
 
 
-def suits_one_thread(settings: AgentSettings, spec: ObservationSpec, frame_stack: int, batch: int) -> bool:
-    """Whether an update's products are over sooner than a second thread can wake to share them."""
-    if (name := network_name(settings, spec)) != "mlp":
-        return False
+def useful_threads(
+    settings: AgentSettings, spec: ObservationSpec, frame_stack: int, batch: int
+) -> int | None:
+    """Returns the most threads that a small update can use, or None for one that is not small.
+
+    A small update's products are over about as soon as another thread can wake to share them.
+    """
+    name = network_name(settings, spec)
     inputs = frame_stack * sum(math.prod(field.shape) for field in spec.fields)
+    if name != "mlp":
+        return 2 if name in _QUICK_ON_A_CPU and batch * inputs <= _SMALL_PIXELS else None
     widths = [inputs, *hidden_units(settings, name), 8 * settings.atom_count]
-    return batch * max(a * b for a, b in itertools.pairwise(widths)) <= _ONE_THREAD_PRODUCT
+    product = batch * max(a * b for a, b in itertools.pairwise(widths))
+    if product > _SMALL_PRODUCT:
+        return None
+    return 1 if product <= _TINY_PRODUCT or has_avx512() else 2
 
 
 def has_long_backward_pass(network: Network) -> bool:

@@ -8,7 +8,7 @@ from hvd_rl.cluster.cuda import free_gpu_bytes
 from hvd_rl.cluster.devices import (
     Placement,
     acting_cpu,
-    compute_on_one_thread,
+    limit_threads,
     ops_are_deterministic,
     physical_gpus,
 )
@@ -76,12 +76,12 @@ class DevicePlan:
 
     def fit_threads(self, config: Config, task: TaskSpec, frame_stack: int) -> None:
         """Before the network is built."""
-        from hvd_rl.networks.compiling import suits_one_thread  # imports TensorFlow
+        from hvd_rl.networks.compiling import useful_threads  # imports TensorFlow
 
         batch = config.train.batch_size // config.cluster.replicas
-        small = suits_one_thread(config.agent, task.observation, frame_stack, batch)
-        if small and config.cluster.threads is None and not self.placement.on_gpu:
-            compute_on_one_thread()
+        most = useful_threads(config.agent, task.observation, frame_stack, batch)
+        if most and config.cluster.threads is None and not self.placement.on_gpu:
+            limit_threads(most)
 
     def acting_device(self, config: Config, network: str) -> str:
         """A CPU answers for a small MLP sooner than a GPU can be asked."""

@@ -5,9 +5,11 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lz4.frame
@@ -230,3 +232,37 @@ def test_chaos_every_restart_resumes_from_the_last_whole_checkpoint(tmp_path, ki
             assert "damaged" not in job.err
             assert f"{last.transitions:,} transitions of replay" in job.err or not last.replay_complete
         last = manifests.read_manifest(tmp_path / "checkpoints", committed(tmp_path))
+
+
+@pytest.mark.parametrize("faults", [slow(6), slow(200)])
+def test_random_kills_and_freezes_leave_no_hang_no_orphan_and_nothing_in_shared_memory(tmp_path, faults):
+    """Three jobs run at a time, since a frozen one only waits. So there are also more ranks than cores."""
+    before = sorted(Path("/dev/shm").iterdir()), shutil.disk_usage("/dev/shm").used
+    # Long rounds of cheap steps, so that most of a job's time goes to the loop that holds the sums.
+    settings = [
+        *ENDLESS,
+        "train.updates_per_env_step=4",
+        "evaluation.episodes=0",
+        "cluster.timeout_seconds=10",
+    ]
+
+    def strike(turn):
+        dice, folder = random.Random(turn), tmp_path / str(turn)
+        ranks, while_training = dice.choice([2] * 9 + [3]), dice.random() < 0.75
+        victim, number = dice.randrange(ranks), dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
+        with Job("train", "cartpole", *settings, "--run", folder, ranks=ranks) as job:
+            wait_for(lambda: (folder / ".job/lock").exists() or job.process.poll() is not None)
+            wait_for(lambda: not while_training or committed(folder) > 2 or job.process.poll() is not None)
+            time.sleep(dice.random() * (0.5 if while_training else 3))
+            assert job.process.poll() is None, job.finish().err
+            process = job.rank(victim)
+            assert any(found.path.startswith("/dev/shm/") for found in process.memory_maps())
+            process.send_signal(number)
+            assert job.finish(60).status != 0
+            assert_all_gone(job)
+        told = f"Rank {victim} {'died' if number == signal.SIGKILL else 'stopped answering'}"
+        return None if f"error: {told}" in job.err else f"turn {turn}, {told}:\n{job.err}"
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(filter(None, pool.map(strike, range(faults)))) == []
+    assert (sorted(Path("/dev/shm").iterdir()), shutil.disk_usage("/dev/shm").used) == before
