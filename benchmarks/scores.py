@@ -101,7 +101,8 @@ def run_seed(name: str, seed: int, runs: Path) -> Path:
         raise SystemExit(f"{run}: the ranks' weights differ")
     print(
         f"{name} seed {seed}: evaluation {summary['eval_return']}, "
-        f"training {summary['train_return']}, {summary['seconds']:.0f} s; the command took {time.monotonic() - began:.0f} s",
+        f"training {summary['train_return']}, {summary['seconds']:.0f} s; "
+        f"the command took {time.monotonic() - began:.0f} s",
         flush=True,
     )
     return run

@@ -18,6 +18,7 @@ from harness import machine, spread
 from hvd_rl.cluster.collectives import Allreduce, Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.scheduling import batch_scheduling
 from hvd_rl.cluster.tensorflow_import import tf
 
 SUMS, TURNS = 200, 9
@@ -48,7 +49,8 @@ def measure(floats: int) -> None:
     placement = claim_device(None, 1)
     ways = [Allreduce(ranks, placement) for ranks in jobs]
     loops = [looped(way, floats, jobs[0].size) for way in ways]
-    direct, negotiated = np.array([[loop() for loop in loops] for _ in range(1 + TURNS)])[1:].T
+    with batch_scheduling([]):  # as in a job
+        direct, negotiated = np.array([[loop() for loop in loops] for _ in range(1 + TURNS)])[1:].T
     if jobs[0].rank == 0:
         print(f"{floats:,} floats, {ways[0].way}: {spread(direct * 1e3)} ms")
         print(

@@ -12,6 +12,7 @@ from types import FrameType
 from hvd_rl.cluster.coordinator import Coordinator
 
 _TICK_SECONDS = 0.5
+_BUSY_TICKS = 3
 _FRAMES_SHOWN = 6
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # A rank that waits in a collective is probably not the one at fault, so it lets the others speak first.
@@ -20,9 +21,19 @@ _WAITING_GRACE = 1.5
 
 class Watchdog:
     def __init__(
-        self, coordinator: Coordinator, limit: float, pulse: Callable[[], None], fail: Callable[[str], None]
+        self,
+        coordinator: Coordinator,
+        limit: float,
+        pulse: Callable[[], None],
+        killed_rank: Callable[[], str | None],
+        fail: Callable[[str], None],
     ) -> None:
-        """`pulse` is called as long as this process runs at all; `fail` once, with the cause."""
+        """`pulse` is called as long as this process runs at all, and `fail` with the cause of the job's end.
+
+        A rank that is busy, as with compiling, would hear of a killed peer only after the launcher's few seconds
+        of grace. So this asks for a `killed_rank` in its place.
+        """
+        self._killed_rank = killed_rank
         self._coordinator, self._limit, self._pulse, self._fail = coordinator, limit, pulse, fail
         self._watched = threading.get_ident()
         self._closed = threading.Event()
@@ -43,6 +54,8 @@ class Watchdog:
                 modules = len(sys.modules)
                 self.beat()
             self._ticks += 1
+            if self._ticks >= _BUSY_TICKS and (loss := self._killed_rank()):
+                self._fail(loss)
             if (stalled := self._ticks * _TICK_SECONDS) <= self._limit:
                 continue
             if self._coordinator.ranks.may_wait and stalled <= self._limit * _WAITING_GRACE + 1:

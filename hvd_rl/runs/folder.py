@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from hvd_rl.atomic import remove_abandoned_drafts
 from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.cluster.host import host_identity
 from hvd_rl.errors import InputError
 from hvd_rl.runs.run_files import is_run
 
@@ -41,6 +42,10 @@ def run_held_by(file: Path) -> Path | None:
     return file.parents[1] if is_mark else None
 
 
+def _died(rank: int) -> str:
+    return f"Rank {rank} died. If it was killed, the host may have run out of memory."
+
+
 def _network() -> str:
     """Containers may share a host's name and not its links."""
     return os.path.realpath("/proc/self/ns/net").rpartition("/")[2]
@@ -56,12 +61,17 @@ class RunFolder:
         self._created = [folder for folder in (path, *path.parents) if not os.path.exists(folder)]  # noqa: PTH110
         self._token, self._rank = "", 0
         self._neighbours: list[int] = []
+        self._others_on_host: list[int] = []
 
     def claim(self, coordinator: Coordinator) -> None:
         ranks = coordinator.ranks
         self._token, self._rank = ranks.gather(uuid.uuid4().hex[:12])[0], ranks.rank
         coordinator.each(self._sign_in)
         self._neighbours = [rank for rank in range(ranks.size) if self._file(rank).exists()]
+        hosts = ranks.gather(host_identity())
+        self._others_on_host = [
+            rank for rank in self._neighbours if rank != ranks.rank and hosts[rank] == hosts[ranks.rank]
+        ]
         self.shared = len(self._neighbours) == ranks.size
         coordinator.each(lambda: self._lock() if self._neighbours[0] == ranks.rank else None)
 
@@ -126,6 +136,15 @@ class RunFolder:
             return self._file("failed").read_text() not in ("", socket.gethostname() + _network())
         return False
 
+    def killed_rank(self) -> str | None:
+        """Names a rank of this host that has ended without removing its file. It is sure, and does not wait."""
+        for rank in self._others_on_host:
+            with contextlib.suppress(OSError), self._file(rank).open("r+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_nlink:
+                    return _died(rank)
+        return None
+
     def lost_rank(self) -> str | None:
         """What became of a rank that shares this folder and no longer answers."""
         others = [rank for rank in self._neighbours if rank != self._rank]
@@ -142,7 +161,7 @@ class RunFolder:
         for rank in ranks:
             with self._file(rank).open("r+") as file:
                 if _try_lock(file):
-                    return f"Rank {rank} died. If it was killed, the host may have run out of memory."
+                    return _died(rank)
         now = self._file(self._rank).stat().st_mtime
         for rank in ranks:
             if now - self._file(rank).stat().st_mtime > _SILENT_SECONDS:

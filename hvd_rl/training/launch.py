@@ -114,7 +114,9 @@ class _Launch:
     def run(self, given: Config, envs: Envs | None, options: _Options) -> Summary:
         config, coordinator = self._config, self._coordinator
         limit = math.inf if config.train.eager else config.cluster.stall_seconds  # a breakpoint is no stall
-        watchdog = Watchdog(coordinator, limit, self._folder.pulse, self._stalled)
+        watchdog = Watchdog(
+            coordinator, limit, self._folder.pulse, self._folder.killed_rank, self._report_at_once
+        )
         coordinator.beat = watchdog.beat
         for undo in (self._folder.release, watchdog.close, coordinator.cancel.set):
             self._held.callback(undo)
@@ -299,7 +301,7 @@ class _Launch:
             reported.shown_elsewhere = True
         return reported
 
-    def _stalled(self, cause: str) -> None:
+    def _report_at_once(self, cause: str) -> None:
         if self._folder.first_to_fail():
             self._record_failure(cause)
             print(f"error: {cause}", file=sys.stderr, flush=True)

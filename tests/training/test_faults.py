@@ -252,7 +252,7 @@ def test_random_kills_and_freezes_leave_no_hang_no_orphan_and_nothing_in_shared_
         victim, number = dice.randrange(ranks), dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
         with Job("train", "cartpole", *settings, "--run", folder, ranks=ranks) as job:
             wait_for(lambda: (folder / ".job/lock").exists() or job.process.poll() is not None)
-            wait_for(lambda: not while_training or committed(folder) > 2 or job.process.poll() is not None)
+            wait_for(lambda: not while_training or committed(folder) > 3 or job.process.poll() is not None)
             time.sleep(dice.random() * (0.5 if while_training else 3))
             assert job.process.poll() is None, job.finish().err
             process = job.rank(victim)
@@ -264,5 +264,6 @@ def test_random_kills_and_freezes_leave_no_hang_no_orphan_and_nothing_in_shared_
         return None if f"error: {told}" in job.err else f"turn {turn}, {told}:\n{job.err}"
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(filter(None, pool.map(strike, range(faults)))) == []
+        unnamed = list(filter(None, pool.map(strike, range(faults))))
+    assert not unnamed, "\n".join(unnamed)
     assert (sorted(Path("/dev/shm").iterdir()), shutil.disk_usage("/dev/shm").used) == before
