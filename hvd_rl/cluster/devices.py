@@ -116,9 +116,13 @@ def claim_for_training(
         placement = claim_device(local_rank, threads, deterministic=deterministic)
     if placement.on_gpu or placement.replicas:
         return placement
-    if not takes_turns:
+    if not takes_turns and (
+        placement.threads == 1 or _own_process.is_set()
+    ):  # which may yet limit its threads
         _add_acting_cpu()
-    elif _own_process.is_set():  # ops that share its one core would only evict each other's data
+    if (
+        takes_turns and _own_process.is_set()
+    ):  # ops that share its one core would only evict each other's data
         with contextlib.suppress(RuntimeError):
             import_tensorflow().config.threading.set_inter_op_parallelism_threads(1)
     return placement

@@ -4,7 +4,6 @@ Each rank gets some rows of a large weight's summed gradient, steps those rows, 
 for them alone. The ranks then exchange the new rows in shared memory. A checkpoint holds whole arrays.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,14 +76,14 @@ class _ShardedOptimizer(Optimizer):
 
     @property
     def saved_variables(self) -> list[Any]:
-        saved = list(self.variables)
-        for position, place in itertools.product(range(len(saved)), self.sharded_places):
-            variable = self.variables[position]
-            if variable.name.startswith(
-                f"{self._stepped[place].name}_"
-            ):  # Keras names a moment after its weight
-                saved[position] = _WholeMoment(variable, self.weights[place].shape, self._exchange)
-        return saved
+        saved = {id(variable): variable for variable in self.variables}
+        for place in self.sharded_places:
+            prefix = f"{self._stepped[place].name}_"
+            moments = [variable for variable in self.variables if variable.name.startswith(prefix)]
+            assert moments, "Keras names an optimizer's moments after their weight"
+            for moment in moments:
+                saved[id(moment)] = _WholeMoment(moment, self.weights[place].shape, self._exchange)
+        return list(saved.values())
 
 
 class _WholeMoment:

@@ -79,7 +79,7 @@ def updated(name, ranks, eager, masked=False):
         batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
     )
     outcome = loop.run(chunk, UPDATES, False)
-    assert ranks.size == 1 or len(learner.optimizers[0].sharded_places) == (name == CNN)
+    assert ranks.size == 1 or len(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )
