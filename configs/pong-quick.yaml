@@ -1,4 +1,4 @@
-# Pong in five minutes on two cores, under `horovodrun -np 2`.
+# Pong in four minutes on two cores, under `horovodrun -np 2`.
 # It is `pong-cpu` with a cheaper update (three narrower frames, no Double Q-learning), priorities and a higher rate.
 # Our own settings. Scores are not comparable with those under Dopamine's protocol.
 env:

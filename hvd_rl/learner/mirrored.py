@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from hvd_rl.cluster.host import free_shared_memory_bytes
@@ -18,6 +19,7 @@ from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.allreduce import BucketSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
+from hvd_rl.learner.optimizers import Optimizer
 from hvd_rl.learner.own_code import own_code
 from hvd_rl.learner.stats import LoopState
 from hvd_rl.learner.strategy import Strategy
@@ -65,16 +67,24 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
         total_updates: int,
         seed: int = 0,
     ) -> Learner:
+        def make_optimizer(rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> Optimizer:
+            self._require_copies(weights, network)
+            return Optimizer(rule, weights)
+
         with self.distribution.scope(), tf.variable_creator_scope(_assigned_by_each_replica):
-            learner = super().learner(make_network, optimizer, total_updates, seed)
-        for weight in learner.learned_weights():
+            network = make_network()
+            learner = Learner(network, optimizer, total_updates, seed, make_optimizer)
+        self._require_copies(learner.moving_weights, network)
+        return learner
+
+    def _require_copies(self, weights: Sequence[Any], network: Network) -> None:
+        for weight in weights:
             if not self._on_each_device([weight.value]):
                 raise InputError(
-                    f"{own_code(learner.settings)} learns weights that were made before training, such as "
+                    f"{own_code(network.settings)} learns weights that were made before training, such as "
                     f"{weight.path}, so cluster.replicas cannot copy them to each device. Create the layers "
                     "inside the function or class."
                 )
-        return learner
 
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
         def make_update(example: Columns) -> tuple[UpdateFunction, XlaPlan]:

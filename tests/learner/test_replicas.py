@@ -212,8 +212,8 @@ def test_cartpole_is_solved_on_eight_replicas(tmp_path):
 
 WITHOUT_A_SUM = """
 from hvd_rl.cli.main import main
-from hvd_rl.training import distributing
-distributing._total = lambda own: own
+from hvd_rl.learner import mirrored
+mirrored._ReplicaSum._total = lambda self, tensor: tensor
 main()
 """
 
