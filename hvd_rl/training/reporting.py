@@ -13,6 +13,7 @@ from hvd_rl.actors.collection import FinishedEpisode
 from hvd_rl.actors.scores import info_column_means
 from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.cluster.host import core_share
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, Pace, clock_text
 from hvd_rl.learner.learner import Learner
@@ -174,11 +175,15 @@ class Reporter:
             return
         if spent["allreduce"] > total / 2:
             period = self._config.train.sync_period_updates
-            cure = "a longer" if period > 1 else "periodic averaging, with a"
+            averaging = "a longer" if period > 1 else "periodic averaging, with a"
+            cure = (
+                f"Fewer ranks would be faster, or a larger train.batch_size with fewer updates, or {averaging} "
+                f"train.sync_period_updates such as {max(2 * period, 32)}."
+            )
+            if core_share(self._coordinator.ranks.local_size) < 1:
+                cure = "This host has more ranks than cores, so they wait for each other's turn. Start fewer."
             self._console.warn(
-                f"{spent['allreduce'] / total:.0%} of the time goes to the allreduce. Fewer ranks would be faster, "
-                f"or a larger train.batch_size with fewer updates, or {cure} train.sync_period_updates such as "
-                f"{max(2 * period, 32)}.",
+                f"{spent['allreduce'] / total:.0%} of the time goes to the allreduce. {cure}",
                 once_for="allreduce",
             )
         if spent["waiting"] > total / 2 and self._config.online:

@@ -1,6 +1,8 @@
-"""The progress line, on a clock that the test moves."""
+"""The progress line and the advice, on a clock that the test moves."""
 
 from types import SimpleNamespace
+
+import pytest
 
 import hvd_rl
 from hvd_rl import console
@@ -8,6 +10,7 @@ from hvd_rl.agents.agent import make_agent
 from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.training import envs, reporting
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.reporting import Reporter
 
@@ -41,3 +44,31 @@ def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):
         shown[2]
         == "3,000/15,000 steps  exploring return 21.5  epsilon 0.5  loss 0.25  100 steps/s  0:02:00 left"
     )
+
+
+@pytest.mark.parametrize(
+    ("phase", "cores", "cure"),
+    [
+        ("allreduce", 2, "Fewer ranks would be faster"),
+        ("allreduce", 0.5, "more ranks than cores"),
+        ("waiting", 2, "Raise actors.envs"),
+        ("waiting", 1, "only more cores would help"),
+    ],
+)
+def test_the_advice_fits_the_ranks_cores(monkeypatch, capsys, phase, cores, cure):
+    monkeypatch.setattr(reporting, "core_share", lambda _: cores)
+    monkeypatch.setattr(envs, "cores_per_rank", lambda _: max(1, cores))
+    config, coordinator, progress = hvd_rl.load_config("cartpole"), Coordinator(Ranks(None)), Progress()
+    network = SimpleNamespace(agent=make_agent(config.agent))
+    learner = SimpleNamespace(network=network, learning_rate=1, target_copies=0)
+    reporter = Reporter(
+        config, progress, learner, coordinator, console.Console(), None, Callbacks([], coordinator)
+    )
+    reporter.learned(SimpleNamespace(metrics={}, allreduce_seconds=0))
+    reporter.spent["learning"] += 30
+    reporter.spent[phase] += 20 if phase == "allreduce" else 60
+    progress.updates += 1
+    reporter.log_training()
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "67% of the time" in warning
+    assert cure in warning
