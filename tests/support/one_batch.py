@@ -79,7 +79,10 @@ def updated(name, ranks, eager, masked=False):
         batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
     )
     outcome = loop.run(chunk, UPDATES, False)
-    assert ranks.size == 1 or len(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)
+    if ranks.direct:
+        assert bool(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)
+    elif ranks.size > 1:
+        assert len(loop._allreduce._bucket_sizes) == 1 + (name == CNN and not masked)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
     )
@@ -87,6 +90,6 @@ def updated(name, ranks, eager, masked=False):
 
 
 if __name__ == "__main__":
-    ranks = Ranks(detect_launcher())
+    ranks = Ranks(detect_launcher(), direct_sum="negotiated" not in sys.argv)
     claim_device(0, 1)
     hand_over({name: updated(name, ranks, eager) for name, eager in json.loads(sys.argv[1]).items()})

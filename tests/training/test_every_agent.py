@@ -69,16 +69,17 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
 
 
 @pytest.mark.parametrize(
-    ("ranks", "eager"),
+    ("ranks", "eager", "way"),
     [
         # Compiling takes far longer than three updates.
-        (2, {name: name not in ("dqn", CNN) for name in [*AGENTS, CNN]}),
-        slow(2, dict.fromkeys(AGENTS, False)),
-        slow(3, {"dqn": False, "iqn": False, CNN: False}),
+        (2, {name: name not in ("dqn", CNN) for name in [*AGENTS, CNN]}, "direct"),
+        slow(2, dict.fromkeys(AGENTS, False), "direct"),
+        slow(3, {"dqn": False, "iqn": False, CNN: False}, "direct"),
+        slow(2, {"ppo": False, CNN: False}, "negotiated"),
     ],
 )
-def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager):
-    results = run_script("one_batch.py", json.dumps(eager), ranks=ranks)
+def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager, way):
+    results = run_script("one_batch.py", json.dumps(eager), way, ranks=ranks)
     for name in eager:
         change, norm, digests = results[name]
         alone, norm_alone, _ = updated(name, Ranks(), eager[name])
