@@ -138,11 +138,11 @@ class Allreduce:
             bool(self._hvd.nccl_built()), placement.gpu, ranks.local_size, free_shared_memory_bytes()
         )
         members = [Member(*fields) for fields in ranks.gather(member)]
-        self.has_gpus = any(member.gpu for member in members)
-        self.direct = None if self.has_gpus else ranks.direct
+        has_gpus = any(member.gpu for member in members)
+        self.direct = None if has_gpus else ranks.direct
         # What keeps the job from the quickest way for its devices, with the cure.
-        self.obstacle = (nccl_obstacle(members) if self.has_gpus else ranks.why_not_direct) or ""
-        uses_nccl = self.has_gpus and not self.obstacle
+        self.obstacle = (nccl_obstacle(members) if has_gpus else ranks.why_not_direct) or ""
+        uses_nccl = has_gpus and not self.obstacle
         self._device = placement.device if uses_nccl else "/CPU:0"
         if self.direct:
             self.way = self.direct.description

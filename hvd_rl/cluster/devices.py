@@ -93,7 +93,7 @@ def claim_replicas(count: int, threads: int = 0, *, deterministic: bool = False)
         cpu = tf.config.list_physical_devices("CPU")[0]
         with contextlib.suppress(RuntimeError):
             tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * count)
-        kind, found = "CPU", len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+        kind, found = "CPU", _logical_cpus()
     return placement._replace(replicas=tuple(f"/{kind}:{index}" for index in range(min(count, found))))
 
 
@@ -116,16 +116,24 @@ def claim_for_training(
         placement = claim_device(local_rank, threads, deterministic=deterministic)
     if placement.on_gpu or placement.replicas:
         return placement
-    if not takes_turns and (
-        placement.threads == 1 or _own_process.is_set()
-    ):  # which may yet limit its threads
+    if takes_turns:
+        _run_one_op_at_a_time()
+    elif placement.threads == 1 or _own_process.is_set():  # `limit_threads` may yet leave it with one
         _add_acting_cpu()
-    if (
-        takes_turns and _own_process.is_set()
-    ):  # ops that share its one core would only evict each other's data
+    return placement
+
+
+def _run_one_op_at_a_time() -> None:
+    """Ops that share one core would only evict each other's data. A user's process keeps its threads."""
+    if _own_process.is_set():
         with contextlib.suppress(RuntimeError):
             import_tensorflow().config.threading.set_inter_op_parallelism_threads(1)
-    return placement
+
+
+def _logical_cpus() -> int:
+    tf = import_tensorflow()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    return len(tf.config.get_logical_device_configuration(cpu) or [cpu])
 
 
 def _add_acting_cpu() -> None:
@@ -144,11 +152,7 @@ def acting_cpu() -> str:
     XLA occupies a thread of its device's pool for a whole chunk of updates. If that is the only thread, a policy
     on the same device would wait for the chunk to end.
     """
-    tf = import_tensorflow()
-    has_two = (
-        len(tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0]) or ()) > 1
-    )
-    return _ACTING_CPU if has_two and arithmetic_threads() == 1 else "/CPU:0"
+    return _ACTING_CPU if _logical_cpus() > 1 and arithmetic_threads() == 1 else "/CPU:0"
 
 
 def allow_fewer_threads() -> None:
