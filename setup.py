@@ -54,7 +54,7 @@ setup(
         "hvd_rl": ["py.typed"],
         "hvd_rl.cluster.horovod": ["direct/*.h", "direct/*.cc"],
         "hvd_rl.config": ["*.json"],
-        "hvd_rl.experiments": ["*.html"],
+        "hvd_rl.experiments.report": ["*.html"],
         "hvd_rl.presets": ["*.yaml"],
     },
     install_requires=[

@@ -20,25 +20,28 @@ STEPS, ROUND_UPDATES, ROUNDS = 100_000, 16, 6
 
 def main() -> None:
     ranks, generator = Ranks(), np.random.default_rng(0)
-    from hvd_rl.experience.feed import Feed
-    from hvd_rl.experience.replay import Replay
-    from hvd_rl.experience.store import Store
+    from hvd_rl.replay.buffer import ReplayBuffer
+    from hvd_rl.replay.input_pipeline import InputPipeline
+    from hvd_rl.replay.replay_sampler import ReplaySampler
 
-    replay = Replay(
-        Store.empty(row_columns(TASK), [STEPS], 4, 6), hvd_rl.load_config("atari-large-batch"), 1, ranks
+    replay = ReplaySampler(
+        ReplayBuffer.empty(row_columns(TASK), [STEPS], 4, 6),
+        hvd_rl.load_config("atari-large-batch"),
+        1,
+        ranks,
     )
     frames = generator.integers(0, 256, (1000, 84, 84), np.uint8)
     rows = episode_rows(Episode(0, (frames,), np.zeros(999, int), np.zeros(999), True), TASK)
     for _ in range(STEPS // 1000):
         replay.add(np.zeros(1000, int), rows)
-    feed, stored = (
-        Feed(replay.store, TASK.observation, ROUND_UPDATES, ranks),
-        replay.store.arrays["observation"],
+    pipeline, stored = (
+        InputPipeline(replay.buffer, TASK.observation, ROUND_UPDATES, ranks),
+        replay.buffer.arrays["observation"],
     )
 
     def through_tf_data() -> None:
         for start in range(0, ROUNDS * ROUND_UPDATES, ROUND_UPDATES):
-            for _ in feed.chunks(replay.draw(range(start, start + ROUND_UPDATES))):
+            for _ in pipeline.chunks(replay.draw(range(start, start + ROUND_UPDATES))):
                 pass
 
     def bare_gather() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "load_config": "hvd_rl.config.loading",
+    "load_config": "hvd_rl.loading",
     "train": "hvd_rl.training.launch",
     "load_policy": "hvd_rl.serving.policy",
     "open_dataset": "hvd_rl.datasets.opening",

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.cluster.launcher import environment_without_launcher
 from hvd_rl.config.settings import ActorSettings
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
-from hvd_rl.plugins import own_search_path
+from hvd_rl.user_code import own_search_path
 
 # Loads this package by its path alone. With `actors.python`, putting our site-packages on the path would
 # bring in the very versions that the other virtualenv is there to avoid. Any Python can parse this text,
@@ -50,7 +50,7 @@ from hvd_rl.actors.process import main
 main()
 """
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-_OWN_FRAME = re.compile(r'hvd_rl/actors/|/threading\.py"|"<string>"')
+_OWN_FRAME = re.compile(r'hvd_rl/(actors|envs)/|/threading\.py"|"<string>"')
 _START_UP_FACTOR = 5
 _LONGEST_POLL_SECONDS = 2_000_000  # poll counts milliseconds in 31 bits
 _ALIVE_SHARE = 0.1  # of the timeout, between an actor's signs of life

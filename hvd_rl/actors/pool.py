@@ -14,10 +14,10 @@ import numpy as np
 from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError, Inheritance
 from hvd_rl.actors.batching import Batching
-from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.actors.latest import Latest
 from hvd_rl.actors.surplus import Surplus
 from hvd_rl.config.settings import ActorSettings
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.shares import share
@@ -138,7 +138,9 @@ class ActorPool:
     def blank_orders(self) -> np.ndarray:
         return np.zeros(len(self.ids), self._order_dtype)
 
-    def run(self, driver: Driver, cancel: threading.Event, beat: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self, driver: Driver, cancel: threading.Event, heartbeat: Callable[[], None] = lambda: None
+    ) -> None:
         """Until the driver is done with every env. After a cancellation the pool can only be closed.
 
         `beat` is called as long as only the actors are waited for, which have a timeout of their own.
@@ -153,7 +155,7 @@ class ActorPool:
                     ready = {}
                     continue
                 messages = self._listen(busy, min(left, _POLL_SECONDS), self._restart, cancel)
-                beat()
+                heartbeat()
                 now = time.monotonic()
                 for index, message in messages.items():
                     ready[index], seconds = now, now - busy.pop(index)

@@ -12,8 +12,8 @@ import gymnasium as gym
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.envs.info_metrics import numeric_keys
-from hvd_rl.actors.envs.stepper import Stepper, seed_global_generators
+from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
+from hvd_rl.envs.info_metrics import numeric_keys
 from hvd_rl.errors import InputError
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec

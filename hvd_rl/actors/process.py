@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.envs.stepper import Stepper
-from hvd_rl.actors.envs.steppers import make_stepper
-from hvd_rl.actors.envs.vector_stepper import VectorStepper
 from hvd_rl.actors.probe import probe, probe_vector
+from hvd_rl.actors.stepping.stepper import Stepper
+from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.actors.stepping.vector_stepper import VectorStepper
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, ReportedError
 
 # Envs outlive `main`, so that multiprocessing ends their daemons before these find their pipes closed.
@@ -82,8 +82,8 @@ def _outlast_stop_signals() -> None:
 
 def _simulator_traceback(error: Exception) -> str:
     """Without the frames that lead to the simulator. An error in this package keeps them all."""
-    frame, own = error.__traceback__, str(Path(__file__).parent)
-    while frame and frame.tb_frame.f_code.co_filename.startswith(own):
+    frame, package = error.__traceback__, f"{Path(__file__).parents[1]}/"
+    while frame and frame.tb_frame.f_code.co_filename.startswith(package):
         frame = frame.tb_next
     return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
 

@@ -14,13 +14,13 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.agent_names import build_agent
 from hvd_rl.config.settings import AgentSettings, Config, OptimizerSettings
-from hvd_rl.experience.replay import Replay
-from hvd_rl.experience.sampler import Sampler
-from hvd_rl.experience.sequence_replay import SequenceReplay
-from hvd_rl.experience.store import Store
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
+from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.replay_sampler import ReplaySampler
+from hvd_rl.replay.sampler import Sampler
+from hvd_rl.replay.sequence_replay import SequenceReplay
 from hvd_rl.specs.rows import MEMORY, Batch, Column, SequenceBatch, from_env
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
@@ -69,7 +69,7 @@ class Agent:
 
     name: ClassVar[str]
     defaults: ClassVar[Mapping[str, Any]] = {}  # what `agent.name` sets; other keys keep the preset's values
-    sampler: type[Sampler] = Replay
+    sampler: type[Sampler] = ReplaySampler
     has_target = False  # a copy of the network that follows it by `agent.target_*`
     columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
     state_size = 0
@@ -77,7 +77,7 @@ class Agent:
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
-        if settings.memory != "none" and self.sampler is Replay:
+        if settings.memory != "none" and self.sampler is ReplaySampler:
             self.sampler = SequenceReplay
 
     def problems(self, config: Config) -> Problems:
@@ -103,7 +103,7 @@ class Agent:
         for name in self.columns:
             if from_env(name) or name in (*Batch._fields, "weight", "state", MEMORY):
                 yield "agent.name", f"its column {name} has the name of one of ours."
-            if config.dataset.paths and issubclass(self.sampler, Replay):
+            if config.dataset.paths and issubclass(self.sampler, ReplaySampler):
                 yield (
                     "dataset.path",
                     f"{config.agent.name} learns from its own column {name}, which no dataset has.",
@@ -152,6 +152,11 @@ class Agent:
             sampling | targets | {"agent.burn_in_steps", "agent.gamma", "agent.n_step", "agent.reward_clip"}
         )
 
+    @property
+    def can_sample(self) -> bool:
+        """Whether `act` draws from a policy, so that `evaluation.sample` means something."""
+        return type(self).act is Agent.act
+
     def takes(self, action: ActionSpec) -> bool:
         return action.discrete
 
@@ -199,7 +204,7 @@ class Agent:
 
     def make_sampler(
         self,
-        store: Store,
+        buffer: ReplayBuffer,
         config: Config,
         ranks: Ranks,
         updates: int,
@@ -208,11 +213,11 @@ class Agent:
         frames_at: Any,
     ) -> Sampler:
         """For a run of `updates`, on the rank that has `envs`. `frames_at` fetches observations by their slots."""
-        if target.memory:
-            return SequenceReplay(store, config, updates, ranks, target.memory.size)
-        return Replay(store, config, updates, ranks)
+        if target.recurrent:
+            return SequenceReplay(buffer, config, updates, ranks, target.recurrent.size)
+        return ReplaySampler(buffer, config, updates, ranks)
 
-    def fit_to_data(self, networks: Sequence[Network], store: Store, ranks: Ranks) -> None:
+    def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         """Before an offline run, on every rank with its shard: sets weights that follow from the data alone."""
 
     def warm_start(self, network: Network, arrays: list[np.ndarray], place: str) -> None:

@@ -43,7 +43,7 @@ def over_sequences(loss: LossFunction) -> LossFunction:
     """A sequence's loss is the sum of its steps' by their `share`, and its metrics are their means."""
 
     def sequence_loss(networks: Networks, batch: Any, key: Key) -> Loss:
-        from hvd_rl.networks.unrolling import recalled_steps
+        from hvd_rl.networks.recurrent.unrolling import recalled_steps
 
         online, share = networks.online, batch.share
         columns = recalled_steps(online, networks.target if online.agent.has_target else None, batch)

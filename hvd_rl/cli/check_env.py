@@ -24,8 +24,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Try a config's env with random actions, and suggest actor settings."""
-    from hvd_rl.config.loading import load_config
-    from hvd_rl.diagnostics.check_env import check_env
+    from hvd_rl.loading import load_config
+    from hvd_rl.ops.check_env import check_env
 
     require_one_process("check-env")
     if not seconds > 0:

@@ -10,7 +10,7 @@ import typer
 from hvd_rl.cli.options import Json
 
 if TYPE_CHECKING:
-    from hvd_rl.diagnostics.doctor import Checkup
+    from hvd_rl.ops.doctor import Checkup
 
 
 def command(
@@ -21,7 +21,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Check this host, or under a launcher every rank, and say how to cure what is wrong."""
-    from hvd_rl.diagnostics.doctor import check_job
+    from hvd_rl.ops.doctor import check_job
 
     checkup = check_job(run.expanduser(), replicas)
     if checkup.rank != 0:

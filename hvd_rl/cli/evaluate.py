@@ -69,8 +69,8 @@ def command(
 
 
 def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
-    from hvd_rl.evaluation.playing import score
-    from hvd_rl.evaluation.video import film
+    from hvd_rl.serving.playing import score
+    from hvd_rl.serving.video import film
 
     filmed = film(run, video.expanduser()) if video else None  # first, so that a bad path costs no waiting
     result = score(run)
@@ -91,8 +91,8 @@ def _estimate(runs: list["SavedRun"], updates: int | None) -> tuple[Any, str]:
     from hvd_rl.console import Console
 
     runs[0].claim_device()
-    from hvd_rl.evaluation.from_log import estimate_values
-    from hvd_rl.evaluation.verdict_text import ranking_text, verdict_text
+    from hvd_rl.ope.from_log import estimate_values
+    from hvd_rl.ope.verdict_text import ranking_text, verdict_text
 
     results = estimate_values(runs, updates, Console())
     return (results, ranking_text(results)) if runs[1:] else (results[0], verdict_text(results[0]))

@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset."""
     from hvd_rl.console import Console
-    from hvd_rl.evaluation.playing import record
+    from hvd_rl.serving.playing import record
     from hvd_rl.serving.saved_run import open_run
 
     require_one_process("record")

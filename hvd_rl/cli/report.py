@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Write one self-contained page with learning curves, final scores and their intervals."""
     from hvd_rl.datasets.command_line import printable
-    from hvd_rl.experiments.report import FIGURE_FORMATS, Report, write_files
+    from hvd_rl.experiments.report.page import FIGURE_FORMATS, Report, write_files
 
     require_one_process("report")
     formats = FIGURE_FORMATS if figures else ["svg"]

@@ -14,6 +14,6 @@ def command(
     ] = None,
 ) -> None:
     """Train as a SageMaker job: from its hyper-parameters and channels, into its folders."""
-    from hvd_rl.orchestration.sagemaker import run_job
+    from hvd_rl.ops.sagemaker import run_job
 
     raise typer.Exit(run_job(words or []))

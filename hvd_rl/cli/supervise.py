@@ -13,6 +13,6 @@ def command(
     ],
 ) -> None:
     """Run a launcher, leave its ranks time to stop on SIGTERM, and exit with 75 after a stop."""
-    from hvd_rl.orchestration.supervisor import supervise
+    from hvd_rl.ops.supervisor import supervise
 
     raise typer.Exit(supervise(words))

@@ -25,10 +25,10 @@ def command(
 ) -> None:
     """Train every combination of settings with several seeds, or resume where the same command stopped."""
     from hvd_rl.datasets.command_line import printable
-    from hvd_rl.experiments.attempt import LOG
-    from hvd_rl.experiments.grid import expand
-    from hvd_rl.experiments.sweep import run_sweep
-    from hvd_rl.experiments.sweep_table import print_table, tally
+    from hvd_rl.experiments.sweep.attempt import LOG
+    from hvd_rl.experiments.sweep.grid import expand
+    from hvd_rl.experiments.sweep.runner import run_sweep
+    from hvd_rl.experiments.sweep.table import print_table, tally
 
     require_one_process("sweep")
     rows = run_sweep(expand(config, overrides or [], seeds), run.expanduser(), ranks, parallel)

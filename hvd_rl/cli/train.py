@@ -24,7 +24,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train an agent, or resume where the same command stopped."""
-    from hvd_rl.config.loading import load_config
+    from hvd_rl.loading import load_config
     from hvd_rl.runs.run_files import reached_its_return
     from hvd_rl.training.launch import train
 

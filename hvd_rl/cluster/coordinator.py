@@ -27,7 +27,7 @@ class StoppedError(Exception):
 class Coordinator:
     def __init__(self, ranks: Ranks, requests: StopRequests | None = None) -> None:
         self.ranks, self.requests = ranks, requests or StopRequests(Path(), None)
-        self.beat: Callable[[], None] = lambda: None
+        self.heartbeat: Callable[[], None] = lambda: None
         self.cancel = threading.Event()  # tells background work that nobody waits for it any more
         self.worker: threading.Thread | None = None  # of the latest background work
         self.clock = time.monotonic()  # rank 0's, at the latest exchange
@@ -62,7 +62,7 @@ class Coordinator:
             self.clock = clocks[0]
             earlier, activity = activity, _activity(self.worker) if supervised and not done else None
             if done or activity != earlier:
-                self.beat()
+                self.heartbeat()
             for is_input, text in filter(None, errors):
                 self.fail((InputError if is_input else JobError)(text))
             if stoppable and any(reasons):

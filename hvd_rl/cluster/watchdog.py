@@ -37,10 +37,10 @@ class Watchdog:
         self._coordinator, self._limit, self._pulse, self._fail = coordinator, limit, pulse, fail
         self._watched = threading.get_ident()
         self._closed = threading.Event()
-        self.beat()
+        self.heartbeat()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         self._ticks = 0  # counted, not timed, so that a job that was suspended as a whole is not stalled
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Watchdog:
             self._pulse()
             if len(sys.modules) > modules:  # loading libraries is progress, however slow the disk is
                 modules = len(sys.modules)
-                self.beat()
+                self.heartbeat()
             self._ticks += 1
             if self._ticks >= _BUSY_TICKS and (loss := self._killed_rank()):
                 self._fail(loss)

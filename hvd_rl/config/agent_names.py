@@ -7,7 +7,7 @@ from typing import Any
 
 from hvd_rl.config.settings import AgentSettings
 from hvd_rl.errors import InputError
-from hvd_rl.plugins import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable
 
 
 @functools.cache
@@ -15,10 +15,10 @@ def built_in_agents() -> dict[str, Any]:
     """Each is the class in `hvd_rl/agents/NAME.py` that calls itself NAME."""
     package = importlib.import_module("hvd_rl.agents")
     return {
-        file.name: member
-        for file in pkgutil.iter_modules(package.__path__)
-        for member in vars(importlib.import_module(f"{package.__name__}.{file.name}")).values()
-        if isinstance(member, type) and vars(member).get("name") == file.name
+        member.name: member
+        for file in pkgutil.walk_packages(package.__path__, "hvd_rl.agents.")
+        for member in vars(importlib.import_module(file.name)).values()
+        if isinstance(member, type) and vars(member).get("name") == file.name.rpartition(".")[2]
     }
 
 

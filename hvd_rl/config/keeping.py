@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from hvd_rl.config.comparing import SHAPING
 from hvd_rl.config.keys import KEYS, comparable, open_key_of
-from hvd_rl.config.loading import config_from_data, with_values
 from hvd_rl.config.origin import Origin, flat_settings, noted_origin, origin_of, released_origin
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
+from hvd_rl.loading import config_from_data, with_values
 
 # The folder may be someone else's, so it never chooses a program, a path or an address.
 _NEVER_KEPT = (

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from hvd_rl.config.frames import as_paths
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
-from hvd_rl.datasets.box_actions import bounds_text, box_action, same_elements, states_bounds
 from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.discovery import find_sources
 from hvd_rl.datasets.fingerprint import fingerprint_of, samples
@@ -20,7 +19,8 @@ from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
 from hvd_rl.datasets.readers import open_source, unread_settings
-from hvd_rl.datasets.stated_spaces import MOST_STATED_ACTIONS
+from hvd_rl.datasets.spaces.box_actions import bounds_text, box_action, same_elements, states_bounds
+from hvd_rl.datasets.spaces.stated_spaces import MOST_STATED_ACTIONS
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.episodes import EpisodeBlock

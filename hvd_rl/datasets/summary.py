@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.datasets.action_range import stray_warning
 from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.spaces.action_range import stray_warning
 from hvd_rl.specs.episodes import EpisodeBlock
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.datasets.box_actions import SUPPORTED, same_elements
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import SUPPORTED, same_elements
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 

@@ -12,19 +12,19 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.agents.agent import Networks
-from hvd_rl.agents.own_loss import checked_objectives, loss_layer, named_batch
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import MakeOptimizer, Optimizer, optimizer_of
-from hvd_rl.learner.own_code import own_code, refuse_unowned_weights, reviewed
 from hvd_rl.learner.target import TargetNetwork
 from hvd_rl.networks.batch_parts import Samples
 from hvd_rl.networks.compiling import traced
 from hvd_rl.networks.network import Network
-from hvd_rl.networks.own_layers import adapt_layers
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.training_mode import TrainingMode, running_in
+from hvd_rl.networks.user_layers import adapt_layers
+from hvd_rl.plugins.checks import own_code, refuse_unowned_weights, reviewed
+from hvd_rl.plugins.losses import checked_objectives, loss_layer, named_batch
 from hvd_rl.runs.policy_file import weights_sha256
 from hvd_rl.specs.randomness import seeds
 

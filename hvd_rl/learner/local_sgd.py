@@ -15,7 +15,6 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Allreduce, Ranks
-from hvd_rl.experience.store import Transitions
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Learner
 from hvd_rl.learner.stats import ChunkResult
@@ -23,6 +22,7 @@ from hvd_rl.learner.strategy import Strategy
 from hvd_rl.learner.update_loop import Chunk, ChunkRunner
 from hvd_rl.learner.xla_plan import Execution
 from hvd_rl.networks.compiling import traced
+from hvd_rl.replay.buffer import Transitions
 
 _FAULTS = (None, "the gradient", "the loss")  # what a lone learner may find not finite, the most telling last
 

@@ -20,7 +20,6 @@ from hvd_rl.errors import InputError
 from hvd_rl.learner.allreduce import BucketSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.learner.optimizers import Optimizer
-from hvd_rl.learner.own_code import own_code
 from hvd_rl.learner.stats import LoopState
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.learner.update import MaskedUpdate, UpdateFunction
@@ -28,6 +27,7 @@ from hvd_rl.learner.update_loop import ChunkRunner, UpdateLoop
 from hvd_rl.learner.xla_plan import Execution, XlaPlan, plan_xla
 from hvd_rl.networks.batch_parts import EqualPart, Samples
 from hvd_rl.networks.network import Network
+from hvd_rl.plugins.checks import own_code
 from hvd_rl.specs.shares import share
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvd_rl.agents.agent import Objective
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError, suggestion
-from hvd_rl.plugins import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable
 
 _RMSPROP_DECAY = 0.95
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.own_loss import MAX_METRICS
+from hvd_rl.plugins.losses import MAX_METRICS
 
 _METRIC_SLOTS = MAX_METRICS + 2  # the learner adds `loss` and `regularization`
 _SCALARS = 4

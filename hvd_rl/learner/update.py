@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.own_loss import has_own_loss
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.learner.stats import ChunkRequest, LoopState, UpdateStats
 from hvd_rl.learner.xla_plan import XlaPlan, with_stacked_frames
 from hvd_rl.networks.compiling import compiled, has_long_backward_pass
+from hvd_rl.plugins.losses import has_own_loss
 
 # (a batch, the state before it, the packed ChunkRequest) -> the state after it
 UpdateFunction = Callable[[Columns, LoopState, tf.Tensor], LoopState]

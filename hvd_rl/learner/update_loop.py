@@ -6,13 +6,13 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.experience.store import Transitions
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import Columns, Learner
 from hvd_rl.learner.stats import ChunkRequest, ChunkResult, LoopState, UpdateStats, unpack_result
 from hvd_rl.learner.update import UpdateFunction
 from hvd_rl.learner.xla_plan import Execution, XlaPlan
 from hvd_rl.networks.compiling import compiled
+from hvd_rl.replay.buffer import Transitions
 
 Chunk = dict[str, Any]  # nested tensors of [updates, samples, ...]
 

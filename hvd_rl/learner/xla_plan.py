@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvd_rl.agents.own_loss import has_own_loss
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.networks.compiling import compiled, suits_xla
 from hvd_rl.networks.network import Network
+from hvd_rl.plugins.losses import has_own_loss
 
 _FRAMES = ("observation", "next_observation")
 

@@ -14,14 +14,14 @@ import tensorflow as tf
 
 from hvd_rl.errors import InputError
 from hvd_rl.networks.layers import Standardize
-from hvd_rl.networks.memory import Memory
 from hvd_rl.networks.outputs import ActingKey, Decision, FullValues, Recalled, Values
-from hvd_rl.networks.own_layers import adapt_layers
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.recurrent.core import RecurrentCore
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
 from hvd_rl.networks.training_mode import TrainingMode
-from hvd_rl.plugins import describe_exception, load_callable
+from hvd_rl.networks.user_layers import adapt_layers
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.user_code import describe_exception, load_callable
 
 
 class Network:
@@ -41,21 +41,21 @@ class Network:
                 load_callable(self.name, "agent.network")
         with seeded(seed):
             self._torso = torso()
-            width, self.memory = self._torso.output[0].shape[-1], None
+            width, self.recurrent = self._torso.output[0].shape[-1], None
             if self.settings.memory != "none":
-                self.memory = Memory(self.settings, task.action, width, 1 + bool(apart))
+                self.recurrent = RecurrentCore(self.settings, task.action, width, 1 + bool(apart))
                 width = self.settings.memory_units
             self.heads = agent.heads([width, *hidden[shared:]], task.action)
             self.layer_heads = {
                 name: head for name, head in self.heads.items() if isinstance(head, keras.layers.Layer)
             }
             self._build_heads(width)
-            self._apart = apart if self._torso.trainable_weights or self.memory else ()
+            self._apart = apart if self._torso.trainable_weights or self.recurrent else ()
             self._torsos = (
                 [self._torso, torso()] if apart and self._torso.trainable_weights else [self._torso]
             )
         # Checkpoints and policy files list the weights in this order.
-        parts = [self._torso, *filter(None, [self.memory]), *self.heads.values(), *self._torsos[1:]]
+        parts = [self._torso, *filter(None, [self.recurrent]), *self.heads.values(), *self._torsos[1:]]
         self.weights = [weight for part in parts for weight in part.weights]
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
         if len(set(map(id, self.trainable_weights))) < len(self.trainable_weights):
@@ -67,13 +67,13 @@ class Network:
         own_layers = [*self._torsos * (":" in self.name), *self.layer_heads.values()]
         self.moving_weights = [weight for own in own_layers for weight in adapt_layers(own)]
         self.extra_outputs = list(self._torso.output[1])
-        if self.memory and self.extra_outputs:
+        if self.recurrent and self.extra_outputs:
             raise InputError(
                 f"agent.network: {self.name} has the further output {self.extra_outputs[0]}, and with agent.memory "
                 "a loss sees only what the cell recalls. Return the features alone."
             )
         self.training: TrainingMode | None = None
-        self.state_size = self.memory.state_size if self.memory else agent.state_size
+        self.state_size = self.recurrent.state_size if self.recurrent else agent.state_size
         self._is_target = False
 
     def _build_heads(self, width: int) -> None:
@@ -106,7 +106,9 @@ class Network:
 
     def features(self, observation: Any) -> tf.Tensor:
         """`observation` is nested, stacked and unscaled. With memory it is `Recalled`."""
-        return (self._recalled(observation)[0] if self.memory else self._through(self._torso, observation))[0]
+        return (
+            self._recalled(observation)[0] if self.recurrent else self._through(self._torso, observation)
+        )[0]
 
     def cell_inputs(self, observation: Any) -> list[tf.Tensor]:
         """The torso's features, for each cell of the memory."""
@@ -114,13 +116,13 @@ class Network:
         return [features[0], features[-1]] if self._apart else features
 
     def _recalled(self, observation: Any) -> list[tuple[tf.Tensor, dict[str, tf.Tensor]]]:
-        assert self.memory is not None
+        assert self.recurrent is not None
         if not isinstance(observation, Recalled):
             raise InputError(
                 "agent.memory: the network takes only the observations that it is handed, unchanged."
             )
         states = observation.target if self._is_target else observation.online
-        return [(own, {}) for own in self.memory.outputs(states)]
+        return [(own, {}) for own in self.recurrent.outputs(states)]
 
     def _through(self, torso: Any, observation: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         fields, mode = self.task.observation.fields, self.training
@@ -133,7 +135,7 @@ class Network:
     def __call__(self, observation: Any, key: Key | None = None) -> Values:
         """Without a key, and outside training mode, nothing is random."""
         values = Values()
-        if self.memory:
+        if self.recurrent:
             outputs = self._recalled(observation)
         else:
             outputs = [self._through(torso, observation) for torso in self._torsos]
@@ -156,11 +158,11 @@ class Network:
             raise InputError(
                 f"{self.settings.name} keeps a state between steps, so it cannot act on single ones."
             )
-        if state is None or not self.memory:
+        if state is None or not self.recurrent:
             return self.agent.act(self, observation, mask, state, key)
-        states = self.memory.step(self.cell_inputs(observation), state)
+        states = self.recurrent.step(self.cell_inputs(observation), state)
         decision = self.agent.act(self, Recalled(states, states), mask, None, key)
-        return decision._replace(state=self.memory.state_after(states, decision.action))
+        return decision._replace(state=self.recurrent.state_after(states, decision.action))
 
     def twin(self) -> "Network":
         """The same network with weights of its own."""

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.experience.moments import Moments
 from hvd_rl.networks.network import Network
+from hvd_rl.replay.moments import Moments
 from hvd_rl.specs.rows import Rows
 
 _BLOCK_BYTES = 16 << 20

@@ -15,8 +15,8 @@ from hvd_rl.networks.layers import (
     layer_normalization,
     uniform_start,
 )
-from hvd_rl.plugins import describe_exception, load_callable
 from hvd_rl.specs.spaces import Field, ObservationSpec
+from hvd_rl.user_code import describe_exception, load_callable
 
 _NATURE_SIDE = 36  # the smallest image that the Nature CNN's strides leave a pixel of
 _HIDDEN_UNITS = {"mlp": [256, 256], "minatar": [128], "nature": [512], "small_cnn": [128], "impala": [256]}

@@ -8,11 +8,11 @@ from typing import Any
 
 from hvd_rl import __version__
 from hvd_rl.atomic import write_whole
-from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.origin import RUN_MARK, stored_text
 from hvd_rl.config.settings import Config
 from hvd_rl.config.yaml_text import read_yaml
 from hvd_rl.errors import InputError
+from hvd_rl.loading import config_from_data
 
 FORMAT_VERSION = 1
 REACHED = "train.stop_at_return"  # a `stop_reason`

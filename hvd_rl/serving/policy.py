@@ -127,7 +127,7 @@ class Policy:
     @property
     def last_step_inputs(self) -> list[str]:
         """Internal. Those of `action` and `reward` that its decisions depend on."""
-        memory, wanted = self._network.memory, self._config.agent.memory_inputs
+        memory, wanted = self._network.recurrent, self._config.agent.memory_inputs
         return [name for name in wanted if memory and (name == "action" or memory.needs_rewards)]
 
     def along_episodes(
@@ -140,7 +140,7 @@ class Policy:
             outputs = self._evaluate(mask[rows], [leaf[rows] for leaf in leaves], state[: len(rows)])
             state, last = outputs["greedy_state"], history.steps[rows]
             parts.append({name: outputs[name] for name in outputs.keys() & {"greedy", "q"}})
-            if self._network.memory:  # it goes on from what was really done, as far as the table says
+            if self._network.recurrent:  # it goes on from what was really done, as far as the table says
                 np.copyto(state[:, -last.shape[1] :], last, where=~np.isnan(last))
         places = np.argsort(np.concatenate(history.turns))
         joined = {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
@@ -148,7 +148,7 @@ class Policy:
 
     def make_env(self, **kwargs: Any) -> Any:
         """The evaluation env, whose observations this policy takes once they have a batch axis."""
-        from hvd_rl.actors.envs.stacked_env import make_stacked_env
+        from hvd_rl.envs.stacked_env import make_stacked_env
 
         recipe = self._saved.recipe(in_actors=False)
         recipe = dataclasses.replace(recipe, kwargs=recipe.kwargs | kwargs)
@@ -191,7 +191,7 @@ class Policy:
         state = _floats("state", state, (count, self._network.state_size), cure)
         if rewards is not None:
             rewards = _floats("rewards", rewards, (count,), "Pass one for each observation.")
-            if self._network.memory:
+            if self._network.recurrent:
                 state[:, -1] = rewards
         elif self._needs_rewards and state.any():
             self._console.warn(
@@ -268,7 +268,9 @@ class Policy:
         if self.has_q_values:
             explores = draws[:, 0] < self._config.exploration.final_epsilon
             action = tf.where(explores, random_action(mask, draws[:, 1:], self.task.action), greedy.action)
-            following = network.memory.state_after(greedy.state, action) if network.memory else greedy.state
+            following = (
+                network.recurrent.state_after(greedy.state, action) if network.recurrent else greedy.state
+            )
             sampled = greedy._replace(action=action, state=following)
         else:
             sampled = network.act(observation, mask, given, ActingKey(draws[:, 1:]))

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_rl.actors.envs.from_config import env_recipe
-from hvd_rl.actors.envs.recipe import EnvRecipe
 from hvd_rl.agents.agent import make_agent
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import local_rank
-from hvd_rl.config.loading import override
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
+from hvd_rl.envs.from_config import env_recipe
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError
+from hvd_rl.loading import override
 from hvd_rl.runs.code import FOLDER, in_copy, preferring, read_code
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.runs.run_files import read_config

@@ -24,7 +24,7 @@ class Serving:
         self.history_inputs = []  # they come last
         if network.state_size:
             self.history_inputs.append(tf.TensorSpec([None, network.state_size], tf.float32, "state"))
-        if network.memory and network.memory.needs_rewards:
+        if network.recurrent and network.recurrent.needs_rewards:
             self.history_inputs.append(tf.TensorSpec([None], tf.float32, "reward"))
         self.inputs += self.history_inputs
         self.function = tf.function(self._serve, input_signature=self.inputs, autograph=False)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.box_actions import from_normalized
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import from_normalized
 from hvd_rl.datasets.tables.actions import read_actions
 from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.ends import FLAGS, read_ends

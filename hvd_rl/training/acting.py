@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvd_rl.actors.collection import MOST_AHEAD, Collection
+from hvd_rl.actors.collector import MOST_AHEAD, Collector
 from hvd_rl.actors.pool import ActorPool, Driver
 from hvd_rl.actors.trial import PlayedEpisode, Trial
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import ReportedError
-from hvd_rl.networks.behaviour import Behaviour
+from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
 from hvd_rl.networks.network import Network
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs, takes_turns
@@ -23,28 +23,28 @@ class Acting:
     ) -> None:
         self._config, self.envs, self._coordinator = config, envs, coordinator
         self._agent, self.failed = network.agent, False
-        for pool in filter(None, (envs.training, envs.evaluation)) if network.memory else ():
+        for pool in filter(None, (envs.training, envs.evaluation)) if network.recurrent else ():
             pool.latest.remember(network.state_size)
         self.takes_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
-        device = plan.acting_device(config, network.name)
+        device = acting_device(config, plan.placement, network.name)
         with tf.device(device):
             copy = network.twin()
         self.refresh: Callable[[], None] = tf.function(
             lambda: copy.copy_from(network), autograph=False
         ).get_concrete_function()
         behaviour = functools.partial(
-            Behaviour, copy, seed=config.seed, device=device, eager=config.train.eager
+            ActingPolicy, copy, seed=config.seed, device=device, eager=config.train.eager
         )
         self._explorer = behaviour(explore=True, stores=True)
         self._evaluated = behaviour(explore=samples_in_evaluation(config, network), like=self._explorer)
 
-    def collect(self, steps: range) -> Collection:
+    def collect(self, steps: range) -> Collector:
         config, pool = self._config, self.envs.training
         assert pool is not None
         epsilon = functools.partial(self._agent.epsilon, config)
         envs, least = config.actors.envs, 1 if self._agent.sampler.on_policy else MOST_AHEAD
         ahead = max(config.train.round_env_steps // envs, least)
-        collection = Collection(pool, self._explorer, steps, envs, epsilon, config.seed, ahead)
+        collection = Collector(pool, self._explorer, steps, envs, epsilon, config.seed, ahead)
         self._run(pool, collection)
         return collection
 
@@ -65,11 +65,7 @@ class Acting:
 
     def _run(self, pool: ActorPool, driver: Driver) -> None:
         try:
-            pool.run(driver, self._coordinator.cancel, self._coordinator.beat)
+            pool.run(driver, self._coordinator.cancel, self._coordinator.heartbeat)
         except ReportedError:
             self.failed = True
             raise
-
-
-def samples_in_evaluation(config: Config, network: Network) -> bool:
-    return config.evaluation.sample and "evaluation.sample" in network.agent.used_keys(config)

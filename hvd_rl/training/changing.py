@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl.atomic import write_whole
-from hvd_rl.checkpoints.manifests import Change, Manifest
 from hvd_rl.config.comparing import changed_values, experiment_settings
 from hvd_rl.config.settings import Config
+from hvd_rl.runs.checkpoints.manifests import Change, Manifest
 from hvd_rl.training.compatibility import with_added_keys
 
 FORMAT_VERSION = 1

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvd_rl.checkpoints.manifests import Manifest, committed_numbers
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.comparing import (
     CHANGEABLE,
@@ -23,6 +22,7 @@ from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
 from hvd_rl.runs import run_files
+from hvd_rl.runs.checkpoints.manifests import Manifest, committed_numbers
 from hvd_rl.runs.code import FOLDER, changed_keys, named_code
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.training.schedule import Schedule

@@ -3,11 +3,11 @@
 import contextlib
 from pathlib import Path
 
-from hvd_rl.checkpoints.manifests import committed_numbers
 from hvd_rl.config.keeping import Stored, with_network_of_run, with_values_of_run
 from hvd_rl.config.origin import first_lines
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
+from hvd_rl.runs.checkpoints.manifests import committed_numbers
 from hvd_rl.runs.policy_file import policy_path
 from hvd_rl.runs.run_files import read_config
 

@@ -7,7 +7,6 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.cuda import free_gpu_bytes
 from hvd_rl.cluster.devices import (
     Placement,
-    acting_cpu,
     limit_threads,
     ops_are_deterministic,
     physical_gpus,
@@ -15,9 +14,9 @@ from hvd_rl.cluster.devices import (
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
-from hvd_rl.experience.feed import Feed
-from hvd_rl.experience.mirror import Mirror
-from hvd_rl.experience.store import Store
+from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.device_cache import DeviceCache
+from hvd_rl.replay.input_pipeline import InputPipeline
 from hvd_rl.specs.spaces import TaskSpec
 
 # What `replay.device=auto` leaves to networks and batches: this share of the free memory, and at least this much.
@@ -83,16 +82,12 @@ class DevicePlan:
         if most and config.cluster.threads is None and not self.placement.on_gpu:
             limit_threads(most)
 
-    def acting_device(self, config: Config, network: str) -> str:
-        """A CPU answers for a small MLP sooner than a GPU can be asked."""
-        wanted = config.actors.policy_device
-        prefers_gpu = wanted == "gpu" or (wanted == "auto" and network != "mlp")
-        return self.device if prefers_gpu and self.placement.on_gpu else acting_cpu()
-
-    def feed(self, config: Config, store: Store, task: TaskSpec, period: int, ranks: Ranks) -> Feed:
+    def pipeline(
+        self, config: Config, buffer: ReplayBuffer, task: TaskSpec, period: int, ranks: Ranks
+    ) -> InputPipeline:
         """With a mirror of the store's observations on the GPU, if they are wanted there and fit."""
         names = [field.name for field in task.observation.fields]
-        observation_bytes = sum(store.arrays[name].nbytes for name in names)
+        observation_bytes = sum(buffer.arrays[name].nbytes for name in names)
         wanted, free = config.replay.device, self.free_bytes
         if wanted == "gpu" and observation_bytes > free:
             raise InputError(
@@ -101,8 +96,12 @@ class DevicePlan:
                 "Use replay.device=auto, or add GPUs."
             )
         fits = observation_bytes <= free - max(free * _SPARE_SHARE, _SPARE_BYTES)
-        mirror = Mirror(store, names, self.device) if wanted == "gpu" or (wanted == "auto" and fits) else None
-        return Feed(store, task.observation, period, ranks, self.device, mirror)
+        device_cache = (
+            DeviceCache(buffer, names, self.device)
+            if wanted == "gpu" or (wanted == "auto" and fits)
+            else None
+        )
+        return InputPipeline(buffer, task.observation, period, ranks, self.device, device_cache)
 
 
 def unmet_wishes(config: Config, placement: Placement) -> Iterator[str]:

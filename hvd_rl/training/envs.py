@@ -5,14 +5,14 @@ import itertools
 import json
 from typing import Any
 
-from hvd_rl.actors.envs.from_config import env_recipe
 from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
+from hvd_rl.datasets.spaces.task_matching import require_same_task
+from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.errors import InputError
-from hvd_rl.experience.task_matching import require_same_task
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 

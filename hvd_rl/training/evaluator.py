@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors.scores import episode_statistics
-from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
+from hvd_rl.ope.policy_selection import PolicySelector
+from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
 from hvd_rl.training.acting import Acting
-from hvd_rl.training.picking import Picker
-from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.state import TrainerState
 
 
 @dataclass
 class Evaluator:
     config: Config
-    replica: Replica
+    replica: TrainerState
     progress: Progress
     acting: Acting
     folder: RunFolder
@@ -38,7 +38,7 @@ class Evaluator:
     def __post_init__(self) -> None:
         validation = self.replica.validation
         held_out = validation.held_out if validation else None
-        self._picker = Picker(self.config, self.replica.learner.network, held_out, self.coordinator)
+        self._picker = PolicySelector(self.config, self.replica.learner.network, held_out, self.coordinator)
 
     def recall_best(self) -> None:
         """The file is the record: it may be newer than the checkpoint."""

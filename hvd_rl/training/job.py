@@ -6,11 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from hvd_rl import __version__
-from hvd_rl.checkpoints import manifests
-from hvd_rl.checkpoints.manifests import Change, Progress, RunState
-from hvd_rl.checkpoints.recovery import Recovery
-from hvd_rl.checkpoints.replay_segments import ReplayFiles
-from hvd_rl.checkpoints.writing import Checkpoints
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError
 from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, arithmetic_threads, misses_a_gpu
 from hvd_rl.config.comparing import experiment_settings
@@ -20,10 +15,16 @@ from hvd_rl.console import Console
 from hvd_rl.errors import ReportedError
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.runs import run_files
+from hvd_rl.runs.checkpoints import manifests
+from hvd_rl.runs.checkpoints.manifests import Change, Progress, RunState
+from hvd_rl.runs.checkpoints.recovery import Recovery
+from hvd_rl.runs.checkpoints.replay_segments import ReplayFiles
+from hvd_rl.runs.checkpoints.writing import Checkpoints
 from hvd_rl.runs.code import changed_keys, digests, keep_copy, named_code
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.policy_file import policy_path, read_policy
+from hvd_rl.runs.remote_sync.sync import RemoteSync
 from hvd_rl.training import changing
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.callbacks import Callbacks
@@ -31,13 +32,12 @@ from hvd_rl.training.compatibility import require_agreement, require_same_settin
 from hvd_rl.training.device_plan import DevicePlan, unmet_wishes
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.evaluator import Evaluator
-from hvd_rl.training.mirroring import Mirror
 from hvd_rl.training.profiling import Profiler
-from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.resuming import resume, start_afresh
 from hvd_rl.training.rounds import Rounds
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.state import TrainerState
 from hvd_rl.training.strategy_choice import choose_strategy
 
 
@@ -53,7 +53,7 @@ class Job:
         coordinator: Coordinator,
         console: Console,
         allow_changes: bool,
-        mirror: Mirror | None,
+        mirror: RemoteSync | None,
     ) -> None:
         self._config, self._folder, self._envs = config, folder, envs
         self._coordinator, self._console, ranks = coordinator, console, coordinator.ranks
@@ -65,14 +65,14 @@ class Job:
         plan = DevicePlan.agree(ranks, placement)
         strategy = choose_strategy(config, ranks, plan)
         recovery = Recovery(folder, coordinator, console.warn, mirror.restorer if mirror else None)
-        self.replica = replica = Replica(
+        self.replica = replica = TrainerState(
             config, envs, plan, strategy, coordinator, console, recovery.newest()
         )
         require_agreement(coordinator, {"the dataset's fingerprint": replica.fingerprint})
         self._acting = coordinator.each(
             lambda: Acting(config, replica.learner.network, envs, plan, coordinator)
         )
-        files = ReplayFiles(folder.checkpoints, replica.sampler.store, envs.ids, replica.sampler.priorities)
+        files = ReplayFiles(folder.checkpoints, replica.sampler.buffer, envs.ids, replica.sampler.priorities)
         uploader = mirror.uploader if mirror else None
         self._checkpoints = Checkpoints(config, folder, coordinator, files, replica.capacities, uploader)
         self._introduce(replica, placement, strategy)
@@ -99,7 +99,7 @@ class Job:
         self._resumed_from = self.progress.updates
         self._evaluator: Evaluator | None = None
 
-    def _introduce(self, replica: Replica, placement: Placement, strategy: Strategy) -> None:
+    def _introduce(self, replica: TrainerState, placement: Placement, strategy: Strategy) -> None:
         config, ranks, schedule = self._config, self._coordinator.ranks, Schedule(self._config)
         weights = sum(int(weight.numpy().size) for weight in replica.learner.network.trainable_weights)
         subject = config.env.factory or config.env.id if config.online else ", ".join(config.dataset.paths)
@@ -164,7 +164,7 @@ class Job:
         self._checkpoints.restart_clock()
         coordinator.requests.begin_training()
         try:
-            with profiler, contextlib.closing(replica.feed):
+            with profiler, contextlib.closing(replica.pipeline):
                 self._run_rounds(profiler)
             self._checkpoint()
             self._evaluate(final=True)
@@ -229,7 +229,7 @@ class Job:
         replica, reporter, priorities = self.replica, self._reporter, self.replica.sampler.priorities
         assert self._evaluator is not None
         reporter.log_training() if logging else reporter.tick()
-        own = [len(replica.sampler.store), priorities.highest if priorities else 1.0, reporter.lines]
+        own = [len(replica.sampler.buffer), priorities.highest if priorities else 1.0, reporter.lines]
         transitions, highest, lines = zip(*self._coordinator.ranks.gather(own), strict=True)
         state = RunState(
             progress=self.progress,
@@ -306,9 +306,9 @@ class Job:
         } | progress.evaluation
 
     def joint_facts(self) -> dict[str, Any]:
-        store = self.replica.sampler.store
-        size = sum(array.nbytes for array in store.arrays.values())
-        own = [self.replica.learner.weights_sha256(), self._envs.restarts, len(store), size]
+        buffer = self.replica.sampler.buffer
+        size = sum(array.nbytes for array in buffer.arrays.values())
+        own = [self.replica.learner.weights_sha256(), self._envs.restarts, len(buffer), size]
         digests, restarts, transitions, sizes = zip(*self._coordinator.ranks.gather(own), strict=True)
         return {
             "weights_sha256": list(digests),

@@ -25,11 +25,11 @@ from hvd_rl.console import Console, clock_text
 from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError, StoppedByCtrlC
 from hvd_rl.runs import run_files
 from hvd_rl.runs.folder import RunFolder
+from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
 from hvd_rl.training.compatibility import finished_summary, require_agreement
 from hvd_rl.training.continuing import as_it_began, begun_in
 from hvd_rl.training.envs import Envs, takes_turns
-from hvd_rl.training.mirroring import Mirror, open_mirror
 from hvd_rl.training.tracking.tracker import Tracker
 from hvd_rl.urls import require_local_run
 
@@ -108,7 +108,7 @@ class _Launch:
         self._job: Job | None = None
         self._callbacks: Callbacks | None = None
         self._tracker: Tracker | None = None  # on rank 0
-        self._mirror: Mirror | None = None
+        self._mirror: RemoteSync | None = None
         self._began = False  # from then on the folder is this job's, and a failure belongs in its summary
 
     def run(self, given: Config, envs: Envs | None, options: _Options) -> Summary:
@@ -117,7 +117,7 @@ class _Launch:
         watchdog = Watchdog(
             coordinator, limit, self._folder.pulse, self._folder.killed_rank, self._report_at_once
         )
-        coordinator.beat = watchdog.beat
+        coordinator.heartbeat = watchdog.heartbeat
         for undo in (self._folder.release, watchdog.close, coordinator.cancel.set):
             self._held.callback(undo)
         try:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.actors.collection import FinishedEpisode
+from hvd_rl.actors.collector import FinishedEpisode
 from hvd_rl.actors.scores import info_column_means
-from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import core_share
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, Pace, clock_text
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.stats import ChunkResult
+from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.envs import takes_turns

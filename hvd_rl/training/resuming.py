@@ -3,21 +3,21 @@
 import copy
 from pathlib import Path
 
-from hvd_rl.checkpoints.manifests import Manifest, Progress, folder_name
-from hvd_rl.checkpoints.recovery import Candidate, Recovery
-from hvd_rl.checkpoints.writing import Checkpoints
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.array_files import pack, unpack
+from hvd_rl.runs.checkpoints.manifests import Manifest, Progress, folder_name
+from hvd_rl.runs.checkpoints.recovery import Candidate, Recovery
+from hvd_rl.runs.checkpoints.writing import Checkpoints
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training.compatibility import require_length, require_same_data
-from hvd_rl.training.replica import Replica
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.state import TrainerState
 
 
-def start_afresh(replica: Replica, coordinator: Coordinator) -> None:
+def start_afresh(replica: TrainerState, coordinator: Coordinator) -> None:
     """A user's network may ignore the seed, so every rank takes rank 0's weights."""
     if coordinator.ranks.size > 1:
         replica.learner.restore(unpack(coordinator.ranks.broadcast(pack(replica.learner.state()))), "rank 0")
@@ -26,7 +26,7 @@ def start_afresh(replica: Replica, coordinator: Coordinator) -> None:
 def resume(
     chosen: Candidate,
     config: Config,
-    replica: Replica,
+    replica: TrainerState,
     recovery: Recovery,
     checkpoints: Checkpoints,
     coordinator: Coordinator,
@@ -40,9 +40,9 @@ def resume(
     replica.statistics.load_json(manifest.statistics)
     if replica.rewards and manifest.return_statistics:
         replica.rewards.load_json(manifest.return_statistics)
-    fixed = sum(coordinator.ranks.gather(len(replica.sampler.store)))  # a dataset's
+    fixed = sum(coordinator.ranks.gather(len(replica.sampler.buffer)))  # a dataset's
     recovery.load_replay(manifest, checkpoints)
-    held = sum(coordinator.ranks.gather(len(replica.sampler.store)))
+    held = sum(coordinator.ranks.gather(len(replica.sampler.buffer)))
     restored = held - fixed
     steps = f"{progress.env_steps:,} steps, " * config.online
     replay = f", {restored:,} transitions of replay" * config.online
@@ -60,7 +60,7 @@ def resume(
 
 
 def _require_same_run(
-    run: Path, manifest: Manifest, config: Config, replica: Replica, progress: Progress
+    run: Path, manifest: Manifest, config: Config, replica: TrainerState, progress: Progress
 ) -> None:
     require_length(run, config, Schedule(config).position(progress))
     require_same_data(run, config, replica.dataset, manifest.dataset_fingerprint)

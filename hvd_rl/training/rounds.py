@@ -8,23 +8,23 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from hvd_rl.actors.collection import Collection
-from hvd_rl.checkpoints.manifests import Progress
+from hvd_rl.actors.collector import Collector
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import JobError
-from hvd_rl.experience.store import Transitions
+from hvd_rl.replay.buffer import Transitions
+from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.specs.rows import Rows
 from hvd_rl.training.acting import Acting
-from hvd_rl.training.replica import Replica
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.state import TrainerState
 
 
 @dataclasses.dataclass
 class Rounds:
     schedule: Schedule
     progress: Progress
-    replica: Replica
+    replica: TrainerState
     acting: Acting
     reporter: Reporter
     coordinator: Coordinator
@@ -32,7 +32,7 @@ class Rounds:
     def __iter__(self) -> Iterator[int]:
         """Yields each round's number of steps, while nothing runs. A request to stop raises StoppedError."""
         if not (self.progress.updates or self.progress.env_steps):
-            self._note_rewards(self.replica.sampler.store.arrays)  # a dataset's
+            self._note_rewards(self.replica.sampler.buffer.arrays)  # a dataset's
         while not self.schedule.finished(self.progress):
             steps, updates = (
                 self.schedule.next_steps(self.progress),
@@ -44,14 +44,14 @@ class Rounds:
             with self.reporter.timing("waiting"):
                 collection = self.coordinator.wait(collecting, supervised=False)
             if collection:
-                self._store(collection)
+                self._buffer(collection)
                 self.progress.env_steps = steps.stop
             yield len(steps)
 
-    def _act_and_learn(self, steps: range, updates: range) -> Future[Collection | None]:
+    def _act_and_learn(self, steps: range, updates: range) -> Future[Collector | None]:
         """The actors take the steps with the weights as they are now, whether during the updates or after them."""
 
-        def collect() -> Collection | None:
+        def collect() -> Collector | None:
             with self.reporter.timing("acting"):
                 return self.acting.collect(steps) if steps else None
 
@@ -62,7 +62,7 @@ class Rounds:
             self._learn(updates)
         return collecting or self.coordinator.start(collect)
 
-    def _store(self, collection: Collection) -> None:
+    def _buffer(self, collection: Collector) -> None:
         with self.reporter.timing("sampling"):
             ids, rows = collection.rows()
             self.replica.sampler.add(ids - self.acting.envs.ids.start, rows)
@@ -74,7 +74,7 @@ class Rounds:
             self.replica.statistics.observe(rows)
 
     def _note_rewards(self, rows: Rows) -> None:
-        if memory := self.replica.learner.network.memory:
+        if memory := self.replica.learner.network.recurrent:
             memory.note_rewards(rows, self.coordinator.ranks)
 
     def _standardize(self) -> None:
@@ -85,8 +85,8 @@ class Rounds:
     def _learn(self, updates: range) -> None:
         progress, sampler = self.progress, self.replica.sampler
         with self.reporter.timing("sampling"):
-            if mirror := self.replica.feed.mirror:
-                mirror.catch_up(self.coordinator.beat)
+            if device_cache := self.replica.pipeline.device_cache:
+                device_cache.catch_up(self.coordinator.heartbeat)
             drawn = None if progress.env_steps < progress.refill_until else sampler.draw(updates)
         if drawn is None or self._run_updates(drawn):
             progress.skipped_updates = updates.stop - progress.updates
@@ -99,14 +99,14 @@ class Rounds:
         sampler, reporter, coordinator, priorities = self.replica.sampler, self.reporter, self.coordinator, []
         loop = self.replica.update_loop
         batches = loop.begin_round(drawn, self.progress.updates)
-        with contextlib.closing(self.replica.feed.chunks(batches)) as chunks:
+        with contextlib.closing(self.replica.pipeline.chunks(batches)) as chunks:
             asked = time.monotonic()
             for chunk, count in chunks:
                 reporter.spent["sampling"] += time.monotonic() - asked
                 with reporter.timing("learning"), coordinator.ranks.naming_lost_peers():
                     stop = coordinator.requests.reason() is not None
                     result = loop.run(chunk, count, stop)
-                coordinator.beat()
+                coordinator.heartbeat()
                 self.progress.updates += result.updates
                 if result.not_finite:
                     coordinator.fail(

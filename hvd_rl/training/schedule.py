@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 
 from hvd_rl.agents.agent import make_agent
-from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.config.settings import Config
+from hvd_rl.runs.checkpoints.manifests import Progress
 
 _LOG_LINES = 100
 _MAX_LOG_PERIOD = 10_000

@@ -6,9 +6,14 @@ from functools import partial
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
+from hvd_rl.datasets.spaces.task_matching import (
+    acting_within,
+    as_trained,
+    require_known_values,
+    require_same_task,
+)
 from hvd_rl.errors import InputError
-from hvd_rl.experience.offline_data import OfflineData, load_data
-from hvd_rl.experience.task_matching import acting_within, as_trained, require_known_values, require_same_task
+from hvd_rl.replay.offline_data import OfflineData, load_data
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.spaces import TaskSpec
 

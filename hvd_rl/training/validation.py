@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
-from hvd_rl.experience.logged_steps import horizon, returns_to_go, stored_steps
-from hvd_rl.experience.store import Store
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.network import Network
-from hvd_rl.training.recalled_validation import RecalledSteps
+from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.reward_statistics import horizon, returns_to_go, stored_steps
+from hvd_rl.training.recurrent_validation import RecalledSteps
 
 _MAX_TRANSITIONS = 8192  # on each rank, evenly spaced
 _MARGIN = 1.1
@@ -24,20 +24,22 @@ class Validation:
         self,
         config: Config,
         network: Network,
-        training: Store,
-        held_out: Store | None,
+        training: ReplayBuffer,
+        held_out: ReplayBuffer | None,
         coordinator: Coordinator,
     ) -> None:
         """With nothing held out, the training data is used, and only to watch the size of Q."""
         self._coordinator, self.held_out, agent = coordinator, held_out, config.agent
         self._held_out, self._discrete = held_out is not None, network.task.action.discrete
-        store = training if held_out is None else held_out
-        slots = store.usable_slots()
+        buffer = training if held_out is None else held_out
+        slots = buffer.usable_slots()
         self._size, slots = len(slots), slots[:: max(1, -(-len(slots) // _MAX_TRANSITIONS))]
-        self._steps, self._frames = store.transitions(*store.locate(slots), agent.gamma, 1, agent.reward_clip)
+        self._steps, self._frames = buffer.transitions(
+            *buffer.locate(slots), agent.gamma, 1, agent.reward_clip
+        )
         names = [field.name for field in network.task.observation.fields]
         largest = min(
-            max(coordinator.ranks.gather(float(np.abs(store.arrays["reward"]).max()))),
+            max(coordinator.ranks.gather(float(np.abs(buffer.arrays["reward"]).max()))),
             agent.reward_clip or np.inf,
         )
         # No policy can earn more than the largest reward at every step.
@@ -65,13 +67,13 @@ class Validation:
             }
 
         def frames_at(slots: np.ndarray) -> Any:
-            coordinator.beat()
-            return store.observations(names, slots)
+            coordinator.heartbeat()
+            return buffer.observations(names, slots)
 
         self._infer = BatchedInference(network, measure, frames_at, eager=config.train.eager)
         self._recalled = None
-        if network.memory and self._size:
-            self._recalled = RecalledSteps(config, network, store, _MAX_TRANSITIONS, measure, frames_at)
+        if network.recurrent and self._size:
+            self._recalled = RecalledSteps(config, network, buffer, _MAX_TRANSITIONS, measure, frames_at)
             self._steps = self._recalled.steps
 
     def measure(self) -> dict[str, float]:
@@ -125,10 +127,10 @@ class Validation:
 
 
 def _range_of_returns(
-    store: Store, gamma: float, clip: float | None, coordinator: Coordinator
+    buffer: ReplayBuffer, gamma: float, clip: float | None, coordinator: Coordinator
 ) -> list[float]:
     """From every step of the episodes that ended. One that was cut counts as going on as it had."""
-    rewards, terminal, last = stored_steps(store, clip)
+    rewards, terminal, last = stored_steps(buffer, clip)
     endings, steps = np.sum(coordinator.ranks.gather([int(terminal.sum()), len(terminal)]), axis=0)
     returns, lasts = returns_to_go(rewards, gamma * ~last), np.flatnonzero(last)
     lengths, cut = np.diff(lasts, prepend=-1), ~terminal[lasts]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.envs.steppers import make_stepper
+from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.envs.recipe import EnvRecipe
 
 
 def given(env):

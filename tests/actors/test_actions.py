@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import hvd_rl
-from hvd_rl.actors.envs.space_reading import action_spec
+from hvd_rl.envs.space_reading import action_spec
 from hvd_rl.specs.spaces import ActionSpec
 from tests.actors.simulators import Strict, Tank
 from tests.actors.stepping import episode, stepper_of

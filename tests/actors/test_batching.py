@@ -8,10 +8,10 @@ import pytest
 
 import hvd_rl
 from hvd_rl.actors.batching import Batching
-from hvd_rl.actors.collection import Collection
-from hvd_rl.actors.envs.from_config import env_recipe
+from hvd_rl.actors.collector import Collector
 from hvd_rl.actors.latest import Decisions
 from hvd_rl.actors.pool import ActorPool
+from hvd_rl.envs.from_config import env_recipe
 from tests.support.jobs import QUICK, factory, train
 
 
@@ -28,7 +28,7 @@ def calls_in_rounds(overrides, envs, processes, rounds):
         pool.prepare(1, state_size=1)
         for steps in rounds:
             calls.append([])
-            collection = Collection(pool, act, steps, envs, np.zeros_like, 0)
+            collection = Collector(pool, act, steps, envs, np.zeros_like, 0)
             pool.run(collection, threading.Event())
     return calls, collection.rows()[1]
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from hvd_rl import JobError, load_config
-from hvd_rl.diagnostics.check_env import check_env
-from hvd_rl.plugins import load_callable
+from hvd_rl.ops.check_env import check_env
+from hvd_rl.user_code import load_callable
 from tests.actors import simulators
 
 

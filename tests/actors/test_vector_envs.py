@@ -13,15 +13,15 @@ import pytest
 import hvd_rl
 from hvd_rl import InputError
 from hvd_rl.actors import channel
-from hvd_rl.actors.collection import Collection
-from hvd_rl.actors.envs.environments import make_env
-from hvd_rl.actors.envs.recipe import EnvRecipe
-from hvd_rl.actors.envs.steppers import make_stepper
+from hvd_rl.actors.collector import Collector
 from hvd_rl.actors.latest import Decisions
 from hvd_rl.actors.pool import ActorPool, Processes
+from hvd_rl.actors.stepping.steppers import make_stepper
 from hvd_rl.config.settings import ActorSettings
-from hvd_rl.diagnostics.check_env import check_env
-from hvd_rl.experience.store import Store
+from hvd_rl.envs.environments import make_env
+from hvd_rl.envs.recipe import EnvRecipe
+from hvd_rl.ops.check_env import check_env
+from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.rows import row_columns
 from tests.support import jobs
 from tests.support.marks import slow
@@ -50,24 +50,24 @@ def collect(recipe, processes=1, rounds=ROUNDS, **options):
         pool.prepare(STACK, state_size=1)
         pool.process_count, collections = len(pool.pids), []
         for steps in itertools.starmap(range, itertools.pairwise(rounds)):
-            collections.append(Collection(pool, legal_at_random, steps, ENVS, np.zeros_like, 0, **options))
+            collections.append(Collector(pool, legal_at_random, steps, ENVS, np.zeros_like, 0, **options))
             pool.run(collections[-1], threading.Event())
     return collections, pool
 
 
 def transitions(collections, pool):
     """By the job's step, as the store cuts them from the rows. Each round has to hold exactly its own steps."""
-    store, found, done = Store.empty(row_columns(pool.task), [500] * ENVS, STACK, 3), {}, 0
+    buffer, found, done = ReplayBuffer.empty(row_columns(pool.task), [500] * ENVS, STACK, 3), {}, 0
     for collection in collections:
         envs, rows = collection.rows()
         stepped = rows["kind"] != 0
-        streams, positions = store.locate(store.append(envs, rows)[stepped])
+        streams, positions = buffer.locate(buffer.append(envs, rows)[stepped])
         steps = rows["step"][stepped]
         assert sorted(steps) == list(range(done, done := done + len(steps)))
         assert np.array_equal(steps % ENVS, streams)
-        columns, frames = store.transitions(streams, positions, 0.5, 1, None)
+        columns, frames = buffer.transitions(streams, positions, 0.5, 1, None)
         columns |= {
-            name: store.arrays[pool.task.observation.fields[-1].name][at] for name, at in frames.items()
+            name: buffer.arrays[pool.task.observation.fields[-1].name][at] for name, at in frames.items()
         }
         assert np.array_equal(columns["observation"], rows["saw"][stepped])
         assert np.array_equal(rows["age"][stepped], rows["length"][stepped] - 1)

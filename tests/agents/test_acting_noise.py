@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.networks.dense import HeadDense
+from hvd_rl.networks.heads.dense import HeadDense
 from hvd_rl.networks.random_key import Key
 
 tf = import_tensorflow()

@@ -15,8 +15,8 @@ import hvd_rl
 from hvd_rl.agents.agent import Networks, make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.specs.rows import Batch
-from tests.experience.test_reward_scale import store_of
 from tests.experiments.made_up import task_of
+from tests.replay.test_reward_scale import store_of
 
 BOX, LIFT = spaces.Box(10, 14, (1,)), 8
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvd_rl.agents.agent import Networks, make_agent
 from hvd_rl.config.settings import AgentSettings
-from hvd_rl.networks.heads import QHead
+from hvd_rl.networks.heads.q_head import QHead
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch

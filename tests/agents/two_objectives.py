@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from hvd_rl.agents.agent import Agent, Loss, Objective
-from hvd_rl.networks.heads import PolicyHead, QHead
+from hvd_rl.networks.heads.q_head import PolicyHead, QHead
 from hvd_rl.networks.masking import of_action
 from hvd_rl.specs.rows import Column
 

@@ -6,9 +6,9 @@ import hvd_rl
 from hvd_rl.config.agent_names import built_in_agents
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.keys import comparable
-from hvd_rl.config.loading import config_from_data
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.reference import tables
+from hvd_rl.loading import config_from_data
 from hvd_rl.runs.run_files import read_config, write_config
 from tests.support.jobs import ROOT
 from tests.support.presets import env_for

@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 from hvd_rl import InputError, load_config
-from hvd_rl.diagnostics.check_env import check_env
+from hvd_rl.ops.check_env import check_env
 from tests.support.jobs import QUICK, metrics_of, run, train
 
 SIMULATOR = """

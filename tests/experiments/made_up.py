@@ -6,8 +6,8 @@ import numpy as np
 from typer.testing import CliRunner
 
 import hvd_rl
-from hvd_rl.actors.envs.space_reading import action_spec, observation_spec
 from hvd_rl.cli.main import app
+from hvd_rl.envs.space_reading import action_spec, observation_spec
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, write_policy
 from hvd_rl.runs.run_files import write_config
 from hvd_rl.specs.spaces import TaskSpec

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hvd_rl.experiments.estimates import interquartile_mean, mean_score
+from hvd_rl.experiments.report.estimates import interquartile_mean, mean_score
 
 
 def test_the_t_interval_of_three_seeds():

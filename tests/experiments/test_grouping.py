@@ -1,5 +1,5 @@
-from hvd_rl.experiments.grouping import differing_keys, group
-from hvd_rl.experiments.results import read_results
+from hvd_rl.experiments.report.grouping import differing_keys, group
+from hvd_rl.experiments.report.results import read_results
 from tests.experiments.made_up import logged_run
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from hvd_rl import InputError
-from hvd_rl.experiments.grid import expand, split_values
-from hvd_rl.experiments.packing import array_share, pack
+from hvd_rl.experiments.sweep.grid import expand, split_values
+from hvd_rl.experiments.sweep.packing import array_share, pack
 from tests.experiments.made_up import command, logged_run
 
 

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from hvd_rl import InputError
-from hvd_rl.experiments.aggregate import aggregate
-from hvd_rl.experiments.curves import curves_of, phase_seconds
-from hvd_rl.experiments.grouping import group
-from hvd_rl.experiments.results import read_results
+from hvd_rl.experiments.report.aggregate import aggregate
+from hvd_rl.experiments.report.curves import curves_of, phase_seconds
+from hvd_rl.experiments.report.grouping import group
+from hvd_rl.experiments.report.results import read_results
 from tests.experiments.made_up import command, logged_run
 
 HOSTILE = "=<img src=//127.0.0.1:9/x onerror=alert(1)>$\\frac$ {{7*7}} 試"

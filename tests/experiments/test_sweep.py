@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from hvd_rl.experiments.attempt import claim
+from hvd_rl.experiments.sweep.attempt import claim
 from hvd_rl.experiments.sweep_files import read_failure
 from hvd_rl.runs.run_files import read_config
 from tests.experiments.made_up import command

@@ -69,7 +69,7 @@ def test_the_time_of_the_allreduce_leaves_out_the_backward_pass(monkeypatch):
     # Naming a loss keeps the gradient out of XLA, as it is for a large network.
     config = hvd_rl.load_config("cartpole", ["agent.loss=elsewhere:loss"])
     chunk = tf.nest.map_structure(tf.constant, batches(replay_free=False))
-    monkeypatch.setattr("hvd_rl.agents.own_loss.load_callable", lambda *_: loss)
+    monkeypatch.setattr("hvd_rl.plugins.losses.load_callable", lambda *_: loss)
     _, loop = learner_of(config, TASK, Strategy(Execution(CPU), NegotiatedSum(Ranks(), allreduce, CPU)))
     outcome = loop.run(chunk, 1, False)
     assert 0.15 < outcome.allreduce_seconds < 1.5

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from hvd_rl.checkpoints import manifests
 from hvd_rl.runs.array_files import unpack
+from hvd_rl.runs.checkpoints import manifests
 from tests.support.jobs import run_script, train_each
 from tests.support.logs import write_cartpole_log
 from tests.support.marks import slow

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.networks.action_units import ActionUnits
 from hvd_rl.networks.distributions import random_action
+from hvd_rl.networks.heads.action_units import ActionUnits
 from hvd_rl.specs.spaces import ActionSpec
 
 LARGEST = float(np.finfo(np.float32).max)

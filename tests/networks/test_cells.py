@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from hvd_rl.config.settings import AgentSettings
-from hvd_rl.networks.cells import CELLS
 from hvd_rl.networks.outputs import Values
+from hvd_rl.networks.recurrent.cells import CELLS
 from hvd_rl.networks.td_losses import Target, rescaled, scalar_td, unscaled
 
 TIME, BATCH, INPUTS, UNITS, BURN_IN = 6, 3, 4, 5, 2

@@ -9,7 +9,7 @@ from hvd_rl.actors.latest import Latest
 from hvd_rl.config.settings import AgentSettings, OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import build_optimizer
-from hvd_rl.networks.behaviour import Behaviour
+from hvd_rl.networks.acting.policy import ActingPolicy
 from hvd_rl.networks.layers import PatchConv
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from tests.support.networks import network_of
@@ -66,7 +66,7 @@ def test_an_illegal_action_with_a_huge_value_is_never_taken(epsilon):
     mask, rates = np.tile([True, False, True], (100, 1)), np.full(100, epsilon, "f")
     latest = Latest(100, network.task, 1)
     latest.mask = mask
-    actions = Behaviour(network, "/CPU:0", explore=True, seed=0)(latest, draws, rates, None).action
+    actions = ActingPolicy(network, "/CPU:0", explore=True, seed=0)(latest, draws, rates, None).action
     assert np.bincount(actions, minlength=3).tolist() == ([50, 0, 50] if epsilon else [0, 0, 100])
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import hvd_rl
-from hvd_rl.experiments.attempt import require_own_files
+from hvd_rl.experiments.sweep.attempt import require_own_files
 from tests.support.jobs import TINY, metrics_of, train
 
 THEIRS = [

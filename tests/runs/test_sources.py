@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.plugins import load_callable
 from hvd_rl.runs.code import read_code
 from hvd_rl.runs.run_files import write_config
 from hvd_rl.training.compatibility import finished_summary
 from hvd_rl.training.continuing import as_it_began, begun_in
+from hvd_rl.user_code import load_callable
 from tests.support.jobs import TINY, run, train
 
 NETWORK = """import keras

@@ -11,7 +11,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import hvd_rl
-from hvd_rl.datasets.box_actions import box_action
+from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.tables.features import spec_of
 from hvd_rl.runs.policy_file import policy_path, read_policy, write_policy
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import hvd_rl
-from hvd_rl.datasets.box_actions import box_action
+from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.tables.features import spec_of
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 from tests.experiments.made_up import command, policy_run

@@ -7,7 +7,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.experience.store import Transitions
+from hvd_rl.replay.buffer import Transitions
 from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 

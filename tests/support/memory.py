@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hvd_rl.experience.store import Store
+from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.rows import MEMORY, NO_STEP, STEP, TERMINAL, Column, row_columns
 from tests.support.jobs import SUPPORT
 
@@ -35,6 +35,6 @@ def store_of(task, lengths, state_size, capacity=None):
     kinds = ([NO_STEP, *[STEP] * (n - 1), TERMINAL] if n > 0 else [NO_STEP] * (1 - n) for n in lengths)
     rows["kind"] = np.concatenate(list(kinds))
     rows[MEMORY] *= (rows["kind"] != NO_STEP)[:, None] / np.float32(2)
-    store = Store.empty(columns, [capacity or counts.sum()], 1, task.action.count)
-    store.append(np.zeros(counts.sum(), int), rows)
-    return store
+    buffer = ReplayBuffer.empty(columns, [capacity or counts.sum()], 1, task.action.count)
+    buffer.append(np.zeros(counts.sum(), int), rows)
+    return buffer

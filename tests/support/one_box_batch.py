@@ -10,7 +10,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.experience.store import Store
+from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 from tests.support.agents import BOX_AGENTS
 from tests.support.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
@@ -25,7 +25,7 @@ def log_of(episodes):
     sizes = np.array([0, *np.repeat(episodes, 3)], np.float32)
     depth = np.array([0, *[0, 1, 2] * len(episodes)], np.uint8)
     arrays = {"reward": sizes, "action": sizes[:, None] * np.ones(3), "kind": np.sign(depth), "depth": depth}
-    return Store.over(arrays, 1, 3)
+    return ReplayBuffer.over(arrays, 1, 3)
 
 
 def updated(name, ranks, eager, *settings):

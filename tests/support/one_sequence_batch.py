@@ -10,8 +10,8 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.datasets.box_actions import box_action
-from hvd_rl.experience.sequence_replay import Windows
+from hvd_rl.datasets.spaces.box_actions import box_action
+from hvd_rl.replay.sequence_replay import Windows
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 from tests.support.jobs import SUPPORT
@@ -47,12 +47,12 @@ def updated(name, ranks, eager):
     own = share(SEQUENCES, ranks.size, ranks.rank)
     learner, loop = learner_of(config, task, strategy_of(config, ranks), own, SEQUENCES)
     assert learner.review_own_code(ranks if ranks.size > 1 else None) == []
-    size = learner.network.memory.size
-    store = store_of(task, [3, 9, 1, 6], size)
+    size = learner.network.recurrent.size
+    buffer = store_of(task, [3, 9, 1, 6], size)
     positions = np.array([[1, 7, 13, 15, 22]])[:, own.start : own.stop]
-    columns, frames = Windows.of(store, config, size).cut(0 * positions, positions)
+    columns, frames = Windows.of(buffer, config, size).cut(0 * positions, positions)
     columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, own.start : own.stop]
-    columns["frames"] = store.observations(["observation"], frames["frames"])
+    columns["frames"] = buffer.observations(["observation"], frames["frames"])
     before = learner.network.arrays()
     outcome = loop.run(tf.nest.map_structure(tf.constant, columns), 1, False)
     change = [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]

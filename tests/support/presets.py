@@ -1,4 +1,4 @@
-from hvd_rl.config import loading
+from hvd_rl import loading
 from hvd_rl.config.keys import flatten
 from hvd_rl.config.yaml_text import format_yaml, read_yaml
 

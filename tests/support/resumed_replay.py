@@ -14,10 +14,10 @@ from hvd_rl.training.job import Job  # noqa: E402
 
 def report(job, *_, **__):
     source = job.replica.sampler
-    store, slots = source.store, source.store.usable_slots()
-    streams, positions = store.locate(slots)
-    columns, frames = store.transitions(streams, positions, 1, 1, None)
-    seen, following = (store.arrays["observation"][frames[name][:, -1]] for name in frames)
+    buffer, slots = source.buffer, source.buffer.usable_slots()
+    streams, positions = buffer.locate(slots)
+    columns, frames = buffer.transitions(streams, positions, 1, 1, None)
+    seen, following = (buffer.arrays["observation"][frames[name][:, -1]] for name in frames)
     priorities = source.priorities.tree.weights[slots] if source.priorities else 0 * slots
     table = (
         streams + job._envs.ids.start,
@@ -27,7 +27,7 @@ def report(job, *_, **__):
         columns["reward"],
         following,
         priorities,
-        *[store.arrays[MEMORY][slots] for _ in store.arrays.keys() & {MEMORY}],
+        *[buffer.arrays[MEMORY][slots] for _ in buffer.arrays.keys() & {MEMORY}],
     )
     own = list(zip(*(column.tolist() for column in table), strict=True))
     held = {

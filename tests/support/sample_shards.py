@@ -5,8 +5,8 @@ import numpy as np
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.experience.replay import Replay
-from hvd_rl.experience.store import Store
+from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
@@ -20,11 +20,11 @@ result = {}
 for name in ("uniform", "prioritized"):
     beta = ["replay.initial_beta=1", "replay.priority_exponent=1", "agent.n_step=1", "train.batch_size=255"]
     config = hvd_rl.load_config("cartpole", [*beta, f"replay.prioritized={name == 'prioritized'}"])
-    replay = Replay(Store.empty(row_columns(task), [100], 1, 2), config, 1000, ranks)
+    replay = ReplaySampler(ReplayBuffer.empty(row_columns(task), [100], 1, 2), config, 1000, ranks)
     replay.add(np.zeros(len(rewards) + 1, int), episode_rows(episode, task))
     if replay.priorities:
         errors = (1 + rewards % 10) * (300 if ranks.rank == 0 else 1)
-        replay.priorities.update(replay.store.usable_slots(), errors)
+        replay.priorities.update(replay.buffer.usable_slots(), errors)
         result["masses"] = ranks.gather(replay.priorities.tree.total)
     drawn = replay.draw(range(1000)).columns
     sums = np.sum(ranks.gather([float((drawn["weight"] * value).sum()) for value in (drawn["reward"], 1)]), 0)

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 import hvd_rl
-from hvd_rl.checkpoints import manifests
 from hvd_rl.runs.array_files import unpack
+from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.specs.rows import NO_STEP, TERMINAL
 from tests.support.jobs import BIN, QUICK, SUPPORT, Job, factory, run, summary_of, the_error, train, wait_for
 from tests.support.marks import slow

@@ -99,7 +99,7 @@ def test_the_learning_rate_reaches_its_end_though_max_kl_gives_updates_up(tmp_pa
 
 def test_a_policy_with_probabilities_can_be_evaluated_by_sampling(tmp_path):
     """Untrained, it takes either door of TwoRooms about as often, while its likeliest way is always the same."""
-    from hvd_rl.evaluation.playing import score
+    from hvd_rl.serving.playing import score
     from hvd_rl.serving.saved_run import open_run
 
     settings = (

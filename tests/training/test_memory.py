@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 
 import hvd_rl
-from hvd_rl.actors.envs.memory_tasks import Cue
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.effects import ineffective_settings
+from hvd_rl.envs.memory_tasks import Cue
 from hvd_rl.runs.policy_file import policy_path, read_policy
 from tests.experiments.made_up import command
 from tests.support.agents import BOX_AGENTS, BOX_OFFLINE

@@ -6,8 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hvd_rl
-from hvd_rl.actors.envs.environments import make_env
-from hvd_rl.actors.envs.recipe import EnvRecipe
+from hvd_rl.envs.environments import make_env
+from hvd_rl.envs.recipe import EnvRecipe
 from tests.support.jobs import QUICK, ROOT, factory, metrics_of, run, summary_of, train, train_each
 from tests.support.marks import slow
 

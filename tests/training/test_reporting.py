@@ -7,9 +7,9 @@ import pytest
 import hvd_rl
 from hvd_rl import console
 from hvd_rl.agents.agent import make_agent
-from hvd_rl.checkpoints.manifests import Progress
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
+from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.training import envs, reporting
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.reporting import Reporter

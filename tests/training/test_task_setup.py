@@ -45,7 +45,7 @@ def settle(log, *overrides, env=None, start=None, resumed=None):
     coordinator = Coordinator(Ranks(), StopRequests(Path("no run"), None))
     start = start and SimpleNamespace(task=start, frame_stack=1)
     task, _, data = settle_task(config, env and (env, 1), coordinator, Console(), start, resumed)
-    return task, data and {name: column[1::2] for name, column in data.store(1).arrays.items()}
+    return task, data and {name: column[1::2] for name, column in data.buffer(1).arrays.items()}
 
 
 def test_a_logs_mask_key_is_obeyed_and_says_how_many_actions_there_are(tmp_path):

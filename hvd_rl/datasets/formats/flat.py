@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.datasets.box_actions import unstated_action
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import unstated_action
 from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts
 from hvd_rl.datasets.values import (
     MASK_KEY,

@@ -20,7 +20,7 @@ from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.stated_spaces import stated_action, stated_observation
+from hvd_rl.datasets.spaces.stated_spaces import stated_action, stated_observation
 from hvd_rl.datasets.steps import spans_of
 from hvd_rl.datasets.values import MASK_KEY, flags
 from hvd_rl.specs.episodes import Episode

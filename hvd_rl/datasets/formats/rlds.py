@@ -10,7 +10,6 @@ import numpy as np
 from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.box_actions import SUPPORTED, box_action, unstated_action
 from hvd_rl.datasets.codecs.records import Shard
 from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.formats.rlds_features import (
@@ -26,6 +25,7 @@ from hvd_rl.datasets.formats.rlds_shards import open_shards
 from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import SUPPORTED, box_action, unstated_action
 from hvd_rl.datasets.steps import Steps, unpaired_episode
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import Episode

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.box_actions import same_elements, unstated_action
 from hvd_rl.datasets.discovery import Source
 from hvd_rl.datasets.formats.rllib_blocks import OBSERVATIONS, Block, Rows, load, scan, several_policies
 from hvd_rl.datasets.formats.rllib_episodes import holds_episodes, open_rllib_episodes
@@ -21,6 +20,7 @@ from hvd_rl.datasets.formats.rllib_values import leaves_of, spec_of
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import NO_SUCCESSOR, REPEATED, Notes
+from hvd_rl.datasets.spaces.box_actions import same_elements, unstated_action
 from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, join_steps, judge_ends, spans_of
 from hvd_rl.datasets.values import action_rows, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals

@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hvd_rl.datasets.box_actions import SUPPORTED, unstated_action
 from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group
 from hvd_rl.datasets.codecs.npy import NpyStream
 from hvd_rl.datasets.formats.rllib_blocks import several_policies
@@ -31,7 +30,8 @@ from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import REPEATED, Notes
 from hvd_rl.datasets.recognition import is_parquet
-from hvd_rl.datasets.stated_spaces import stated_action
+from hvd_rl.datasets.spaces.box_actions import SUPPORTED, unstated_action
+from hvd_rl.datasets.spaces.stated_spaces import stated_action
 from hvd_rl.datasets.steps import Span, Steps, episodes_of, join_steps
 from hvd_rl.datasets.values import flags, found_propensities, per_step
 from hvd_rl.specs.episodes import Episode

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.box_actions import box_action
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.tables.categories import composed, indices_among, merged
 from hvd_rl.datasets.tables.cells import MISSING, numbers, only_numbers
 from hvd_rl.datasets.tables.table import Sheets

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.action_range import taken_actions
 from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.action_range import taken_actions
 from hvd_rl.datasets.steps import block_parts, differing
 from hvd_rl.datasets.tables.actions import read_actions, read_propensities
 from hvd_rl.datasets.tables.allowed import flag_count, read_masks

@@ -1,1 +1,0 @@
-"""Making and stepping envs, inside the actor process. Internal."""

@@ -1,0 +1,1 @@
+"""Steps an actor's envs, and writes what they return as rows."""

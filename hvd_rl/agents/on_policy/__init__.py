@@ -1,0 +1,1 @@
+"""Agents that learn from each round's steps and then drop them."""

@@ -1,1 +1,0 @@
-"""Writing checkpoints, and reading them back on any number of ranks. Internal."""

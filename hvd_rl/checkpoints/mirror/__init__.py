@@ -1,1 +1,0 @@
-"""`checkpoint.mirror`: a copy of the run that outlives its machines. Internal."""

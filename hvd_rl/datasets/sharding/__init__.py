@@ -1,0 +1,1 @@
+"""Reads a rank's share of a dataset, into memory or a cache on disk."""

@@ -1,0 +1,57 @@
+"""Specs from the Gymnasium spaces that some logs state, given as plain dicts with Gymnasium's own names."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import SUPPORTED, box_action
+from hvd_rl.datasets.values import FieldPath, field_of
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+
+MOST_STATED_ACTIONS = 100_000
+
+
+def stated_observation(space: dict[str, Any], notes: Notes) -> ObservationSpec:
+    if not (fields := tuple(_fields(space, (), notes))):
+        raise Unreadable("its observation space has no array of numbers.")
+    return ObservationSpec(fields)
+
+
+def _fields(space: dict[str, Any], path: FieldPath, notes: Notes) -> Iterator[Field]:
+    match space["type"]:
+        case "Dict":
+            for key in sorted(space["subspaces"]):
+                yield from _fields(space["subspaces"][key], (*path, key), notes)
+        case "Tuple":
+            for position, subspace in enumerate(space["subspaces"]):
+                yield from _fields(subspace, (*path, position), notes)
+        case "Discrete":
+            yield Field(path, (), "int64", (int(space["n"]),), (int(space.get("start", 0)),))
+        case "MultiDiscrete":
+            counts = np.asarray(space["nvec"], np.int64)
+            starts = np.broadcast_to(space.get("start", 0), counts.shape)
+            yield Field(
+                path, counts.shape, "int64", tuple(counts.ravel().tolist()), tuple(starts.ravel().tolist())
+            )
+        case "MultiBinary":
+            yield field_of(path, tuple(np.ravel(space["n"])), "int8")
+        case "Box":
+            field = field_of(path, space["shape"], space["dtype"])
+            yield replace(field, high=max(int(np.max(space["high"])), 1)) if field.dtype == "uint8" else field
+        case other if not notes.leaves_out(path):
+            raise Unreadable(f"{Field(path, (), '').name} is a {other} space, not an array of numbers.")
+
+
+def stated_action(space: dict[str, Any]) -> ActionSpec:
+    if space["type"] == "Box" and (dtype := np.dtype(space["dtype"])).kind == "f":
+        return box_action(space["shape"], space["low"], space["high"], dtype.name)
+    if space["type"] != "Discrete":
+        kind = "an integer Box" if space["type"] == "Box" else f"a {space['type']}"
+        raise Unreadable(f"its actions are compound ({kind} space). {SUPPORTED}")
+    if not 1 <= space["n"] <= MOST_STATED_ACTIONS:
+        raise Unreadable(f"claims {space['n']} actions; there may be 1 to {MOST_STATED_ACTIONS:,}.")
+    return ActionSpec(int(space["n"]), int(space.get("start", 0)))

@@ -1,1 +1,0 @@
-"""`doctor` and `check-env`. Internal."""

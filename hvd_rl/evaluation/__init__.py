@@ -1,1 +1,0 @@
-"""Scores a saved policy: in its env, or from a log. Internal."""

@@ -1,1 +1,0 @@
-"""Sources of batches for one rank. Internal."""

@@ -1,0 +1,1 @@
+"""Compares runs on one page."""

@@ -1,0 +1,1 @@
+"""Trains every combination of some settings."""

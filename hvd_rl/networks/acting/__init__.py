@@ -1,0 +1,1 @@
+"""Computes the actions of a rank's envs."""

@@ -1,0 +1,55 @@
+"""Two independent estimates of an action's value, the lower of which keeps errors from being sought out."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.networks.heads.dense import Stream
+from hvd_rl.networks.masking import of_action
+from hvd_rl.networks.outputs import Values
+from hvd_rl.networks.random_key import Key
+
+
+class Critics:
+    """Of Box actions in `ActionUnits`. They learn the values of rewards times `reward_scale`."""
+
+    def __init__(self, widths: list[int], *, layer_norm: bool) -> None:
+        self._streams = [Stream(widths, layer_norm=layer_norm) for _ in range(2)]
+        self.reward_scale = keras.Variable(np.float32(1), trainable=False)
+        self.weights = [*(weight for stream in self._streams for weight in stream.weights), self.reward_scale]
+
+    def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
+        """Each [batch]. One that is not used is not computed, since graphs are pruned."""
+        inputs = tf.concat([features, action], axis=-1)
+        return [stream(inputs, None)[:, 0] for stream in self._streams]
+
+    def lower(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(*self(features, action))
+
+    def lower_held_fixed(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """Its gradient reaches only the action, so one loss can train an actor together with its critics."""
+        fixed = tf.stop_gradient(action)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(fixed)
+            value = self.lower(features, fixed)
+        slope = tf.stop_gradient(tape.gradient(value, fixed))
+        return tf.stop_gradient(value) + tf.reduce_sum(slope * (action - fixed), axis=-1)
+
+
+class DiscreteCritics(Critics):
+    """With one output for each action."""
+
+    def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
+        return [of_action(stream(features, None), action) for stream in self._streams]
+
+    def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
+        q = tf.minimum(*(stream(features, None) for stream in self._streams)) / self.reward_scale
+        return values._replace(q=q, atoms=q[:, :, None])
+
+
+class Scalar:
+    """A head of one number."""
+
+    def __init__(self, start: float, *, trainable: bool) -> None:
+        self.value = keras.Variable(np.float32(start), trainable=trainable)
+        self.weights = [self.value]

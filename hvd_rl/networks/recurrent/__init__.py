@@ -1,0 +1,1 @@
+"""The recurrent core that `agent.memory` puts between the torso and the heads."""

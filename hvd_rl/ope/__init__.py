@@ -1,0 +1,1 @@
+"""Off-policy evaluation: judges policies on a log, with no env."""

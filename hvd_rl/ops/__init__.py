@@ -1,0 +1,1 @@
+"""Checking hosts and envs, and running jobs under an orchestrator."""

@@ -1,1 +1,0 @@
-"""Running under Docker, Kubernetes and SageMaker. Internal."""

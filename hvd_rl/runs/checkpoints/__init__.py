@@ -1,0 +1,1 @@
+"""Writes checkpoints, and reads them back on any number of ranks."""

@@ -1,0 +1,136 @@
+"""The bounds and the units of a log's Box actions, once a job has loaded them."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from hvd_rl import InputError, open_dataset
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.spaces.action_bounds import extent, fit_actions
+from hvd_rl.datasets.spaces.task_matching import acting_within
+from hvd_rl.envs.space_reading import action_spec
+from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.specs.rows import row_columns
+from hvd_rl.specs.spaces import Field, ObservationSpec, TaskSpec
+from tests.datasets.samples import SAMPLES
+from tests.support.logs import loaded
+
+
+def env_with(space):
+    return TaskSpec(ObservationSpec((Field((), (), "float32"),)), action_spec(space))
+
+
+def box(low, high):
+    return env_with(spaces.Box(np.float32(low), np.float32(high)))
+
+
+@pytest.fixture
+def log(tmp_path):
+    def write(actions, **more):
+        ones = np.ones(len(actions))
+        arrays = {"obs": ones, "rewards": ones, "terminals": ones, "timeouts": 0 * ones}
+        np.savez(tmp_path / "log.npz", actions=actions, **arrays, **more)
+        return tmp_path / "log.npz"
+
+    return write
+
+
+def taken(arrays):
+    assert arrays["action"].dtype == np.float32
+    return arrays["action"][arrays["kind"] > 0].tolist()
+
+
+def stored(data):
+    return taken(data.buffer(1).arrays)
+
+
+def test_with_no_other_word_the_bounds_are_the_range_of_the_data_and_never_meet(log):
+    data = loaded(log([[[3.5, 0], [100, -2]], [[7, 0], [100, -1]]]))
+    assert stored(data) == [[3.5, 0, 100, -2], [7, 0, 100, -1]]
+    assert data.task.action.shape == (2, 2)
+    assert data.task.action.low == pytest.approx((3.5, -1e-4, 99.99, -2))
+    assert data.task.action.high == pytest.approx((7, 1e-4, 100.01, -1))
+
+
+def test_the_range_is_that_of_all_shards_of_which_some_may_be_empty(log):
+    dataset = open_dataset(log([3.5, 7]))
+    shards = [
+        {"kind": np.array(kinds), "action": np.float32(actions)[:, None]}
+        for kinds, actions in (([0, 1], [0, 3.5]), ([0], [0]), ([0, 2], [0, 7]))
+    ]
+    action = fit_actions(dataset, list(map(extent, shards)), None, "", ReadingSettings()).action
+    assert (action.low, action.high) == ((3.5,), (7,))
+
+
+def test_the_data_fills_in_only_the_bounds_that_the_dataset_leaves_infinite():
+    data = loaded(SAMPLES.parent / "continuous/minari_arrow")
+    last = [action[3] for action in stored(data)]
+    assert (data.task.action.low, data.task.action.high) == ((-2, 0, 1, min(last)), (2, 10, 3, max(last)))
+
+
+def test_normalized_actions_and_their_densities_are_stretched_to_the_envs_bounds(log, capsys):
+    file, env = log([[-1, 0.5], [0.25, 1]], propensity=[1, 5]), box([-2, 0], [2, 10])
+    data = loaded(file, env, actions_normalized=True)
+    assert (stored(data), data.task.action) == ([[-2, 7.5], [0.5, 10]], env.action)
+    assert data.shard.arrays["propensity"][[2, 4]] == pytest.approx([0.1, 0.5])
+    assert "warning" not in capsys.readouterr().err
+    replay = ReplayBuffer(
+        {name: np.zeros((17, *c.shape), c.dtype) for name, c in row_columns(data.task).items()}, [16], 1, 2
+    )
+    data.copy_into(replay, 0)
+    assert taken(replay.arrays) == [[-2, 7.5], [0.5, 10]]
+    assert loaded(file, actions_normalized=True).task.action.low == (-1, -1)
+
+
+def test_actions_that_fill_only_the_unit_range_of_wider_bounds_are_warned_of(log, capsys):
+    assert stored(loaded(log([-0.5, 1]), box([-2], [2]))) == [[-0.5], [1]]
+    assert "set dataset.actions_normalized=true" in capsys.readouterr().err
+    loaded(log([-0.5, 1]), box([-1], [1]))
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("actions", "env", "options", "message"),
+    [
+        (
+            [-7811, 0.5],
+            box([-2], [2]),
+            {},
+            r"span \[-7811, 0.5\], but the env has the bounds \[-2, 2\].*clip_actions",
+        ),
+        ([-1, 0.5], box([0], [10]), {}, "set dataset.actions_normalized=true"),
+        ([-2, 0.5], box([-2], [2]), {"actions_normalized": True}, r"says that they are in \[-1, 1\]"),
+        ([-1, 0.5], box([0], [np.inf]), {"actions_normalized": True}, "cannot be stretched"),
+        ([[0.5, 1]], box([-2], [2]), {}, r"shape \(2,\), but the env has continuous actions of shape \(1,\)"),
+        ([0.5, 1], env_with(spaces.Discrete(2)), {}, "continuous actions .* but the env has 2 actions"),
+    ],
+)
+def test_actions_that_the_env_could_not_have_taken_are_refused(log, actions, env, options, message):
+    with pytest.raises(InputError, match=message):
+        loaded(log(actions), env, **options)
+
+
+def test_actions_are_clipped_by_a_rounding_error_or_on_request(log):
+    assert stored(loaded(log([-2.0001, 1.5]), box([-2], [2]))) == [[-2], [1.5]]
+    data = loaded(
+        log([-3, 0.5], propensity=[1, 1]), box([-2], [2]), actions_normalized=True, clip_actions=True
+    )
+    assert (stored(data), "propensity" in data.shard.arrays) == ([[-2], [1]], False)
+
+
+def test_the_range_of_an_earlier_log_does_not_change_what_a_later_one_did(log, capsys):
+    policy = loaded(log([2.5, 5])).task
+    assert stored(loaded(log([2.5, 6]), policy)) == [[2.5], [6]]
+    assert "acts only in [2.5, 5]" in capsys.readouterr().err
+
+
+def test_whole_numbers_are_amounts_if_the_env_says_so(log, capsys):
+    assert stored(loaded(log([-2.0, 2.0]), box([-2], [2]))) == [[-2], [2]]
+    assert "taken as amounts" in capsys.readouterr().err
+
+
+def test_a_policy_keeps_the_range_of_its_log_in_an_env_that_allows_it(log):
+    policy, warnings = loaded(log([2.5, 5])).task.action, []
+    wide, narrow = box([0], [10]).action, box([3], [10]).action
+    assert [acting_within(policy, env, warnings.append) for env in (wide, narrow)] == [policy, narrow]
+    assert len(warnings) == 1

@@ -1,0 +1,135 @@
+"""The user's wrappers: applying them, and time limits, returns and running statistics under them."""
+
+import gymnasium as gym
+import pytest
+from gymnasium.wrappers import (
+    ClipReward,
+    MaxAndSkipObservation,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+)
+
+import hvd_rl
+from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.envs.from_config import env_recipe
+from tests.actors.simulators import Tank
+from tests.actors.stepping import episode, stepper_of, warnings_of
+from tests.support import jobs
+
+TANK = "env.factory=tests.actors.simulators:Tank"
+PLUS = """
+import gymnasium as gym
+
+def plus(env, amount=1):
+    return gym.wrappers.TransformReward(env, lambda reward: reward + amount)
+"""
+
+
+@pytest.fixture
+def plus(tmp_path):
+    (tmp_path / "rewards.py").write_text(PLUS)
+    return f"{tmp_path / 'rewards.py'}:plus"
+
+
+def configured(*overrides):
+    return make_stepper(env_recipe(hvd_rl.load_config("cartpole", overrides)), [0], 0)
+
+
+def test_the_configs_wrappers_are_applied_in_order_with_their_arguments(plus):
+    wrappers = f"[{{{plus}: {{amount: 9}}}}, {{gymnasium.wrappers:ClipReward: {{max_reward: 12}}}}, {plus}]"
+    assert episode(configured(TANK, f"env.wrappers={wrappers}"))["reward"] == 13
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [
+        ("builtins:print", "gave a NoneType. It has to return the wrapped env"),
+        ("{gymnasium.wrappers:ClipReward: {max_rewad: 1}}", r"ClipReward raised TypeError.*max_rewad"),
+        ("gymnasium.wrappers:ClipRewad", "env.wrappers: .*ClipRewad"),
+    ],
+)
+def test_a_wrapper_that_cannot_be_applied_is_named(wrapper, words):
+    with pytest.raises(hvd_rl.InputError, match=words):
+        configured(f"env.wrappers=[{wrapper}]")
+
+
+def test_an_atari_game_takes_the_wrappers_of_a_single_env():
+    smaller = "{gymnasium.wrappers:ReshapeObservation: {shape: [42, 168]}}"
+    stepper = configured("env.id=ALE/Pong-v5", "env.max_episode_steps=3", f"env.wrappers=[{smaller}]")
+    assert (episode(stepper)["observation"].shape, stepper.frame_stack) == ((42, 168), 4)
+
+
+@pytest.mark.slow
+def test_training_evaluation_and_the_saved_policy_all_get_the_wrappers(plus, tmp_path):
+    summary = jobs.train(tmp_path / "run", *jobs.TINY, TANK, f"env.wrappers=[{plus}]", "actors.processes=1")
+    assert (summary["train_return"], summary["eval_return"]) == (33, 33)
+    env = hvd_rl.load_policy(tmp_path / "run", trust_code=True).make_env()
+    env.reset()
+    assert env.step(0)[1] == 11
+
+
+@pytest.mark.parametrize("limit", [50, 500])
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: MaxAndSkipObservation(env, 2)])
+def test_the_time_limit_replaces_the_one_inside_a_factorys_env(wrap, limit):
+    assert episode(stepper_of(wrap(gym.make("MountainCar-v0")), max_episode_steps=limit))["length"] == limit
+
+
+def test_a_limit_inside_the_env_itself_is_pointed_out():
+    own = {"kwargs": {"max_steps": 4}, "ignore_keys": ("mission",), "episodes": 2}
+    (warning,) = warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=9, **own)
+    assert "env.max_episode_steps is 9, but the env itself truncates" in warning
+    assert not warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=4, **own)
+
+
+def clip(env):
+    return ClipReward(env, -1, 1)
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "score", "warned"),
+    [
+        ([RecordEpisodeStatistics, NormalizeReward], 30, ["NormalizeReward scales rewards"]),
+        ([NormalizeReward, RecordEpisodeStatistics], 30, ["NormalizeReward scales rewards"]),
+        ([NormalizeReward, clip], 30, ["NormalizeReward scales rewards"]),
+        ([RecordEpisodeStatistics, clip], 30, []),
+        ([clip, RecordEpisodeStatistics], 3, []),
+        ([clip], 3, ["Reported returns are sums of the rewards that ClipReward"]),
+    ],
+)
+def test_the_return_is_counted_where_episodes_are_recorded_and_before_normalisation(wrappers, score, warned):
+    env = Tank()
+    for wrap in wrappers:
+        env = wrap(env)
+    stepper = stepper_of(env)
+    first, second = episode(stepper), episode(stepper)
+    assert (first["score"], second["score"]) == (score, score)
+    assert second["reward"] != 10, "training has to get the wrapped reward"
+    for warning, start in zip(stepper.new_warnings(), warned, strict=True):
+        assert warning.startswith(start)
+
+
+def test_a_return_that_only_the_env_knows_is_pointed_out():
+    (warning,) = warnings_of(Tank({"episode": {"r": 54.3}}))
+    assert "env.info_metrics=[episode/r]" in warning
+
+
+class OwnScaler(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.running_mean, self.running_var, self.count = 0, 1, 0
+
+    def observation(self, observation):
+        return observation
+
+
+@pytest.mark.parametrize("wrap", [NormalizeObservation, OwnScaler])
+def test_running_statistics_of_observations_are_sent_to_standardize(wrap):
+    (warning,) = warnings_of(RecordEpisodeStatistics(wrap(Tank())))
+    assert warning.startswith(wrap.__name__) and "agent.standardize=true" in warning
+
+
+def test_frozen_statistics_need_no_warning():
+    env = NormalizeObservation(Tank())
+    env.update_running_mean = False
+    assert not warnings_of(env)

@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from hvd_rl import InputError, JobError, load_config
+from hvd_rl.ops.check_env import check_env
+from tests.support.agents import knobs
+from tests.support.jobs import ROOT, factory, run, the_error
+
+
+def own(name, **kwargs):
+    return [f"env.factory={ROOT / 'tests/examples/simulators.py'}:{name}", f"env.kwargs={json.dumps(kwargs)}"]
+
+
+def check(*overrides, preset="cartpole", seconds=0.2):
+    return check_env(load_config(preset, overrides), seconds)
+
+
+def test_the_command_describes_a_sound_env_without_tensorflow():
+    job = run("check-env", "cartpole", "--seconds", "0.2", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "actions       Discrete(2)" in job.out and "seed          obeyed" in job.out
+    assert "actors.envs=16" in job.out and "warning" not in job.out
+    assert "gymnasium" in job.err and "tensorflow\n" not in job.err
+
+
+def test_json_stays_whole_though_the_env_prints():
+    job = run("check-env", "cartpole", *factory("GlobalDice"), "--json", "--seconds", "0.05")
+    report = json.loads(job.out)
+    assert report["seeding"] == "global" and report["episodes"] == 0
+    assert "env.max_episode_steps" in report["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [
+        ("own", "obeyed"),
+        ("python", "global"),
+        ("numpy", "global"),
+        ("system", "unrepeatable"),
+        ("none", "constant"),
+    ],
+)
+def test_the_source_of_an_envs_randomness_is_found(source, verdict):
+    report = check(*own("Dice", source=source))
+    assert report["seeding"] == verdict and report["cpu_share"] > 0.5
+    assert ["ignores" in warning for warning in report["warnings"]] == [True] * (source != "own")
+
+
+def test_an_observation_outside_its_space_is_named_and_counted():
+    report = check(*own("Overflowing"))
+    (found,) = report["outside_space"]
+    assert (found["field"], found["element"], found["value"]) == ("observation/tank", 1, 7)
+    assert report["episodes"] <= found["count"] <= report["observations"] / 11
+    assert "element 1 was 7, not in [0, 5]" in report["warnings"][0]
+
+
+def test_steps_and_resets_are_timed_apart_and_a_waiting_env_gets_many_actors():
+    report = check(*own("Dice", sleep=0.01, reset_sleep=0.06), "actors.envs=2", seconds=0.3)
+    assert 0.01 <= report["step_seconds"]["mean"] < 0.06 <= report["reset_seconds"]["mean"]
+    assert report["suggested"]["actors.envs"] == report["suggested"]["actors.processes"] >= 8
+
+
+def test_a_misspelt_info_metric_is_pointed_out():
+    report = check(*own("Dice"), "env.info_metrics=[profti, minor]")
+    assert report["info_keys"] == ["minor", "profit"]
+    assert (report["episode_length"], report["terminated"]) == (10, 0)
+    (warning,) = report["warnings"]
+    assert "profti" in warning and "Did you mean profit?" in warning
+
+
+@pytest.mark.parametrize("name", ["Masked", "Dials", "Nested"])
+def test_only_legal_actions_are_tried(name):
+    report = check(*factory(name), preset="cartpole-ppo")  # these envs raise on any other
+    assert report["masked"] == (name == "Masked")
+    assert report["reward"]["min"] < report["reward"]["max"]
+
+
+def test_continuous_actions_are_played_and_dqn_is_warned_of_them():
+    (warning,) = check("env.id=Pendulum-v1", "env.max_episode_steps=3")["warnings"]
+    assert warning.endswith("in [-2, 2], which dqn does not take. Use the preset sac or ppo.")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_largest_float_is_no_bound(dtype):
+    report = check(*knobs("NearlyOpenKnobs"), f"env.kwargs.dtype={dtype}", preset="sac")
+    assert -11_000 < report["reward"]["min"] < -9_000  # with the second knob at 1, a hundred radii off
+    assert report["warnings"][-1].endswith("Give its action space finite bounds.")
+
+
+def test_sac_is_warned_of_discrete_actions():
+    (warning,) = check("env.id=CartPole-v1", preset="sac")["warnings"]
+    assert warning == "The env has 2 actions, which sac does not take. Use the preset dqn or ppo."
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("raise", r"(?s)raised:\nTraceback[^\n]*\n  File [^\n]*envs.py.*the simulator broke"),
+        ("segfault", r"(?s)killed by SIGSEGV.*envs.py"),
+        ("hang", r"(?s)hung.*envs.py"),
+        ("nan", r"step 2 of its episode: observation\[0\] is nan"),
+    ],
+)
+def test_what_would_end_a_run_is_an_error(fault, words):
+    with pytest.raises(JobError, match=words):
+        check(*factory("Faulty", fault=fault, at=2), "actors.timeout_seconds=1.5")
+
+
+def test_the_old_step_interface_is_named():
+    with pytest.raises(JobError, match=r"step has to return \(observation, reward, terminated"):
+        check(*own("OldGym"))
+
+
+def test_envs_that_cannot_run_side_by_side_are_sent_to_env_index(tmp_path):
+    assert not check(*own("Locking", folder=str(tmp_path), shared=False))["warnings"]
+    with pytest.raises(InputError, match=r"(?s)BlockingIOError.*A second env.*env_index"):
+        check(*own("Locking", folder=str(tmp_path), shared=True))
+
+
+def test_an_evaluation_env_with_other_spaces_is_refused():
+    with pytest.raises(InputError, match=r"evaluation\.env_kwargs has other spaces"):
+        check(*own("Sized", actions=2), "evaluation.env_kwargs.actions=3")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [(["offline"], "names no env"), (["cartpole", "--seconds", "nan"], "--seconds")]
+)
+def test_wrong_input_gets_one_message(arguments, words):
+    assert words in the_error(run("check-env", *arguments, status=2))
