@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hvd_rl.datasets.values import MASK_KEY
 from hvd_rl.errors import InputError
@@ -37,7 +38,8 @@ class Dataset:
         default_factory=Counter
     )  # by feature, the rows of a table without its value
     name: str = "the dataset"  # what the user asked for, for messages
-    sampled_fingerprint: Callable[[], str] | None = field(default=None, repr=False)  # that of version 0.1.0
+    # Computes the fingerprint again, with another digest of each large file.
+    fingerprint_with: Callable[[Callable[[Path], bytes]], str] | None = field(default=None, repr=False)
     actions_normalized: bool = False  # the episodes hold [-1, 1] for the range between a Box's bounds
     allowed_column: str = ""  # the one of a table that `masks` come from
     row_order: dict[str, str | int] = field(default_factory=dict, repr=False)  # as in a TaskSpec
@@ -52,12 +54,6 @@ class Dataset:
         """The key of the observation that lists the legal actions, as an env's may."""
         fields = () if self.continuous else self.observation_spec.fields
         return next((field for field in fields if field.path == (MASK_KEY,)), None)
-
-    def has_fingerprint(self, stored: str | None) -> bool:
-        """Whether a run that holds this fingerprint was trained on this data."""
-        return stored == self.fingerprint or bool(
-            self.sampled_fingerprint and stored == self.sampled_fingerprint()
-        )
 
     def episodes(self) -> Iterator[Episode]:
         """Every episode, one at a time, in the log's order."""

@@ -16,10 +16,9 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import reading
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
-# Up to this much, the smallest files are digested with SHA-256, which keeps the fingerprints that runs hold.
+# The smallest files, up to this much in all, are read each time. A larger one's digest is remembered.
 _SHA256_BYTES = 512 << 20
-_SAMPLES = 32
-_SAMPLE_BYTES = 16 << 10
+_ALWAYS_SMALL_BYTES = 512 << 10
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file systems, where a second edit may not change a file's times
 
 
@@ -44,14 +43,6 @@ def whole_digest(file: Path) -> bytes:
 def _stamp(file: Path) -> bytes:
     facts = file.stat()
     return repr((facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)).encode()
-
-
-def samples(file: Path) -> bytes:
-    """All that version 0.1.0 read of a large file. It serves only to recognise that version's runs."""
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        places = ((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES))
-        return b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, place) for place in places)
 
 
 def fingerprint_of(
@@ -93,10 +84,10 @@ def _spaces_text(spec: ObservationSpec, action: ActionSpec | None) -> str:
 
 
 def _largest_small_file(sizes: list[int]) -> int:
-    limit, total = _SAMPLES * _SAMPLE_BYTES, 0
+    limit, total = _ALWAYS_SMALL_BYTES, 0
     for size in sorted(sizes):
         total += size
         if total > _SHA256_BYTES:
-            return max(_SAMPLES * _SAMPLE_BYTES, min(limit, size - 1))
+            return max(_ALWAYS_SMALL_BYTES, min(limit, size - 1))
         limit = max(limit, size)
     return limit

@@ -14,7 +14,7 @@ from hvd_rl.config.frames import as_paths
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
 from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.discovery import find_sources
-from hvd_rl.datasets.fingerprint import fingerprint_of, samples
+from hvd_rl.datasets.fingerprint import fingerprint_of
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
@@ -71,7 +71,6 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]
         fingerprint = fingerprint_of(files, settings, spec, action)
-        sampled_fingerprint = partial(fingerprint_of, files, settings, spec, action, samples)
     if logs[0].mask_width:
         action = action or logs[0].masked_actions or ActionSpec(logs[0].mask_width)
     for text in unread_settings(settings, {source.kind for source in sources}):
@@ -101,7 +100,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         masked=bool(logs[0].mask_width),
         missing=sum((log.notes.missing for log in logs), Counter()),
         dropped=ledger.total.dropped,
-        sampled_fingerprint=sampled_fingerprint,
+        fingerprint_with=partial(fingerprint_of, files, settings, spec, action),
         name=name,
         allowed_column=logs[0].allowed_column,
         row_order=logs[0].row_order,

@@ -19,6 +19,7 @@ from hvd_rl.ope.log_view import LogView
 from hvd_rl.ope.logged_steps import LoggedSteps, episode_slots
 from hvd_rl.ope.verdict import FITS, judge
 from hvd_rl.replay.offline_data import OfflineData, load_data
+from hvd_rl.runs.migrations import has_fingerprint
 from hvd_rl.runs.run_files import read_config, read_summary
 from hvd_rl.serving.saved_run import SavedRun
 
@@ -102,7 +103,7 @@ def _estimate(
 
 def _share_trained_on(run: SavedRun, data: OfflineData) -> float:
     """The quantile below which this log's episodes were the run's training data."""
-    if not data.dataset.has_fingerprint((read_summary(run.path) or {}).get("dataset_fingerprint")):
+    if not has_fingerprint(data.dataset, (read_summary(run.path) or {}).get("dataset_fingerprint")):
         return 0
     trained = read_config(run.path)
     fraction, held_out = trained.dataset.fraction, trained.dataset.validation_fraction

@@ -24,6 +24,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.runs import run_files
 from hvd_rl.runs.checkpoints.manifests import Manifest, committed_numbers
 from hvd_rl.runs.code import FOLDER, changed_keys, named_code
+from hvd_rl.runs.migrations import has_fingerprint
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.training.schedule import Schedule
 
@@ -171,7 +172,7 @@ def _require_same_sources(run: Path, config: Config, summary: dict[str, Any]) ->
 
 
 def require_same_data(run: Path, config: Config, dataset: Dataset | None, stored: str | None) -> None:
-    if not (dataset.has_fingerprint(stored) if dataset else stored is None):
+    if not (has_fingerprint(dataset, stored) if dataset else stored is None):
         raise InputError(
             f"{config.place('dataset.path')}: is not the data that {run} was trained on. Choose another --run "
             f"folder; {_warm_start(run)} goes on from this run's policy."

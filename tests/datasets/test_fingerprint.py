@@ -4,6 +4,7 @@ import pytest
 
 from hvd_rl import open_dataset
 from hvd_rl.datasets import fingerprint
+from hvd_rl.runs.migrations import has_fingerprint
 
 # What version 0.1.0 gives for `large_log`, reading all of it, and as one of over 512 MiB.
 WHOLE = "84b0b534835f2bb30aa1d5b3502afeb77ef7cb0ceceee1937da88a8bddcc4bde"
@@ -32,7 +33,7 @@ def test_large_data_is_recognised_by_its_fingerprint_of_version_0_1_0(tmp_path, 
     dataset = open_dataset(large_log(tmp_path / "log.json"))
     assert dataset.fingerprint != SAMPLED
     stored = SAMPLED, dataset.fingerprint, WHOLE, None
-    assert list(map(dataset.has_fingerprint, stored)) == [True, True, False, False]
+    assert [has_fingerprint(dataset, fingerprint) for fingerprint in stored] == [True, True, False, False]
 
 
 def test_one_reward_changed_in_place_is_noticed_even_with_the_old_date(tmp_path, all_is_large):
@@ -43,7 +44,7 @@ def test_one_reward_changed_in_place_is_noticed_even_with_the_old_date(tmp_path,
         stream.write(b'"rewards":2')
     os.utime(file, ns=(facts.st_atime_ns, facts.st_mtime_ns))
     changed = open_dataset(file)
-    assert changed.has_fingerprint(SAMPLED) and not changed.has_fingerprint(before)
+    assert has_fingerprint(changed, SAMPLED) and not has_fingerprint(changed, before)
 
 
 def test_an_untouched_file_is_not_digested_twice(tmp_path, all_is_large, monkeypatch):
