@@ -27,12 +27,12 @@ def train_command(preset: str, overrides: Sequence[str], run: Path, ranks: int =
 
 
 def call(command: Sequence[Any], **environment: str) -> str:
-    """Its standard output."""
+    """Runs a command, and returns its standard output."""
     return completed(command, **environment).stdout
 
 
 def completed(command: Sequence[Any], **environment: str) -> subprocess.CompletedProcess[str]:
-    """If it fails, so does the benchmark, with what it said."""
+    """Runs a command to its end. If it fails, the benchmark exits with the command's output."""
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, env=os.environ | environment
     )
@@ -42,6 +42,7 @@ def completed(command: Sequence[Any], **environment: str) -> subprocess.Complete
 
 
 def train(preset: str, overrides: Sequence[str], run: Path, ranks: int = 1) -> dict[str, Any]:
+    """Trains a preset, and returns the run's summary."""
     call(train_command(preset, overrides, run, ranks))
     return json.loads((run / "summary.json").read_text())
 
@@ -51,7 +52,7 @@ def metrics(run: Path) -> list[dict[str, float]]:
 
 
 def steady_span(run: Path) -> Span:
-    """The last three quarters of the updates, by when compiling is over."""
+    """Returns the last three quarters of the updates, by when compiling is over."""
     lines = [line for line in metrics(run) if "train/loss" in line]
     if len(lines) < 3:
         sys.exit(f"{run}: the run is too short to have a steady state. Give it more rounds of updates.")
@@ -67,14 +68,21 @@ def steady_rate(run: Path, unit: str = "updates") -> float:
 
 
 def machine() -> str:
-    """Ratios differ between processors, by their widest vector instructions above all."""
+    """Describes the cores, with their widest vector instructions, on which the ratios depend most."""
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    facts = {key.strip(): value.strip() for key, _, value in lines}
-    flags = facts.get("flags", "").split()
-    vectors = ", with AVX-512" if "avx512f" in flags else ", with AVX2" * ("avx2" in flags)
-    return f"{len(os.sched_getaffinity(0))} cores of {facts.get('model name', platform.machine())}{vectors}"
+    cpu_info = {key.strip(): value.strip() for key, _, value in lines}
+    cores = f"{len(os.sched_getaffinity(0))} cores of {cpu_info.get('model name', platform.machine())}"
+    flags = cpu_info.get("flags", "").split()
+    if "avx512f" in flags:
+        return f"{cores}, with AVX-512"
+    if "avx2" in flags:
+        return f"{cores}, with AVX2"
+    return cores
 
 
 def spread(values: Sequence[float], form: str = ".3g") -> str:
-    extremes = f" ({min(values):{form}} to {max(values):{form}})" * (len(values) > 1)
-    return f"{statistics.median(values):{form}}{extremes}"
+    """Formats the median of the values, followed by their range if there are several."""
+    median = f"{statistics.median(values):{form}}"
+    if len(values) == 1:
+        return median
+    return f"{median} ({min(values):{form}} to {max(values):{form}})"

@@ -1,6 +1,6 @@
-"""Measures what docs/performance.md reports. Run it on an idle machine.
+"""Measures the speeds that docs/benchmarks.md reports. Run it on an idle machine.
 
-    python benchmarks/speed.py [NAME ...] [--repeats 3] [--earlier CHECKOUT]
+    python benchmarks/speed.py [NAME ...] [--repeats 3]
 
 Each peer is installed into a virtualenv of its own. The sides take turns, and each ratio is within one turn.
 Sides that differ in their weights, batch or updates end the benchmark.
@@ -11,33 +11,38 @@ import dataclasses
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from harness import machine, spread
-from sides import Result, Side, at_once, by_rank, other_work, ours, peer, peer_python
+from sides import Result, Side, at_once, by_rank, ours, peer, peer_python, work_differences
 
 from hvd_rl.cluster.host import cache_folder
 
 NO_EVALUATION = "evaluation.episodes=0"
 ATARI = [NO_EVALUATION, "replay.capacity=10_000", "train.warmup_env_steps=256"]
-WHOLE, STEADY = "the whole process", "steady state"
+WHOLE = "the whole process"
+STEADY = "steady state"
 
 
 @dataclasses.dataclass
 class Options:
+    """What the command line says about every comparison."""
+
     peers: Path
-    earlier: Path | None
+    unused: None  # continuous.py passes the fields by position
     sync_period: int
     smoke: bool
 
     def size(self, full: int, smoke: int) -> int:
         return smoke if self.smoke else full
 
-    def peer(self, name: str, *arguments: Any, steps: int, trial_steps: int = 0, torch: bool = False) -> Side:
-        """PyTorch gets the better of one and two threads, and JAX chooses its own."""
+    def peer(
+        self, name: str, *arguments: object, steps: int, trial_steps: int = 0, torch: bool = False
+    ) -> Side:
+        """Returns a peer's side. PyTorch gets the better of one and two threads, and JAX chooses its own."""
         threads = (1, 2) if torch else (2,)
-        python, trial_steps = peer_python(self.peers, name), self.size(trial_steps, 0)
+        python = peer_python(self.peers, name)
+        trial_steps = self.size(trial_steps, 0)
         return peer(python, *arguments, steps=steps, trial_steps=trial_steps, threads=threads)
 
     def baselines(self, work: str, **sizes: int) -> dict[str, Side]:
@@ -49,6 +54,8 @@ class Options:
 
 @dataclasses.dataclass
 class Comparison:
+    """Sides that do the same work, and the stretches of it over which they are timed."""
+
     sides: dict[str, Side]  # the first is compared with each of the others
     spans: tuple[str, ...] = (STEADY,)
     further_pairs: tuple[tuple[str, str], ...] = ()
@@ -57,27 +64,25 @@ class Comparison:
 def cartpole(options: Options) -> Comparison:
     steps = options.size(50_000, 2536)
     job = "cartpole-zoo", NO_EVALUATION, f"train.env_steps={steps}"
-    earlier = {"earlier": ours(*job, checkout=options.earlier)} if options.earlier else {}
     # The peers do a whole round's updates as soon as their warm-up ends, and finish their last round.
     peers = options.baselines("cartpole", steps=steps - 256, trial_steps=2048)
-    return Comparison({"hvd_rl": ours(*job), **earlier, **peers}, (WHOLE,))
+    return Comparison({"hvd_rl": ours(*job), **peers}, (WHOLE,))
 
 
 def ppo(options: Options) -> Comparison:
     steps = options.size(102_400, 4096)
-    own = ours("cartpole-ppo", NO_EVALUATION, f"train.env_steps={steps}")
-    return Comparison(
-        {"hvd_rl": own, **options.baselines("ppo", steps=steps, trial_steps=4096)}, (STEADY, WHOLE)
-    )
+    job = "cartpole-ppo", NO_EVALUATION, f"train.env_steps={steps}"
+    peers = options.baselines("ppo", steps=steps, trial_steps=4096)
+    return Comparison({"hvd_rl": ours(*job), **peers}, (STEADY, WHOLE))
 
 
 def _recurrent_ppo(options: Options, units: int, steps: int) -> Comparison:
-    """Our cell's flag for an episode's first step has as many weights as PyTorch's second bias."""
-    own = ["cartpole-ppo", NO_EVALUATION, "agent.memory=lstm", f"agent.memory_units={units}"]
-    own += ["agent.memory_inputs=[]", "agent.sequence_steps=32", f"train.env_steps={steps}"]
+    # The weight counts agree, since our cell's flag for a first step matches PyTorch's second bias.
+    job = ["cartpole-ppo", NO_EVALUATION, "agent.memory=lstm", f"agent.memory_units={units}"]
+    job += ["agent.memory_inputs=[]", "agent.sequence_steps=32", f"train.env_steps={steps}"]
     work = "sb3.py", "sb3_contrib", f"recurrent-ppo-{units}"
     contrib = options.peer("sb3", *work, steps=options.size(3072, 1024), trial_steps=1024, torch=True)
-    return Comparison({"hvd_rl": ours(*own), "sb3-contrib": contrib})
+    return Comparison({"hvd_rl": ours(*job), "sb3-contrib": contrib})
 
 
 def recurrent_ppo(options: Options) -> Comparison:
@@ -101,27 +106,26 @@ def atari(options: Options) -> Comparison:
 
 
 def cql(options: Options) -> Comparison:
-    generator, steps, log = np.random.default_rng(0), 50_000, options.peers / "log.npz"
+    generator = np.random.default_rng(0)
+    steps = 50_000
+    log = options.peers / "log.npz"
     options.peers.mkdir(parents=True, exist_ok=True)
     columns = {
         "observations": generator.random((steps, 4), np.float32),
         "actions": generator.integers(0, 2, steps),
     }
     np.savez(log, **columns, rewards=np.ones(steps, np.float32), terminals=np.arange(steps) % 200 == 199)
-    own = "offline-cql", f"dataset.path={log}", "train.batch_size=64", "evaluation.every_updates=null"
+    job = "offline-cql", f"dataset.path={log}", "train.batch_size=64", "evaluation.every_updates=null"
     d3rlpy = options.peer(
         "d3rlpy", "d3rlpy_cql.py", log, steps=options.size(1000, 20), trial_steps=100, torch=True
     )
-    return Comparison({"hvd_rl": ours(*own, f"train.updates={options.size(6000, 400)}"), "d3rlpy": d3rlpy})
+    return Comparison({"hvd_rl": ours(*job, f"train.updates={options.size(6000, 400)}"), "d3rlpy": d3rlpy})
 
 
 def vector(options: Options) -> Comparison:
     job = ["cartpole-pqn", NO_EVALUATION, "actors.envs=256", "train.round_env_steps=16384", "train.epochs=1"]
     job += ["train.batch_size=4096", f"train.env_steps={16384 * options.size(40, 5)}"]
-    other = (
-        {"earlier": ours(*job, checkout=options.earlier)} if options.earlier else {"single envs": ours(*job)}
-    )
-    return Comparison({"vector envs": ours(*job, "env.vectorized=true"), **other})
+    return Comparison({"vector envs": ours(*job, "env.vectorized=true"), "single envs": ours(*job)})
 
 
 def _scaling(*job: str) -> Comparison:
@@ -192,41 +196,62 @@ def priorities(options: Options) -> Comparison:
 COMPARISONS = {
     function.__name__.replace("_", "-"): function
     for function in (
-        *(cartpole, ppo, recurrent_ppo, recurrent_ppo_wide, atari, cql, vector),
-        *(scaling_cartpole, scaling_pong, scaling_atari),
-        *(averaging_cartpole, averaging_pong, ranks, priorities),
+        cartpole,
+        ppo,
+        recurrent_ppo,
+        recurrent_ppo_wide,
+        atari,
+        cql,
+        vector,
+        scaling_cartpole,
+        scaling_pong,
+        scaling_atari,
+        averaging_cartpole,
+        averaging_pong,
+        ranks,
+        priorities,
     )
 }
 
 
 def compare(name: str, comparison: Comparison, repeats: int) -> None:
+    """Measures the sides of a comparison, and prints their speeds and ratios."""
+    results = _measure(name, comparison, repeats)
+    for span in comparison.spans:
+        _print_speeds(name, comparison, results, span)
+
+
+def _measure(name: str, comparison: Comparison, repeats: int) -> dict[str, list[Result]]:
+    """Runs the sides in turn. Exits if one does other work than the first."""
     results: dict[str, list[Result]] = {side: [] for side in comparison.sides}
     first = next(iter(results))
     for _ in range(repeats):
-        for side, measure in comparison.sides.items():
+        for side, run in comparison.sides.items():
             with tempfile.TemporaryDirectory() as scratch:
-                results[side].append(result := measure(Path(scratch)))
-            if differences := other_work(results[first][-1], result, whole=WHOLE in comparison.spans):
+                result = run(Path(scratch))
+            results[side].append(result)
+            differences = work_differences(results[first][-1], result, whole=WHOLE in comparison.spans)
+            if differences:
                 sys.exit(f"{name}: {first} and {side} did not do the same work: {'; '.join(differences)}.")
-    unit = "env steps" if result.steady.env_steps else "updates"
-    for span in comparison.spans:
-        print(f"{name}, {span}: {result.weights:,} weights, batch {result.batch:,}")
-        speeds = {
-            side: np.array([1 / each.whole.seconds if span == WHOLE else each.rate for each in own])
-            for side, own in results.items()
-        }
-        for side, own in speeds.items():
-            figure = f"{spread(1 / own)} s" if span == WHOLE else f"{spread(own, ',.0f')} {unit} a second"
-            ratio = f"; {first}: {spread(speeds[first] / own)} times as fast" * (side != first)
-            print(f"  {side}: {figure}{ratio}", flush=True)
-        for one, other in comparison.further_pairs:
-            print(f"  {one} against {other}: {spread(speeds[one] / speeds[other])} times as fast", flush=True)
+    return results
 
 
-def checkout(text: str) -> Path:
-    if not (Path(text) / "hvd_rl/__init__.py").exists():
-        raise argparse.ArgumentTypeError(f"{text} is no checkout of hvd_rl")
-    return Path(text).resolve()
+def _print_speeds(name: str, comparison: Comparison, results: dict[str, list[Result]], span: str) -> None:
+    first = next(iter(results))
+    work = results[first][-1]
+    unit = "env steps" if work.steady.env_steps else "updates"
+    print(f"{name}, {span}: {work.weights:,} weights, batch {work.batch:,}")
+    speeds = {
+        side: np.array([1 / result.whole.seconds if span == WHOLE else result.rate for result in repeats])
+        for side, repeats in results.items()
+    }
+    for side, speed in speeds.items():
+        figure = f"{spread(1 / speed)} s" if span == WHOLE else f"{spread(speed, ',.0f')} {unit} a second"
+        if side != first:
+            figure += f"; {first}: {spread(speeds[first] / speed)} times as fast"
+        print(f"  {side}: {figure}", flush=True)
+    for one, other in comparison.further_pairs:
+        print(f"  {one} against {other}: {spread(speeds[one] / speeds[other])} times as fast", flush=True)
 
 
 def main() -> None:
@@ -236,15 +261,13 @@ def main() -> None:
     parser.add_argument(
         "--peers", type=Path, default=cache_folder() / "peers", help="holds their virtualenvs"
     )
-    parser.add_argument(
-        "--earlier", type=checkout, help="a checkout of hvd_rl, as a side of cartpole and vector"
-    )
     parser.add_argument("--sync-period", type=int, default=64, help="updates between two ranks' averagings")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, which only show that all sides run")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(COMPARISONS):
+    unknown = set(arguments.names) - set(COMPARISONS)
+    if unknown:
         parser.error(f"unknown: {', '.join(unknown)}")
-    options = Options(arguments.peers, arguments.earlier, arguments.sync_period, arguments.smoke)
+    options = Options(arguments.peers, None, arguments.sync_period, arguments.smoke)
     print(machine(), flush=True)
     for name in arguments.names or COMPARISONS:
         comparison = COMPARISONS[name](options)
