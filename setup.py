@@ -72,6 +72,7 @@ setup(
         "xxhash>=3",
         "typer>=0.16",
         "rich",
+        "tqdm",
         "psutil",
         "cloudpickle>=3",
         "filelock",

@@ -1,34 +1,46 @@
-"""What a job tells the user, from rank 0 only: a bar on a terminal or in a notebook, and plain lines elsewhere."""
+"""Messages and progress for the user, on standard error.
+
+Progress is a bar on a terminal or in a notebook's cell. In a log file or under a launcher it is an occasional line.
+"""
 
 import collections
 import contextlib
-import html
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
-import rich.console
-import rich.progress
+# Not `tqdm.auto`: in a notebook it warns if ipywidgets is missing, and otherwise needs a widget extension.
+from tqdm import tqdm
 
-_LINE_SECONDS = (5, 60)  # plain lines start at the first period, and slow down to the second
-_RATE_SECONDS = 60
-_REDRAW_SECONDS = 0.5
+_SHORTEST_LINE_PERIOD_SECONDS = 5
+_LONGEST_LINE_PERIOD_SECONDS = 60
+_REDRAW_SECONDS = 0.25
+_BAR_STEPS = 1000
+_UNKNOWN_SCREEN = os.terminal_size((200, 24))
+_RATE_WINDOW_SECONDS = 60
 
 
 def clock_text(seconds: float) -> str:
+    """Returns a duration in the form `1:02:03`."""
     minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}"
 
 
 def bytes_text(size: float) -> str:
+    """Returns a number of bytes in the form `1.5 GB` or `20.0 MB`."""
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 class Console:
+    """Tells the user what is going on. In a job only rank 0's console `speaks`, so each message appears once."""
+
     def __init__(self, *, speaks: bool = True) -> None:
         self._speaks = speaks
-        self._warned: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def say(self, text: str) -> None:
         if self._speaks:
@@ -36,39 +48,120 @@ class Console:
                 print(text, file=sys.stderr, flush=True)
 
     def warn(self, text: str, *, once_for: str | None = None) -> None:
-        if (once_for or text) not in self._warned:
-            self._warned.add(once_for or text)
+        """Says a warning once. Warnings with the same `once_for` count as one, whatever their text."""
+        topic = once_for or text
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
             self.say(f"warning: {text}")
 
     @contextlib.contextmanager
     def task(self, name: str) -> Iterator[Callable[..., None]]:
-        """Yields a function of the share that is done and, optionally, a text to show in place of `name`."""
-        if self._speaks and _in_notebook():
-            with contextlib.closing(_NotebookBar(name)) as in_cell:
-                yield in_cell.show
-            return
-        if not (self._speaks and sys.stderr.isatty()):
-            yield self._line_printer(name)
-            return
-        text = rich.progress.TextColumn("{task.description}", markup=False)
-        columns = rich.progress.BarColumn(16), rich.progress.TaskProgressColumn(), text
-        with rich.progress.Progress(
-            *columns, console=rich.console.Console(stderr=True), transient=True, refresh_per_second=4
-        ) as bar:
-            task = bar.add_task(name, total=1)
-            yield lambda done, text=name: bar.update(task, completed=done, description=text)
+        """Shows a task's progress while the block runs, and yields the function `show(share_done, text=name)`.
 
-    def _line_printer(self, name: str) -> Callable[..., None]:
-        began = time.monotonic()
-        due = began + _LINE_SECONDS[0]
+        The share runs from 0 to 1. The function may be called as often as the caller likes.
+        """
+        if self._speaks and _can_draw_a_bar():
+            with _progress_bar(name) as show:
+                yield show
+        else:
+            yield self._progress_lines(name)
 
-        def show(done: float, text: str = name) -> None:
-            nonlocal due
-            if (now := time.monotonic()) >= due:
-                due = now + min(max(_LINE_SECONDS[0], (now - began) / 10), _LINE_SECONDS[1])
-                self.say(f"{done:4.0%}  {text}")
+    def _progress_lines(self, name: str) -> Callable[..., None]:
+        """Returns a `show` that prints a line now and then, and more rarely as the task goes on."""
+        started = time.monotonic()
+        next_line_at = started + _SHORTEST_LINE_PERIOD_SECONDS
+
+        def show(share_done: float, text: str = name) -> None:
+            nonlocal next_line_at
+            now = time.monotonic()
+            if now >= next_line_at:
+                period = max(_SHORTEST_LINE_PERIOD_SECONDS, (now - started) / 10)
+                next_line_at = now + min(period, _LONGEST_LINE_PERIOD_SECONDS)
+                self.say(f"{share_done:4.0%}  {text}")
 
         return show
+
+
+class _Bar(tqdm):
+    """A tqdm bar that leaves the user's process alone: it starts no thread, and takes no multiprocessing lock."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
+class _StreamAboveBar:
+    """Stands in for an output stream while a bar shows, and prints each of its lines above the bar."""
+
+    def __init__(self, stream: TextIO, bar: _Bar) -> None:
+        self._stream = stream
+        self._bar = bar
+        self._unfinished_line = ""
+
+    def write(self, text: str) -> int:
+        with _Bar.get_lock():
+            lines, newline, self._unfinished_line = (self._unfinished_line + text).rpartition("\n")
+            if newline:
+                self._bar.clear()
+                print(lines, file=self._stream, flush=True)
+                self._bar.refresh()
+        return len(text)
+
+    def flush(self) -> None:
+        if self._unfinished_line:
+            self.write("\n")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _progress_bar(name: str) -> Iterator[Callable[..., None]]:
+    """Draws a bar, and yields its `show`. Afterwards a terminal's bar is wiped, and a notebook's stays."""
+    bar = _Bar(
+        desc=name,
+        total=_BAR_STEPS,
+        file=sys.stderr,
+        bar_format="{percentage:3.0f}% |{bar:10}| {desc}",
+        mininterval=_REDRAW_SECONDS,
+        miniters=0,  # the text may change while the share does not
+        dynamic_ncols=_screen_has_a_size(),
+        ncols=_UNKNOWN_SCREEN.columns,
+        nrows=_UNKNOWN_SCREEN.lines,
+        leave=False,
+    )
+
+    def show(share_done: float, text: str = name) -> None:
+        steps_done = round(min(max(0.0, share_done), 1.0) * _BAR_STEPS)
+        bar.set_description_str(text, refresh=False)
+        bar.update(steps_done - bar.n)
+
+    try:
+        with _printing_above(bar):
+            yield show
+    finally:
+        bar.leave = _in_notebook() and bar.n > 0
+        bar.close()
+
+
+@contextlib.contextmanager
+def _printing_above(bar: _Bar) -> Iterator[None]:
+    """Keeps our messages, Python's warnings and whatever the user's code prints from garbling the bar."""
+    with contextlib.ExitStack() as redirections:
+        stderr = _StreamAboveBar(sys.stderr, bar)
+        redirections.enter_context(contextlib.redirect_stderr(stderr))
+        redirections.callback(stderr.flush)
+        if sys.stdout and (_in_notebook() or sys.stdout.isatty()):
+            stdout = _StreamAboveBar(sys.stdout, bar)
+            redirections.enter_context(contextlib.redirect_stdout(stdout))
+            redirections.callback(stdout.flush)
+        yield
+
+
+def _can_draw_a_bar() -> bool:
+    another_bar_shows = isinstance(sys.stderr, _StreamAboveBar)
+    return not another_bar_shows and (_in_notebook() or sys.stderr.isatty())
 
 
 def _in_notebook() -> bool:
@@ -76,54 +169,38 @@ def _in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-class _NotebookBar:
-    """Plain HTML, which every front end shows without a widget extension. It stays as it ended."""
+def _screen_has_a_size() -> bool:
+    """Returns False in a notebook, and on a terminal that reports 0 by 0, where tqdm would draw nothing."""
+    if _in_notebook():
+        return False
+    try:
+        return min(os.get_terminal_size(sys.stderr.fileno())) > 0
+    except OSError:
+        return False
 
-    def __init__(self, name: str) -> None:
-        self._name, self._due = name, time.monotonic() + _REDRAW_SECONDS
-        self._latest: tuple[float, str] = (0.0, name)
-        self._handle: Any = None
 
-    def show(self, done: float, text: str | None = None) -> None:
-        self._latest = done, text or self._name
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _REDRAW_SECONDS
-            self._draw()
-
-    def close(self) -> None:
-        if self._handle:
-            self._draw()
-
-    def _draw(self) -> None:
-        from IPython.display import display
-
-        done, text = self._latest
-        words = f'<span style="white-space: pre-wrap">{html.escape(text)}</span>'
-        forms = {
-            "text/html": f'<progress value="{done:.4f}"></progress> {words}',
-            "text/plain": f"{done:4.0%}  {text}",
-        }
-        if self._handle:
-            self._handle.update(forms, raw=True)
-        else:
-            self._handle = display(forms, raw=True, display_id=True)
+class _Sample(NamedTuple):
+    time: float
+    position: int
 
 
 class Pace:
-    """The rate over the last minute, so that a quick warm-up does not skew the time left for long."""
+    """Measures a rate over the last minute, so that a quick warm-up does not skew the time left for long."""
 
     def __init__(self, position: int) -> None:
-        self._marks = collections.deque([(time.monotonic(), position)])
+        self._samples = collections.deque([_Sample(time.monotonic(), position)])
 
     @property
     def seconds(self) -> float:
-        """For how long it has been measured."""
-        return time.monotonic() - self._marks[0][0]
+        """The length of time over which the rate is measured."""
+        return time.monotonic() - self._samples[0].time
 
     def rate(self, position: int) -> float:
+        """Notes the present position, and returns how far it advances in a second."""
         now = time.monotonic()
-        if now > self._marks[-1][0] + 1:
-            self._marks.append((now, position))
-        while len(self._marks) > 2 and self._marks[1][0] < now - _RATE_SECONDS:
-            self._marks.popleft()
-        return (position - self._marks[0][1]) / max(now - self._marks[0][0], 1e-9)
+        if now > self._samples[-1].time + 1:
+            self._samples.append(_Sample(now, position))
+        while len(self._samples) > 2 and self._samples[1].time < now - _RATE_WINDOW_SECONDS:
+            self._samples.popleft()
+        oldest = self._samples[0]
+        return (position - oldest.position) / max(now - oldest.time, 1e-9)

@@ -1,10 +1,8 @@
-"""`hvd-rl install-horovod`"""
+"""The `hvd-rl install-horovod` command. The work is done in `cluster/horovod/build.py`."""
 
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 
 def command(
@@ -19,18 +17,7 @@ def command(
     """Build Horovod against the installed TensorFlow, install it and check it on two ranks."""
     from hvd_rl.cluster.horovod.build import install_horovod
     from hvd_rl.cluster.horovod.version import transports
+    from hvd_rl.console import Console
 
-    console = Console(stderr=True, soft_wrap=True)
-    last_line = ""
-    with console.status("") as status:
-
-        def show(step: str, percent: int | None) -> None:
-            nonlocal last_line
-            status.update(Text(step if percent is None else f"{step}: {percent}%"))
-            line = step if percent is None else f"{step}: {percent // 10 * 10}%"
-            if line != last_line and (not console.is_terminal or line.startswith("warning")):
-                console.print(Text(line))
-            last_line = line
-
-        version = install_horovod(show, mpi=mpi, nccl=nccl, rebuild=rebuild)
+    version = install_horovod(Console(), mpi=mpi, nccl=nccl, rebuild=rebuild)
     print(f"Horovod {version} is installed with {transports(version)}, and summed correctly on two ranks.")

@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from hvd_rl.cluster.horovod import build as horovod_build
 from hvd_rl.cluster.horovod.edits import EDITS, apply_edits
 from hvd_rl.cluster.horovod.toolchains import Flavour, choose_flavour
 from hvd_rl.cluster.horovod.version import transports
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError, JobError
 from tests.cluster.programs import write_program
 from tests.support.jobs import run, the_error
@@ -72,13 +74,13 @@ def test_a_cuda_that_tensorflow_is_not_built_for_is_not_used(tools):
 def test_the_nccl_that_tensorflow_loads_is_preferred_and_gets_its_own_cached_wheel(tools, monkeypatch):
     add_cuda(tools)
     add_nccl(tools)
-    toolkits = choose_flavour(False, True)
+    with_toolkit_nccl = choose_flavour(False, True)
     add_nccl(tools / "site/nvidia/nccl")
     monkeypatch.delenv("HOROVOD_NCCL_HOME")
     monkeypatch.setattr(sys, "path", [str(tools / "site"), *sys.path])
-    pips = choose_flavour(False, True)
-    assert pips.nccl.library == tools / "site/nvidia/nccl/lib/libnccl.so.2"
-    assert pips.label != toolkits.label
+    with_pip_nccl = choose_flavour(False, True)
+    assert with_pip_nccl.nccl.library == tools / "site/nvidia/nccl/lib/libnccl.so.2"
+    assert with_pip_nccl.label != with_toolkit_nccl.label
 
 
 @pytest.fixture
@@ -94,17 +96,24 @@ def failing_pip(tools, monkeypatch):
 
 def test_a_failed_step_shows_its_error_and_where_the_log_is(failing_pip):
     with pytest.raises(JobError, match=r"Downloading Horovod failed:\n  ERROR: no index\n") as caught:
-        horovod_build.install_horovod(lambda *_: None, mpi=True, rebuild=True)
+        horovod_build.install_horovod(Console(), mpi=True, rebuild=True)
     assert "chatter" in Path(re.search(r"output is in (\S+\.log)", str(caught.value))[1]).read_text()
     assert failing_pip.read_text().split() == ["1"]  # MPI was asked for, so nothing less is tried
 
 
-def test_a_part_that_was_only_detected_is_dropped_if_its_build_fails(failing_pip):
-    said = []
+def test_a_part_that_was_only_detected_is_dropped_if_its_build_fails(failing_pip, capsys):
     with pytest.raises(JobError):
-        horovod_build.install_horovod(lambda step, percent: said.append(step), rebuild=True)
+        horovod_build.install_horovod(Console(), rebuild=True)
     assert failing_pip.read_text().split() == ["1", "0"]
-    assert any(step.endswith("Trying again with Gloo only") for step in said)
+    assert "\nTrying again with Gloo only\n" in capsys.readouterr().err
+
+
+def test_the_percentages_that_make_prints_are_shown_as_progress(tmp_path):
+    write_program(tmp_path / "build", "echo '[  7%] Building'; echo chatter; echo '[100%] Built'")
+    console = mock.MagicMock()
+    horovod_build._compile([str(tmp_path / "build")], tmp_path / "log", "Compiling", {}, console)
+    show = console.task.return_value.__enter__.return_value
+    assert show.call_args_list == [mock.call(0.07), mock.call(1.0)]
 
 
 def test_a_source_that_an_edit_does_not_fit_is_refused(tmp_path):

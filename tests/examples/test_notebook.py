@@ -22,8 +22,12 @@ def test_the_notebook_defines_an_env_trains_plots_and_exports(tmp_path, monkeypa
     _, trained, plotted, acted, _, served, _, repeated = (
         cell.outputs for cell in notebook.cells if cell.cell_type == "code"
     )
-    (bar,) = (output.data["text/html"] for output in trained if output.output_type == "display_data")
-    assert '<progress value="1.0000">' in bar and "16,000/16,000 steps  exploring return" in bar
+    printed = "".join(output.text for output in trained if output.output_type == "stream")
+    # A front end shows only what follows a line's last carriage return.
+    lines = [line.rpartition("\r")[2] for line in printed.split("\n")]
+    (bar,) = (line for line in lines if "% |" in line)
+    assert bar.startswith("100% |██████████| 16,000/16,000 steps  exploring return")
+    assert "TqdmWarning" not in printed
     # Going straight to the target costs about 20, and waiting about 150.
     assert float(trained[-1].data["text/plain"]) > -35
     assert "image/png" in plotted[-1].data
