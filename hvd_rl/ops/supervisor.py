@@ -1,4 +1,9 @@
-"""Stands between an orchestrator and a launcher, which would cut a stop short and hide how the job ended."""
+"""Runs a launcher on behalf of an orchestrator, such as Docker, Kubernetes or SageMaker.
+
+An orchestrator sends one SIGTERM and reads one exit status. A launcher that got the signal would kill its ranks before
+they have their checkpoint, and it gives the same status for a stop as for a crash. So the supervisor passes the signal
+to the ranks themselves, and reads from the run's summary how the job ended.
+"""
 
 import contextlib
 import ctypes
@@ -9,11 +14,12 @@ import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from hvd_rl.errors import STOPPED_STATUS, InputError
-from hvd_rl.runs.folder import run_held_by
+from hvd_rl.runs.rank_marks import run_held_by
 from hvd_rl.runs.run_files import reached_its_return, read_summary
 
 _POLL_SECONDS = 0.25
@@ -29,71 +35,103 @@ def supervise(command: Sequence[str]) -> int:
 
 
 class _Supervisor:
+    """Follows one command, and the ranks that it starts on this host."""
+
     def __init__(self) -> None:
-        self._started, self._preempted = time.time(), False
-        self._ranks: dict[psutil.Process, Path] = {}  # those on this host, with their run folders
-        self._run: Path | None = None  # the latest
-        self._signalled: set[psutil.Process] = set()
-        self._deadline = 0.0  # when the command itself gets the signal
+        self._started_at = time.time()
+        self._preempted = False
+        self._ranks: set[psutil.Process] = set()
+        self._signalled_ranks: set[psutil.Process] = set()
+        self._run_folder: Path | None = None  # of the latest job
+        self._signal_command_at = 0.0
 
     def run(self, command: Sequence[str]) -> int:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_preempted", True))
+        signal.signal(signal.SIGTERM, self._note_preemption)
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends Ctrl-C to the command too
         try:
             child = subprocess.Popen(command)
         except OSError as error:
             raise InputError(f"{command[0]}: cannot be run: {error.strerror}.") from None
-        while (status := _reap(child.pid)) is None:
+        status = self._wait_for(child)
+        if status != 0 and self._was_stopped():
+            return STOPPED_STATUS
+        if status < 0:
+            return 128 - status  # as a shell reports death by a signal
+        return status
+
+    def _note_preemption(self, *_: object) -> None:
+        self._preempted = True
+
+    def _wait_for(self, child: subprocess.Popen) -> int:
+        """Returns the command's status once it has ended. Until then it passes a preemption on."""
+        while True:
+            status = _reap(child.pid)
+            if status is not None:
+                child.returncode = status
+                return status
             self._find_ranks()
             if self._preempted:
-                self._stop(child)
+                self._pass_preemption_on(child)
             time.sleep(_POLL_SECONDS)
-        child.returncode = status
-        if status and self._was_stopped():
-            return STOPPED_STATUS
-        return status if status >= 0 else 128 - status
 
     def _find_ranks(self) -> None:
-        self._ranks = {rank: run for rank, run in self._ranks.items() if _alive(rank)}
+        """Looks for descendants that hold a run folder, unless a rank that was found earlier is still alive."""
+        self._ranks = {rank for rank in self._ranks if _is_alive(rank)}
         if self._ranks:
             return
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                for run in filter(None, (run_held_by(Path(file.path)) for file in process.open_files())):
-                    self._ranks[process] = self._run = run
+                for file in process.open_files():
+                    if run_folder := run_held_by(Path(file.path)):
+                        self._ranks.add(process)
+                        self._run_folder = run_folder
 
-    def _stop(self, child: subprocess.Popen) -> None:
-        """One rank is enough, since it tells the others."""
-        for rank in self._ranks.keys() - self._signalled:
-            self._signalled.add(rank)
+    def _pass_preemption_on(self, child: subprocess.Popen) -> None:
+        """Signals each known rank once, and the command itself when no rank is left.
+
+        It does no harm to miss a rank, since any one of them tells the others.
+        """
+        for rank in self._ranks - self._signalled_ranks:
+            self._signalled_ranks.add(rank)
             with contextlib.suppress(psutil.Error):
                 rank.terminate()
         if self._ranks:
-            self._deadline = time.monotonic() + _LINGER_SECONDS
-        elif time.monotonic() > self._deadline:
-            self._deadline = math.inf
+            self._signal_command_at = time.monotonic() + _LINGER_SECONDS
+        elif time.monotonic() > self._signal_command_at:
+            self._signal_command_at = math.inf
             os.kill(child.pid, signal.SIGTERM)
 
     def _was_stopped(self) -> bool:
-        """A job that is refused leaves an earlier job's summary in place."""
-        summary = self._run and read_summary(self._run)
-        if summary and self._run and (self._run / "summary.json").stat().st_mtime > self._started:
+        """Returns whether the job was stopped before its end, so that the same command would resume it."""
+        summary = self._new_summary()
+        if summary:
             if summary["status"] == "failed":
                 return False
             if summary["status"] == "stopped" and not reached_its_return(summary):
                 return True
         return self._preempted
 
+    def _new_summary(self) -> dict[str, Any] | None:
+        """Returns the run's summary if this command wrote it. A job that is refused leaves an earlier one in place."""
+        if self._run_folder is None:
+            return None
+        summary = read_summary(self._run_folder)
+        if summary and (self._run_folder / "summary.json").stat().st_mtime > self._started_at:
+            return summary
+        return None
 
-def _reap(child: int) -> int | None:
-    """Collects every process that has ended, orphans included. The child's status, if it is one of them."""
-    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        if ended[0] == child:
-            return os.waitstatus_to_exitcode(ended[1])
-    return None
+
+def _reap(child_pid: int) -> int | None:
+    """Collects the processes that have ended, orphans included. Returns the child's status if it is one of them."""
+    while True:
+        pid, wait_status = os.waitpid(-1, os.WNOHANG)
+        if pid == 0:
+            return None
+        if pid == child_pid:
+            return os.waitstatus_to_exitcode(wait_status)
 
 
-def _alive(process: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

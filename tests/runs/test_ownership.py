@@ -9,11 +9,12 @@ from hvd_rl.experiments.sweep.attempt import require_own_files
 from tests.support.jobs import TINY, metrics_of, train
 
 THEIRS = [
-    *(
-        "tensorboard/events.out.tfevents.1700000000.host.123.0.v2",
-        "tensorboard/events.out.tfevents.1700000000.host",
-    ),
-    *(".job/my-notes", ".notes.partial", ".results.1234.partial/table.csv", "code/mine.py"),
+    "tensorboard/events.out.tfevents.1700000000.host.123.0.v2",
+    "tensorboard/events.out.tfevents.1700000000.host",
+    ".job/my-notes",
+    ".notes.partial",
+    ".results.1234.partial/table.csv",
+    "code/mine.py",
 ]
 AMONG_CHECKPOINTS = [
     "checkpoints/000001/notes.txt",
