@@ -1,4 +1,9 @@
-"""Output that appears whole or not at all, even after a power cut."""
+"""Writes output that appears whole or not at all, even after a power cut.
+
+Output is first written as a hidden draft beside its target, and then renamed. The writer holds a lock on a second
+hidden file beside the draft. That file's name proves that the draft is ours, and the system frees the lock when the
+writer dies, so a later writer can safely remove what a killed one has left.
+"""
 
 import fcntl
 import json
@@ -16,32 +21,31 @@ from typing import Any
 from hvd_rl.errors import InputError
 from hvd_rl.urls import require_local_output
 
-# A draft's writer holds a lock on a file of this name beside it. The name proves whose the draft is, and the
-# system frees the lock when the writer dies.
 _LOCK_NAME = re.compile(r"\..*\.[0-9a-f]{8}\.hvd_rl-lock", re.DOTALL)
 
 
-def require_new(*outs: Path) -> None:
-    for out in outs:
-        require_local_output(out)
-        if os.path.lexists(out):
-            raise InputError(f"{out}: already exists. Remove it, or choose another name.")
+def require_new(*outputs: Path) -> None:
+    """Raises InputError if any of the outputs exists already, or is a URL."""
+    for output in outputs:
+        require_local_output(output)
+        if os.path.lexists(output):
+            raise InputError(f"{output}: already exists. Remove it, or choose another name.")
 
 
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """A hidden name beside `target` for a new file or folder, which becomes `target` if the block succeeds."""
+    """Yields a hidden path at which to write a file or folder. It becomes `target` if the block succeeds."""
     draft = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     lock = draft.with_suffix(".hvd_rl-lock")
     try:
-        with lock.open("x") as held:
+        with lock.open("x") as lock_file:
             with suppress(OSError):  # where there are no locks, no draft can be taken for abandoned either
-                fcntl.flock(held, fcntl.LOCK_EX)
+                fcntl.flock(lock_file, fcntl.LOCK_EX)
             yield draft
             for path in [*draft.rglob("*"), draft]:
-                _sync(path)
+                _flush_to_disk(path)
             draft.replace(target)
-            _sync(target.parent)
+            _flush_to_disk(target.parent)
     finally:
         _remove_draft(lock)
 
@@ -50,14 +54,17 @@ def remove_abandoned_drafts(folder: Path) -> None:
     """Removes the drafts, files or folders, whose writers were killed. All else in `folder` stays."""
     for lock in folder.glob(".*.hvd_rl-lock"):
         if _LOCK_NAME.fullmatch(lock.name):
-            with suppress(OSError), lock.open("r+") as held:
-                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError), lock.open("r+") as lock_file:
+                fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove_draft(lock)
 
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """`drafted`, for an output that the user named. SIGTERM leaves no draft, and SIGKILL's goes next time."""
+    """Works like `drafted`, for an output that the user has named. It raises InputError if that cannot be written.
+
+    Missing folders are created. SIGTERM leaves no draft behind, and one that SIGKILL left is removed by the next call.
+    """
     require_local_output(out)
     target = Path(os.path.realpath(out))
     try:
@@ -70,6 +77,7 @@ def staged(out: Path) -> Iterator[Path]:
 
 
 def write_whole(file: Path, data: bytes) -> None:
+    """Replaces the file in one step. An OSError names `file`, and not its draft."""
     try:
         with drafted(file) as draft:
             draft.write_bytes(data)
@@ -81,7 +89,7 @@ def write_json(file: Path, data: Any) -> None:
     write_whole(file, json.dumps(data, indent=2).encode() + b"\n")
 
 
-def _sync(path: Path) -> None:
+def _flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -92,14 +100,18 @@ def _sync(path: Path) -> None:
 def _remove_draft(lock: Path) -> None:
     draft = lock.with_suffix(".partial")
     with suppress(OSError):  # the lock then stays, for another try
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)
         lock.unlink()
 
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """SIGTERM still ends the process, but after the block's clean-up. A handler that is set is respected."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM):
+    """Delays the end of the process by SIGTERM until the block has cleaned up, unless SIGTERM is handled already."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, None):
         yield
         return
 
@@ -111,5 +123,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
-        if signal.signal(signal.SIGTERM, signal.SIG_DFL) is not unwind:
+        last_handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        was_signalled = last_handler is not unwind
+        if was_signalled:
             signal.raise_signal(signal.SIGTERM)

@@ -33,23 +33,24 @@ class PeerLostError(JobError):
 
 
 class StoppedByCtrlC(KeyboardInterrupt):
-    """Raised once the job has its checkpoint, so that a loop over runs ends too."""
+    """Ctrl-C has stopped the job. It is raised once the job has its checkpoint, so that a loop over runs ends too."""
 
-    summary: dict
+    summary: dict  # the stopped job's
 
 
 def out_of_memory(error: MemoryError) -> str:
+    """Returns the message that the user gets for a MemoryError."""
     return f"This needs more memory than the process may take. Use less, or raise the limit. {error}".rstrip()
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, with a leading space; empty if none is close."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    """Returns " Did you mean ...?" with the choice that is closest to `word`, or "" if none is close."""
+    closest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Imports an optional dependency. Raises InputError, which says how to install it, if it is missing."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -57,4 +58,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def missing_extra(module: str, extra: str, purpose: str) -> str:
+    """Returns the message that `purpose` needs `module`, which the package's `extra` installs."""
     return f"{purpose} needs {module}. Install it from the hvd_rl checkout: pip install '.[{extra}]'"

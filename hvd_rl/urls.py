@@ -15,12 +15,16 @@ _SHORTEST_SECRET = 8
 
 
 def url_of(name: str | os.PathLike[str]) -> str | None:
-    """None for a local path. A `Path` has lost one of the slashes after the scheme, and gets it back."""
+    """Returns `name` as a URL with its scheme in lower case, or None if it is a local path."""
     text = os.fspath(name)
     if isinstance(name, PurePath) and not os.path.lexists(text.partition("/")[0]):
-        text = re.sub(r"^([\w+:]+:)/", r"\1///" if text.startswith("file:") else r"\1//", text)
+        # A `Path` has merged the slashes after the scheme into one.
+        slashes = "///" if text.startswith("file:") else "//"
+        text = re.sub(r"^([\w+:]+:)/", rf"\1{slashes}", text)
     scheme = _SCHEME.match(text)
-    return scheme[0].lower() + text[scheme.end() :] if scheme else None
+    if scheme is None:
+        return None
+    return scheme.group().lower() + text[scheme.end() :]
 
 
 def require_local_run(run: str | os.PathLike[str]) -> None:
@@ -39,16 +43,23 @@ def require_local_output(out: os.PathLike[str]) -> None:
 
 
 def require_no_credentials(url: str, place: str = "", *, query_is_safe: bool = False) -> None:
-    """A run stores and shows its settings, so a secret among them would spread."""
+    """Raises InputError if the URL holds a password or a query, because a run stores and shows its settings.
+
+    The message begins with `place`, such as a config key.
+    """
     if _PASSWORD.search(url) or (_QUERY.search(url) and not query_is_safe):
+        prefix = f"{place}: " if place else ""
         raise InputError(
-            f"{place}{': ' * bool(place)}{redacted(url)}: a URL may hold no password, key or signed query. "
+            f"{prefix}{redacted(url)}: a URL may hold no password, key or signed query. "
             "Credentials belong in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
 
 
 def without_credentials(message: str) -> str:
-    """A client's error may quote its endpoint, a signed request or a key that it could not use."""
+    """Returns a storage client's message with the environment's secrets, and those in URLs, masked.
+
+    Such a message may quote the endpoint, a signed request or a key that the client could not use.
+    """
     secrets = (value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -57,4 +68,5 @@ def without_credentials(message: str) -> str:
 
 
 def redacted(text: str) -> str:
+    """Returns the text with `***` in place of the password and the query of each URL in it."""
     return _QUERY.sub(r"\1***", _PASSWORD.sub(r"\1\2***@", text))

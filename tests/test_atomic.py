@@ -12,7 +12,10 @@ WRITER = """
 import os, pathlib, sys
 from hvd_rl.atomic import staged
 with staged(pathlib.Path(sys.argv[1])) as draft:
-    draft.mkdir() if sys.argv[2] == "folder" else draft.touch()
+    if sys.argv[2] == "folder":
+        draft.mkdir()
+    else:
+        draft.touch()
     os.kill(os.getpid(), int(sys.argv[3]))
 """
 

@@ -1,4 +1,4 @@
-"""`hvd-rl doctor`"""
+"""The `hvd-rl doctor` command, which prints the findings of `ops/doctor.py`."""
 
 import json
 import textwrap
@@ -11,6 +11,8 @@ from hvd_rl.cli.options import Json
 
 if TYPE_CHECKING:
     from hvd_rl.ops.doctor import Checkup
+
+_CURE_INDENT = 21  # under a finding's text
 
 
 def command(
@@ -33,7 +35,7 @@ def command(
 
 def _json(checkup: "Checkup") -> str:
     findings = [finding._asdict() | {"ranks": ranks} for finding, ranks in checkup.findings.items()]
-    allreduce = checkup.allreduce and checkup.allreduce._asdict()
+    allreduce = checkup.allreduce._asdict() if checkup.allreduce else None
     return json.dumps(
         {"passed": checkup.passed, "hosts": checkup.hosts, "findings": findings, "allreduce": allreduce}
     )
@@ -41,11 +43,18 @@ def _json(checkup: "Checkup") -> str:
 
 def _table(checkup: "Checkup") -> str:
     size = len(checkup.hosts)
-    lines = [f"{size} rank{'s' * (size > 1)} on {', '.join(dict.fromkeys(checkup.hosts))}"]
+    noun = "ranks" if size > 1 else "rank"
+    lines = [f"{size} {noun} on {_list_each_once(checkup.hosts)}"]
     for finding, ranks in checkup.findings.items():
-        hosts = ", ".join(dict.fromkeys(checkup.hosts[rank] for rank in ranks))
-        where = "" if len(ranks) == size else f" (rank {', '.join(map(str, ranks))} on {hosts})"
-        lines.append(f"{finding.verdict:<8} {finding.check:<11} {finding.text}{where}")
+        line = f"{finding.verdict:<8} {finding.check:<11} {finding.text}"
+        if len(ranks) != size:
+            hosts = [checkup.hosts[rank] for rank in ranks]
+            line += f" (rank {_list_each_once(ranks)} on {_list_each_once(hosts)})"
+        lines.append(line)
         if finding.cure:
-            lines.append(textwrap.indent(finding.cure, " " * 21))
+            lines.append(textwrap.indent(finding.cure, " " * _CURE_INDENT))
     return "\n".join(lines)
+
+
+def _list_each_once(items: list[str] | list[int]) -> str:
+    return ", ".join(dict.fromkeys(map(str, items)))

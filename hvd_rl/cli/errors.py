@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.errors import STOPPED_STATUS, InputError, ReportedError, StoppedByCtrlC, out_of_memory
@@ -24,16 +25,27 @@ def exit_on_error() -> Iterator[None]:
     except StoppedByCtrlC:
         sys.exit(STOPPED_STATUS)
     except MemoryError as error:
-        print(f"error: {out_of_memory(error)}", file=sys.stderr, flush=True)
+        _print_error(out_of_memory(error))
         sys.exit(InputError.exit_status)
     except ReportedError as error:
-        launcher = detect_launcher()
-        if launcher and launcher.rank != 0 and (error.shown_elsewhere or not error.alone):
-            time.sleep(_HOLD_SECONDS)
-        if not error.shown_elsewhere:
-            text = redacted(str(error))  # a mistyped argument is quoted, and may be a URL with a password
-            print("error: " + textwrap.indent(text, " " * 7).lstrip(), file=sys.stderr, flush=True)
-        if error.alone:
-            sys.stdout.flush()
-            os._exit(error.exit_status)  # Horovod's shutdown would wait for the ranks that are lost
-        sys.exit(error.exit_status)
+        _report_and_exit(error)
+
+
+def _report_and_exit(error: ReportedError) -> NoReturn:
+    launcher = detect_launcher()
+    is_other_rank = launcher is not None and launcher.rank != 0
+    must_be_shown_here = error.alone and not error.shown_elsewhere
+    if is_other_rank and not must_be_shown_here:
+        time.sleep(_HOLD_SECONDS)
+    if not error.shown_elsewhere:
+        _print_error(redacted(str(error)))  # a mistyped argument is quoted, and may be a URL with a password
+    if error.alone:
+        sys.stdout.flush()
+        os._exit(error.exit_status)  # Horovod's shutdown would wait for the ranks that are lost
+    sys.exit(error.exit_status)
+
+
+def _print_error(text: str) -> None:
+    label = "error: "
+    aligned = textwrap.indent(text, " " * len(label)).lstrip()
+    print(label + aligned, file=sys.stderr, flush=True)

@@ -16,6 +16,7 @@ TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code t
 
 
 def require_one_process(command: str) -> None:
+    """Raises InputError if a launcher has started several copies of a command that has no use for ranks."""
     launcher = detect_launcher()
     if launcher and launcher.tasks > 1:
         raise InputError(f"{command} runs as one process. Start it without {launcher.name}.")

@@ -1,4 +1,4 @@
-"""`hvd-rl presets`"""
+"""The `hvd-rl presets` command."""
 
 from typing import Annotated
 
@@ -13,7 +13,8 @@ def command(name: Annotated[str | None, typer.Argument(help="Print this preset's
     files = preset_files()
     if name is None:
         width = max(map(len, files))
-        print("\n".join(f"{name:{width}}  {preset_summary(file)}" for name, file in files.items()))
+        for preset, file in files.items():
+            print(f"{preset:{width}}  {preset_summary(file)}")
     elif name in files:
         print(files[name].read_text(encoding="utf-8"), end="")
     else:

@@ -1,10 +1,10 @@
-"""`hvd-rl sagemaker`"""
+"""The `hvd-rl sagemaker` command. The work is done in `ops/sagemaker.py`."""
 
 from typing import Annotated
 
 import typer
 
-PARSING = {"ignore_unknown_options": True}
+PARSING = {"ignore_unknown_options": True}  # SageMaker passes each hyper-parameter as an option
 
 
 def command(

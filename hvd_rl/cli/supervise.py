@@ -1,4 +1,4 @@
-"""`hvd-rl supervise`"""
+"""The `hvd-rl supervise` command. The work is done in `ops/supervisor.py`."""
 
 from typing import Annotated
 

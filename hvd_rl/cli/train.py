@@ -1,4 +1,4 @@
-"""`hvd-rl train`"""
+"""The `hvd-rl train` command. The work is done in `training/launch.py`."""
 
 import json
 from pathlib import Path

@@ -17,13 +17,12 @@ import numpy as np
 from hvd_rl.cluster.collectives import Allreduce, Ranks
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.errors import JobError, ReportedError
 
-ON_TWO_LOCAL_RANKS = [
-    *(sys.executable, "-m", "horovod.runner.launch", "--gloo", "--disable-cache", "-np", "2"),
-    *("-H", "localhost:2", sys.executable, "-m", "hvd_rl.cluster.allreduce_check"),
-]
+_HOROVODRUN = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "--disable-cache"]
+_THIS_PROGRAM = [sys.executable, "-m", "hvd_rl.cluster.allreduce_check"]
+ON_TWO_LOCAL_RANKS = [*_HOROVODRUN, "-np", "2", "-H", "localhost:2", *_THIS_PROGRAM]
 LARGE_FLOATS = 2**21  # a little more than the Nature network's gradient
 _LIMIT_SECONDS = 120
 _CURE = (
@@ -33,6 +32,8 @@ _CURE = (
 
 
 class Measurement(NamedTuple):
+    """How quick a correct allreduce was."""
+
     ranks: int
     way: str
     latency_seconds: float
@@ -40,62 +41,65 @@ class Measurement(NamedTuple):
 
 
 def measure_allreduce(ranks: Ranks, placement: Placement) -> Measurement:
-    """All ranks call this. The figures are the slowest rank's medians."""
-    tf = import_tensorflow()
+    """Times the allreduce of one float and of a large tensor, and returns the slowest rank's medians.
+
+    All ranks call this together. Raises JobError if a sum fails or is wrong.
+    """
     with _time_limit(ranks.rank):
         allreduce = Allreduce(ranks, placement)
         way = allreduce.description
         try:
             with tf.device(placement.device):
-                own = [
-                    _time_sum(allreduce, ranks, 1, repeats=50),
-                    _time_sum(allreduce, ranks, LARGE_FLOATS, repeats=8),
-                ]
+                small_seconds = _time_sum(allreduce, ranks, floats=1, repeats=50)
+                large_seconds = _time_sum(allreduce, ranks, floats=LARGE_FLOATS, repeats=8)
         except tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[-1]
-            raise _alone(f"The allreduce ({way}) failed on rank {ranks.rank}: {cause}\n{_CURE}") from None
-        everyone = ranks.gather(own)
-    if wrong := [str(rank) for rank, times in enumerate(everyone) if None in times]:
+            failure = JobError(f"The allreduce ({way}) failed on rank {ranks.rank}: {cause}\n{_CURE}")
+            failure.alone = True
+            raise failure from None
+        seconds_by_rank = ranks.gather([small_seconds, large_seconds])
+    wrong_ranks = [str(rank) for rank, seconds in enumerate(seconds_by_rank) if None in seconds]
+    if wrong_ranks:
         raise JobError(
-            f"The allreduce ({way}) gave a wrong sum on rank {', '.join(wrong)}. Do not train with it.\n"
+            f"The allreduce ({way}) gave a wrong sum on rank {', '.join(wrong_ranks)}. Do not train with it.\n"
             "On every host, run: hvd-rl install-horovod --rebuild --no-nccl"
         )
-    small, large = np.max(everyone, axis=0).tolist()
-    return Measurement(ranks.size, way, small, LARGE_FLOATS * 4 / large)
+    slowest_small, slowest_large = np.max(seconds_by_rank, axis=0).tolist()
+    return Measurement(
+        ranks.size, way, latency_seconds=slowest_small, bytes_per_second=LARGE_FLOATS * 4 / slowest_large
+    )
 
 
 def _time_sum(allreduce: Allreduce, ranks: Ranks, floats: int, repeats: int) -> float | None:
-    """The median time, or None if any sum is wrong."""
-    tf = import_tensorflow()
+    """Returns the median time of an allreduce of this many floats, or None if any sum is wrong."""
     # Whole numbers that differ by rank and place, so that float32 sums are exact up to 2,000 ranks.
     ramp = np.arange(floats, dtype=np.float32) % 7 + 1
     expected = ramp * sum(range(ranks.size + 1))
-    own = tf.identity(tf.constant(ramp * (ranks.rank + 1)))
-    sum_once, right, direct = allreduce, True, allreduce.direct
-    if direct:
-        right = np.array_equal(allreduce(own), expected)  # as an op of its own, and from here on under XLA
+    summand = tf.identity(tf.constant(ramp * (ranks.rank + 1)))
+    sum_once = allreduce
+    is_correct = True
+    if allreduce.direct:
+        # The direct sum is checked once as an op of its own, and then timed under XLA, as the learner runs it.
+        is_correct = np.array_equal(allreduce(summand), expected)
         sum_once = tf.function(allreduce.__call__, jit_compile=True, autograph=False)
-    # The direct sum runs inside the learner's loop, where it costs no call from Python. It has its own clock.
-    clock = (lambda: direct.seconds) if direct else time.perf_counter
+
+    def clock() -> float:
+        # Inside the learner's loop the direct sum costs no call from Python, so its clock leaves that out.
+        return allreduce.direct.seconds if allreduce.direct else time.perf_counter()
+
     seconds = []
     for _ in range(repeats):
-        began = clock()
-        total = sum_once(own)
+        started = clock()
+        total = sum_once(summand)
         total[0].numpy()  # waits for a GPU
-        seconds.append(clock() - began)
-        right &= np.array_equal(total, expected)
-    return float(np.median(seconds)) if right else None
-
-
-def _alone(message: str) -> JobError:
-    error = JobError(message)
-    error.alone = True
-    return error
+        seconds.append(clock() - started)
+        is_correct &= np.array_equal(total, expected)
+    return float(np.median(seconds)) if is_correct else None
 
 
 @contextlib.contextmanager
 def _time_limit(rank: int) -> Iterator[None]:
-    """NCCL and MPI wait for ever, and cannot be interrupted."""
+    """Ends the process if the block takes too long, because NCCL and MPI wait for ever and cannot be interrupted."""
 
     def give_up() -> None:
         message = f"error: The allreduce did not end within {_LIMIT_SECONDS} s on rank {rank}.\n{_CURE}"

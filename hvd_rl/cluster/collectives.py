@@ -11,6 +11,7 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,19 @@ from hvd_rl.cluster.direct import DirectExchange, UnavailableError
 from hvd_rl.cluster.horovod.version import horovod_problem, is_up_to_date, wakes_on_work
 from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.launcher import Launcher
-from hvd_rl.cluster.nccl import Member, nccl_obstacle
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.cluster.nccl import RankResources, nccl_obstacle
+from hvd_rl.cluster.tensorflow_import import import_tensorflow, tf
 from hvd_rl.errors import InputError, PeerLostError
 
-# A process joins Horovod once, however many jobs it runs. So it does the direct sum, or learns why it cannot.
+# A process joins Horovod once, however many jobs it runs. The same goes for the direct sum, or its failure.
 _direct: DirectExchange | UnavailableError | None = None
 
 
 class Ranks:
-    """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod."""
+    """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod.
+
+    `gather` and `broadcast` are collectives: every rank has to call them, in the same order.
+    """
 
     def __init__(
         self,
@@ -40,22 +44,29 @@ class Ranks:
         *,
         direct_sum: bool = True,
     ) -> None:
-        self._timeout_seconds, self._wants_direct_sum = timeout_seconds, direct_sum
-        self.why_not_direct = ""
-        self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
-        self.may_wait = False  # for other ranks, at this moment
-        if launcher is None or launcher.tasks == 1:
-            self._tf = import_tensorflow()
-            return
+        self.rank = 0
+        self.size = 1
+        self.local_rank = 0  # among the ranks of this host
+        self.local_size = 1
+        self.may_wait = False  # whether this rank may be waiting for the others at this moment
+        self.why_not_direct = ""  # what keeps the job from the direct sum that it asked for
+        self._timeout_seconds = timeout_seconds
+        self._wants_direct_sum = direct_sum
+        if launcher is not None and launcher.tasks != 1:
+            self._join_job(launcher, timeline)
+        self._tf = import_tensorflow()
+
+    def _join_job(self, launcher: Launcher, timeline: Path | None) -> None:
         if timeline:
             timeline.parent.mkdir(parents=True, exist_ok=True)
             os.environ["HOROVOD_TIMELINE"] = str(timeline)
-        self._hvd = hvd = _start_horovod(launcher, timeout_seconds)
-        self._tf = import_tensorflow()
-        self.rank, self.size = hvd.rank(), hvd.size()
-        self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
+        self._hvd = _start_horovod(launcher, self._timeout_seconds)
+        self.rank = self._hvd.rank()
+        self.size = self._hvd.size()
+        self.local_rank = self._hvd.local_rank()
+        self.local_size = self._hvd.local_size()
         if self.size != launcher.tasks:
-            raise _refusal(launcher, f"Horovod joined {self.size} of them. {_cure(launcher)}")
+            raise _refusal(launcher, f"Horovod joined {self.size} of them. {_how_to_launch(launcher)}")
 
     @functools.cached_property
     def direct(self) -> DirectExchange | None:
@@ -63,66 +74,70 @@ class Ranks:
         global _direct
         if self.size == 1:
             return None
-        wishes, builds = zip(*self._negotiated_gather([self._wants_direct_sum, is_up_to_date()]), strict=True)
-        if not all(wishes):
+        answers = self._gather_by_horovod([self._wants_direct_sum, is_up_to_date()])
+        wants_direct_sum, has_our_build = zip(*answers, strict=True)
+        if not all(wants_direct_sum):
             return None
-        if not all(builds):
-            rank = builds.index(False)
+        if not all(has_our_build):
+            rank = has_our_build.index(False)
             self.why_not_direct = f"rank {rank} has another build of Horovod. Run: hvd-rl install-horovod"
             return None
-        try:
-            _direct = _direct or DirectExchange(self._hvd, self._negotiated_gather, self._timeout_seconds)
-        except UnavailableError as error:
-            _direct = error
+        if _direct is None:
+            try:
+                _direct = DirectExchange(self._hvd, self._gather_by_horovod, self._timeout_seconds)
+            except UnavailableError as error:
+                _direct = error
         if isinstance(_direct, UnavailableError):
             self.why_not_direct = str(_direct)
             return None
         return _direct
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, by rank."""
-        return _from_lines(self._join(_as_line(value)))
+        """Returns every rank's value, by rank. Values travel as JSON, so a tuple arrives as a list."""
+        return _from_json_lines(self._concatenate(_to_json_line(value)))
 
     def broadcast(self, data: bytes, root: int = 0) -> bytes:
-        """The bytes of rank `root`."""
-        return self._join(data if self.rank == root else b"")
+        """Returns the bytes of rank `root`, on every rank."""
+        return self._concatenate(data if self.rank == root else b"")
 
-    def _join(self, data: bytes) -> bytes:
+    def _concatenate(self, data: bytes) -> bytes:
         """Returns the bytes of all ranks, one after the other."""
         if self.size == 1:
             return data
         if self.direct and len(self.direct.hosts) == 1:
             with self.naming_lost_peers():
                 return self.direct.join_bytes(data)
-        return self._negotiated_join(data)
+        return self._concatenate_by_horovod(data)
 
-    def _negotiated_gather(self, value: Any) -> list[Any]:
-        return _from_lines(self._negotiated_join(_as_line(value)))
+    def _gather_by_horovod(self, value: Any) -> list[Any]:
+        return _from_json_lines(self._concatenate_by_horovod(_to_json_line(value)))
 
-    def _negotiated_join(self, data: bytes) -> bytes:
+    def _concatenate_by_horovod(self, data: bytes) -> bytes:
         with self._tf.device("/CPU:0"), self.naming_lost_peers():
             return self._hvd.allgather(np.frombuffer(data, np.uint8), name="gather").numpy().tobytes()
 
     @contextlib.contextmanager
     def naming_lost_peers(self) -> Iterator[None]:
-        earlier, self.may_wait = self.may_wait, self.size > 1
+        """Surrounds code that runs collectives, and turns their failure into PeerLostError."""
+        was_waiting = self.may_wait
+        self.may_wait = self.size > 1
         try:
             yield
         except self._tf.errors.OpError as error:
-            if isinstance(_direct, DirectExchange) and (failure := _direct.failure):
-                raise PeerLostError(failure) from error
+            if isinstance(_direct, DirectExchange) and _direct.failure:
+                raise PeerLostError(_direct.failure) from error
             if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
                 raise PeerLostError("Another rank died or stopped answering.") from error
             raise
         finally:
-            self.may_wait = earlier
+            self.may_wait = was_waiting
 
 
-def _as_line(value: Any) -> bytes:
+def _to_json_line(value: Any) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def _from_lines(lines: bytes) -> list[Any]:
+def _from_json_lines(lines: bytes) -> list[Any]:
     return [json.loads(line) for line in lines.splitlines()]
 
 
@@ -133,52 +148,54 @@ class Allreduce:
     """
 
     def __init__(self, ranks: Ranks, placement: Placement) -> None:
-        self._tf, self._hvd = ranks._tf, ranks._hvd
-        member = Member(
-            bool(self._hvd.nccl_built()), placement.gpu, ranks.local_size, free_shared_memory_bytes()
+        self._hvd = ranks._hvd
+        local_resources = RankResources(
+            nccl_built=bool(self._hvd.nccl_built()),
+            gpu=placement.gpu,
+            local_ranks=ranks.local_size,
+            free_shared_memory=free_shared_memory_bytes(),
         )
-        members = [Member(*fields) for fields in ranks.gather(member)]
-        has_gpus = any(member.gpu for member in members)
+        resources = [RankResources(*fields) for fields in ranks.gather(local_resources)]
+        has_gpus = any(rank.gpu for rank in resources)
         self.direct = None if has_gpus else ranks.direct
-        # What keeps the job from the quickest way for its devices, with the cure.
-        self.obstacle = (nccl_obstacle(members) if has_gpus else ranks.why_not_direct) or ""
+        # The obstacle is what keeps the job from the quickest way for its devices, with the cure.
+        if has_gpus:
+            self.obstacle = nccl_obstacle(resources) or ""
+        else:
+            self.obstacle = ranks.why_not_direct
         uses_nccl = has_gpus and not self.obstacle
         self._device = placement.device if uses_nccl else "/CPU:0"
         if self.direct:
             self.way = self.direct.description
         elif uses_nccl:
             self.way = "NCCL"
+        elif self._hvd.mpi_enabled():
+            self.way = "MPI in host memory"
         else:
-            self.way = f"{'MPI' if self._hvd.mpi_enabled() else 'Gloo'} in host memory"
+            self.way = "Gloo in host memory"
 
     @property
     def description(self) -> str:
         return f"{self.way}, because {self.obstacle}" if self.obstacle else self.way
 
-    def __call__(self, tensor: Any) -> Any:
-        """Works inside a graph. The direct sum also works under XLA."""
-        with self._tf.device(self._device):
+    def __call__(self, tensor: "tf.Tensor") -> "tf.Tensor":
+        """Returns the sum over all ranks. It works inside a graph, and the direct sum also works under XLA."""
+        with tf.device(self._device):
             if self.direct:
                 return self.direct.sum(tensor)
             return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
 
 
-def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:
+def _start_horovod(launcher: Launcher, timeout_seconds: float) -> ModuleType:
+    """Imports and initialises Horovod. Raises InputError where the launcher's tasks could not form one job."""
     needs_mpi = launcher.name != "horovodrun"
     if problem := horovod_problem():
-        raise _refusal(launcher, problem + " --mpi" * needs_mpi)
-    # Asked first, because without a process manager to talk to, MPI may abort instead of starting alone.
+        # The problem's text ends with the command that installs Horovod.
+        raise _refusal(launcher, f"{problem} --mpi" if needs_mpi else problem)
+    # This is asked first because, without a process manager to talk to, MPI may abort instead of starting alone.
     if launcher.name == "srun" and not any(name.startswith("PMI") for name in os.environ):
-        raise _refusal(launcher, f"It gave them no way to find each other. {_cure(launcher)}")
-    interface = os.environ.get("HOROVOD_GLOO_IFACE")
-    if interface and interface not in (present := psutil.net_if_addrs()):
-        error = _refusal(
-            launcher,
-            f"{socket.gethostname()} has no network interface {interface}, only {', '.join(present)}. "
-            "Give --network-interface a name that every host has.",
-        )
-        error.alone = True
-        raise error
+        raise _refusal(launcher, f"It gave them no way to find each other. {_how_to_launch(launcher)}")
+    _require_network_interface(launcher)
     os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(timeout_seconds)))
     os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # our watchdog names the rank and the place
     os.environ.setdefault("HOROVOD_CYCLE_TIME", "100" if wakes_on_work() else "1")  # milliseconds
@@ -199,13 +216,29 @@ def _start_horovod(launcher: Launcher, timeout_seconds: float) -> Any:
     return hvd
 
 
+def _require_network_interface(launcher: Launcher) -> None:
+    """Raises InputError if this host lacks the interface that `horovodrun --network-interface` names."""
+    interface = os.environ.get("HOROVOD_GLOO_IFACE")
+    if not interface:
+        return
+    interfaces = psutil.net_if_addrs()
+    if interface not in interfaces:
+        error = _refusal(
+            launcher,
+            f"{socket.gethostname()} has no network interface {interface}, only {', '.join(interfaces)}. "
+            "Give --network-interface a name that every host has.",
+        )
+        error.alone = True
+        raise error
+
+
 def _refusal(launcher: Launcher, reason: str) -> InputError:
     return InputError(
         f"{launcher.name} started {launcher.tasks} tasks, which would train as separate jobs.\n{reason}"
     )
 
 
-def _cure(launcher: Launcher) -> str:
+def _how_to_launch(launcher: Launcher) -> str:
     if launcher.name == "srun":
         return "Start the job with: srun --mpi=pmix ..."
     if launcher.name == "horovodrun":

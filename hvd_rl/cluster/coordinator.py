@@ -1,14 +1,17 @@
-"""Joint decisions. Whatever could make one rank leave the common sequence of collectives passes here."""
+"""Lets the ranks decide together whether to go on, to stop or to fail.
+
+All ranks must run the same collectives in the same order, or the job hangs. So whatever could make one rank leave that
+sequence, such as an error or a request to stop, is first told to all of them here.
+"""
 
 import concurrent.futures
-import contextlib
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import psutil
 
@@ -24,17 +27,30 @@ class StoppedError(Exception):
     """Raised on all ranks at once, when they have agreed to stop."""
 
 
+class _RankStatus(NamedTuple):
+    """What a rank tells the others while they wait for a piece of work."""
+
+    done: bool
+    error: str | None
+    is_input_error: bool
+    stop_reason: str | None
+    clock: float
+
+
 class Coordinator:
+    """Runs a piece of work on every rank, so that all of them return, stop or raise the same error together."""
+
     def __init__(self, ranks: Ranks, requests: StopRequests | None = None) -> None:
-        self.ranks, self.requests = ranks, requests or StopRequests(Path(), None)
-        self.heartbeat: Callable[[], None] = lambda: None
+        self.ranks = ranks
+        self.requests = requests or StopRequests(Path(), None)
+        self.heartbeat: Callable[[], None] = lambda: None  # tells the watchdog that this rank advances
         self.cancel = threading.Event()  # tells background work that nobody waits for it any more
-        self.worker: threading.Thread | None = None  # of the latest background work
-        self.clock = time.monotonic()  # rank 0's, at the latest exchange
+        self.worker: threading.Thread | None = None  # the thread of the latest background work
+        self.clock = time.monotonic()  # rank 0's time at the latest exchange
         self.failure: ReportedError | None = None  # the error that all ranks have raised
 
     def start(self, work: Callable[[], T]) -> Future[T]:
-        """Runs `work` in the background. It must not use a collective."""
+        """Starts `work` on a thread of its own, to be passed to `wait`. The work must not use a collective."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -48,34 +64,41 @@ class Coordinator:
         return future
 
     def wait(self, future: Future[T], *, stoppable: bool = True, supervised: bool = True) -> T:
-        """Until every rank's work is done, or any rank's has failed, or a stop is asked for.
+        """Waits until every rank's work is done, and returns this rank's result.
 
-        `supervised` work counts as advancing while it computes or uses the disk. Work that runs the user's code
-        could do that for ever, so it is not, and has to call `beat`.
+        If any rank's work fails, all raise its error. If the work is `stoppable` and any rank is asked to stop, all
+        raise StoppedError.
+
+        `supervised` work counts as advancing while it computes or uses the disk. Work that runs the user's code could
+        do that for ever, so it is not supervised, and has to call `heartbeat` itself.
         """
-        activity = None
+        last_activity = None
         while True:
             done = bool(concurrent.futures.wait([future], _POLL_SECONDS).done)
-            error = future.exception() if done else None
-            own = [done, error and self._describe(error), self.requests.reason(), time.monotonic()]
-            dones, errors, reasons, clocks = zip(*self.ranks.gather(own), strict=True)
-            self.clock = clocks[0]
-            earlier, activity = activity, _activity(self.worker) if supervised and not done else None
-            if done or activity != earlier:
+            statuses = self._exchange_status(done, error=future.exception() if done else None)
+            self.clock = statuses[0].clock
+
+            activity = _activity(self.worker) if supervised and not done else None
+            if done or activity != last_activity:
                 self.heartbeat()
-            for is_input, text in filter(None, errors):
-                self.fail((InputError if is_input else JobError)(text))
-            if stoppable and any(reasons):
-                self.cancel.set()
-                raise StoppedError(next(filter(None, reasons)))
-            if all(dones):
+            last_activity = activity
+
+            for status in statuses:
+                if status.error is not None:
+                    self.fail(InputError(status.error) if status.is_input_error else JobError(status.error))
+            for status in statuses:
+                if stoppable and status.stop_reason:
+                    self.cancel.set()
+                    raise StoppedError(status.stop_reason)
+            if all(status.done for status in statuses):
                 return future.result()
 
     def together(self, work: Callable[[], T], *, stoppable: bool = True, supervised: bool = True) -> T:
+        """Runs long work in the background, and waits for all ranks as `wait` does."""
         return self.wait(self.start(work), stoppable=stoppable, supervised=supervised)
 
     def each(self, work: Callable[[], T], *, stoppable: bool = False) -> T:
-        """Runs short work in this thread, and raises any rank's error on all."""
+        """Runs short work on the calling thread, and waits for all ranks as `wait` does."""
         future: Future[T] = Future()
         try:
             future.set_result(work())
@@ -84,35 +107,41 @@ class Coordinator:
         return self.wait(future, stoppable=stoppable)
 
     def fail(self, error: ReportedError) -> None:
-        """For an error that every rank raises at this point."""
+        """Raises an error that every rank raises at this point. Only rank 0 will show it."""
         self.cancel.set()
-        self.failure, error.shown_elsewhere = error, self.ranks.rank != 0
+        self.failure = error
+        error.shown_elsewhere = self.ranks.rank != 0
         raise error
 
-    def _describe(self, error: BaseException) -> list[Any]:
-        if isinstance(error, InputError):
-            return [True, str(error)]
-        if isinstance(error, MemoryError):
-            return [True, out_of_memory(error)]
-        return [False, describe_failure(error, self.ranks)]
+    def _exchange_status(self, done: bool, error: BaseException | None) -> list[_RankStatus]:
+        """Tells the other ranks how this one stands, and returns the status of every rank."""
+        if error is None:
+            message = None
+        elif isinstance(error, InputError):
+            message = str(error)
+        elif isinstance(error, MemoryError):
+            message = out_of_memory(error)
+        else:
+            message = describe_failure(error, self.ranks)
+        is_input_error = isinstance(error, (InputError, MemoryError))
+        status = _RankStatus(done, message, is_input_error, self.requests.reason(), time.monotonic())
+        return [_RankStatus._make(fields) for fields in self.ranks.gather(status)]
 
 
-def _activity(thread: threading.Thread | None) -> tuple[Any, ...]:
-    """Changes as long as the thread runs at all, or the process reads or writes a disk."""
-    process = psutil.Process()
-    with contextlib.suppress(
-        OSError, AttributeError, psutil.Error
-    ):  # it has just ended, or this is a sandbox
-        disk = process.io_counters()
-        return (
-            Path(f"/proc/self/task/{thread and thread.native_id}/schedstat").read_text(),
-            disk.read_bytes,
-            disk.write_bytes,
-        )
-    return (time.monotonic(),)
+def _activity(thread: threading.Thread | None) -> object:
+    """Returns a value that keeps changing as long as the thread runs at all, or the process uses a disk."""
+    if thread is None:
+        return time.monotonic()
+    try:
+        disk = psutil.Process().io_counters()
+        scheduling = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
+    except (OSError, AttributeError, psutil.Error):  # the thread has just ended, or a sandbox hides these
+        return time.monotonic()
+    return scheduling, disk.read_bytes, disk.write_bytes
 
 
 def describe_failure(error: BaseException, ranks: Ranks) -> str:
+    """Returns the message for an error on this rank. Only an unforeseen error comes with its traceback."""
     where = f"rank {ranks.rank}: " if ranks.size > 1 else ""
     if isinstance(error, ReportedError):
         return f"{where}{error}"

@@ -13,6 +13,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,55 +41,64 @@ class _SharedFile(NamedTuple):
 class DirectExchange:
     """This process's connection to the other ranks. Making it is a collective, and a process can make only one."""
 
-    def __init__(self, hvd: Any, gather: Gather, timeout_seconds: float) -> None:
-        self._operations, self._library = hvd.mpi_ops.MPI_LIB, _declared(hvd.mpi_ops._basics.MPI_LIB_CTYPES)
+    def __init__(self, hvd: ModuleType, gather: Gather, timeout_seconds: float) -> None:
+        # Horovod's library holds the direct sum both as a TensorFlow op and as plain C functions.
+        self._operations = hvd.mpi_ops.MPI_LIB
+        self._library = hvd.mpi_ops._basics.MPI_LIB_CTYPES
+        _declare_result_types(self._library)
         self.transport = "MPI" if hvd.mpi_enabled() else "Gloo"
-        identities = gather(host_identity())
-        self.hosts = [
-            [rank for rank, other in enumerate(identities) if other == identity]
-            for identity in dict.fromkeys(identities)
-        ]
-        self.host = next(ranks for ranks in self.hosts if hvd.rank() in ranks)
-        self.index = self.host.index(hvd.rank())  # among the host's ranks
+        self.hosts = _ranks_by_host(gather(host_identity()))
+        self.host = next(ranks for ranks in self.hosts if hvd.rank() in ranks)  # the ranks of this host
+        self.index = self.host.index(hvd.rank())  # of this rank, among those
         if len(self.hosts) > 1 and hvd.mpi_enabled() and not all(gather(hvd.mpi_threads_supported())):
             raise UnavailableError("this MPI allows only one thread")
         self._join_host(gather, timeout_seconds)
         if len(self.hosts) > 1:
-            leaders = _array(ctypes.c_int, [ranks[0] for ranks in self.hosts])
-            _check(self._library.horovod_direct_join_hosts(leaders, len(leaders), hvd.rank()))
+            leaders = _c_array(ctypes.c_int, [ranks[0] for ranks in self.hosts])
+            _raise_on_failure(self._library.horovod_direct_join_hosts(leaders, len(leaders), hvd.rank()))
         with tf.init_scope(), tf.device("/CPU:0"):
             # Every exchange reads this and then writes it, so TensorFlow and XLA keep them in the program's order.
-            self._previous = tf.Variable(0.0, trainable=False)
+            self._order_token = tf.Variable(0.0, trainable=False)
 
     def _join_host(self, gather: Gather, timeout_seconds: float) -> None:
-        size, shares = self._library.horovod_direct_shared_bytes(len(self.host)), len(self.host) > 1
-        descriptor = shared_file = obstacle = None
-        if shares and self.index == 0:
+        """Connects the ranks of each host through shared memory. Raises UnavailableError if any host cannot."""
+        descriptor = self._open_shared_memory(gather)
+        failure = None
+        if len(self.host) > 1:
+            ranks = _c_array(ctypes.c_int, self.host)
+            failure = self._library.horovod_direct_join_host(
+                descriptor, ranks, len(ranks), self.index, ctypes.c_double(timeout_seconds)
+            )
+        # After this, a rank whose lock on the file is missing has died, and is not just late.
+        obstacle = _first_obstacle(gather, failure.decode() if failure else None)
+        if obstacle:
+            raise UnavailableError(f"it failed in {obstacle}")
+
+    def _open_shared_memory(self, gather: Gather) -> int | None:
+        """Returns the descriptor of a file that the host's first rank creates, or None for a host's only rank."""
+        size = self._library.horovod_direct_shared_bytes(len(self.host))
+        descriptor = None
+        created_file = None
+        obstacle = None
+        if len(self.host) > 1 and self.index == 0:
             try:
-                descriptor, shared_file = _create_shared_file(size)
+                descriptor, created_file = _create_shared_file(size)
             except OSError as error:
-                obstacle = _shortage(error, size)
-        shared_file = gather(shared_file)[self.host[0]]
-        if shared_file and self.index > 0:
+                obstacle = _why_no_shared_memory(error, size)
+        file_of_host = gather(created_file)[self.host[0]]
+        if file_of_host and self.index > 0:
             try:
-                descriptor = _open_shared_file(_SharedFile(*shared_file))
+                descriptor = _open_shared_file(_SharedFile(*file_of_host))
             except OSError as error:
                 obstacle = (
                     f"rank {self.host[self.index]} cannot open its host's shared memory: {error.strerror}"
                 )
-        if obstacle := next(filter(None, gather(obstacle)), None):
+        obstacle = _first_obstacle(gather, obstacle)
+        if obstacle:
             if descriptor is not None:
                 os.close(descriptor)
             raise UnavailableError(obstacle)
-        failure = None
-        if shares:
-            ranks, timeout = _array(ctypes.c_int, self.host), ctypes.c_double(timeout_seconds)
-            failure = self._library.horovod_direct_join_host(
-                descriptor, ranks, len(ranks), self.index, timeout
-            )
-        # After this, a rank whose lock on the file is missing has died, and is not just late.
-        if obstacle := next(filter(None, gather(failure and failure.decode())), None):
-            raise UnavailableError(f"it failed in {obstacle}")
+        return descriptor
 
     @property
     def description(self) -> str:
@@ -116,7 +126,7 @@ class DirectExchange:
             return tensor
         return self._exchange(f"sum {tensor.dtype.size} {count}", tensor, tensor.shape)
 
-    def rows_of(self, whole: Any) -> Any:
+    def rows_of(self, whole: "np.ndarray | tf.Tensor") -> Any:
         """Returns this rank's rows of an array or tensor that the host's ranks divide along its first axis."""
         rows = share(whole.shape[0], len(self.host), self.index)
         return whole[rows.start : rows.stop]
@@ -134,10 +144,12 @@ class DirectExchange:
         shape = tf.TensorShape([count, *rows.shape[1:]])
         return self._exchange(f"gather {self._starts(shape, rows.dtype.size)}", rows, shape)
 
-    def _starts(self, shape: "tf.TensorShape", unit: int = 1) -> str:
+    def _starts(self, shape: "tf.TensorShape", element_size: int = 1) -> str:
         """Returns where each rank's rows begin in the flattened tensor, and where the last one's end."""
-        firsts = [share(shape[0], len(self.host), index).start for index in range(len(self.host))]
-        return " ".join(str(row * math.prod(shape[1:]) * unit) for row in [*firsts, shape[0]])
+        row_count = shape[0]
+        row_size = math.prod(shape[1:]) * element_size
+        first_rows = [share(row_count, len(self.host), index).start for index in range(len(self.host))]
+        return " ".join(str(row * row_size) for row in [*first_rows, row_count])
 
     def join_bytes(self, data: bytes) -> bytes:
         """Returns the bytes of this host's ranks, which may differ in length, one after the other."""
@@ -147,11 +159,17 @@ class DirectExchange:
     def _gather_bytes(self, data: bytes, lengths: list[int]) -> bytes:
         starts = list(itertools.accumulate(lengths, initial=0))
         joined = ctypes.create_string_buffer(starts[-1])
-        _check(self._library.horovod_direct_gather(data, joined, _array(ctypes.c_size_t, starts)))
+        _raise_on_failure(
+            self._library.horovod_direct_gather(data, joined, _c_array(ctypes.c_size_t, starts))
+        )
         return joined.raw
 
     def _exchange(self, request: str, tensor: "tf.Tensor", shape: "tf.TensorShape") -> "tf.Tensor":
-        inputs = [tensor, self._previous.read_value()]
+        """Runs the C++ exchange that `request` describes, as an XLA custom call or as a graph op.
+
+        `ops.cc` parses the request, and `shape` is that of the result.
+        """
+        inputs = [tensor, self._order_token.read_value()]
         if tf.__internal__.get_enclosing_xla_context():
             from tensorflow.compiler.tf2xla.python import xla  # which has no public counterpart
 
@@ -162,11 +180,24 @@ class DirectExchange:
         else:
             result = self._operations.horovod_direct(*inputs, request=request, shape=shape)
             result.set_shape(shape)
-        self._previous.assign(tf.cast(tf.reshape(result, [-1])[0], tf.float32))
+        self._order_token.assign(tf.cast(tf.reshape(result, [-1])[0], tf.float32))
         return result
 
 
+def _ranks_by_host(host_of_each_rank: list[str]) -> list[list[int]]:
+    ranks_by_host: dict[str, list[int]] = {}
+    for rank, host in enumerate(host_of_each_rank):
+        ranks_by_host.setdefault(host, []).append(rank)
+    return list(ranks_by_host.values())
+
+
+def _first_obstacle(gather: Gather, local_obstacle: str | None) -> str | None:
+    """Returns, on every rank, the obstacle of the lowest rank that has one."""
+    return next((obstacle for obstacle in gather(local_obstacle) if obstacle), None)
+
+
 def _create_shared_file(size: int) -> tuple[int, _SharedFile]:
+    """Returns the descriptor of a new file in shared memory, and where other processes find it."""
     with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
         os.posix_fallocate(file.fileno(), 0, size)  # or a full /dev/shm would end the rank later, with SIGBUS
         descriptor = os.dup(file.fileno())
@@ -181,7 +212,7 @@ def _open_shared_file(file: _SharedFile) -> int:
     return os.open(file.path, os.O_RDWR)
 
 
-def _shortage(error: OSError, size: int) -> str:
+def _why_no_shared_memory(error: OSError, size: int) -> str:
     place = f"{SHARED_MEMORY} on {socket.gethostname()}"
     if error.errno != errno.ENOSPC:
         return f"{place} cannot be used: {error.strerror}"
@@ -191,18 +222,19 @@ def _shortage(error: OSError, size: int) -> str:
     )
 
 
-def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
+def _declare_result_types(library: ctypes.CDLL) -> None:
     library.horovod_direct_shared_bytes.restype = ctypes.c_size_t
     library.horovod_direct_seconds.restype = ctypes.c_double
     for name in ("join_host", "join_hosts", "gather", "failure"):
         getattr(library, f"horovod_direct_{name}").restype = ctypes.c_char_p
-    return library
 
 
-def _array(element: Any, values: Sequence[int]) -> Any:
-    return (element * len(values))(*values)
+def _c_array(element_type: Any, values: Sequence[int]) -> ctypes.Array:
+    array_type = element_type * len(values)
+    return array_type(*values)
 
 
-def _check(failure: bytes | None) -> None:
+def _raise_on_failure(failure: bytes | None) -> None:
+    """Takes the result of a C function, which is a message if it has failed."""
     if failure:
         raise PeerLostError(failure.decode())

@@ -13,21 +13,25 @@ import psutil
 
 @contextlib.contextmanager
 def batch_scheduling(actors: Iterable[int]) -> Iterator[None]:
-    """Later threads and processes inherit it. A policy that the user has chosen stays."""
+    """Puts this process and the actors with these pids under the batch policy, unless the user has chosen a policy.
+
+    Threads and processes that start within the block inherit it.
+    """
     if os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return
-    for process in (os.getpid(), *actors):
-        _change(process, os.SCHED_OTHER, os.SCHED_BATCH)
+    for pid in (os.getpid(), *actors):
+        _change_policy(pid, os.SCHED_OTHER, os.SCHED_BATCH)
     try:
         yield
     finally:
-        _change(os.getpid(), os.SCHED_BATCH, os.SCHED_OTHER)
+        _change_policy(os.getpid(), os.SCHED_BATCH, os.SCHED_OTHER)
 
 
-def _change(process: int, old: int, new: int) -> None:
+def _change_policy(pid: int, old: int, new: int) -> None:
+    """Moves those threads of a process that are under the `old` policy to the `new` one."""
     with contextlib.suppress(psutil.Error):
-        for thread in psutil.Process(process).threads():
+        for thread in psutil.Process(pid).threads():
             with contextlib.suppress(OSError):  # it has ended, or a sandbox forbids this
                 if os.sched_getscheduler(thread.id) == old:
                     os.sched_setscheduler(thread.id, new, os.sched_param(0))

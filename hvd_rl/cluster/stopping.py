@@ -13,42 +13,52 @@ _FILE_CHECK_SECONDS = 0.1  # the run folder may be on a slow network file system
 
 
 class StopRequests:
-    """What this rank has heard. Acting on it is a joint decision; see Coordinator."""
+    """Collects this rank's reasons to stop. The ranks act on one together, through the `Coordinator`."""
 
     def __init__(self, run: Path, max_seconds: float | None) -> None:
-        self.file, self._max_seconds = run / "STOP", max_seconds
-        self._checked = time.monotonic()
+        self.file = run / "STOP"
+        self._max_seconds = max_seconds
+        self._started_at = time.monotonic()
         self._deadline: float | None = None
-        self._started = self._checked
-        self._reason: str | None = None
         self._watching_file = False
+        self._file_checked_at = self._started_at
+        self._reason: str | None = None
 
     def begin_training(self) -> None:
-        """The budget counts from the job's start. Training gets a tenth of it, however long set-up took."""
+        """Sets the deadline. The budget counts from the job's start, but training gets at least a tenth of it."""
         if self._max_seconds is not None:
-            self._deadline = max(self._started + self._max_seconds, time.monotonic() + self._max_seconds / 10)
+            self._deadline = max(
+                self._started_at + self._max_seconds, time.monotonic() + self._max_seconds / 10
+            )
 
     def watch_file(self) -> None:
+        """Heeds the STOP file from now on. Until the job has claimed its folder, one may be an earlier job's."""
         self._watching_file = True
 
     def reason(self) -> str | None:
+        """Returns the first reason to stop that has come up, or None."""
         now = time.monotonic()
         if self._reason is None and self._deadline is not None and now > self._deadline:
             self._reason = "train.max_seconds is spent"
-        if self._reason is None and self._watching_file and now > self._checked + _FILE_CHECK_SECONDS:
-            self._checked = now
-            self._reason = "a STOP file" if self.file.exists() else None
+        if self._reason is None and self._watching_file and now > self._file_checked_at + _FILE_CHECK_SECONDS:
+            self._file_checked_at = now
+            if self.file.exists():
+                self._reason = "a STOP file"
         return self._reason
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        def note(number: int, frame: FrameType | None) -> None:
-            self._reason = self._reason or signal.Signals(number).name
-
-        on_main = threading.current_thread() is threading.main_thread()
-        earlier = {number: signal.signal(number, note) for number in _SIGNALS if on_main}
+        """Takes SIGTERM and SIGINT as requests to stop while the block runs. That only works on the main thread."""
+        previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                previous_handlers[number] = signal.signal(number, self._note_signal)
         try:
             yield
         finally:
-            for number, handler in earlier.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._reason is None:
+            self._reason = signal.Signals(number).name

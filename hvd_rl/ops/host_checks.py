@@ -1,4 +1,4 @@
-"""What `hvd-rl doctor` asks of one rank's host: each answer, and the cure for a bad one."""
+"""The checks that `hvd-rl doctor` makes of one rank's host. Each returns a finding, with a cure if it is bad."""
 
 import fcntl
 import os
@@ -7,14 +7,14 @@ import shutil
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from hvd_rl import __version__
 from hvd_rl.cluster import host
 from hvd_rl.cluster.cuda import INSTALL_CUDA
-from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu
+from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu, physical_gpus
 from hvd_rl.cluster.horovod.version import (
     horovod_problem,
     installed_version,
@@ -23,13 +23,15 @@ from hvd_rl.cluster.horovod.version import (
     transports,
 )
 from hvd_rl.cluster.nccl import SHARED_MEMORY_PER_RANK, lacks_shared_memory
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.cluster.tensorflow_import import tf
 
 WRONG_RESULT = "a convolution gave a wrong result"
 _GB = 1e9  # also about what a rank needs before any replay, and a run folder before any checkpoint
 
 
 class Finding(NamedTuple):
+    """The result of one check, which is one line of the report."""
+
     check: str
     text: str
     verdict: Literal["ok", "warning", "failed"] = "ok"
@@ -38,11 +40,12 @@ class Finding(NamedTuple):
 
 def versions() -> Finding:
     packages = ", ".join(f"{name} {metadata.version(name)}" for name in ("keras", "numpy", "gymnasium"))
-    own = f"hvd_rl {__version__}, python {platform.python_version()}, tensorflow {tensorflow_version()}"
-    return Finding("versions", f"{own}, {packages}")
+    main = f"hvd_rl {__version__}, python {platform.python_version()}, tensorflow {tensorflow_version()}"
+    return Finding("versions", f"{main}, {packages}")
 
 
 def horovod() -> Finding:
+    """Checks that Horovod is installed, and built for this TensorFlow and this release."""
     version = installed_version()
     if version is None:
         cure = "One rank trains without it, also with cluster.replicas. For more, run: hvd-rl install-horovod"
@@ -58,39 +61,49 @@ def horovod() -> Finding:
 
 
 def device(placement: Placement) -> Finding:
-    tf = import_tensorflow()
+    """Checks that no GPU goes unseen, and that the rank's device computes correctly."""
     if misses_a_gpu():
         return Finding("device", f"CPU: {UNUSED_GPU}", "warning", UNUSED_GPU_CURE)
-
-    def compute(image: Any) -> Any:
-        maps = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "VALID")
-        return tf.reshape(maps, [1, 4]) @ tf.ones([4, 1])
-
-    # On a GPU these need cuDNN, cuBLAS and ptxas, which TensorFlow only looks for on first use.
-    try:
-        with tf.device(placement.device):
-            image = tf.ones([1, 3, 3, 1])
-            results = [compute(image), tf.function(compute, jit_compile=True)(image)]
-            fault = None if np.allclose(results, 16) else WRONG_RESULT
-    except tf.errors.OpError as error:
-        fault = error.message.strip().splitlines()[-1]
-    if fault:
+    if fault := _device_fault(placement.device):
         cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then run {INSTALL_CUDA}"
         return Finding("device", f"{placement.description}: {fault}", "failed", cure)
-    gpus = len(tf.config.list_physical_devices("GPU"))
-    return Finding("device", f"{placement.description}; {gpus or 'no'} GPU{'s' * (gpus != 1)} visible")
+    gpus = physical_gpus()
+    noun = "GPU" if gpus == 1 else "GPUs"
+    return Finding("device", f"{placement.description}; {gpus or 'no'} {noun} visible")
+
+
+def _device_fault(device_name: str) -> str | None:
+    """Runs a convolution and a matrix product, without and with XLA, and returns what went wrong.
+
+    On a GPU these need cuDNN, cuBLAS and ptxas, which TensorFlow only looks for on first use.
+    """
+
+    def convolve_and_sum(image: "tf.Tensor") -> "tf.Tensor":
+        feature_map = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), 1, "VALID")
+        return tf.reshape(feature_map, [1, 4]) @ tf.ones([4, 1])
+
+    try:
+        with tf.device(device_name):
+            image = tf.ones([1, 3, 3, 1])
+            results = [convolve_and_sum(image), tf.function(convolve_and_sum, jit_compile=True)(image)]
+            return None if np.allclose(results, 16) else WRONG_RESULT  # four windows of four ones
+    except tf.errors.OpError as error:
+        return error.message.strip().splitlines()[-1]
 
 
 def cores(local_ranks: int) -> Finding:
+    """Checks that each of the host's ranks has a core."""
     usable = host.usable_cores()
-    text = f"{usable} usable of {os.cpu_count()}, {host.cores_per_rank(local_ranks)} for each rank"
     if host.core_share(local_ranks) < 1:
         cure = "Ranks will wait for each other's turn on a core. Start fewer on this host, or ask for more cores."
         return Finding("cores", f"{usable} usable for {local_ranks} ranks", "warning", cure)
-    return Finding("cores", text)
+    return Finding(
+        "cores", f"{usable} usable of {os.cpu_count()}, {host.cores_per_rank(local_ranks)} for each rank"
+    )
 
 
 def memory(local_ranks: int) -> Finding:
+    """Checks that each of the host's ranks has room to start."""
     free = host.free_memory_bytes()
     text = f"{free / _GB:,.1f} GB free" if free < 10 * _GB else f"{free / _GB:,.0f} GB free"
     if free < local_ranks * _GB:
@@ -100,9 +113,10 @@ def memory(local_ranks: int) -> Finding:
 
 
 def shared_memory(local_ranks: int) -> Finding:
-    free, ranks = host.free_shared_memory_bytes(), max(local_ranks, 2)
+    """Checks that /dev/shm has room for the host's ranks, and for two at least."""
+    free = host.free_shared_memory_bytes()
     text = f"{free / _GB:,.1f} GB free" if free >= _GB else f"{free // 2**20} MB free"
-    if lacks_shared_memory(ranks, free):
+    if lacks_shared_memory(max(local_ranks, 2), free):
         cure = (
             f"The direct sum needs 0.5 MB for each rank, NCCL {SHARED_MEMORY_PER_RANK // 2**20} MB, "
             "and MPI some too. Give Docker --shm-size=2g."
@@ -112,16 +126,17 @@ def shared_memory(local_ranks: int) -> Finding:
 
 
 def nearest_existing(run: Path) -> Path:
-    """Where a run folder would be made. Checking there leaves nothing behind."""
+    """Returns the run folder, or else its nearest ancestor that exists. Checking there leaves nothing behind."""
     return next(path for path in (run.absolute(), *run.absolute().parents) if os.path.lexists(path))
 
 
 def run_folder(run: Path) -> Finding:
+    """Checks that the run folder can be written and locked, and has room."""
     folder = nearest_existing(run)
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"probe")
-            locks = _can_lock(file.fileno())
+            has_locks = _can_lock(file.fileno())
         free = shutil.disk_usage(folder).free
     except OSError as error:
         cure = "Choose another --run folder. In Docker, mount one that the container's user may write to."
@@ -130,7 +145,7 @@ def run_folder(run: Path) -> Finding:
     if free < _GB:
         cure = "Checkpoints hold the replay. Make room, or choose another --run folder."
         return Finding("run folder", f"{run}: only {free // 2**20} MB free", "warning", cure)
-    if not locks:
+    if not has_locks:
         cure = "Nothing will stop two jobs from writing to one run, so give each its own --run folder."
         return Finding("run folder", f"{text}, no file locks", "warning", cure)
     return Finding("run folder", text)

@@ -21,80 +21,113 @@ _DISK_RESERVE_BYTES = 64 << 20
 
 
 class Downloads:
-    """Of the bucket that `url` lies in. The copy has the same folders, which readers may take meaning from."""
+    """This host's copy of the bucket that `url` lies in, which holds the files that have been fetched.
+
+    The copy has the same folders as the bucket, since readers may take meaning from them. `name` is the URL's place
+    in the bucket, and `path` is its place in the copy.
+    """
 
     def __init__(self, url: str) -> None:
         require_no_credentials(url)
-        scheme, _, rest = url.partition("://")
-        bucket, _, name = rest.partition("/")
-        self._url, self._remote, self.name = url, RemoteFolder(f"{scheme}://{bucket}"), name.strip("/")
-        self._home = cache_folder() / "downloads"
-        self._root = self._inside(self._home / scheme, bucket)
-        self.path = self._inside(self._root, self.name)
+        scheme, _, bucket_and_name = url.partition("://")
+        bucket, _, name = bucket_and_name.partition("/")
+        self._url = url
+        self._remote = RemoteFolder(f"{scheme}://{bucket}")
+        self._cache = cache_folder() / "downloads"
+        self._root = self._path_inside(self._cache / scheme, bucket)
+        self.name = name.strip("/")
+        self.path = self._path_inside(self._root, self.name)
 
-    def _inside(self, folder: Path, name: str) -> Path:
+    def fetch(self, name: str, *, pattern: bool = False) -> dict[str, Path]:
+        """Brings the copy of a file, a folder or a pattern's matches up to date, and returns their paths by name.
+
+        The result is empty if the bucket has no such thing. A file called `name` comes before a pattern's matches.
+        """
+        exact_match = self._remote.entry(name)
+        if exact_match:
+            matches = {name: exact_match}
+        elif pattern and glob.has_magic(name):
+            matches = self._remote.matches(name)
+        else:
+            matches = {}
+        with self._writing():
+            if not exact_match:
+                self._remove_stale_copies(name, keep={})
+            files: dict[str, Entry] = {}
+            for match, entry in matches.items():
+                files_of_match = self._files_of(match, entry)
+                self._remove_stale_copies(match, keep=files_of_match)
+                files |= files_of_match
+            self._download(
+                {file: entry for file, entry in files.items() if not self._is_current(file, entry)}
+            )
+        return {match: self._root / match for match in matches if (self._root / match).exists()}
+
+    def _path_inside(self, folder: Path, name: str) -> Path:
+        """Returns `folder / name`. Raises InputError if that would lie outside the folder."""
         if ".." in name.split("/") or name.startswith("/"):
             raise InputError(f"{self._url}: the name {name} leads out of its folder.")
         return folder / name
 
-    def fetch(self, name: str, *, pattern: bool = False) -> dict[str, Path]:
-        """The copies of a file, a folder or a pattern's matches, by name. Empty if there is no such thing."""
-        entry = self._remote.entry(name)
-        found = (
-            {name: entry} if entry else self._remote.matches(name) if pattern and glob.has_magic(name) else {}
-        )
-        files: dict[str, Entry] = {}
-        with self._writing():
-            if not entry:
-                self._remove_all_but({}, name)
-            for match, own in found.items():
-                inner = self._remote.files(match, _is_visible) if own.is_folder or own.size == 0 else {}
-                inner = inner if inner or own.is_folder else {match: own}
-                self._remove_all_but(inner, match)
-                files |= inner
-            self._download({name: own for name, own in files.items() if not self._is_current(name, own)})
-        return {match: self._root / match for match in found if (self._root / match).exists()}
+    def _files_of(self, name: str, entry: Entry) -> dict[str, Entry]:
+        """Returns the files below a remote folder, or the remote file itself."""
+        if entry.is_folder:
+            return self._remote.files(name, _is_visible)
+        if entry.size == 0:  # some tools mark a folder with an empty file of its name
+            return self._remote.files(name, _is_visible) or {name: entry}
+        return {name: entry}
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Locks the copy against other processes, and turns a failure of the disk into InputError."""
         try:
-            (self._home / ".versions").mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{self._version_file('.')}.lock"):  # all the ranks of a host get here at once
+            (self._cache / ".versions").mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self._stamp_file('.')}.lock"):  # all the ranks of a host get here at once
                 yield
         except OSError as error:
             raise InputError(
-                f"{self._url}: cannot be copied to {self._home}: {error.strerror or error}. "
+                f"{self._url}: cannot be copied to {self._cache}: {error.strerror or error}. "
                 "XDG_CACHE_HOME chooses another place."
             ) from None
 
-    def _remove_all_but(self, files: dict[str, Entry], name: str) -> None:
-        """What is gone from the bucket must not be read here."""
-        path = self._inside(self._root, name)
-        if os.path.isfile(path) and name not in files:  # noqa: PTH113 (Path.is_file raises on an overlong name)
+    def _remove_stale_copies(self, name: str, keep: dict[str, Entry]) -> None:
+        """Removes all at or below `name` but the files to `keep`. What is gone from the bucket must not be read."""
+        path = self._path_inside(self._root, name)
+        # Unlike these functions of os.path, the methods of Path raise on an overlong name.
+        if os.path.isfile(path) and name not in keep:  # noqa: PTH113
             path.unlink()
-        elif os.path.isdir(path) and (name in files or not files):  # noqa: PTH112
+        if not os.path.isdir(path):  # noqa: PTH112
+            return
+        has_become_a_file = name in keep
+        if has_become_a_file or not keep:
             shutil.rmtree(path)
-        elif os.path.isdir(path):  # noqa: PTH112
-            for inner in sorted(path.rglob("*"), reverse=True):
-                if inner.is_dir() and not any(inner.iterdir()):
-                    inner.rmdir()
-                elif not inner.is_dir() and str(inner.relative_to(self._root)) not in files:
-                    inner.unlink()
+            return
+        for copy in sorted(path.rglob("*"), reverse=True):  # a folder comes after its contents
+            if copy.is_dir():
+                if not any(copy.iterdir()):
+                    copy.rmdir()
+            elif str(copy.relative_to(self._root)) not in keep:
+                copy.unlink()
 
-    def _version_file(self, name: str) -> Path:
-        return self._home / ".versions" / hashlib.sha256(os.fsencode(self._root / name)).hexdigest()[:32]
+    def _stamp_file(self, name: str) -> Path:
+        return self._cache / ".versions" / hashlib.sha256(os.fsencode(self._root / name)).hexdigest()[:32]
 
     def _stamp(self, name: str, entry: Entry) -> bytes:
-        facts = self._inside(self._root, name).stat()
-        return repr((entry.version, entry.size, facts.st_size, facts.st_mtime_ns)).encode()
+        """Returns a text that changes whenever the remote file or its copy does."""
+        copy = self._path_inside(self._root, name).stat()
+        return repr((entry.version, entry.size, copy.st_size, copy.st_mtime_ns)).encode()
 
     def _is_current(self, name: str, entry: Entry) -> bool:
-        with contextlib.suppress(OSError):
-            return self._stamp(name, entry) == self._version_file(name).read_bytes() and bool(entry.version)
-        return False
+        """Returns whether the copy is known to equal the remote file. Without a version from the server, it is not."""
+        try:
+            is_unchanged = self._stamp(name, entry) == self._stamp_file(name).read_bytes()
+        except OSError:
+            return False
+        return is_unchanged and bool(entry.version)
 
     def _download(self, files: dict[str, Entry]) -> None:
-        size, free = sum(entry.size or 0 for entry in files.values()), shutil.disk_usage(self._home).free
+        size = sum(entry.size or 0 for entry in files.values())
+        free = shutil.disk_usage(self._cache).free
         if files and size + _DISK_RESERVE_BYTES > free:
             raise OSError(f"it needs {bytes_text(size)}, and {bytes_text(free)} is free")
         for folder in {(self._root / name).parent for name in files}:
@@ -104,11 +137,11 @@ class Downloads:
         def download(name: str) -> None:
             with drafted(self._root / name) as draft:
                 self._remote.download(name, draft)
-            write_whole(self._version_file(name), self._stamp(name, files[name]))
+            write_whole(self._stamp_file(name), self._stamp(name, files[name]))
 
         in_parallel(download, files)
 
 
 def _is_visible(name: str) -> bool:
-    """No search of a folder reads hidden files, or those that Spark is still writing."""
+    """Returns False for a hidden name, and for what Spark is still writing. No search of a folder reads those."""
     return not name.rpartition("/")[2].startswith((".", "_temporary"))

@@ -1,4 +1,4 @@
-"""A folder behind a URL. No failure passes for a missing file, and no message holds a credential."""
+"""Reads and writes a folder behind a URL. No failure passes for a missing file, and no message holds a credential."""
 
 import contextlib
 import fnmatch
@@ -7,127 +7,150 @@ import glob
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from hvd_rl.atomic import remove_abandoned_drafts, write_whole
 from hvd_rl.errors import InputError, JobError, ReportedError, missing_extra
 from hvd_rl.urls import require_no_credentials, url_of, without_credentials
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 _THREADS = 8
-_MAX_CAUSE = 300
-# What the clients call the facts that change with a file's contents.
+_MAX_CAUSE_LENGTH = 300
+# What the clients call the properties that change with a file's contents.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "blob_id")
-T = TypeVar("T")
-U = TypeVar("U")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Entry(NamedTuple):
+    """What a listing says of a file or a folder."""
+
     is_folder: bool
     size: int | None
     version: str  # empty if the server gives none
 
 
-_FOLDER = Entry(True, 0, "")
+_FOLDER = Entry(is_folder=True, size=0, version="")
+
+
+class _Connection(NamedTuple):
+    client: "AbstractFileSystem"
+    root: str  # the folder's path, as the client names it
 
 
 class RemoteFolder:
-    """Names are relative to it, and are never patterns. A plain path stands for a mounted folder.
+    """A folder in object storage, or a mounted folder if `url` is a plain path.
 
-    Raises InputError for what another try would not mend, and JobError for an outage.
+    Names are relative to the folder, and only `matches` takes one as a pattern. The methods raise InputError for what
+    another try would not mend, and JobError for an outage.
     """
 
     def __init__(self, url: str) -> None:
         require_no_credentials(url)
         self.url = (url_of(url) or url).removeprefix("file://")
         self.mounted = None if url_of(self.url) else Path(self.url)
-        if self.mounted:
-            return
-        scheme, _, rest = self.url.partition("://")
-        if "::" in self.url or not rest.partition("/")[0]:
-            raise InputError(f"{url}: should have the form s3://BUCKET/FOLDER.")
+        if not self.mounted:
+            self._require_client(given_url=url)
+
+    def _require_client(self, given_url: str) -> None:
+        """Raises InputError unless the URL names a bucket, and a client for its scheme is installed."""
+        scheme, _, bucket_and_name = self.url.partition("://")
+        bucket, _, _ = bucket_and_name.partition("/")
+        if "::" in self.url or not bucket:
+            raise InputError(f"{given_url}: should have the form s3://BUCKET/FOLDER.")
         from fsspec import get_filesystem_class
 
         try:
             get_filesystem_class(scheme)
         except ImportError as error:
             cure = missing_extra("s3fs", "s3", "It") if scheme in ("s3", "s3a") else error
-            raise InputError(f"{url}: cannot be opened. {cure}") from None
+            raise InputError(f"{given_url}: cannot be opened. {cure}") from None
         except ValueError:
-            raise InputError(f"{url}: fsspec knows no storage called {scheme}.") from None
+            raise InputError(f"{given_url}: fsspec knows no storage called {scheme}.") from None
 
     @functools.cached_property
-    def _opened(self) -> tuple[Any, str]:
+    def _connection(self) -> _Connection:
         import fsspec
 
         if self.mounted:
-            return fsspec.filesystem("file"), str(self.mounted.absolute())
+            return _Connection(fsspec.filesystem("file"), str(self.mounted.absolute()))
         client, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)  # a cached one has earlier keys
         client.dircache.use_listings_cache = False  # other ranks write there too
-        return client, root
+        return _Connection(client, root)
 
     def _path(self, name: str) -> str:
-        return f"{self._opened[1].rstrip('/')}/{name}".rstrip("/")
+        return f"{self._connection.root.rstrip('/')}/{name}".rstrip("/")
 
     @contextlib.contextmanager
-    def _client(self, name: str, doing: str) -> Iterator[Any]:
+    def _client(self, name: str, action: str) -> Iterator["AbstractFileSystem"]:
+        """Yields the client, and turns its errors into ours: "`name`: cannot be `action`: the cause"."""
         try:
-            yield self._opened[0]
+            yield self._connection.client
         except ReportedError:
             raise
         except Exception as error:  # the clients' errors share no base class
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            cause = " ".join(without_credentials(str(cause)).split())[:_MAX_CAUSE].rstrip(".")
-            lasting = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError)
             place = f"{self.url.rstrip('/')}/{name}".rstrip("/")
-            raise (InputError if lasting else JobError)(f"{place}: cannot be {doing}: {cause}.") from None
+            message = f"{place}: cannot be {action}: {_describe_cause(error)}."
+            if isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError):
+                raise InputError(message) from None
+            raise JobError(message) from None
 
     def entry(self, name: str) -> Entry | None:
+        """Returns what is known of a file or folder, or None if there is none."""
         with self._client(name, "read") as client, contextlib.suppress(FileNotFoundError):
-            return _entry(client.info(self._path(name)))
+            return _as_entry(client.info(self._path(name)))
         return None
 
     def children(self, folder: str = "") -> dict[str, Entry]:
-        """By their names in this folder. fsspec's `find`, `glob` and `walk` pass over what they cannot list."""
-        found: dict[str, Entry] = {}
+        """Returns what lies directly in `folder`, by names that begin with `folder`.
+
+        Every listing is made of these, because fsspec's `find`, `glob` and `walk` pass over what they cannot list.
+        """
+        entries: dict[str, Entry] = {}
         with self._client(folder, "read") as client, contextlib.suppress(FileNotFoundError):
             for info in client.ls(self._path(folder), detail=True):
                 path = info["name"].rstrip("/")
-                name = f"{folder}/{path.rpartition('/')[2]}".removeprefix("/")
+                name = _join(folder, _last_part(path))
                 # Some tools mark a folder with an empty file of its name.
-                if path != self._path(folder) and (name not in found or info["type"] == "directory"):
-                    found[name] = _entry(info)
-        return found
+                if path != self._path(folder) and (name not in entries or info["type"] == "directory"):
+                    entries[name] = _as_entry(info)
+        return entries
 
     def files(self, folder: str = "", wanted: Callable[[str], object] = bool) -> dict[str, Entry]:
-        """At any depth. A folder whose name is not `wanted` is not entered."""
-        return {name: entry for name, entry in self._below([folder], wanted).items() if not entry.is_folder}
-
-    def _below(self, folders: list[str], wanted: Callable[[str], object]) -> dict[str, Entry]:
-        found: dict[str, Entry] = {}
-        while folders:
-            level = {name: entry for name, entry in self._children_of(folders).items() if wanted(name)}
-            found, folders = found | level, [name for name, entry in level.items() if entry.is_folder]
-        return found
-
-    def _children_of(self, folders: list[str]) -> dict[str, Entry]:
-        return {name: entry for own in in_parallel(self.children, folders) for name, entry in own.items()}
+        """Returns the `wanted` files at any depth below `folder`. A folder that is not wanted is not entered."""
+        entries = self._descendants([folder], wanted)
+        return {name: entry for name, entry in entries.items() if not entry.is_folder}
 
     def matches(self, pattern: str) -> dict[str, Entry]:
-        """As `glob.glob` has them, so a wildcard matches no hidden name."""
-        found, parts = {"": _FOLDER}, pattern.split("/")
-        for left, part in zip(range(len(parts), 0, -1), parts, strict=True):
-            folders = [name for name, entry in found.items() if entry.is_folder]
+        """Returns the files and folders that match a pattern. As in `glob.glob`, a wildcard matches no hidden name."""
+        parts = pattern.split("/")
+        matches = {"": _FOLDER}
+        for depth, part in enumerate(parts, start=1):
+            folders = _folders_among(matches)
             if part == "**":
-                found = dict.fromkeys(folders, _FOLDER) | self._below(folders, _matcher("*"))
-            elif glob.has_magic(part) or left == 1:
-                found = {
-                    name: own for name, own in self._children_of(folders).items() if _matcher(part)(name)
-                }
-            else:
-                found = {f"{folder}/{part}".removeprefix("/"): _FOLDER for folder in folders}
-        return found
+                matches = dict.fromkeys(folders, _FOLDER) | self._descendants(folders, _matcher("*"))
+            elif glob.has_magic(part) or depth == len(parts):
+                matches = self._wanted_children(folders, _matcher(part))
+            else:  # no listing is needed, since the next one shows whether this folder exists
+                matches = {_join(folder, part): _FOLDER for folder in folders}
+        return matches
+
+    def _descendants(self, folders: list[str], wanted: Callable[[str], object]) -> dict[str, Entry]:
+        descendants: dict[str, Entry] = {}
+        while folders:
+            level = self._wanted_children(folders, wanted)
+            descendants |= level
+            folders = _folders_among(level)
+        return descendants
+
+    def _wanted_children(self, folders: list[str], wanted: Callable[[str], object]) -> dict[str, Entry]:
+        listings = in_parallel(self.children, folders)
+        return {name: entry for listing in listings for name, entry in listing.items() if wanted(name)}
 
     def read(self, name: str) -> bytes | None:
+        """Returns a file's contents, or None if there is no such file."""
         with self._client(name, "read") as client, contextlib.suppress(FileNotFoundError):
             return client.cat_file(self._path(name))
         return None
@@ -137,7 +160,7 @@ class RemoteFolder:
             client.get_file(self._path(name), str(file))
 
     def write(self, name: str, data: bytes) -> None:
-        """The file appears whole or not at all."""
+        """Writes a file, which appears whole or not at all."""
         with self._client(name, "written") as client:
             if self.mounted:
                 (self.mounted / name).parent.mkdir(parents=True, exist_ok=True)
@@ -146,45 +169,80 @@ class RemoteFolder:
                 client.pipe_file(self._path(name), data)
 
     def remove(self, name: str) -> None:
+        """Removes a file, if it exists."""
         with self._client(name, "removed") as client, contextlib.suppress(FileNotFoundError):
             client.rm_file(self._path(name))
 
     def tidy(self, folder: str, *, remove: bool = False) -> None:
-        """Object storage has neither drafts nor empty folders."""
-        if self.mounted:
-            remove_abandoned_drafts(self.mounted / folder)
+        """Removes a mounted folder's abandoned drafts and, with `remove`, the folder itself if it is then empty.
+
+        Object storage has neither drafts nor empty folders.
+        """
+        if not self.mounted:
+            return
+        remove_abandoned_drafts(self.mounted / folder)
+        if remove:
             with contextlib.suppress(OSError):
-                (self.mounted / folder).rmdir() if remove else None
+                (self.mounted / folder).rmdir()
 
 
-def _matcher(part: str) -> Callable[[str], bool]:
+def _join(folder: str, name: str) -> str:
+    return f"{folder}/{name}".removeprefix("/")
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _folders_among(entries: dict[str, Entry]) -> list[str]:
+    return [name for name, entry in entries.items() if entry.is_folder]
+
+
+def _matcher(pattern_part: str) -> Callable[[str], bool]:
+    """Returns a test of whether a name's last part matches. Only a pattern with a leading dot matches a hidden name."""
+
     def matches(name: str) -> bool:
-        last = name.rpartition("/")[2]
-        return fnmatch.fnmatchcase(last, part) and (part.startswith(".") or not last.startswith("."))
+        last_part = _last_part(name)
+        if last_part.startswith(".") and not pattern_part.startswith("."):
+            return False
+        return fnmatch.fnmatchcase(last_part, pattern_part)
 
     return matches
 
 
-def _entry(info: dict[str, Any]) -> Entry:
+def _as_entry(info: dict[str, Any]) -> Entry:
     version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(info["type"] == "directory", info.get("size"), version)
+    return Entry(is_folder=info["type"] == "directory", size=info.get("size"), version=version)
 
 
-def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """On daemon threads, so that a request that hangs does not keep a stopped job from ending."""
-    waiting = list(items)
-    if len(waiting) < 2:
-        return list(map(work, waiting))
+def _describe_cause(error: Exception) -> str:
+    """Returns a client's error as one short line without credentials."""
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    one_line = " ".join(without_credentials(str(cause)).split())
+    return one_line[:_MAX_CAUSE_LENGTH].rstrip(".")
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Returns the result of `work` for each item. After a failure it starts no more, and raises that failure.
+
+    It uses daemon threads, so that a request that hangs does not keep a stopped job from ending.
+    """
+    items = list(items)
+    if len(items) < 2:
+        return [work(item) for item in items]
     failures: list[Exception] = []
 
-    def attempt(item: T) -> Any:
+    def attempt(item: Item) -> Any:
+        if failures:
+            return None
         try:
-            return None if failures else work(item)
+            return work(item)
         except Exception as error:
             failures.append(error)
+            return None
 
-    with ThreadPool(min(_THREADS, len(waiting))) as pool:
-        results = pool.map_async(attempt, waiting, chunksize=1)
+    with ThreadPool(min(_THREADS, len(items))) as pool:
+        results = pool.map_async(attempt, items, chunksize=1)
         while not results.ready():
             results.wait(0.5)  # the watchdog takes a thread that never wakes for a stuck one
     if failures:

@@ -14,7 +14,8 @@ STEPS = 1500
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    folder, steps = tmp_path_factory.mktemp("sources"), np.arange(STEPS)
+    folder = tmp_path_factory.mktemp("sources")
+    steps = np.arange(STEPS)
     np.savez(folder / "log.npz", obs=steps * 1.0, actions=steps % 2, rewards=steps, terminals=steps >= 0)
     return folder
 
@@ -24,7 +25,9 @@ def arguments(command, sources, out):
         return "convert", sources / "log.npz", out
     if not (sources / "run").exists():
         train(sources / "run", *QUICK)
-    return (command, sources / "run", out, *["--steps", STEPS] * (command == "record"))
+    if command == "record":
+        return "record", sources / "run", out, "--steps", STEPS
+    return "export", sources / "run", out
 
 
 def require_whole(command, out):
@@ -41,12 +44,17 @@ def require_whole(command, out):
         assert "action" in tf.saved_model.load(str(out)).signatures["serving_default"].structured_outputs
 
 
+def case(command, name, ending, delay):
+    """Returns the parameters of a test. Only one of them runs in the quick suite."""
+    is_quick = (command, ending, delay) == ("convert", signal.SIGKILL, 0)
+    return pytest.param(command, name, ending, delay, marks=[] if is_quick else [pytest.mark.slow])
+
+
 CASES = [
-    pytest.param(command, name, ending, delay, marks=[pytest.mark.slow] * slow)
+    case(command, name, ending, delay)
     for command, name in [("convert", "out"), ("record", "out"), ("export", "out"), ("export", "out.onnx")]
     for ending in (signal.SIGTERM, signal.SIGKILL)
     for delay in (0, 0.3, 3)
-    for slow in [(command, ending, delay) != ("convert", signal.SIGKILL, 0)]
 ]
 
 

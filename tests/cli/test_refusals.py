@@ -1,3 +1,5 @@
+"""What the command line prints, and its exit status, when the input is wrong."""
+
 import json
 import subprocess
 import sys

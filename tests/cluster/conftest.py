@@ -1,3 +1,5 @@
+"""Fixtures for jobs on two hosts, and for a Horovod with MPI and NCCL."""
+
 import sys
 import sysconfig
 import tempfile
@@ -13,7 +15,7 @@ from tests.support.jobs import BIN
 
 @pytest.fixture
 def folder():
-    """With a short path, as sockets need, and open to other users."""
+    """Yields a temporary folder that has a short path, as sockets need, and is open to other users."""
     with tempfile.TemporaryDirectory(prefix="hvd-rl-") as name:
         Path(name).chmod(0o755)
         yield Path(name)
@@ -28,14 +30,15 @@ def hosts(folder):
 
 @pytest.fixture(scope="session")
 def flavoured():
-    """The `bin` of a virtualenv whose Horovod has MPI and, if there is CUDA 12's nvcc, NCCL.
+    """Returns the `bin` of a virtualenv whose Horovod has MPI and, if there is CUDA 12's nvcc, NCCL.
 
     It borrows every other package from this one, and is kept, because the build takes minutes.
     """
     require("mpicxx", "mpirun")
     venv = cache_folder() / "tests" / "flavoured"
     call(sys.executable, "-m", "venv", venv)
-    python, command = venv / "bin/python", venv / "bin/hvd-rl"
+    python = venv / "bin/python"
+    command = venv / "bin/hvd-rl"
     packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (packages / "borrowed.pth").write_text(
         f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"

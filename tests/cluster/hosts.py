@@ -11,17 +11,23 @@ from tests.support.jobs import BIN, QUICK, Job, factory, wait_for
 
 # A run that takes ten seconds on two ranks however fast the machine is, and little of its time.
 SLEEPY = [
-    *(*QUICK, *factory("Forever", sleep=0.005), "train.env_steps=4096"),
-    *("evaluation.max_episode_steps=5", "cluster.threads=1"),
+    *QUICK,
+    *factory("Forever", sleep=0.005),
+    "train.env_steps=4096",
+    "evaluation.max_episode_steps=5",
+    "cluster.threads=1",
 ]
 
 
 class Host:
-    """All hosts see `folder`. At `local`, each sees its own `disk`."""
+    """One of the two hosts. Both see `folder`, and at the path `local` each sees its own `disk`."""
 
     def __init__(self, folder, name, address):
-        self.folder, self.name, self.address = folder, name, address
-        self.local, self.disk = folder / "local", folder / f"disk-{name}"
+        self.folder = folder
+        self.name = name
+        self.address = address
+        self.local = folder / "local"
+        self.disk = folder / f"disk-{name}"
         self.namespace = f"hvd-rl-{uuid.uuid4().hex[:8]}"
 
     def start(self, *command, env=None, programs=BIN):
@@ -80,7 +86,10 @@ class Host:
 
 @contextlib.contextmanager
 def two_hosts(folder):
-    first, second = hosts = Host(folder, "alpha", "192.0.2.1"), Host(folder, "beta", "192.0.2.2")
+    """Yields the hosts alpha and beta, which are joined by one link and can reach each other by ssh."""
+    first = Host(folder, "alpha", "192.0.2.1")
+    second = Host(folder, "beta", "192.0.2.2")
+    hosts = (first, second)
     for name in ("local", "bin"):
         (folder / name).mkdir()
     for key in ("key", "host-key"):
@@ -93,12 +102,12 @@ def two_hosts(folder):
     )
     (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
     (folder / "bin/ssh").chmod(0o755)
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as cleanup:
         for host in hosts:
             call("ip", "netns", "add", host.namespace)
-            held.callback(call, "ip", "netns", "delete", host.namespace)
+            cleanup.callback(call, "ip", "netns", "delete", host.namespace)
         peer = ["peer", "name", "eth0", "netns", second.namespace]
         call("ip", "-n", first.namespace, "link", "add", "eth0", "type", "veth", *peer)
         for host in hosts:
-            held.enter_context(host.booted())
+            cleanup.enter_context(host.booted())
         yield hosts

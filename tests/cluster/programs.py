@@ -17,7 +17,7 @@ def require(*programs, root=False):
 
 
 def call(*command, seconds=120, env=None, cwd=None):
-    """The output of a command that has to succeed."""
+    """Returns the output of a command that has to succeed."""
     done = subprocess.run(
         list(map(str, command)),
         env=os.environ | {"PATH": SYSTEM_PATH} | (env or {}),

@@ -23,7 +23,8 @@ def test_a_host_with_a_gpu_gets_the_gpu_extra_and_nccl_where_it_builds(
     for name in ("setup.py", "hvd_rl/cluster/horovod/edits.py", "hvd_rl/cluster/horovod/direct/ops.cc"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    folder, note = tmp_path / ".venv/bin", 'echo "${0##*/} $*" >>calls'
+    folder = tmp_path / ".venv/bin"
+    note = 'echo "${0##*/} $*" >>calls'
     folder.mkdir(parents=True)
     programs = {"nvidia-smi": f"echo '{gpus}'", "python": note, "horovodrun": note}
     for name, text in (programs | {"hvd-rl": f'{note}; [ "$2" != --nccl ] || exit {nccl_status}'}).items():
@@ -34,7 +35,8 @@ def test_a_host_with_a_gpu_gets_the_gpu_extra_and_nccl_where_it_builds(
     )
     calls = (tmp_path / "calls").read_text().splitlines()
     assert [call.split()[-1] for call in calls if "pip install" in call] == [installed]
-    assert [
+    options = [
         call.removeprefix("hvd-rl install-horovod").strip() for call in calls if call.startswith("hvd-rl")
-    ] == builds
+    ]
+    assert options == builds
     assert calls[-1].startswith("horovodrun -np 2 hvd-rl train cartpole")

@@ -1,7 +1,9 @@
+"""Which GPU a rank takes, and when the ranks use NCCL."""
+
 import pytest
 
 from hvd_rl.cluster.devices import claim_device, gpu_for_rank
-from hvd_rl.cluster.nccl import Member, nccl_obstacle
+from hvd_rl.cluster.nccl import RankResources, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 
 GB = 2**30
@@ -28,14 +30,17 @@ def test_a_program_that_has_used_tensorflow_is_told_the_gpu_that_it_really_has(m
 @pytest.mark.parametrize(
     ("second", "obstacle"),
     [
-        (Member(True, "a:1", 2, GB), None),
-        (Member(True, "b:0", 1, 0), None),  # alone on its host, it needs no shared memory
-        (Member(True, None, 2, GB), "rank 1 has no GPU"),
-        (Member(True, "a:0", 2, GB), "ranks 0 and 1 both use GPU a:0"),
-        (Member(False, "a:1", 2, GB), "install-horovod --nccl"),
-        (Member(True, "a:1", 2, 64 * 2**20), "64 MB free on rank 1. For NCCL, give Docker --shm-size"),
+        (RankResources(True, "a:1", 2, GB), None),
+        (RankResources(True, "b:0", 1, 0), None),  # alone on its host, it needs no shared memory
+        (RankResources(True, None, 2, GB), "rank 1 has no GPU"),
+        (RankResources(True, "a:0", 2, GB), "ranks 0 and 1 both use GPU a:0"),
+        (RankResources(False, "a:1", 2, GB), "install-horovod --nccl"),
+        (RankResources(True, "a:1", 2, 64 * 2**20), "64 MB free on rank 1. For NCCL, give Docker --shm-size"),
     ],
 )
 def test_nccl_is_only_used_where_it_can_work(second, obstacle):
-    found = nccl_obstacle([Member(True, "a:0", 2, GB), second])
-    assert found is None if obstacle is None else obstacle in found
+    answer = nccl_obstacle([RankResources(True, "a:0", 2, GB), second])
+    if obstacle is None:
+        assert answer is None
+    else:
+        assert obstacle in answer

@@ -24,16 +24,17 @@ from tests.support.marks import slow
     ],
 )
 def test_every_rank_gets_the_same_exact_sum(hosts, description):
-    size, ranks = len(hosts), run_script("direct_sums.py", hosts, ranks=len(hosts), seconds=180)
+    size = len(hosts)
+    ranks = run_script("direct_sums.py", hosts, ranks=len(hosts), seconds=180)
     for rank in ranks:
         assert rank["description"] == description
         assert rank["sums"] == ranks[0]["sums"]
-        assert all(found["near"] for found in rank["sums"].values())
+        assert all(result["near"] for result in rank["sums"].values())
         assert rank["loops"] == [[1275 * size, 127_500 * size]] * 2  # 1 + 2 + ... + 50
         assert rank["rows"]
         assert rank["lengths"] == [200_000 * other for other in range(size)]
         if size == 2 or len(set(hosts)) == 1:
-            assert all(found["in rank order"] for found in rank["sums"].values())
+            assert all(result["in rank order"] for result in rank["sums"].values())
         if len(set(hosts)) == 1:
             assert "are out of step" in rank["out of step"]
         if size == 2:
@@ -85,7 +86,8 @@ def test_a_rank_that_is_late_by_more_than_the_timeout_is_not_taken_for_lost(tmp_
     (tmp_path / "net.py").write_text(
         "import os, time\n\ntime.sleep(12 * int(os.environ['HOROVOD_RANK']))\n\ndef build(x):\n    return x\n"
     )
-    late, began = [f"agent.network={tmp_path}/net.py:build", "cluster.timeout_seconds=6"], time.monotonic()
+    late = [f"agent.network={tmp_path}/net.py:build", "cluster.timeout_seconds=6"]
+    began = time.monotonic()
     run("train", "cartpole", *QUICK, *late, "--run", tmp_path / "run", ranks=2)
     assert summary_of(tmp_path / "run")["status"] == "finished"
     assert time.monotonic() - began > 12

@@ -1,3 +1,5 @@
+"""The cores and memory that a rank counts on, under affinities, cgroups and Slurm."""
+
 import os
 import sys
 
@@ -11,10 +13,12 @@ from tests.cluster.programs import call
 def machine(tmp_path, monkeypatch):
     """Sets up a host of 192 cores as this process would see it."""
 
-    def set_up(own=192, parent=192, groups="0::/\n", files=None, **variables):
-        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(parent if pid else own)))
-        monkeypatch.setattr(host, "_OWN_GROUPS", tmp_path / "cgroup")
-        monkeypatch.setattr(host, "_GROUP_TREE", tmp_path)
+    def set_up(rank_cores=192, parent_cores=192, groups="0::/\n", files=None, **variables):
+        monkeypatch.setattr(
+            os, "sched_getaffinity", lambda pid: set(range(parent_cores if pid else rank_cores))
+        )
+        monkeypatch.setattr(host, "_PROCESS_CGROUPS", tmp_path / "cgroup")
+        monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
         monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
         for name, text in {"cgroup": groups, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -31,12 +35,12 @@ def test_real_affinity_limits_the_cores():
 
 
 @pytest.mark.parametrize(
-    ("own", "parent", "ranks", "expected"),
+    ("rank_cores", "parent_cores", "ranks", "expected"),
     [(192, 192, 4, 48), (8, 8, 3, 2), (2, 2, 5, 1), (6, 192, 4, 6), (96, 192, 8, 24)],
     ids=["whole host", "restricted job", "more ranks than cores", "bound to cores", "bound to a socket"],
 )
-def test_ranks_share_the_cores_of_their_affinity(machine, own, parent, ranks, expected):
-    machine(own, parent)
+def test_ranks_share_the_cores_of_their_affinity(machine, rank_cores, parent_cores, ranks, expected):
+    machine(rank_cores, parent_cores)
     assert host.cores_per_rank(ranks) == expected
 
 

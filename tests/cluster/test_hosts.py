@@ -40,9 +40,8 @@ def test_a_cut_link_ends_the_job_on_both_hosts_and_the_same_command_resumes_it(h
         assert job.finish(TIMEOUT_SECONDS + 60).status != 0
         wait_for(lambda: not job.processes(), 60)
         print(f"both hosts ended {time.monotonic() - cut:.1f} s after the cut")
-        assert (
-            time.monotonic() - cut < TIMEOUT_SECONDS + 25
-        )  # a rank that was not first to fail lingers for 10
+        # A rank that was not first to fail lingers for 10 seconds.
+        assert time.monotonic() - cut < TIMEOUT_SECONDS + 25
     told = job.err
     assert [summary_of(path)["status"] for path in seen] == ["failed"] * len(seen)
 
@@ -97,15 +96,20 @@ def test_a_host_without_the_named_interface_says_which_it_has(hosts):
 
 def test_a_local_job_stays_on_loopback_on_a_host_whose_name_has_a_network_address(hosts, folder):
     def addresses():
-        """Of all sockets on the host but its sshd's."""
+        """Returns the addresses of all sockets on the host but its sshd's."""
         time.sleep(0.2)
-        own = [line.split()[4] for line in hosts[0].call("ss", "-Htuan").splitlines()]
-        return {address.rpartition(":")[0] for address in own if not address.endswith(":22")}
+        local_addresses = [line.split()[4] for line in hosts[0].call("ss", "-Htuan").splitlines()]
+        return {address.rpartition(":")[0] for address in local_addresses if not address.endswith(":22")}
 
     seen = set()
+
+    def note_addresses_until_the_end(job):
+        seen.update(addresses())
+        return job.process.poll() is not None
+
     train = ["hvd-rl", "train", "cartpole", *SLEEPY, "--run", folder / "run"]
     with hosts[0].start("horovodrun", "-np", 2, *train) as job:
-        wait_for(lambda: seen.update(addresses()) or job.process.poll() is not None, 600)
+        wait_for(lambda: note_addresses_until_the_end(job), 600)
         assert job.finish().status == 0, job.err
     assert seen == {"127.0.0.1"}
 

@@ -27,7 +27,7 @@ def buildah(folder, monkeypatch):
 
 
 def make_base(buildah, name):
-    """A minimal Debian that reaches package indexes the way this host does."""
+    """Makes the image of a minimal Debian that reaches package indexes the way this host does."""
     system = cache_folder() / "tests" / "bookworm"
     if not system.exists():
         partial = system.with_suffix(".partial")
@@ -48,7 +48,7 @@ def make_base(buildah, name):
 
 
 def build(buildah, target):
-    """Returns the image's configuration."""
+    """Builds a target of the Dockerfile, and returns the image's configuration."""
     make_base(buildah, "base")
     options = [f"--build-arg={name}=localhost/base" for name in ("CPU_BASE", "GPU_BUILD_BASE")]
     options += ["--build-arg=DEVICE=cpu", f"--target={target}", f"--tag={target}"]
@@ -64,7 +64,8 @@ def has_learnt_a_while(run):
 def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(buildah, folder):
     image = build(buildah, "cpu")
     (mount_point,) = image["Volumes"]
-    volume, demo = folder / "volume", folder / "volume/demo"
+    volume = folder / "volume"
+    demo = volume / "demo"
     volume.mkdir()
     os.chown(volume, 1000, 1000)  # as Docker does for a new named volume
 
@@ -72,7 +73,8 @@ def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(build
         container = call("buildah", *buildah, "from", "--pull-never", "cpu", seconds=900)
         return [*buildah, "run", "-v", f"{volume}:{mount_point}", container, "--"]
 
-    default, container = [*image["Entrypoint"], *image["Cmd"]], new_container()
+    default = [*image["Entrypoint"], *image["Cmd"]]
+    container = new_container()
     compilers = "for name in cc c++ gcc g++ make cmake; do command -v $name; done; true"
     assert call("buildah", *container, "sh", "-c", compilers) == ""
     with Job(*container, *default, program=shutil.which("buildah")) as job:
@@ -98,7 +100,9 @@ def test_cpu_image_trains_the_demo_as_its_user_and_resumes_from_its_volume(build
 
 
 def test_sagemaker_image_trains_on_two_ranks_under_the_real_toolkit(buildah, hosts, folder):
-    image, host, base = build(buildah, "sagemaker"), hosts[0], folder / "ml"
+    image = build(buildah, "sagemaker")
+    host = hosts[0]
+    base = folder / "ml"
     container = call("buildah", *buildah, "from", "--pull-never", "sagemaker", seconds=900)
     mounts = []
     for name in ("input", "model", "output", "checkpoints"):

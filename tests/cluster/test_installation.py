@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def source(folder):
-    """A repository of the files that git tracks, as they are now."""
+    """Returns a repository of the files that git tracks, as they are now."""
     require("git")
     copy = folder / "source"
     for name in call("git", "ls-files", "-z", cwd=ROOT).strip("\0").split("\0"):
@@ -31,7 +31,8 @@ def source(folder):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_package_trains_alone_and_then_on_two_ranks(folder, source, origin):
     call(sys.executable, "-m", "venv", folder / "venv")
-    programs, requirement = folder / "venv/bin", f"git+{source.as_uri()}"
+    programs = folder / "venv/bin"
+    requirement = f"git+{source.as_uri()}"
     if origin == "wheel":
         call(programs / "pip", "wheel", "--no-deps", "-w", folder, source, seconds=600)
         (requirement,) = folder.glob("hvd_rl-*.whl")

@@ -1,3 +1,5 @@
+"""Launchers are recognised, and refused where their tasks could not form one job."""
+
 import os
 from unittest import mock
 
@@ -16,7 +18,11 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_W
 
 @pytest.fixture
 def set_variables(monkeypatch):
-    return lambda variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
+    def set_all(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return set_all
 
 
 @pytest.mark.parametrize(

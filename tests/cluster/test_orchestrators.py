@@ -88,7 +88,8 @@ def test_the_mpijobs_launcher_outlasts_a_preempted_worker_and_ends_on_an_error(f
     pod = ["hvd-rl", "supervise", *sshd, *(f"-o{setting}" for setting in settings)]
     env = {"OMPI_MCA_orte_default_hostfile": str(folder / "hostfile"), "OMPI_ALLOW_RUN_AS_ROOT": "1"}
     env |= {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    mirror, run = folder / "mirror", worker.disk / "run"
+    mirror = folder / "mirror"
+    run = worker.disk / "run"
     train = ["hvd-rl", "train", "cartpole", *SETTINGS, f"checkpoint.mirror={mirror}"]
     train += [f"--run={worker.local}/run"]
 

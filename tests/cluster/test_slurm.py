@@ -38,8 +38,11 @@ PartitionName=all Nodes=alpha Default=YES State=UP
 
 
 class Slurm:
+    """Runs Slurm's commands on the host that has the cluster."""
+
     def __init__(self, host, env):
-        self.start, self.call = functools.partial(host.start, env=env), functools.partial(host.call, env=env)
+        self.start = functools.partial(host.start, env=env)
+        self.call = functools.partial(host.call, env=env)
 
     def submit(self, log, *arguments, minutes, margin):
         options = ["--parsable", "--cpus-per-task=1", f"--time={minutes}", f"--output={log}"]
@@ -50,12 +53,16 @@ class Slurm:
         return dict(re.findall(r"(\w+)=(\S*)", self.call("scontrol", "show", "job", number)))
 
     def wait(self, number, *states, restarts="0"):
+        """Returns the job's fields once it has ended, or is in one of `states` after so many restarts."""
+
         def reached():
+            time.sleep(1)
             job = self.job(number)
             ended = job["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT", "CANCELLED")
-            return (ended or (job["JobState"] in states and job["Restarts"] == restarts)) and job
+            is_in_state = job["JobState"] in states and job["Restarts"] == restarts
+            return job if ended or is_in_state else None
 
-        return wait_for(lambda: time.sleep(1) or reached(), 900)
+        return wait_for(reached, 900)
 
 
 @pytest.fixture
@@ -70,12 +77,14 @@ def slurm(flavoured, hosts, folder):
     env = {"SLURM_CONF": str(state / "slurm.conf"), "PATH": f"{flavoured}:{SYSTEM_PATH}", "HOME": str(folder)}
     cluster = Slurm(hosts[0], env)
     files = [f"--{name}-file={state}/munge.{name}" for name in ("key", "pid", "seed", "log")]
-    with contextlib.ExitStack() as held:
-        held.enter_context(cluster.start("munged", "--foreground", f"--socket={state}/munge.socket", *files))
+    with contextlib.ExitStack() as running:
+        running.enter_context(
+            cluster.start("munged", "--foreground", f"--socket={state}/munge.socket", *files)
+        )
         wait_for((state / "munge.socket").exists)
         log = state / "daemons.log"
         daemons = [
-            held.enter_context(cluster.start("sh", "-c", f"exec {name} -D >>{log} 2>&1"))
+            running.enter_context(cluster.start("sh", "-c", f"exec {name} -D >>{log} 2>&1"))
             for name in ("slurmctld", "slurmd")
         ]
 
@@ -89,7 +98,8 @@ def slurm(flavoured, hosts, folder):
 
 
 def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
-    run, log = folder / "run", folder / "job.log"
+    run = folder / "run"
+    log = folder / "job.log"
     # Ten minutes less this margin leave 40 seconds, and the run sleeps for longer.
     number = slurm.submit(log, run, "cartpole", *SLEEPY, "train.env_steps=20480", minutes=10, margin=560)
     assert slurm.wait(number, "PENDING", restarts="1")["JobState"] == "PENDING", log.read_text()

@@ -16,7 +16,8 @@ def attempt(tmp_path):
     """Returns the template's status, what it said, and the commands that it ran."""
 
     def run(earlier=None, written=None, status=0, end="1600"):
-        summary, calls = tmp_path / "a run/summary.json", tmp_path / "calls"
+        summary = tmp_path / "a run/summary.json"
+        calls = tmp_path / "calls"
         summary.parent.mkdir()
         calls.touch()
         if earlier:
@@ -58,7 +59,10 @@ def test_only_an_attempt_that_advanced_and_ran_out_of_time_is_requeued(
 ):
     ended, _, (srun, *others) = attempt(earlier, written, status)
     assert "hvd-rl train cartpole seed=1 train.max_seconds=480 --run" in srun  # 600 s left, less the margin
-    assert (ended, others) == ((0, ["scontrol requeue 42"]) if requeued else (status, []))
+    if requeued:
+        assert (ended, others) == (0, ["scontrol requeue 42"])
+    else:
+        assert (ended, others) == (status, [])
 
 
 def test_a_job_without_a_wall_time_gets_no_budget(attempt):

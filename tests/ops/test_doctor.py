@@ -1,3 +1,5 @@
+"""What `hvd-rl doctor` finds, and the cures that it names."""
+
 import json
 import re
 from unittest import mock
@@ -77,7 +79,7 @@ def test_doctor_tries_no_allreduce_without_a_fitting_horovod(monkeypatch, tmp_pa
 def test_a_sum_that_leaves_out_a_rank_is_caught(monkeypatch):
     ranks = Ranks()
     ranks.size = 2
-    monkeypatch.setattr(ranks, "gather", lambda own: [own])
+    monkeypatch.setattr(ranks, "gather", lambda value: [value])
     monkeypatch.setattr(
         allreduce_check, "Allreduce", lambda *_: mock.Mock(side_effect=lambda tensor: tensor, direct=None)
     )

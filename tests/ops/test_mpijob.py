@@ -18,7 +18,8 @@ def record(*required, **fields):
 
 
 # The fields of kubeflow.org/v2beta1 around the pod templates, which are Kubernetes' own.
-COUNT, TEXT = {"type": "integer", "minimum": 0}, {"type": "string"}
+COUNT = {"type": "integer", "minimum": 0}
+TEXT = {"type": "string"}
 REPLICAS = record(
     "template", replicas=COUNT, restartPolicy={"enum": ["Never", "OnFailure"]}, template={"type": "object"}
 )
@@ -34,7 +35,9 @@ SPEC = record(
     runPolicy=POLICY,
 )
 MPIJOB = record(
-    *("apiVersion", "kind", "spec"),
+    "apiVersion",
+    "kind",
+    "spec",
     apiVersion={"const": "kubeflow.org/v2beta1"},
     kind={"const": "MPIJob"},
     metadata={"type": "object"},
@@ -59,7 +62,7 @@ def test_the_manifest_fits_the_schema_and_a_misspelt_one_does_not():
 
 def test_its_settings_exist_and_its_slots_are_its_gpus():
     launcher, worker = (
-        own["template"]["spec"]["containers"][0] for own in MANIFEST["spec"]["mpiReplicaSpecs"].values()
+        spec["template"]["spec"]["containers"][0] for spec in MANIFEST["spec"]["mpiReplicaSpecs"].values()
     )
     _, _, preset, *settings, _ = launcher["args"]
     assert hvd_rl.load_config(preset, settings).checkpoint.mirror

@@ -48,7 +48,10 @@ def test_a_stop_and_a_crash_differ_although_horovodrun_gives_1_for_both(tmp_path
     (tmp_path / "run").mkdir()
     with Job("supervise", *long_job(tmp_path / "run", "checkpoint.every_seconds=0")) as job:
         wait_for(lambda: has_learnt(job, tmp_path / "run"))
-        (tmp_path / "run/STOP").touch() if ending == "STOP" else job.rank(1).kill()
+        if ending == "STOP":
+            (tmp_path / "run/STOP").touch()
+        else:
+            job.rank(1).kill()
         assert job.finish().status == status, job.err
 
 

@@ -42,12 +42,14 @@ def rewards(path, **options):
 )
 def test_every_way_to_name_a_dataset_works_in_a_bucket(bucket, sample, part):
     bucket.upload(SAMPLES / sample, "logs")
-    local, url = f"{SAMPLES / sample}{part}", bucket.url(f"logs{part}")
+    local = f"{SAMPLES / sample}{part}"
+    url = bucket.url(f"logs{part}")
     assert digest_of(url) == digest_of(local)
     since = len(bucket.log)
     assert hvd_rl.open_dataset(url).fingerprint == hvd_rl.open_dataset(local).fingerprint
     assert bucket.requests("GET", since) == []
-    assert ("logs/cartpole-train.tfrecord-00002" in bucket.requests("GET")) == (sample[:4] + part == "rlds")
+    names_whole_rlds_folder = sample.startswith("rlds") and part == ""
+    assert ("logs/cartpole-train.tfrecord-00002" in bucket.requests("GET")) == names_whole_rlds_folder
 
 
 def test_the_copy_follows_the_bucket(bucket, tmp_path):
@@ -84,11 +86,23 @@ def test_a_listing_that_fails_midway_is_not_taken_for_the_whole(bucket, pattern)
         bucket.put(f"log/{month}/part.csv", table(month, 1))
     since = len(bucket.log)
     listings = []
-    bucket.before = lambda request: listings.append(request) if not request.key else None
+
+    def note_listings(request):
+        if not request.key:
+            listings.append(request)
+
+    bucket.before = note_listings
     assert len(rewards(bucket.url(pattern))) == 4
     assert len(bucket.requests("GET", since)) == 2
     allowed = iter(listings[:-1])
-    bucket.before = lambda request: not request.key and not next(allowed, None) and ("AccessDenied", "Denied")
+
+    def deny_the_last_listing(request):
+        is_listing = not request.key
+        if is_listing and next(allowed, None) is None:
+            return "AccessDenied", "Denied"
+        return None
+
+    bucket.before = deny_the_last_listing
     with pytest.raises(hvd_rl.InputError, match="cannot be read: Denied"):
         rewards(bucket.url(pattern))
 
@@ -110,10 +124,16 @@ def test_two_ranks_learn_the_same_weights_from_parquet_and_rlds_in_a_bucket_as_f
     steps = list(hvd_rl.open_dataset(tmp_path / "logs/rlds").transitions())
     (tmp_path / "logs/parquet").mkdir()
     for half in (0, 1):
-        own = [step for step in steps if int(step[0]) % 2 == half]
-        columns = {"episode": [int(step[0]) for step in own], "action": [step.action for step in own]}
-        columns |= {"reward": [step.reward for step in own], "terminated": [step.terminated for step in own]}
-        columns |= {f"x{n}": x for n, x in enumerate(np.array([step.observation for step in own]).T)}
+        part = [step for step in steps if int(step[0]) % 2 == half]
+        columns = {"episode": [int(step[0]) for step in part], "action": [step.action for step in part]}
+        columns |= {
+            "reward": [step.reward for step in part],
+            "terminated": [step.terminated for step in part],
+        }
+        columns |= {
+            f"x{index}": feature
+            for index, feature in enumerate(np.array([step.observation for step in part]).T)
+        }
         pq.write_table(pa.table(columns), tmp_path / f"logs/parquet/{half}.parquet")
     bucket.upload(tmp_path / "logs", "logs")
     paths = [
@@ -123,9 +143,9 @@ def test_two_ranks_learn_the_same_weights_from_parquet_and_rlds_in_a_bucket_as_f
         [
             "offline-cql",
             [f"dataset.path={path}", "train.updates=200", "agent.hidden_units=[16]"],
-            tmp_path / str(n),
+            tmp_path / str(index),
         ]
-        for n, path in enumerate(paths)
+        for index, path in enumerate(paths)
     ]
     weights = [summary["weights_sha256"] for summary in train_each(runs, 2)]
     assert weights[0] == weights[1] != weights[2] == weights[3]

@@ -1,3 +1,5 @@
+"""Where a URL is taken or refused, and that no credential in one is shown."""
+
 import sys
 from pathlib import Path
 

@@ -15,23 +15,26 @@ from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.reporting import Reporter
 
 
-def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):
-    clock, progress, shown = [0.0], Progress(), []
-    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    settings = {"train.env_steps": 15_000, "train.warmup_env_steps": 1000}
-    settings |= {"exploration": {"decay_env_steps": 4000, "final_epsilon": 0}}
-    config, coordinator = hvd_rl.load_config("cartpole", settings), Coordinator(Ranks(None))
+def make_reporter(config, progress):
+    coordinator = Coordinator(Ranks(None))
     network = SimpleNamespace(agent=make_agent(config.agent))
     learner = SimpleNamespace(network=network, learning_rate=1, target_copies=0)
-    reporter = Reporter(
+    return Reporter(
         config, progress, learner, coordinator, console.Console(), None, Callbacks([], coordinator)
     )
-    for seconds, updates in [
-        (1, 0),
-        (40, 10),
-        (10, 10),
-    ]:  # the warm-up, the round that compiles, and a usual one
-        clock[0] += seconds
+
+
+def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    settings = {"train.env_steps": 15_000, "train.warmup_env_steps": 1000}
+    settings |= {"exploration": {"decay_env_steps": 4000, "final_epsilon": 0}}
+    progress = Progress()
+    reporter = make_reporter(hvd_rl.load_config("cartpole", settings), progress)
+    shown = []
+    rounds = [(1, 0), (40, 10), (10, 10)]  # the warm-up, the round that compiles, and a usual one
+    for seconds, updates in rounds:
+        clock.now += seconds
         progress.env_steps += 1000
         progress.updates += updates
         reporter.collected([(progress.env_steps, 21.5, 20, [])])
@@ -58,12 +61,8 @@ def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):
 def test_the_advice_fits_the_ranks_cores(monkeypatch, capsys, phase, cores, cure):
     monkeypatch.setattr(reporting, "core_share", lambda _: cores)
     monkeypatch.setattr(envs, "cores_per_rank", lambda _: max(1, cores))
-    config, coordinator, progress = hvd_rl.load_config("cartpole"), Coordinator(Ranks(None)), Progress()
-    network = SimpleNamespace(agent=make_agent(config.agent))
-    learner = SimpleNamespace(network=network, learning_rate=1, target_copies=0)
-    reporter = Reporter(
-        config, progress, learner, coordinator, console.Console(), None, Callbacks([], coordinator)
-    )
+    progress = Progress()
+    reporter = make_reporter(hvd_rl.load_config("cartpole"), progress)
     reporter.learned(SimpleNamespace(metrics={}, allreduce_seconds=0))
     reporter.spent["learning"] += 30
     reporter.spent[phase] += 20 if phase == "allreduce" else 60

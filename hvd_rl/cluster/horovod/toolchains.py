@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Nccl(NamedTuple):
+    """Where CUDA's compiler, NCCL's headers and NCCL's library are."""
+
     nvcc: Path
     include: Path
     library: Path
@@ -33,21 +35,27 @@ class Flavour(NamedTuple):
 
     @property
     def label(self) -> str:
-        """For the end of the version. A wheel only works with the libraries that it was linked to."""
-        parts = ".mpi" * bool(self.mpi) + ".nccl" * bool(self.nccl)
-        return parts and f"{parts}.t{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}"
+        """The end of the build's version, which is empty for Gloo alone.
+
+        It has a hash of the paths, because a wheel only works with the libraries that it was linked to.
+        """
+        parts = [name for name, part in self._asdict().items() if part]
+        if not parts:
+            return ""
+        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:8]
+        return f".{'.'.join(parts)}.t{digest}"
 
 
 def choose_flavour(mpi: bool | None, nccl: bool | None) -> Flavour:
-    """True demands a part, False leaves it out, and None takes it if it is there."""
-    return Flavour(_part(mpi, _find_mpi), _part(nccl, _find_nccl))
+    """Returns what to build. True demands a part, False leaves it out, and None takes it if the host has it."""
+    return Flavour(_find_if_wanted(mpi, _find_mpi), _find_if_wanted(nccl, _find_nccl))
 
 
 def require_compiler() -> None:
+    """Raises InputError unless a C++ compiler and make are on PATH."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
-    missing = [
-        name for name, tool in [("a C++ compiler", compiler), ("make", "make")] if not shutil.which(tool)
-    ]
+    programs = {"a C++ compiler": compiler, "make": "make"}
+    missing = [description for description, program in programs.items() if not shutil.which(program)]
     if missing:
         raise InputError(
             f"Building Horovod needs {' and '.join(missing)}, not found on PATH.\n"
@@ -55,9 +63,11 @@ def require_compiler() -> None:
         )
 
 
-def _part(wanted: bool | None, find: Callable[[], T]) -> T | None:
+def _find_if_wanted(wanted: bool | None, find: Callable[[], T]) -> T | None:
+    if wanted is False:
+        return None
     try:
-        return None if wanted is False else find()
+        return find()
     except InputError:
         if wanted:
             raise
@@ -77,10 +87,12 @@ def _find_mpi() -> Path:
 def _find_nccl() -> Nccl:
     nvcc = _find_nvcc()
     if home := os.environ.get("HOROVOD_NCCL_HOME"):
-        roots, cure = [Path(home)], f"HOROVOD_NCCL_HOME is {home}, which does not hold both."
+        roots = [Path(home)]
+        cure = f"HOROVOD_NCCL_HOME is {home}, which does not hold both."
     else:
         # pip's comes first: it is the one that TensorFlow loads, and a process can hold only one.
-        roots = [*(Path(folder, "nvidia/nccl") for folder in sys.path), nvcc.parents[1], Path("/usr")]
+        pip_roots = [Path(folder, "nvidia/nccl") for folder in sys.path]
+        roots = [*pip_roots, nvcc.parents[1], Path("/usr")]
         cure = f"Run {INSTALL_CUDA}, or set HOROVOD_NCCL_HOME."
     for root in roots:
         libraries = [file for folder in _LIBRARY_FOLDERS for file in root.glob(f"{folder}/libnccl.so.2")]
@@ -90,20 +102,25 @@ def _find_nccl() -> Nccl:
 
 
 def _find_nvcc() -> Path:
-    homes = [os.environ.get(name) for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME")]
-    named = [f"{home}/bin" for home in homes if home][:1]
-    found = shutil.which("nvcc", path=os.pathsep.join(named or [*os.get_exec_path(), "/usr/local/cuda/bin"]))
+    """Returns CUDA's compiler. Raises InputError if there is none of the release that TensorFlow needs."""
     cure = (
         f"Install the CUDA {CUDA_MAJOR} toolkit, and set CUDA_HOME to it. Without NCCL, GPU ranks still train, "
         "and reduce in host memory."
     )
-    if not found:
-        raise InputError(
-            f"--nccl needs CUDA's nvcc, not found {f'in {named[0]}' if named else 'on PATH'}.\n{cure}"
-        )
-    said = subprocess.run([found, "--version"], capture_output=True, text=True, errors="replace").stdout
-    release = re.search(r"release (\d+)", said)
-    if not release or int(release[1]) != CUDA_MAJOR:
-        what = f"is of CUDA {release[1]}" if release else "does not tell its version"
-        raise InputError(f"--nccl: {found} {what}, and TensorFlow needs CUDA {CUDA_MAJOR}.\n{cure}")
-    return Path(found).absolute()
+    if home := os.environ.get("HOROVOD_CUDA_HOME") or os.environ.get("CUDA_HOME"):
+        folders = [f"{home}/bin"]
+        place = f"in {home}/bin"
+    else:
+        folders = [*os.get_exec_path(), "/usr/local/cuda/bin"]
+        place = "on PATH"
+    nvcc = shutil.which("nvcc", path=os.pathsep.join(folders))
+    if not nvcc:
+        raise InputError(f"--nccl needs CUDA's nvcc, not found {place}.\n{cure}")
+    version_text = subprocess.run(
+        [nvcc, "--version"], capture_output=True, text=True, errors="replace"
+    ).stdout
+    release = re.search(r"release (?P<major>\d+)", version_text)
+    if not release or int(release["major"]) != CUDA_MAJOR:
+        fault = f"is of CUDA {release['major']}" if release else "does not tell its version"
+        raise InputError(f"--nccl: {nvcc} {fault}, and TensorFlow needs CUDA {CUDA_MAJOR}.\n{cure}")
+    return Path(nvcc).absolute()

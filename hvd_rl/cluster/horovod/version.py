@@ -1,4 +1,8 @@
-"""Which Horovod build is installed, and whether it fits the installed TensorFlow. Imports neither."""
+"""Tells which build of Horovod is installed, and whether it fits the installed TensorFlow. It imports neither.
+
+Our builds have versions such as `0.28.1+tf2.22.0.e0123abcd.mpi.t4567cdef`: Horovod's release, the TensorFlow that it
+links to, a hash of our edits to its source, and then any optional parts with a hash of their toolchains.
+"""
 
 import hashlib
 import re
@@ -20,25 +24,30 @@ def tensorflow_version() -> str:
 
 
 def local_version() -> str:
-    """The label after `+` in our build's version: the TensorFlow it links to, and the source edits."""
-    changes = [edit[:3] for edit in EDITS], added_files()
-    edits = hashlib.sha256(repr(changes).encode()).hexdigest()[:8]
-    return f"tf{tensorflow_version().partition('+')[0]}.e{edits}"
+    """Returns the label after `+` that a build would get now, without its optional parts."""
+    edits = [(edit.file, edit.old, edit.new) for edit in EDITS]
+    digest = hashlib.sha256(repr((edits, added_files())).encode()).hexdigest()[:8]
+    return f"tf{_tensorflow_release()}.e{digest}"
+
+
+def _tensorflow_release() -> str:
+    return tensorflow_version().partition("+")[0]
 
 
 def is_up_to_date() -> bool:
-    """Whether the installed build, of whichever flavour, has this TensorFlow and today's edits."""
+    """Returns whether the installed build, of whichever flavour, has this TensorFlow and today's edits."""
     return local_version() in (installed_version() or "")
 
 
 def wakes_on_work() -> bool:
-    """Whether the cycle time only paces an idle rank. Any other build polls for work once a cycle."""
+    """Returns whether a collective wakes Horovod's thread, as in our build. Any other polls for work once a cycle."""
     return is_up_to_date()
 
 
 def transports(version: str) -> str:
-    """What a build of ours can communicate with, in words."""
-    *others, last = ["Gloo", *(part.upper() for part in ("mpi", "nccl") if part in version.split("."))]
+    """Returns in words what a build of ours can communicate with, such as "Gloo and MPI"."""
+    names = ["Gloo"] + [part.upper() for part in ("mpi", "nccl") if part in version.split(".")]
+    *others, last = names
     return f"{', '.join(others)} and {last}" if others else last
 
 
@@ -50,14 +59,14 @@ def installed_version() -> str | None:
 
 
 def horovod_problem() -> str | None:
-    """Why the installed Horovod cannot be used, with the cure; None if nothing is known to be wrong."""
+    """Returns why the installed Horovod cannot be used, with the cure, or None if nothing is known to be wrong."""
     version = installed_version()
     if version is None:
         return "Horovod is not installed. Run: hvd-rl install-horovod"
-    built_for = re.search(r"\+tf(.+)\.e[0-9a-f]{8}", version)
-    if built_for and built_for[1] != tensorflow_version().partition("+")[0]:
+    built_for = re.search(r"\+tf(?P<release>.+)\.e[0-9a-f]{8}", version)
+    if built_for and built_for["release"] != _tensorflow_release():
         return (
-            f"Horovod was built against TensorFlow {built_for[1]}, and {tensorflow_version()} is installed. "
+            f"Horovod was built against TensorFlow {built_for['release']}, and {tensorflow_version()} is installed. "
             "Rebuild it: hvd-rl install-horovod"
         )
     return None

@@ -1,4 +1,4 @@
-"""One run in Weights & Biases. Its step is the number of the line in `metrics.jsonl`."""
+"""Tracks a run in Weights & Biases. Its step is the number of the line in `metrics.jsonl`."""
 
 import shutil
 import uuid
@@ -10,49 +10,64 @@ from hvd_rl.config.settings import Config
 
 
 class WandbRun:
+    """The W&B run that a `Tracker` sends to. A resumed job continues it, and sends no line twice."""
+
     ENVIRONMENT: ClassVar = {"WANDB_ERROR_REPORTING": "false"}
 
     def __init__(self, config: Config, folder: Path, name: str) -> None:
-        self._tracking, self._folder, self._name = config.tracking, folder, name
-        self._axis = "env_steps" if config.online else "updates"
+        self._tracking = config.tracking
+        self._folder = folder
+        self._name = name
+        self._step_metric = "env_steps" if config.online else "updates"
         self._run: Any = None
+        self._lines_sent_earlier = 0
 
     def open(self, identifier: str | None, settings: dict[str, Any], remember: Callable[[str], None]) -> None:
+        """Continues the run `identifier`, or starts one if that is None. `remember` is told its id."""
         import wandb
 
-        remember(identifier := identifier or uuid.uuid4().hex[:12])
-        uri = self._tracking.uri
-        where: dict[str, Any] = {"mode": "offline"} if uri == "offline" else {"base_url": uri} if uri else {}
-        self._run = run = wandb.init(
+        identifier = identifier or uuid.uuid4().hex[:12]
+        remember(identifier)
+        is_offline = self._tracking.uri == "offline"
+        destination: dict[str, Any] = {}
+        if is_offline:
+            destination["mode"] = "offline"
+        elif self._tracking.uri:
+            destination["base_url"] = self._tracking.uri
+        self._run = wandb.init(
             project=self._tracking.project,
             name=self._name,
             id=identifier,
             dir=self._folder,
             config=settings,
             allow_val_change=True,
-            resume=None if uri == "offline" else "allow",
+            resume=None if is_offline else "allow",
             reinit="create_new",  # a program's own run is left alone
-            settings=wandb.Settings(console="off", quiet=True, **where),
+            settings=wandb.Settings(console="off", quiet=True, **destination),
         )
-        run.define_metric("*", step_metric=self._axis)
+        self._run.define_metric("*", step_metric=self._step_metric)
         # A server says how many lines it has. Offline nobody does, so each job writes all of them anew.
-        self._held = run.step
+        self._lines_sent_earlier = self._run.step
 
     def send(self, lines: list[dict[str, float]], first: int) -> None:
+        """Sends lines of `metrics.jsonl`, of which the first has the number `first`."""
         for number, line in enumerate(lines, first):
-            if number >= self._held:
+            if number >= self._lines_sent_earlier:
                 self._run.log(line, step=number, commit=True)
 
     def abandon(self) -> None:
-        """Its id cannot be opened again while it is in use."""
+        """Closes the run after a failure, because its id cannot be opened again while it is in use."""
         if self._run:
             self._run.finish()
 
     def finish(self, status: str) -> None:
-        run = self._run
-        own, offline, identifier = Path(run.dir).parent, run.offline, run.id
-        run.summary["status"] = status
-        run.finish(exit_code=int(status == "failed"))
-        for earlier in own.parent.glob(f"offline-run-*-{identifier}") if offline else ():
-            if earlier != own:
-                shutil.rmtree(earlier)
+        """Ends the run. Offline, it removes the folders of earlier jobs, since this job's holds all their lines."""
+        job_folder = Path(self._run.dir).parent
+        is_offline = self._run.offline
+        identifier = self._run.id
+        self._run.summary["status"] = status
+        self._run.finish(exit_code=1 if status == "failed" else 0)
+        if is_offline:
+            for folder in job_folder.parent.glob(f"offline-run-*-{identifier}"):
+                if folder != job_folder:
+                    shutil.rmtree(folder)
