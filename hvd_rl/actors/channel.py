@@ -1,5 +1,10 @@
-"""What a rank and an actor send each other over their socket: JSON, or fixed-layout arrays."""
+"""The messages that a rank and an actor process exchange over their socket.
 
+The rank sends a `StartRequest`, and the actor answers with a description of its envs, both as JSON. From then on,
+the rank sends an array with one command for each env, and the actor answers with an array of rows.
+"""
+
+import dataclasses
 import json
 import math
 import socket
@@ -8,55 +13,95 @@ from typing import Any
 
 import numpy as np
 
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.specs.rows import row_columns
 from hvd_rl.specs.spaces import TaskSpec
 
-# A message is JSON, an array, or a sign of life between the steps of slow envs.
-JSON, ARRAY, ALIVE = range(3)
-# An order to one env. STEP also resets the env when the episode ends; STEP_ONLY leaves that to a RESET.
-IDLE, STEP, STEP_ONLY, RESET = range(4)
-_HEADER = struct.Struct("<BQ")
+# The kinds of message.
+JSON = 0
+ARRAY = 1
+HEARTBEAT = 2  # sent between the steps of slow envs, so that their sum is not taken for a hang
+
+# The `op` of a command to one env.
+IDLE = 0
+STEP = 1  # also resets the env if its episode ends
+STEP_ONLY = 2  # leaves that to a RESET
+RESET = 3
+
+_HEADER = struct.Struct("<BQ")  # the kind of message, and the bytes in its payload
+_LONGEST_TIMEOUT_SECONDS = 2**31 - 1
 
 
-def order_dtype(task: TaskSpec) -> np.dtype:
-    return np.dtype(
-        [("seed", "i8"), ("action", task.action.field.dtype, task.action.field.shape), ("op", "u1")]
-    )
+@dataclasses.dataclass(frozen=True)
+class StartRequest:
+    """The first message to an actor, which says what envs to make."""
+
+    recipe: EnvRecipe
+    env_ids: list[int]  # their numbers in the whole job
+    seed: int
+    heartbeat_seconds: float
+    # A scout first says whether the recipe gives a vector env. If not, it makes only the first of `env_ids`.
+    scout: bool
+    # If not 0, the actor plays its env at random for this long, and reports what it measured.
+    probe_seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "StartRequest":
+        fields = dict(data)
+        fields["recipe"] = EnvRecipe(**data["recipe"])
+        return cls(**fields)
 
 
-def report_dtype(task: TaskSpec, info_metrics: int) -> np.dtype:
-    """A row of the store, and what only metrics need. `score` and `length` are the episode's so far."""
-    columns = [(name, column.dtype, column.shape) for name, column in row_columns(task).items()]
-    extras = [("env", "i4"), ("ended", "?"), ("score", "f8"), ("length", "i8")]
-    return np.dtype([*columns, *extras, ("info", "f8", (info_metrics,))], align=True)
+def command_dtype(task: TaskSpec) -> np.dtype:
+    """Returns the layout of a command to one env. RESET uses the seed, and the steps use the action."""
+    action = task.action.field
+    return np.dtype([("seed", "i8"), ("action", action.dtype, action.shape), ("op", "u1")])
+
+
+def row_dtype(task: TaskSpec, info_metric_count: int) -> np.dtype:
+    """Returns the layout of an actor's row: the replay buffer's columns, and then those that only metrics need."""
+    stored = [(name, column.dtype, column.shape) for name, column in row_columns(task).items()]
+    for_metrics = [
+        ("env", "i4"),  # the env's index within its actor
+        ("ended", "?"),
+        ("score", "f8"),  # of the episode so far
+        ("length", "i8"),  # of the episode so far
+        ("info", "f8", (info_metric_count,)),  # valid only where `ended`
+    ]
+    return np.dtype([*stored, *for_metrics], align=True)
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, patience: float | None = None) -> None:
-        """After `patience` seconds without progress, a call raises an OSError."""
+    """One end of the socket. A call raises an OSError after `timeout_seconds` without progress."""
+
+    def __init__(self, connection: socket.socket, timeout_seconds: float | None = None) -> None:
         self.socket = connection
-        if patience:  # Python's own timeout would add a system call to each of ours
-            limit = struct.pack("ll", math.ceil(min(patience, 2**31 - 1)), 0)
-            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                connection.setsockopt(socket.SOL_SOCKET, option, limit)
+        if timeout_seconds:
+            # The kernel keeps the timeout, because Python's would add a system call to each of ours.
+            timeval = struct.pack("ll", math.ceil(min(timeout_seconds, _LONGEST_TIMEOUT_SECONDS)), 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         self.socket.sendall(_HEADER.pack(kind, len(payload)) + payload)
 
-    def send_json(self, value: Any) -> None:
-        self.send(JSON, json.dumps(value).encode())
+    def send_json(self, message: dict[str, Any]) -> None:
+        self.send(JSON, json.dumps(message).encode())
 
     def receive(self) -> tuple[int, bytearray]:
-        """The next message. Raises EOFError if the other side has gone."""
-        kind, size = _HEADER.unpack(self._read(_HEADER.size))
-        return kind, self._read(size)
+        """Returns the next message's kind and payload. Raises EOFError if the other side has gone."""
+        kind, size = _HEADER.unpack(self._read_exactly(_HEADER.size))
+        return kind, self._read_exactly(size)
 
-    def _read(self, size: int) -> bytearray:
+    def _read_exactly(self, size: int) -> bytearray:
         data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            count = self.socket.recv_into(rest)
-            if not count:
+        unfilled = memoryview(data)
+        while unfilled:
+            received = self.socket.recv_into(unfilled)
+            if not received:
                 raise EOFError
-            rest = rest[count:]
+            unfilled = unfilled[received:]
         return data

@@ -1,21 +1,20 @@
-"""A rank's actors. They share the policy's calls, and one that fails is restarted within a budget."""
+"""A rank's actor processes. They share the policy's calls, and one that fails is restarted within a budget."""
 
 import math
 import select
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.actor import Actor, ActorFailedError, Inheritance
-from hvd_rl.actors.batching import Batching
+from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext, Message
 from hvd_rl.actors.latest import Latest
-from hvd_rl.actors.surplus import Surplus
+from hvd_rl.actors.run_ahead import RunAheadBuffer
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
@@ -26,213 +25,287 @@ from hvd_rl.specs.spaces import TaskSpec
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 1.0
 
+_QUICK_ANSWER_SECONDS = 0.01
+_AVERAGED_ANSWERS = 256
+_SHORTEST_WAIT_SECONDS = 0.001  # poll counts in milliseconds
+
 
 class Driver(Protocol):
-    """Decides what the envs do."""
+    """Decides what a pool's envs do, and takes their rows."""
 
-    def orders(self, ready: np.ndarray) -> np.ndarray:
-        """For all envs, of which only the `ready` ones get theirs. An actor with only IDLE orders is done.
+    def next_commands(self, ready: np.ndarray) -> np.ndarray:
+        """Returns a command for every env. Only those of the envs that are flagged as `ready` are sent.
 
-        Orders that an actor died on are asked for again.
+        An actor whose commands are all IDLE is done. One that dies on its commands is ready again after its restart.
         """
 
     def receive(self, envs: np.ndarray, rows: np.ndarray) -> None:
-        """`envs` has each row's place in the pool."""
+        """Takes one actor's answer. `envs` has the index in the pool of each row's env."""
 
     def finish(self) -> None:
-        """After the last rows."""
+        """Is called after the last rows."""
 
 
 class Processes(NamedTuple):
-    """How many actors a pool has, by what its recipe turns out to give."""
+    """How many actors a pool has if its recipe turns out to give single envs, and if it gives a vector env."""
 
     single: int
     vector: int
 
 
 def default_processes(recipe: EnvRecipe, envs: int, cores: int) -> Processes:
-    """Bundled games and vector envs leave half of the cores to the networks. A user's simulator may be slow."""
-    few = max(1, cores // 2)
-    return Processes(envs if recipe.names_code else few, few)
+    """Returns the number of actors where `actors.processes` is not set.
+
+    Bundled games and vector envs leave half of the cores to the networks. A user's single env may be slow, so
+    each gets an actor.
+    """
+    half_of_cores = max(1, cores // 2)
+    return Processes(single=envs if recipe.names_code else half_of_cores, vector=half_of_cores)
+
+
+class Batching:
+    """Decides how long the policy's next call waits for actors that are still stepping. It changes no result.
+
+    Quick envs go in lockstep, with one call for all. Slow ones, which may be uneven, advance on their own.
+    """
+
+    def __init__(self, *, known_quick: bool) -> None:
+        self._known_quick = known_quick
+        self._answer_count = 0
+        self._answer_seconds = 0.0  # a moving average
+        self._call_seconds = 0.0
+
+    def record_answer(self, seconds: float) -> None:
+        """Notes how long an actor took to answer its commands."""
+        self._answer_count += 1
+        self._answer_seconds += (seconds - self._answer_seconds) / min(self._answer_count, _AVERAGED_ANSWERS)
+
+    def record_policy_call(self, seconds: float) -> None:
+        """Notes how long the policy took. The estimate rises only slowly, since the first call compiles."""
+        self._call_seconds = min(seconds, 1.1 * self._call_seconds + 1e-4)
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long an actor that has answered waits for the others."""
+        if self._known_quick or self._answer_seconds < max(_QUICK_ANSWER_SECONDS, 2 * self._call_seconds):
+            return math.inf
+        # A call costs the same however few envs it serves, so a costly one must not run all the time.
+        return 2 * self._call_seconds if self._call_seconds > _SHORTEST_WAIT_SECONDS else 0
 
 
 class ActorPool:
-    """Starting it returns at once; `describe` waits for the envs."""
+    """The actors that hold the envs `ids`, each a consecutive run of them.
+
+    The constructor returns at once, while the actors start. Call `describe`, which waits for them, then `prepare`,
+    then `run` as often as needed, and `close`.
+    """
 
     def __init__(
         self, recipe: EnvRecipe, ids: range, processes: int | Processes, seed: int, settings: ActorSettings
     ) -> None:
-        self.recipe, self.ids, self._seed, self._settings = recipe, ids, seed, settings
-        self._inheritance = Inheritance(recipe, settings)
-        self._batching = Batching(known_quick=not recipe.names_code)
+        self.recipe = recipe
+        self.ids = ids
         self.restarts = 0
-        self._running = threading.Lock()
-        self._closing = False
+        self._seed = seed
+        self._settings = settings
+        self._launch_context = LaunchContext(recipe, settings)
+        self._batching = Batching(known_quick=not recipe.names_code)
         self._actors: dict[int, Actor] = {}
-        single, vector = (
-            min(count, len(ids)) for count in (processes if isinstance(processes, tuple) else [processes] * 2)
-        )
-        self._share_out(vector)
-        self._start(0, 0, scout=single != vector)
-        self._started: Future[None] = Future()
-        threading.Thread(target=self._start_others, args=(single, vector), daemon=True).start()
+        self._lock = threading.Lock()  # held by whichever thread is using the actors
+        self._closing = False
 
-    def _share_out(self, count: int) -> None:
-        parts = [share(len(self.ids), count, index) for index in range(count)]
-        self._places = [slice(part.start, part.stop) for part in parts]  # of each actor's envs
-        self._firsts, self._sizes = np.array([[part.start, len(part)] for part in parts]).T
+        if not isinstance(processes, Processes):
+            processes = Processes(single=processes, vector=processes)
+        processes = Processes(single=min(processes.single, len(ids)), vector=min(processes.vector, len(ids)))
+        # The rank does not import the factory, so only an actor can find out whether it gives a vector env.
+        # Where the number of actors depends on that, the first one goes ahead as a scout.
+        needs_scout = processes.single != processes.vector
+        self._divide_envs(processes.vector)
+        self._start_actor(0, scout=needs_scout)
+        self._all_started: Future[None] = Future()
+        threading.Thread(target=self._start_other_actors, args=(processes, needs_scout), daemon=True).start()
 
-    def _start_others(self, single: int, vector: int) -> None:
-        """Only an actor can find out what a factory gives, since the rank does not import it."""
+    def _divide_envs(self, actor_count: int) -> None:
+        shares = [share(len(self.ids), actor_count, index) for index in range(actor_count)]
+        self._env_slices = [slice(envs.start, envs.stop) for envs in shares]
+        self._first_envs = np.array([envs.start for envs in shares])
+        self._env_counts = np.array([len(envs) for envs in shares])
+
+    def _start_actor(self, index: int, *, restarts: int = 0, scout: bool = False) -> None:
+        env_ids = self.ids[self._env_slices[index]]
+        seed = int(seeds(self._seed, "actor", env_ids[0], restarts)[0])
+        self._actors[index] = Actor(self._launch_context, env_ids, seed, scout=scout)
+
+    def _start_other_actors(self, processes: Processes, has_scout: bool) -> None:
         try:
-            with self._running:
-                if single != vector and not self._first_words([0], threading.Event())[0]["vector"]:
-                    self._share_out(single)
-                for index in range(1, 0 if self._closing else len(self._places)):
-                    self._start(index, 0)
-            self._started.set_result(None)
+            with self._lock:
+                if has_scout and not self._scout_has_vector_env():
+                    self._divide_envs(processes.single)
+                if not self._closing:
+                    for index in range(1, len(self._env_slices)):
+                        self._start_actor(index)
+            self._all_started.set_result(None)
         except Exception as error:
-            self._started.set_exception(error)
+            self._all_started.set_exception(error)
 
-    def _first_words(self, actors: Iterable[int], cancel: threading.Event) -> dict[int, dict[str, Any]]:
-        def failed(index: int, error: ActorFailedError) -> None:
-            raise error.at_start(self.recipe, self._settings)
+    def _scout_has_vector_env(self) -> bool:
+        messages = self._wait_for_start_up_messages([0], threading.Event())
+        return messages[0]["is_vector"]
 
-        messages: dict[int, dict[str, Any]] = {}
-        while waiting := set(actors) - messages.keys():
-            messages |= self._listen(waiting, _POLL_SECONDS, failed, cancel)
+    def _wait_for_start_up_messages(self, actors: Collection[int], cancel: threading.Event) -> dict[int, Any]:
+        """Returns the next JSON message of each of these actors. A failure ends the job, with no restart."""
+
+        def give_up(index: int, error: ActorFailedError) -> None:
+            raise error.as_start_up_error(self.recipe, self._settings)
+
+        messages: dict[int, Message] = {}
+        while silent := set(actors) - messages.keys():
+            messages |= self._poll(silent, _POLL_SECONDS, give_up, cancel)
         return messages
 
     @property
     def pids(self) -> list[int]:
-        return [actor.pid for actor in list(self._actors.values())]
+        return [
+            actor.pid for actor in list(self._actors.values())
+        ]  # a copy, since a thread may be adding actors
 
     @property
     def warnings(self) -> list[str]:
         return [text for actor in list(self._actors.values()) for text in actor.warnings]
 
     def describe(self, cancel: threading.Event) -> tuple[TaskSpec, int]:
-        """What the envs are, and how many frames are usually stacked for them. Call it once, first."""
-        while not wait([self._started], _POLL_SECONDS).done:
+        """Waits for the envs, and returns their task and how many frames are usually stacked for it."""
+        while not wait([self._all_started], _POLL_SECONDS).done:
             if cancel.is_set():
                 raise InterruptedError
-        self._started.result()
-        with self._running:
-            descriptions = self._first_words(self._actors, cancel)
-        self._description = first = descriptions[0]
-        if any(other != first for other in descriptions.values()):
+        self._all_started.result()
+        with self._lock:
+            descriptions = self._wait_for_start_up_messages(self._actors, cancel)
+        self._description = descriptions[0]
+        if any(description != self._description for description in descriptions.values()):
             raise InputError(f"{self.recipe.key}: the envs of {self.recipe.name} differ in their spaces.")
-        self.task = TaskSpec.from_json(first["task"])
-        self._report_dtype = channel.report_dtype(self.task, len(self.recipe.info_metrics))
-        self._order_dtype = channel.order_dtype(self.task)
-        return self.task, first["frame_stack"]
+        self.task = TaskSpec.from_json(self._description["task"])
+        self._row_dtype = channel.row_dtype(self.task, len(self.recipe.info_metrics))
+        self._command_dtype = channel.command_dtype(self.task)
+        return self.task, self._description["frame_stack"]
 
     def prepare(self, frame_stack: int, state_size: int = 0) -> None:
+        """Makes the buffers that last from one `run` to the next."""
         self.latest = Latest(len(self.ids), self.task, frame_stack, state_size)
-        self.surplus = Surplus(len(self.ids), frame_stack) if self._description["together"] else None
+        self.run_ahead: RunAheadBuffer | None = None
+        if self._description["steps_together"]:
+            self.run_ahead = RunAheadBuffer(len(self.ids), frame_stack)
 
-    def with_neighbours(self, envs: np.ndarray) -> np.ndarray:
-        """The flagged envs, and all that share an actor with one."""
-        return np.logical_or.reduceat(envs, self._firsts).repeat(self._sizes)
+    def with_neighbours(self, flagged: np.ndarray) -> np.ndarray:
+        """Returns flags for the `flagged` envs and for all that share an actor with one."""
+        return np.logical_or.reduceat(flagged, self._first_envs).repeat(self._env_counts)
 
-    def blank_orders(self) -> np.ndarray:
-        return np.zeros(len(self.ids), self._order_dtype)
+    def idle_commands(self) -> np.ndarray:
+        return np.zeros(len(self.ids), self._command_dtype)
 
     def run(
         self, driver: Driver, cancel: threading.Event, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
-        """Until the driver is done with every env. After a cancellation the pool can only be closed.
+        """Executes the driver's commands until it has none left. After a cancellation the pool can only be closed.
 
-        `beat` is called as long as only the actors are waited for, which have a timeout of their own.
+        `heartbeat` is called while the pool waits for actors, since those have a timeout of their own.
         """
-        busy: dict[int, float] = {}  # actors, and when they got their orders
-        ready = dict.fromkeys(self._actors, 0.0)  # and when they answered
-        with self._running:
-            while ready or busy:
-                left = min(ready.values(), default=math.inf) + self._batching.patience - time.monotonic()
-                if not busy or left <= 0:
-                    busy |= self._give_orders(driver, ready)
-                    ready = {}
+        busy_since: dict[int, float] = {}  # by actor
+        ready_since = dict.fromkeys(self._actors, 0.0)
+        with self._lock:
+            while ready_since or busy_since:
+                first_ready = min(ready_since.values(), default=math.inf)
+                seconds_to_call = first_ready + self._batching.wait_seconds - time.monotonic()
+                if not busy_since or seconds_to_call <= 0:
+                    busy_since |= self._send_commands(driver, ready_since)
+                    ready_since = {}
                     continue
-                messages = self._listen(busy, min(left, _POLL_SECONDS), self._restart, cancel)
+                messages = self._poll(busy_since, min(seconds_to_call, _POLL_SECONDS), self._restart, cancel)
                 heartbeat()
                 now = time.monotonic()
                 for index, message in messages.items():
-                    ready[index], seconds = now, now - busy.pop(index)
+                    busy_seconds = now - busy_since.pop(index)
+                    ready_since[index] = now
                     if isinstance(message, bytearray):
-                        self._batching.answered(seconds)
-                        rows = np.frombuffer(message, self._report_dtype)
-                        envs = rows["env"].astype(np.int64) + self._places[index].start
+                        self._batching.record_answer(busy_seconds)
+                        rows = np.frombuffer(message, self._row_dtype)
+                        envs = rows["env"].astype(np.int64) + self._env_slices[index].start
                         self.latest.observe(envs, rows)
                         driver.receive(envs, rows)
-                    elif message != self._description:
+                    elif message != self._description:  # only a restarted actor describes its envs here
                         raise JobError(f"{self.recipe.name} came back from a restart with different spaces.")
         driver.finish()
 
-    def _give_orders(self, driver: Driver, actors: Collection[int]) -> dict[int, float]:
-        """Returns the actors that have something to do, and since when."""
-        ready, began = np.zeros(len(self.ids), bool), time.monotonic()
-        for index in actors:
-            ready[self._places[index]] = True
-        orders, sent = driver.orders(ready), {}
-        self._batching.called(time.monotonic() - began)
-        for index in actors:
-            if np.count_nonzero((own := orders[self._places[index]])["op"]):
-                self._actors[index].send(own.tobytes())
-                sent[index] = time.monotonic()
-        return sent
+    def _send_commands(self, driver: Driver, ready_actors: Collection[int]) -> dict[int, float]:
+        """Sends the driver's next commands. Returns the actors that have something to do, and since when."""
+        ready_envs = np.zeros(len(self.ids), bool)
+        began = time.monotonic()
+        for index in ready_actors:
+            ready_envs[self._env_slices[index]] = True
+        commands = driver.next_commands(ready_envs)
+        self._batching.record_policy_call(time.monotonic() - began)
+        sent_at = {}
+        for index in ready_actors:
+            actor_commands = commands[self._env_slices[index]]
+            if np.count_nonzero(actor_commands["op"]):  # not all IDLE
+                self._actors[index].send(actor_commands.tobytes())
+                sent_at[index] = time.monotonic()
+        return sent_at
 
-    def _listen(
+    def _poll(
         self,
         actors: Collection[int],
         seconds: float,
-        failed: Callable[[int, ActorFailedError], None],
+        on_failure: Callable[[int, ActorFailedError], None],
         cancel: threading.Event,
-    ) -> dict[int, Any]:
-        """The messages of those actors that are the first to answer, if any does within `seconds`."""
+    ) -> dict[int, Message]:
+        """Waits at most `seconds` for any of these actors, and returns the messages of those that have answered."""
         if cancel.is_set() or self._closing:
             raise InterruptedError
-        poll, messages = select.poll(), {}
+        poll = select.poll()
         for index in actors:
-            poll.register(self._actors[index].link.socket, select.POLLIN)
-        now = time.monotonic()  # before looking, so that our own slowness is never taken for a hang
+            poll.register(self._actors[index].channel.socket, select.POLLIN)
+        now = time.monotonic()  # taken before polling, so that our own slowness never counts as a hang
         readable = dict(poll.poll(seconds * 1000))
+        messages = {}
         for index in actors:
             actor = self._actors[index]
             try:
-                if actor.link.socket.fileno() in readable:
-                    if (message := actor.receive()) is not None:
+                if actor.channel.socket.fileno() in readable:
+                    message = actor.receive()
+                    if message is not None:
                         messages[index] = message
                 elif actor.deadline < now:
-                    raise actor.hung()
+                    raise actor.hang_error()
             except ActorFailedError as error:
-                failed(index, error)
+                on_failure(index, error)
         return messages
 
     def _restart(self, index: int, error: ActorFailedError) -> None:
-        places, allowed = self._places[index], self._settings.max_restarts
-        ids = self.ids[places]
-        who = f"The actor of env {ids[0]}" if len(ids) == 1 else f"The actor of envs {ids[0]} to {ids[-1]}"
+        """Replaces a failed actor, with a warning. Raises a JobError once `actors.max_restarts` is used up."""
+        envs = self._env_slices[index]
+        env_ids = self.ids[envs]
+        if len(env_ids) == 1:
+            failure = f"The actor of env {env_ids[0]} {error}"
+        else:
+            failure = f"The actor of envs {env_ids[0]} to {env_ids[-1]} {error}"
+        allowed = self._settings.max_restarts
         if self.restarts >= allowed:
-            raise JobError(f"{who} {error}\nIt is not restarted: actors.max_restarts is {allowed}.")
+            raise JobError(f"{failure}\nIt is not restarted: actors.max_restarts is {allowed}.")
         self.restarts += 1
-        print(f"warning: {who} {error}\nRestart {self.restarts} of {allowed}.", file=sys.stderr, flush=True)
+        print(f"warning: {failure}\nRestart {self.restarts} of {allowed}.", file=sys.stderr, flush=True)
         self._actors.pop(index).kill()
-        self.latest.restarts[places] += 1
-        self.latest.fresh[places] = True
-        self._start(index, int(self.latest.restarts[places.start]))
-
-    def _start(self, index: int, restarts: int, *, scout: bool = False) -> None:
-        ids = self.ids[self._places[index]]
-        seed = int(seeds(self._seed, "actor", ids[0], restarts)[0])
-        self._actors[index] = Actor(self._inheritance, ids, seed, scout=scout)
+        self.latest.restarts[envs] += 1
+        self.latest.needs_reset[envs] = True
+        self._start_actor(index, restarts=int(self.latest.restarts[envs.start]))
 
     def close(self) -> None:
-        """Lets the envs close themselves for a moment, then ends them."""
+        """Gives the envs a moment to close themselves, and then kills the actors."""
         self._closing = True
-        with self._running:
+        with self._lock:
             deadline = time.monotonic() + _CLOSE_SECONDS
             for actor in self._actors.values():
                 actor.ask_to_close()
             while self._actors:
-                self._actors.popitem()[1].kill(max(0.0, deadline - time.monotonic()))
+                _, actor = self._actors.popitem()
+                actor.kill(grace_seconds=max(0.0, deadline - time.monotonic()))

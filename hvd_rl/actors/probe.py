@@ -1,4 +1,8 @@
-"""The half of `check-env` that runs inside an actor: plays random legal actions and notes what the env does."""
+"""The half of `check-env` that runs inside an actor: plays random legal actions, and measures the env.
+
+All steps go through the stepper, so whatever would end a training run raises the same error here. The results are
+parts of what `check-env --json` prints.
+"""
 
 import contextlib
 import hashlib
@@ -16,180 +20,236 @@ from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.envs.info_metrics import numeric_keys
 from hvd_rl.errors import InputError
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
 _MOST_STEPS = 5000
 _LEAST_STEPS = 3
+_REPEATS = 2  # of the first replay, with the same seeds
 _OTHER_SEEDS = 3  # an env with few starts may well repeat one under a single other seed
-_REPLAYS = 3 + 2 * _OTHER_SEEDS  # together they take about as long as the timing did
+_REPLAYS = 1 + _REPEATS + 2 * _OTHER_SEEDS
 
 
-def probe(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
-    """Steps go through the stepper, so whatever would end a training run raises the same error here."""
+def probe_single_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
+    """Times the stepper's one env for at most `seconds`, then tests its seeding. Returns the measurements."""
     env = stepper.envs[0]
-    stepper.envs[0] = watch = _Watch(env, stepper.task.observation)
-    player, deadline = _Player(stepper, seed), time.monotonic() + seconds
-    player.reset(seed)
-    rewards: list[float] = []
-    lengths, terminations = [], 0
-    while len(rewards) < _LEAST_STEPS or (len(rewards) < _MOST_STEPS and time.monotonic() < deadline):
-        row = player.step()[0]
-        rewards.append(float(row["reward"]))
-        if row["ended"]:
-            lengths.append(int(row["length"]))
-            terminations += watch.terminated
-    stepper.warn(*stepper.info_metrics.warnings(final=True))
-    seen = {
+    monitor = _Monitor(env, stepper.task.observation)
+    stepper.envs[0] = monitor
+    measurements = {
         "versions": {
             "python": platform.python_version(),
             "numpy": np.__version__,
             "gymnasium": gym.__version__,
         },
-        "observation_space": _one_line(env.observation_space),
-        "action_space": _one_line(env.action_space),
-        "steps": len(rewards),
-        "step_seconds": _spread(watch.step_seconds),
-        "reset_seconds": _spread(watch.reset_seconds),
-        "cpu_share": min(1.0, watch.cpu_seconds / sum(watch.step_seconds + watch.reset_seconds)),
-        "episodes": len(lengths),
-        "terminated": terminations,
-        "episode_length": float(np.mean(lengths)) if lengths else None,
-        "reward": {"min": min(rewards), "max": max(rewards)},
-        "info_keys": sorted(watch.info_keys),
+        **_time_random_play(stepper, monitor, seed, seconds),
     }
-    replayed = max(_LEAST_STEPS, len(rewards) // _REPLAYS)
-    seen |= {"seeding": _seeding(stepper, watch, seed, replayed), "replayed_steps": replayed}
-    return seen | {"observations": watch.observations, "outside_space": list(watch.outside.values())}
+    # All replays together take about as long as the timing did.
+    replayed_steps = max(_LEAST_STEPS, measurements["steps"] // _REPLAYS)
+    seeding = _seeding_verdict(stepper, monitor, seed, replayed_steps)
+    return measurements | {
+        "seeding": seeding,
+        "replayed_steps": replayed_steps,
+        "observations": monitor.observation_count,
+        "outside_space": list(monitor.outside_space.values()),
+    }
 
 
-def probe_vector(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
-    """Plays all the envs of a vector env, as training would."""
-    player, calls, steps = _Player(stepper, seed, len(stepper.ids)), 0, 0
+def probe_vector_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
+    """Plays all the envs of a vector env, as training would, and returns their rate."""
+    env_count = len(stepper.env_ids)
+    player = _RandomPlayer(stepper, seed, env_count)
     player.reset(seed)
+    calls = 0
+    steps = 0
     began = time.monotonic()
-    while calls < _LEAST_STEPS or (calls < _MOST_STEPS and time.monotonic() < began + seconds):
-        calls, steps = calls + 1, steps + int(np.count_nonzero(player.step()["kind"]))
+    while _should_go_on(calls, began + seconds):
+        calls += 1
+        steps += int(np.count_nonzero(player.step()["kind"]))  # a reset's row is NO_STEP, which is 0
     return {
-        "envs": len(stepper.ids),
+        "envs": env_count,
         "runs_ahead": stepper.runs_ahead,
         "steps_per_second": steps / (time.monotonic() - began),
     }
 
 
-def _seeding(stepper: Stepper, watch: "_Watch", seed: int, steps: int) -> str:
-    """Replays the same actions while the seed of `reset` and that of the global generators vary in turn."""
+def _should_go_on(steps: int, deadline: float) -> bool:
+    return steps < _LEAST_STEPS or (steps < _MOST_STEPS and time.monotonic() < deadline)
 
-    def digest(reset_seed: int, global_seed: int) -> bytes:
-        watch.global_seed = global_seed
-        player, seen = _Player(stepper, seed), hashlib.sha256()
+
+def _time_random_play(stepper: Stepper, monitor: "_Monitor", seed: int, seconds: float) -> dict[str, Any]:
+    player = _RandomPlayer(stepper, seed)
+    deadline = time.monotonic() + seconds
+    player.reset(seed)
+    rewards: list[float] = []
+    episode_lengths = []
+    terminations = 0
+    while _should_go_on(len(rewards), deadline):
+        step_row = player.step()[0]
+        rewards.append(float(step_row["reward"]))
+        if step_row["ended"]:
+            episode_lengths.append(int(step_row["length"]))
+            terminations += int(monitor.last_episode_terminated)
+    stepper.warn(*stepper.info_metrics.warnings(final=True))
+    return {
+        "observation_space": _on_one_line(monitor.env.observation_space),
+        "action_space": _on_one_line(monitor.env.action_space),
+        "steps": len(rewards),
+        "step_seconds": _summary(monitor.step_seconds),
+        "reset_seconds": _summary(monitor.reset_seconds),
+        "cpu_share": min(1.0, monitor.cpu_seconds / sum(monitor.step_seconds + monitor.reset_seconds)),
+        "episodes": len(episode_lengths),
+        "terminated": terminations,
+        "episode_length": float(np.mean(episode_lengths)) if episode_lengths else None,
+        "reward": {"min": min(rewards), "max": max(rewards)},
+        "info_keys": sorted(monitor.info_keys),
+    }
+
+
+def _seeding_verdict(stepper: Stepper, monitor: "_Monitor", seed: int, steps: int) -> str:
+    """Returns what decides the env's randomness: "obeyed", "global", "unrepeatable" or "constant".
+
+    The same actions are replayed, while the seed of the global generators and that of `reset` vary in turn.
+    """
+    compared_columns = ["reward", "ended", *(field.name for field in stepper.task.observation.fields)]
+
+    def replay(*, reset_seed: int, global_seed: int) -> bytes:
+        monitor.global_seed = global_seed
+        player = _RandomPlayer(stepper, seed)
+        digest = hashlib.sha256()
         for step in range(steps + 1):
-            rows = player.step() if step else player.reset(reset_seed)
-            for name in ("reward", "ended", *(field.name for field in stepper.task.observation.fields)):
-                seen.update(rows[name].tobytes())
-        return seen.digest()
+            rows = player.reset(reset_seed) if step == 0 else player.step()
+            for name in compared_columns:
+                digest.update(rows[name].tobytes())
+        return digest.digest()
 
-    first, others = digest(seed, seed), seeds(seed, "check", np.arange(_OTHER_SEEDS)).tolist()
-    if any(digest(seed, seed) != first for _ in range(2)):
+    first = replay(reset_seed=seed, global_seed=seed)
+    other_seeds = seeds(seed, "check", np.arange(_OTHER_SEEDS)).tolist()
+    if any(replay(reset_seed=seed, global_seed=seed) != first for _ in range(_REPEATS)):
         return "unrepeatable"
-    if any(digest(seed, other) != first for other in others):
+    if any(replay(reset_seed=seed, global_seed=other) != first for other in other_seeds):
         return "global"
-    return "obeyed" if any(digest(other, seed) != first for other in others) else "constant"
+    if any(replay(reset_seed=other, global_seed=seed) != first for other in other_seeds):
+        return "obeyed"
+    return "constant"
 
 
-class _Player:
-    """Gives a stepper's envs their orders."""
+class _RandomPlayer:
+    """Commands a stepper's envs to take random legal actions. `reset` and `step` return the rows."""
 
-    def __init__(self, stepper: Stepper, seed: int, envs: int = 1) -> None:
-        self._stepper, self._random = stepper, np.random.default_rng(seed)
-        self._orders = np.zeros(envs, channel.order_dtype(stepper.task))
-        self._masks = np.ones((envs, stepper.task.action.count), bool)
+    def __init__(self, stepper: Stepper, seed: int, env_count: int = 1) -> None:
+        self._stepper = stepper
+        self._random = np.random.default_rng(seed)
+        self._commands = np.zeros(env_count, channel.command_dtype(stepper.task))
+        self._masks = np.ones((env_count, stepper.task.action.count), bool)
 
     def reset(self, seed: int) -> np.ndarray:
-        self._orders["op"], self._orders["seed"] = channel.RESET, seed + np.arange(len(self._orders))
-        return self._obey()
+        self._commands["op"] = channel.RESET
+        self._commands["seed"] = seed + np.arange(len(self._commands))
+        return self._execute()
 
     def step(self) -> np.ndarray:
-        self._orders["op"], self._orders["action"] = channel.STEP, self._actions(self._stepper.task.action)
-        return self._obey()
+        self._commands["op"] = channel.STEP
+        self._commands["action"] = self._random_actions(self._stepper.task.action)
+        return self._execute()
 
-    def _obey(self) -> np.ndarray:
-        rows = self._stepper.obey(self._orders)
+    def _execute(self) -> np.ndarray:
+        rows = self._stepper.execute(self._commands)
         if self._stepper.task.masked:
-            self._masks[rows["env"]] = rows["mask"]  # of two rows of an env, the later counts
+            self._masks[rows["env"]] = rows["mask"]  # where an env has two rows, the later one counts
         return rows
 
-    def _actions(self, spec: ActionSpec) -> Any:
+    def _random_actions(self, spec: ActionSpec) -> np.ndarray:
         draws = self._random.random(self._masks.shape)
-        if spec.low:
+        if spec.low:  # a Box
             low, high = spec.finite_bounds
             return low + draws * (high - low)
-        parts = np.split(np.where(self._masks, draws, -1), np.cumsum(spec.counts[:-1], dtype=int), axis=1)
-        return parts[0].argmax(1) if spec.discrete else np.stack([part.argmax(1) for part in parts], 1)
+        # The legal choice with the highest draw wins.
+        legal_draws = np.where(self._masks, draws, -1)
+        if spec.discrete:
+            return legal_draws.argmax(axis=1)
+        per_element = np.split(legal_draws, np.cumsum(spec.counts[:-1], dtype=int), axis=1)
+        return np.stack([element.argmax(axis=1) for element in per_element], axis=1)
 
 
-class _Watch(gym.Wrapper):
-    """Times the env alone, and compares what it returns with the bounds of its space."""
+class _Monitor(gym.Wrapper):
+    """Times the env without the stepper's work, and compares its observations with the bounds of their space."""
 
     def __init__(self, env: gym.Env, spec: ObservationSpec) -> None:
         super().__init__(env)
+        self.global_seed: int | None = None  # if set, a seeded reset gives the global generators this seed
         self.step_seconds: list[float] = []
         self.reset_seconds: list[float] = []
-        self.cpu_seconds, self.observations, self.terminated = 0.0, 0, False
-        self.outside: dict[str, dict[str, Any]] = {}
+        self.cpu_seconds = 0.0
+        self.observation_count = 0
+        self.last_episode_terminated = False
+        self.outside_space: dict[str, dict[str, Any]] = {}  # by field: the first example, and a count
         self.info_keys: set[str] = set()  # those with a number at the end of an episode
-        self.global_seed: int | None = None
-        self._observations, self._bounds = spec, []
-        for field in spec.fields:
-            space: Any = env.observation_space
-            for key in field.path:
-                space = space[key]
-            self._bounds.append(_bounds(space))
+        self._observation_spec = spec
+        self._bounds = [_bounds_of(field, env.observation_space) for field in spec.fields]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None and self.global_seed is not None:
             seed_global_generators(self.global_seed)
-        return self._timed(lambda: self.env.reset(seed=seed), self.reset_seconds)
+        return self._measure(lambda: self.env.reset(seed=seed), self.reset_seconds)
 
     def step(self, action: Any) -> Any:
-        result = self._timed(lambda: self.env.step(action), self.step_seconds)
-        if isinstance(result, tuple) and len(result) == 5 and (result[2] or result[3]):
-            self.terminated = bool(result[2])
-            self.info_keys.update(numeric_keys(result[4]))
+        result = self._measure(lambda: self.env.step(action), self.step_seconds)
+        if isinstance(result, tuple) and len(result) == 5:
+            _, _, terminated, truncated, info = result
+            if terminated or truncated:
+                self.last_episode_terminated = bool(terminated)
+                self.info_keys.update(numeric_keys(info))
         return result
 
-    def _timed(self, call: Callable[[], Any], times: list[float]) -> Any:
-        waits, cpu, began = _waits(), time.process_time(), time.perf_counter()
+    def _measure(self, call: Callable[[], Any], durations: list[float]) -> Any:
+        """Returns the result of the env's `reset` or `step`, and appends its seconds to `durations`."""
+        waits_before = _voluntary_context_switches()
+        cpu_before = time.process_time()
+        began = time.perf_counter()
         result = call()
-        times.append(time.perf_counter() - began)
-        # A call that never waited was computing throughout, however little of a core a busy host gave it.
-        self.cpu_seconds += time.process_time() - cpu if _waits() > waits else times[-1]
-        self.observations += 1
-        # The stepper has the right words for a malformed result.
+        seconds = time.perf_counter() - began
+        durations.append(seconds)
+        if _voluntary_context_switches() > waits_before:
+            self.cpu_seconds += time.process_time() - cpu_before
+        else:
+            # A call that never waited was computing throughout, however little of a core a busy host gave it.
+            self.cpu_seconds += seconds
+        self.observation_count += 1
+        # A malformed result is left to the stepper, which has the right message for it.
         with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
-            self._compare(result[0])
+            self._check_bounds(observation=result[0])
         return result
 
-    def _compare(self, observation: Any) -> None:
-        spec = self._observations
+    def _check_bounds(self, observation: Any) -> None:
+        spec = self._observation_spec
         for field, bounds, leaf in zip(spec.fields, self._bounds, spec.flatten(observation), strict=True):
             if bounds is None:
                 continue
-            # As it will be stored: a float64 0.1 is within a float32 space that ends at 0.1.
+            low, high = bounds
+            # Values are compared as they will be stored: a float64 0.1 is within a float32 space that ends at 0.1.
             with np.errstate(all="ignore"):
-                values, (low, high) = leaf.astype(field.dtype).ravel(), bounds
-            if (beyond := (values < low) | (values > high)).any():
-                at = int(beyond.argmax())
-                example = {"value": float(values[at]), "bounds": f"[{low[at]:g}, {high[at]:g}]"}
-                first = {"field": field.name, "element": at, **example, "count": 0}
-                self.outside.setdefault(field.name, first)["count"] += 1
+                values = leaf.astype(field.dtype).ravel()
+            outside = (values < low) | (values > high)
+            if outside.any():
+                element = int(outside.argmax())
+                example = {
+                    "field": field.name,
+                    "element": element,
+                    "value": float(values[element]),
+                    "bounds": f"[{low[element]:g}, {high[element]:g}]",
+                    "count": 0,
+                }
+                self.outside_space.setdefault(field.name, example)["count"] += 1
 
 
-def _waits() -> int:
+def _voluntary_context_switches() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
-def _bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:
-    """None for the discrete spaces, which the stepper guards."""
+def _bounds_of(field: Field, observation_space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the field's flat low and high bounds, or None for a discrete space, which the stepper checks."""
+    space: Any = observation_space
+    for key in field.path:
+        space = space[key]
     if isinstance(space, gym.spaces.Box):
         return space.low.ravel(), space.high.ravel()
     if isinstance(space, gym.spaces.MultiBinary):
@@ -197,10 +257,10 @@ def _bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def _spread(seconds: list[float]) -> dict[str, float]:
+def _summary(seconds: list[float]) -> dict[str, float]:
     return {"mean": float(np.mean(seconds)), "std": float(np.std(seconds)), "max": max(seconds)}
 
 
-def _one_line(space: gym.Space) -> str:
+def _on_one_line(space: gym.Space) -> str:
     with np.printoptions(precision=3, threshold=12, suppress=True):
         return " ".join(str(space).split())

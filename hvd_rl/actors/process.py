@@ -1,4 +1,4 @@
-"""The actor process. It only steps envs, and imports neither TensorFlow nor Horovod."""
+"""The main program of an actor process. It only steps envs, and imports neither TensorFlow nor Horovod."""
 
 import contextlib
 import faulthandler
@@ -18,130 +18,157 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.probe import probe, probe_vector
+from hvd_rl.actors.probe import probe_single_env, probe_vector_env
 from hvd_rl.actors.stepping.stepper import Stepper
 from hvd_rl.actors.stepping.steppers import make_stepper
 from hvd_rl.actors.stepping.vector_stepper import VectorStepper
-from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, ReportedError
 
-# Envs outlive `main`, so that multiprocessing ends their daemons before these find their pipes closed.
-_KEPT: list[Stepper] = []
+# Keeps the envs alive after `main`, so that multiprocessing ends their daemons before these find their pipes closed.
+_LIVE_STEPPERS: list[Stepper] = []
 
 
 def main() -> None:
+    """Serves the rank until it closes the socket, and tells it of any exception."""
     connection, lifeline, crash_file = map(int, sys.argv[1:4])
     del sys.argv[1:]  # some simulators parse it
     for descriptor in (connection, lifeline, crash_file):
         os.set_inheritable(descriptor, False)
     _die_with_rank(lifeline)
-    _outlast_stop_signals()
+    _ignore_stop_signals()
     faulthandler.enable(crash_file)
     faulthandler.register(signal.SIGUSR2, crash_file)
-    link = channel.Channel(socket.socket(fileno=connection))
-    os.register_at_fork(after_in_child=link.socket.close)  # or the rank would not notice this process's end
+    rank = channel.Channel(socket.socket(fileno=connection))
+    # If a forked child kept the socket open, the rank would not notice this process's end.
+    os.register_at_fork(after_in_child=rank.socket.close)
     try:
-        _serve(link)
+        _Server(rank).serve()
+    except InputError as error:
+        rank.send_json({"input_error": str(error)})
     except ReportedError as error:
-        link.send_json({"fatal": str(error), "input": isinstance(error, InputError)})
+        rank.send_json({"job_error": str(error)})
     except Exception as error:
         with contextlib.suppress(OSError):
-            link.send_json({"raised": _simulator_traceback(error)})
+            rank.send_json({"traceback": _simulator_traceback(error)})
     if not multiprocessing.active_children():
-        _KEPT.clear()  # or ale-py would report its games as leaked
+        _LIVE_STEPPERS.clear()  # or ale-py would report its games as leaked
 
 
-def _outlast_stop_signals() -> None:
-    """Slurm signals every process of a job. The rank decides when to stop, and needs its actors until then.
+class _Server:
+    """The actor's side of the conversation that `channel` describes."""
 
-    A handler, unlike SIG_IGN, is not inherited by the programs that a simulator starts. A forked child gets the
-    usual ones back, and the signals are blocked until it has them, since it may be terminated at once.
-    """
-    usual: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
-    forking = threading.local()
+    def __init__(self, rank: channel.Channel) -> None:
+        self._rank = rank
+        _, payload = rank.receive()
+        self._request = channel.StartRequest.from_json(json.loads(payload))
+        self._last_contact = time.monotonic()
 
-    def outlast(*_: object) -> None:
-        pass
+    def serve(self) -> None:
+        request = self._request
+        announce = self._announce_vector if request.scout else None
+        stepper = make_stepper(request.recipe, request.env_ids, request.seed, self._heartbeat, announce)
+        _LIVE_STEPPERS.append(stepper)
+        self._describe(stepper)
+        if request.probe_seconds:
+            self._probe(stepper)
+        self._execute_commands(stepper)
+        for env in stepper.envs:
+            env.close()
 
-    def block() -> None:
-        forking.blocked = signal.pthread_sigmask(signal.SIG_BLOCK, usual)
+    def _heartbeat(self) -> None:
+        if time.monotonic() - self._last_contact > self._request.heartbeat_seconds:
+            self._rank.send(channel.HEARTBEAT)
+            self._last_contact = time.monotonic()
 
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, forking.blocked)
+    def _announce_vector(self, is_vector: bool) -> None:
+        self._rank.send_json({"is_vector": is_vector})
 
-    def restore() -> None:
-        for number, handler in usual.items():
-            if signal.getsignal(number) is outlast:
-                signal.signal(number, handler)
-        unblock()
+    def _describe(self, stepper: Stepper) -> None:
+        description = {
+            "task": stepper.task.to_json(),
+            "frame_stack": stepper.frame_stack,
+            "steps_together": isinstance(stepper, VectorStepper),
+        }
+        self._rank.send_json(description | {"warnings": stepper.new_warnings()})
 
-    for number in usual:
-        signal.signal(number, outlast)
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+    def _probe(self, stepper: Stepper) -> None:
+        request = self._request
+        probe = probe_vector_env if request.recipe.in_lockstep else probe_single_env
+        measurements = probe(stepper, request.seed, request.probe_seconds)
+        self._rank.send_json(measurements | {"warnings": stepper.new_warnings()})
+
+    def _execute_commands(self, stepper: Stepper) -> None:
+        """Answers each array of commands with its rows, until the rank closes the socket."""
+        command_dtype = channel.command_dtype(stepper.task)
+        while True:
+            try:
+                _, payload = self._rank.receive()
+            except (EOFError, ConnectionError):
+                return
+            self._last_contact = time.monotonic()
+            rows = stepper.execute(np.frombuffer(payload, command_dtype))
+            # Warnings go first, since the rank stops listening once it has its last rows.
+            if warnings := stepper.new_warnings():
+                self._rank.send_json({"warnings": warnings})
+            self._rank.send(channel.ARRAY, rows.tobytes())
 
 
 def _simulator_traceback(error: Exception) -> str:
-    """Without the frames that lead to the simulator. An error in this package keeps them all."""
-    frame, package = error.__traceback__, f"{Path(__file__).parents[1]}/"
-    while frame and frame.tb_frame.f_code.co_filename.startswith(package):
-        frame = frame.tb_next
-    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
+    """Returns the traceback from the simulator's first frame on. An error within this package keeps all frames."""
+    package_folder = f"{Path(__file__).parents[1]}/"
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(package_folder):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry or error.__traceback__))
 
 
-def _serve(link: channel.Channel) -> None:
-    start = json.loads(link.receive()[1])
-    last_sent = time.monotonic()
+def _ignore_stop_signals() -> None:
+    """Makes this process survive SIGTERM and SIGINT, while the processes that its simulator starts do not.
 
-    def alive() -> None:
-        nonlocal last_sent
-        if time.monotonic() - last_sent > start["alive_seconds"]:
-            link.send(channel.ALIVE)
-            last_sent = time.monotonic()
+    Slurm signals every process of a job, but the rank decides when to stop, and needs its actors until then.
 
-    def pass_on_warnings() -> None:
-        for text in stepper.new_warnings():
-            link.send_json({"warning": text})
+    A handler, unlike SIG_IGN, is not inherited by a program that is executed. A forked child gets the default
+    handlers back, and the signals are blocked until it has them, since it may be terminated at once.
+    """
+    default_handlers: dict[int, Any] = {
+        signal.SIGTERM: signal.SIG_DFL,
+        signal.SIGINT: signal.default_int_handler,
+    }
+    forking_thread = threading.local()
 
-    def announce(is_vector: bool) -> None:
-        link.send_json({"vector": is_vector})
+    def ignore(*_: object) -> None:
+        pass
 
-    recipe = EnvRecipe(**start["recipe"])
-    stepper = make_stepper(recipe, start["ids"], start["seed"], alive, announce if start["scout"] else None)
-    _KEPT.append(stepper)
-    description: dict[str, Any] = {"task": stepper.task.to_json(), "frame_stack": stepper.frame_stack}
-    description["together"] = isinstance(stepper, VectorStepper)
-    link.send_json(description | {"warnings": stepper.new_warnings()})
-    if start["probe"]:
-        seen = (probe_vector if recipe.in_lockstep else probe)(stepper, start["seed"], start["probe"])
-        pass_on_warnings()
-        link.send_json(seen)
-    order_dtype = channel.order_dtype(stepper.task)
-    while True:
-        try:
-            _, orders = link.receive()
-        except (EOFError, ConnectionError):
-            break
-        last_sent = time.monotonic()
-        rows = stepper.obey(np.frombuffer(orders, order_dtype))
-        pass_on_warnings()  # first, since the rank stops listening once it has its last rows
-        link.send(channel.ARRAY, rows.tobytes())
-    for env in stepper.envs:
-        env.close()
+    def block() -> None:
+        forking_thread.earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, default_handlers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking_thread.earlier_mask)
+
+    def restore_defaults() -> None:
+        for number, handler in default_handlers.items():
+            if signal.getsignal(number) is ignore:
+                signal.signal(number, handler)
+        unblock()
+
+    for number in default_handlers:
+        signal.signal(number, ignore)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_defaults)
 
 
 def _die_with_rank(lifeline: int) -> None:
-    """End this process and all that it started when the rank's end of the pipe closes.
+    """Arranges that this process and all that it started are killed when the rank's end of the pipe closes.
 
-    The kernel does it, even while a simulator's C code holds the interpreter's lock. The thread is for
-    sandboxed kernels that send no such signal.
+    The kernel sends the signal, so it works even while a simulator's C code holds the interpreter's lock. The
+    thread is for sandboxed kernels that send no such signal.
     """
     with contextlib.suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
-    def watch() -> None:
+    def kill_group_at_end_of_file() -> None:
         os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=kill_group_at_end_of_file, daemon=True).start()

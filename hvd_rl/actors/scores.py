@@ -1,6 +1,4 @@
-"""Statistics of played episodes."""
-
-from typing import Any
+"""Turns the results of episodes into metrics."""
 
 import numpy as np
 
@@ -8,22 +6,23 @@ from hvd_rl.actors.trial import PlayedEpisode
 
 
 def episode_statistics(episodes: list[PlayedEpisode], info_keys: list[str]) -> dict[str, float]:
+    """Returns an evaluation's metrics, by their names without the prefix `eval/`."""
     scores = [episode.score for episode in episodes]
+    infos = np.reshape([episode.info for episode in episodes], (len(episodes), len(info_keys)))
     return {
         "return": float(np.mean(scores)),
         "return_std": float(np.std(scores)),
         "length": float(np.mean([episode.length for episode in episodes])),
         "capped": sum(episode.capped for episode in episodes),
-    } | info_means(episodes, info_keys)
-
-
-def info_means(episodes: list[Any], keys: list[str]) -> dict[str, float]:
-    return info_column_means(
-        np.reshape([episode.info for episode in episodes], (len(episodes), len(keys))), keys
-    )
+        **info_column_means(infos, info_keys),
+    }
 
 
 def info_column_means(infos: np.ndarray, keys: list[str]) -> dict[str, float]:
-    """Of [episode, key], over the episodes whose last `info` had the key."""
-    found = {key: column[np.isfinite(column)] for key, column in zip(keys, infos.T, strict=True)}
-    return {f"info/{key}": float(values.mean()) for key, values in found.items() if len(values)}
+    """Returns each key's mean over the episodes whose last `info` had it. `infos` is [episode, key]."""
+    means = {}
+    for key, column in zip(keys, infos.T, strict=True):
+        present = column[np.isfinite(column)]
+        if len(present):
+            means[f"info/{key}"] = float(present.mean())
+    return means

@@ -1,4 +1,4 @@
-"""`hvd-rl check-env`"""
+"""The command `hvd-rl check-env`, and its report as text."""
 
 import json
 import textwrap
@@ -9,7 +9,7 @@ import typer
 from hvd_rl.cli.options import Json, Overrides, require_one_process
 from hvd_rl.errors import InputError
 
-_SEEDING = {
+_SEEDING_TEXTS = {
     "obeyed": "obeyed",
     "global": "ignored, but the global generators repeat an episode",
     "unrepeatable": "ignored, and episodes do not repeat",
@@ -31,41 +31,57 @@ def command(
     if not seconds > 0:
         raise InputError(f"--seconds: should be more than 0; got {seconds:g}.")
     report = check_env(load_config(config, overrides or []), seconds)
-    print(json.dumps(report) if as_json else _text(report))
+    print(json.dumps(report) if as_json else _format_report(report))
 
 
-def _text(report: dict[str, Any]) -> str:
-    episodes, cores = "none ended", report["cores"]
-    if report["episodes"]:
-        episodes = (
-            f"{report['episodes']:,} of mean length {report['episode_length']:.4g}: {report['terminated']:,} "
-            f"terminated, {report['episodes'] - report['terminated']:,} truncated"
-        )
+def _format_report(report: dict[str, Any]) -> str:
+    lines = [f"{label:<14}{value}" for label, value in _table_rows(report).items()]
+    prefix = "warning: "
+    for warning in report["warnings"]:
+        lines.append(textwrap.fill(prefix + warning, width=110, subsequent_indent=" " * len(prefix)))
+    cores = f"{report['cores']} cores" if report["cores"] > 1 else f"{report['cores']} core"
+    settings = " ".join(f"{key}={value}" for key, value in report["suggested"].items())
+    lines.append(f"suggested for {cores}: {settings}")
+    return "\n".join(lines)
+
+
+def _table_rows(report: dict[str, Any]) -> dict[str, str]:
     versions = "Python {python}, NumPy {numpy}, Gymnasium {gymnasium}".format(**report["versions"])
+    mask_note = ", with a mask" if report["masked"] else ""
     rows = {
         "env": report["env"],
         "actor": f"{versions}; {report['actor_memory_mb']:,.0f} MB, started in {report['start_seconds']:.1f} s",
         "observations": report["observation_space"],
-        "actions": report["action_space"] + ", with a mask" * report["masked"],
-        "step": f"{_times(report['step_seconds'])}, over {report['steps']:,} steps",
-        "reset": _times(report["reset_seconds"]),
+        "actions": report["action_space"] + mask_note,
+        "step": f"{_format_times(report['step_seconds'])}, over {report['steps']:,} steps",
+        "reset": _format_times(report["reset_seconds"]),
         "computing": f"{report['cpu_share']:.0%} of that time",
-        "episodes": episodes,
+        "episodes": _format_episodes(report),
         "rewards": "from {min:.4g} to {max:.4g}".format(**report["reward"]),
         "info numbers": ", ".join(report["info_keys"]) or "none",
-        "seed": _SEEDING[report["seeding"]],
+        "seed": _SEEDING_TEXTS[report["seeding"]],
     }
     if vector := report["vector"]:
         rows["vector env"] = f"{vector['envs']:,} envs take {vector['steps_per_second']:,.0f} steps a second"
-        rows["vector env"] += "; some run ahead while others reset" * vector["runs_ahead"]
-    lines = [f"{name:<14}{value}" for name, value in rows.items()]
-    lines += [
-        textwrap.fill(f"warning: {text}", 110, subsequent_indent=" " * 9) for text in report["warnings"]
-    ]
-    settings = " ".join(f"{key}={value}" for key, value in report["suggested"].items())
-    return "\n".join([*lines, f"suggested for {cores} core{'s' * (cores > 1)}: {settings}"])
+        if vector["runs_ahead"]:
+            rows["vector env"] += "; some run ahead while others reset"
+    return rows
 
 
-def _times(seconds: dict[str, float]) -> str:
-    mean, most = (float(f"{1000 * seconds[name]:.3g}") for name in ("mean", "max"))
-    return f"mean {mean:g} ms, longest {most:g} ms"
+def _format_episodes(report: dict[str, Any]) -> str:
+    if not report["episodes"]:
+        return "none ended"
+    truncated = report["episodes"] - report["terminated"]
+    return (
+        f"{report['episodes']:,} of mean length {report['episode_length']:.4g}: "
+        f"{report['terminated']:,} terminated, {truncated:,} truncated"
+    )
+
+
+def _format_times(seconds: dict[str, float]) -> str:
+    return f"mean {_milliseconds(seconds['mean'])}, longest {_milliseconds(seconds['max'])}"
+
+
+def _milliseconds(seconds: float) -> str:
+    three_digits = float(f"{1000 * seconds:.3g}")  # formatted again, so that 1230 is not written as 1.23e+03
+    return f"{three_digits:g} ms"

@@ -6,15 +6,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
-from hvd_rl.envs.vectors import OneOfVector, is_from
+from hvd_rl.envs.vectors import VectorAsSingleEnv, is_from
 from hvd_rl.envs.wrappers import layers
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.spaces import Field
 
 FRAME_STACK = 4
 # The protocol of Machado et al. (2018), stated in full because ale-py's defaults differ and have changed.
-_PROTOCOL = {
+_DEFAULT_OPTIONS = {
     "frameskip": 4,
     "maxpool": True,
     "grayscale": True,
@@ -25,101 +27,125 @@ _PROTOCOL = {
     "full_action_space": False,
 }
 _MAX_FRAMES = 108_000
-# Frames are stacked by the store, rewards are clipped by the learner, and scores are for whole games.
-_FIXED = {"stack_num": 1, "reward_clipping": False, "episodic_life": False, "num_threads": 1}
+_UNLIMITED_FRAMES = 2**31 - 1
+# The replay buffer stacks frames, the learner clips rewards, and scores are for whole games.
+_FIXED_OPTIONS = {"stack_num": 1, "reward_clipping": False, "episodic_life": False, "num_threads": 1}
 # These would end an episode with a life, or replace its last frame with the next one's first.
-_IGNORED = ("life_loss_info", "autoreset_mode")
+_IGNORED_OPTIONS = ("life_loss_info", "autoreset_mode")
 
 
 class AtariGames(gym.vector.VectorWrapper):
-    """An actor's games. One call for all of them takes a fifth less time than a call for each."""
+    """An actor's games as one batch, which takes a fifth less time than a call for each game.
 
-    passes_reset_mask = True
+    `kwargs` is `env.kwargs`. With `limit_frames`, a game is truncated after the usual 108,000 frames.
+    """
 
-    def __init__(
-        self, spec: gym.envs.registration.EnvSpec, count: int, kwargs: dict[str, Any], *, limited: bool
-    ) -> None:
+    passes_reset_mask = True  # read by `vectors.obeys_reset_mask`
+
+    def __init__(self, spec: EnvSpec, count: int, kwargs: dict[str, Any], *, limit_frames: bool) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
-        if fixed := sorted(_FIXED.keys() & kwargs.keys()):
-            raise InputError(
-                f"env.kwargs.{fixed[0]}: cannot be set. Use env.frame_stack for stacks and "
-                "agent.reward_clip for clipping; an episode is always a whole game."
-            )
-        known = ["keep_rows", *list(inspect.signature(AtariVectorEnv).parameters)[2:]]
-        if unknown := sorted(kwargs.keys() - set(known)):
-            raise InputError(
-                f"env.kwargs.{unknown[0]}: is no option of ale-py's AtariVectorEnv, which plays {spec.id}."
-                f"{suggestion(unknown[0], set(known) - {*_FIXED, *_IGNORED})} For mode, difficulty or obs_type, "
-                f'write an env.factory that calls gymnasium.make("ale_py:{spec.id}", ...), and set env.frame_stack=4.'
-            )
-        self.warnings = [
-            f"env.kwargs.{name} is ignored: an Atari episode is always a whole game, with its last frame."
-            for name in _IGNORED
-            if kwargs.get(name)
-        ]
-        kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED}
-        if not isinstance(spec.kwargs.get("frameskip", 4), int) and "frameskip" not in kwargs:
-            self.warnings.append(
-                f"{spec.id} skips a random number of frames elsewhere, and always 4 here. Current results are "
-                f"for ALE/{spec.name}-v5."
-            )
-        of_id = {
+        _game, _num_envs, *ale_options = inspect.signature(AtariVectorEnv).parameters
+        _check_kwargs(spec, kwargs, known={"keep_rows", *ale_options})
+        self.warnings = list(_option_warnings(spec, kwargs))
+        options: dict[str, Any] = {
+            **_DEFAULT_OPTIONS,
             "repeat_action_probability": spec.kwargs["repeat_action_probability"],
-            "max_num_frames_per_episode": _MAX_FRAMES if limited else 2**31 - 1,
+            "max_num_frames_per_episode": _MAX_FRAMES if limit_frames else _UNLIMITED_FRAMES,
+            **{name: value for name, value in kwargs.items() if name not in _IGNORED_OPTIONS},
+            **_FIXED_OPTIONS,
         }
-        options: dict[str, Any] = _PROTOCOL | of_id | kwargs | _FIXED
-        rows = options.pop("keep_rows", None)
+        keep_rows = options.pop("keep_rows", None)
         super().__init__(AtariVectorEnv(spec.kwargs["game"], count, **options))
-        stack: Any = self.env.single_observation_space.shape
-        height, *rest = stack[1:]
-        self._rows = _kept_rows(rows, height)
-        shape = (self._rows.stop - self._rows.start, *rest)
-        self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+        _stack_of_one, height, *width_and_colours = self.env.single_observation_space.shape or ()
+        self._kept_rows = _row_slice(keep_rows, height)
+        frame_shape = (self._kept_rows.stop - self._kept_rows.start, *width_and_colours)
+        self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, np.uint8)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, count)
-        # Seeding loads the ROM again, which takes as long as 300 steps. A new game without chance has no use for it.
+        # Seeding loads the ROM again, which takes as long as 300 steps. A new game without chance needs no seed.
         self._needs_seed = bool(options["repeat_action_probability"] or options["noop_max"])
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        frames, info = self.env.reset(seed=seed if self._needs_seed else None, options=options)
+        stacks, info = self.env.reset(seed=seed if self._needs_seed else None, options=options)
         self._needs_seed = True
-        return frames[:, 0, self._rows], info
+        return stacks[:, 0, self._kept_rows], info
 
     def step(self, actions: Any) -> Any:
-        frames, *rest = self.env.step(actions)
-        return frames[:, 0, self._rows], *rest
+        stacks, rewards, terminated, truncated, info = self.env.step(actions)
+        return stacks[:, 0, self._kept_rows], rewards, terminated, truncated, info
 
 
-class AtariGame(OneOfVector):
-    """A game with a vector env to itself, so that it can be reset, seeded or left idle on its own."""
+class AtariGame(VectorAsSingleEnv):
+    """One game with a vector env to itself, so that it can be reset, seeded or left idle on its own."""
 
     def render(self) -> None:
         return None
 
 
-def atari_games(env: Any) -> AtariGames | None:
+def find_games(env: gym.Env | VectorEnv) -> AtariGames | None:
+    """Returns the `AtariGames` beneath the env's wrappers, if there are any."""
     return next((layer for layer in layers(env) if isinstance(layer, AtariGames)), None)
 
 
-def atari_warnings(env: Any, fields: tuple[Field, ...], *, frame_stack_given: bool) -> Iterator[str]:
-    if games := atari_games(env):
+def game_warnings(
+    env: gym.Env | VectorEnv, fields: tuple[Field, ...], *, frame_stack_given: bool
+) -> Iterator[str]:
+    """Yields the warnings about an Atari game, whether an id or a factory made it."""
+    if games := find_games(env):
         yield from games.warnings
-    elif not frame_stack_given and is_from("ale_py", env):
-        planes = [np.prod(field.shape) // np.prod(field.image_sides) for field in fields if field.image_sides]
-        if planes in ([1], [3]):
-            yield (
-                "The factory's Atari game gives single frames, so the policy sees no motion. Set "
-                f"env.frame_stack={FRAME_STACK}, which is the default only with env.id, or 1 to keep it so."
-            )
+    elif not frame_stack_given and is_from("ale_py", env) and _is_single_frame(fields):
+        yield (
+            "The factory's Atari game gives single frames, so the policy sees no motion. Set "
+            f"env.frame_stack={FRAME_STACK}, which is the default only with env.id, or 1 to keep it so."
+        )
 
 
-def _kept_rows(rows: Any, height: int) -> slice:
-    match rows:
+def _is_single_frame(fields: tuple[Field, ...]) -> bool:
+    """Returns whether the observation has exactly one image, with the planes of one grey or one RGB frame."""
+    images = [field for field in fields if field.image_sides]
+    if len(images) != 1:
+        return False
+    planes = np.prod(images[0].shape) // np.prod(images[0].image_sides)
+    return planes in (1, 3)
+
+
+def _check_kwargs(spec: EnvSpec, kwargs: dict[str, Any], known: set[str]) -> None:
+    if fixed := _FIXED_OPTIONS.keys() & kwargs.keys():
+        raise InputError(
+            f"env.kwargs.{min(fixed)}: cannot be set. Use env.frame_stack for stacks and "
+            "agent.reward_clip for clipping; an episode is always a whole game."
+        )
+    if unknown := kwargs.keys() - known:
+        name = min(unknown)
+        hint = suggestion(name, known - {*_FIXED_OPTIONS, *_IGNORED_OPTIONS})
+        raise InputError(
+            f"env.kwargs.{name}: is no option of ale-py's AtariVectorEnv, which plays {spec.id}.{hint} "
+            "For mode, difficulty or obs_type, write an env.factory that calls "
+            f'gymnasium.make("ale_py:{spec.id}", ...), and set env.frame_stack=4.'
+        )
+
+
+def _option_warnings(spec: EnvSpec, kwargs: dict[str, Any]) -> Iterator[str]:
+    for name in _IGNORED_OPTIONS:
+        if kwargs.get(name):
+            yield f"env.kwargs.{name} is ignored: an Atari episode is always a whole game, with its last frame."
+    id_skips_at_random = not isinstance(spec.kwargs.get("frameskip", 4), int)
+    if id_skips_at_random and "frameskip" not in kwargs:
+        yield (
+            f"{spec.id} skips a random number of frames elsewhere, and always 4 here. Current results are "
+            f"for ALE/{spec.name}-v5."
+        )
+
+
+def _row_slice(keep_rows: object, height: int) -> slice:
+    """Returns the rows of a frame that `env.kwargs.keep_rows` keeps."""
+    match keep_rows:
         case None:
             return slice(0, height)
         case [int(first), int(stop)] if 0 <= first < stop <= height:
             return slice(first, stop)
     raise InputError(
-        f"env.kwargs.keep_rows: {rows} should be [first, stop] within the frame's {height} rows, "
+        f"env.kwargs.keep_rows: {keep_rows} should be [first, stop] within the frame's {height} rows, "
         f"such as [0, {height}]."
     )

@@ -1,20 +1,21 @@
-"""The recipe of the env that a config names. It is apart from the recipe, since an actor imports no config."""
+"""Builds the recipe of the env that a config names. It is apart from recipe.py, since an actor imports no config."""
 
 from hvd_rl.config.settings import Config
 from hvd_rl.envs.recipe import EnvRecipe
 
 
 def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
+    """Returns the recipe of the training envs, or with `evaluation` that of the evaluation envs."""
     env = config.env
-    kwargs = env.kwargs | (config.evaluation.env_kwargs if evaluation else {})
+    evaluation_kwargs = config.evaluation.env_kwargs if evaluation else {}
     return EnvRecipe(
-        env.id,
-        env.factory,
-        kwargs,
-        env.max_episode_steps,
-        env.action_mask,
-        tuple(env.info_metrics),
-        tuple(env.ignore_keys),
+        id=env.id,
+        factory=env.factory,
+        kwargs=env.kwargs | evaluation_kwargs,
+        max_episode_steps=env.max_episode_steps,
+        action_mask=env.action_mask,
+        info_metrics=tuple(env.info_metrics),
+        ignore_keys=tuple(env.ignore_keys),
         frame_stack_given=bool(env.frame_stack or config.dataset.paths or config.agent.initial_weights),
         wrappers=[{"callable": name, "kwargs": options} for name, options in env.wrapper_calls],
         vectorized=env.vectorized,

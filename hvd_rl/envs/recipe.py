@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class EnvRecipe:
+    """The config's `env` section as an actor needs it. It has an `id` or a `factory`, which takes precedence."""
+
     id: str | None = None
     factory: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -16,7 +18,7 @@ class EnvRecipe:
     frame_stack_given: bool = False  # by the config, or by a dataset or a policy that it names
     wrappers: list[dict[str, Any]] = field(default_factory=list)  # each has a `callable` and its `kwargs`
     vectorized: bool = False
-    # An actor's envs always move together, so they may be one vector env. Evaluation's episodes do not.
+    # Whether an actor's envs all move together, so that they may be one vector env. In evaluation they do not.
     in_lockstep: bool = False
 
     @property
@@ -30,18 +32,22 @@ class EnvRecipe:
 
     @property
     def names_code(self) -> bool:
-        """The env's own name refers to code."""
+        """Whether the env's name refers to the user's code, as `module:callable` and `module:Id` do."""
         return ":" in self.name
 
     @property
     def code(self) -> dict[str, str]:
-        """The references to code, by their config keys."""
-        wrappers = {f"env.wrappers.{at}": wrapper["callable"] for at, wrapper in enumerate(self.wrappers)}
-        return ({self.key: self.name} if self.names_code else {}) | wrappers
+        """The recipe's references to the user's code, by their config keys."""
+        references = {self.key: self.name} if self.names_code else {}
+        for position, wrapper in enumerate(self.wrappers):
+            references[f"env.wrappers.{position}"] = wrapper["callable"]
+        return references
 
     def with_code(self, key: str, reference: str) -> "EnvRecipe":
+        """Returns a copy in which one of the references in `code` is replaced."""
         if key == self.key:
             return replace(self, factory=reference) if self.factory else replace(self, id=reference)
+        position = int(key.removeprefix("env.wrappers."))
         wrappers = [dict(wrapper) for wrapper in self.wrappers]
-        wrappers[int(key.rpartition(".")[2])]["callable"] = reference
+        wrappers[position]["callable"] = reference
         return replace(self, wrappers=wrappers)

@@ -6,45 +6,54 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
-SpacePath = tuple[str | int, ...]
+SpacePath = tuple[str | int, ...]  # the Dict keys and Tuple positions that lead to a space
 
-_MOST_BOX_VALUES = 65_536  # each is an output of the network
+_MOST_INTEGER_BOX_VALUES = 65_536  # each is an output of the network
 
 
 def observation_spec(space: gym.Space, ignore_keys: Sequence[str] = ()) -> ObservationSpec:
-    """Without text, and without the keys that `ignore_keys` names."""
-    kept = [leaf for leaf in _leaves(space) if not _is_named(leaf[0], ignore_keys) and not _is_text(*leaf)]
-    if not kept:
+    """Returns the spec of the space's arrays, without text and without the keys that `ignore_keys` names."""
+    fields = tuple(
+        _field(path, leaf)
+        for path, leaf in _leaves(space)
+        if not _is_ignored(path, ignore_keys) and not _is_nested_text(path, leaf)
+    )
+    if not fields:
         raise InputError(f"nothing is left of the observation {space} without its text and env.ignore_keys.")
-    return ObservationSpec(tuple(_field(*leaf) for leaf in kept))
+    return ObservationSpec(fields)
 
 
 def observation_warnings(space: gym.Space, ignore_keys: Sequence[str]) -> Iterator[str]:
+    """Yields warnings of ignored keys that do not exist, of text that is left out, and of ambiguous images."""
     leaves = list(_leaves(space))
-    names = [name for path, _ in leaves for name in _names(path)]
+    known_keys = [key for path, _ in leaves for key in _keys_that_cover(path)]
     for key in ignore_keys:
-        if key not in names:
-            yield f"env.ignore_keys names {key}, which is no key of the observation.{suggestion(key, names)}"
+        if key not in known_keys:
+            hint = suggestion(key, known_keys)
+            yield f"env.ignore_keys names {key}, which is no key of the observation.{hint}"
     for path, leaf in leaves:
-        if _is_text(path, leaf) and not _is_named(path, ignore_keys):
+        if _is_nested_text(path, leaf) and not _is_ignored(path, ignore_keys):
             yield (
-                f"{Field(path, (), '').name} is text, so the policy does not see it. If it matters, encode it "
+                f"{_field_name(path)} is text, so the policy does not see it. If it matters, encode it "
                 f"as numbers; if not, set env.ignore_keys=[{_key(path)}]."
             )
-    fields = observation_spec(space, ignore_keys).fields
-    yield from filter(None, (field.layout_warning for field in fields))
+    for field in observation_spec(space, ignore_keys).fields:
+        if field.layout_warning:
+            yield field.layout_warning
 
 
-def has_only(space: gym.Space, spec: ObservationSpec) -> bool:
-    """Whether the spec leaves none of the space out."""
+def covers_whole_space(spec: ObservationSpec, space: gym.Space) -> bool:
+    """Returns whether the spec leaves none of the space out."""
     return [path for path, _ in _leaves(space)] == [field.path for field in spec.fields]
 
 
 def _leaves(space: gym.Space, path: SpacePath = ()) -> Iterator[tuple[SpacePath, gym.Space]]:
+    """Yields the innermost spaces with their paths. Dict keys are sorted, so their order never matters."""
     if isinstance(space, spaces.Dict) and len(space) and all(isinstance(key, str) for key in space):
         for key in sorted(space):
             yield from _leaves(space[key], (*path, key))
@@ -55,83 +64,96 @@ def _leaves(space: gym.Space, path: SpacePath = ()) -> Iterator[tuple[SpacePath,
         yield path, space
 
 
+def _field_name(path: SpacePath) -> str:
+    return Field(path, shape=(), dtype="").name
+
+
 def _key(path: SpacePath, separator: str = "/") -> str:
     return separator.join(map(str, path))
 
 
-def _names(path: SpacePath) -> list[str]:
-    """What `env.ignore_keys` may call this array, or a Dict or Tuple around it."""
+def _keys_that_cover(path: SpacePath) -> list[str]:
+    """Returns what `env.ignore_keys` may call this array, or a Dict or Tuple around it."""
     return [_key(path[:depth], separator) for separator in "/." for depth in range(1, len(path) + 1)]
 
 
-def _is_named(path: SpacePath, keys: Sequence[str]) -> bool:
-    return any(name in keys for name in _names(path))
+def _is_ignored(path: SpacePath, ignore_keys: Sequence[str]) -> bool:
+    return any(key in ignore_keys for key in _keys_that_cover(path))
 
 
-def _is_text(path: SpacePath, space: gym.Space) -> bool:
-    """By dtype, since MiniGrid's mission is a space of its own kind."""
-    return bool(path) and getattr(getattr(space, "dtype", None), "kind", None) in ("U", "S")
+def _is_nested_text(path: SpacePath, space: gym.Space) -> bool:
+    """Returns whether this is text inside a Dict or Tuple. The dtype tells, since MiniGrid has its own class for it."""
+    dtype = getattr(space, "dtype", None)
+    return bool(path) and getattr(dtype, "kind", None) in ("U", "S")
 
 
 def _field(path: SpacePath, space: gym.Space) -> Field:
     if isinstance(space, spaces.Discrete):
-        return Field(path, (), "int64", (int(space.n),), (int(space.start),))
+        return Field(path, (), "int64", counts=(int(space.n),), starts=(int(space.start),))
     if isinstance(space, spaces.MultiDiscrete):
-        return Field(path, _shape(space), "int64", _flat(space.nvec), _flat(space.start))
+        return Field(path, _shape(space), "int64", counts=_flat(space.nvec), starts=_flat(space.start))
     if isinstance(space, spaces.MultiBinary):
         return Field(path, _shape(space), "int8")
     if isinstance(space, spaces.Box) and space.low.size:
         high = max(int(space.high.max()), 1) if space.dtype == np.uint8 else 255
         return Field(path, _shape(space), str(space.dtype), high=high)
-    raise _refusal(
-        f"the env's {Field(path, (), '').name} is",
-        space,
+    advice = (
         "Observations may be Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Tuple or a Dict with "
-        "text keys." + f" To leave it out, set env.ignore_keys=[{_key(path)}]." * bool(path),
+        "text keys."
     )
+    if path:
+        advice += f" To leave it out, set env.ignore_keys=[{_key(path)}]."
+    raise _unsupported_space(f"the env's {_field_name(path)} is", space, advice)
 
 
 def action_spec(space: gym.Space) -> ActionSpec:
+    """Returns the spec of an action space. MultiBinary and an integer Box become choices, as in MultiDiscrete."""
     if isinstance(space, spaces.Discrete):
         return ActionSpec(int(space.n), int(space.start), dtype=str(space.dtype))
     if isinstance(space, spaces.MultiDiscrete):
-        return _choices(space, _flat(space.nvec), _flat(space.start))
+        return _multi_discrete_spec(space, counts=_flat(space.nvec), starts=_flat(space.start))
     if isinstance(space, spaces.MultiBinary):
         size = int(np.prod(space.shape))
-        return _choices(space, (2,) * size, (0,) * size)
-    if not (isinstance(space, spaces.Box) and space.low.size):
-        raise _refusal(
-            "the env's actions are", space, "They may be Discrete, MultiDiscrete, MultiBinary or Box."
-        )
-    low, high = _flat(space.low), _flat(space.high)
+        return _multi_discrete_spec(space, counts=(2,) * size, starts=(0,) * size)
+    if isinstance(space, spaces.Box) and space.low.size:
+        return _box_action_spec(space)
+    raise _unsupported_space(
+        "the env's actions are", space, "They may be Discrete, MultiDiscrete, MultiBinary or Box."
+    )
+
+
+def _box_action_spec(space: spaces.Box) -> ActionSpec:
+    low = _flat(space.low)
+    high = _flat(space.high)
     if space.low.dtype.kind == "f":
         return ActionSpec(len(low), shape=_shape(space), low=low, high=high, dtype=str(space.dtype))
     counts = tuple(last - first + 1 for first, last in zip(low, high, strict=True))
-    if sum(counts) > _MOST_BOX_VALUES:
+    if sum(counts) > _MOST_INTEGER_BOX_VALUES:
         raise InputError(
             f"the env's actions are {space}, whose elements have {sum(counts):,} values in all, and at most "
-            f"{_MOST_BOX_VALUES:,} are supported. Narrow its bounds, or take floats and round them in the env."
+            f"{_MOST_INTEGER_BOX_VALUES:,} are supported. Narrow its bounds, or take floats and round them in the env."
         )
-    return _choices(space, counts, tuple(map(int, low)))
+    return _multi_discrete_spec(space, counts=counts, starts=tuple(map(int, low)))
 
 
-def _choices(space: gym.Space, counts: tuple[int, ...], starts: tuple[int, ...]) -> ActionSpec:
+def _multi_discrete_spec(space: gym.Space, counts: tuple[int, ...], starts: tuple[int, ...]) -> ActionSpec:
     return ActionSpec(sum(counts), shape=_shape(space), counts=counts, starts=starts, dtype=str(space.dtype))
 
 
-def is_from_old_gym(value: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "gym" for kind in type(value).__mro__)
+def is_from_old_gym(value: object) -> bool:
+    """Returns whether an env or a space is of a class from `gym`, Gymnasium's predecessor."""
+    return any(base.__module__.partition(".")[0] == "gym" for base in type(value).__mro__)
 
 
-def _refusal(subject: str, space: Any, supported: str) -> InputError:
+def _unsupported_space(subject: str, space: object, advice: str) -> InputError:
     if is_from_old_gym(space):
-        supported = "This space is from `gym`, not `gymnasium`. Build it from gymnasium.spaces."
-    return InputError(f"{subject} {space}. {supported}")
+        advice = "This space is from `gym`, not `gymnasium`. Build it from gymnasium.spaces."
+    return InputError(f"{subject} {space}. {advice}")
 
 
 def _shape(space: gym.Space) -> tuple[int, ...]:
     return tuple(int(size) for size in space.shape or ())
 
 
-def _flat(values: Any) -> tuple[Any, ...]:
+def _flat(values: ArrayLike) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())

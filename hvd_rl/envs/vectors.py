@@ -1,6 +1,6 @@
-"""What a Gymnasium vector env can do, and how to read one env's part of what it returns."""
+"""Finds out how a Gymnasium vector env resets, and reads one env's part of what it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,147 +10,190 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from hvd_rl.errors import InputError
 
 # The values of Gymnasium's AutoresetMode, which its release 1.0 lacks.
-NEXT_STEP, SAME_STEP, DISABLED = "NextStep", "SameStep", "Disabled"
+NEXT_STEP = "NextStep"
+SAME_STEP = "SameStep"
+DISABLED = "Disabled"
 
 
-def vector_layers(env: VectorEnv) -> list[Any]:
-    """From the outermost wrapper to the env itself."""
-    return [env, *vector_layers(env.env)] if isinstance(env, VectorWrapper) else [env]
+def stated_autoreset_mode(env: VectorEnv) -> str | None:
+    """Returns the mode that the env states, if any.
 
-
-def stated_mode(env: VectorEnv) -> str | None:
-    """The attribute comes first, since SyncVectorEnv's metadata is that of its envs' class, which others share."""
+    The attribute comes first, since SyncVectorEnv's metadata is that of its envs' class, which others share.
+    """
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return getattr(mode, "value", mode)
 
 
 def autoreset_mode(env: VectorEnv) -> str:
-    mode = stated_mode(env) or NEXT_STEP
+    """Returns the stated mode, or else Gymnasium's default. Raises an InputError for an unknown one."""
+    mode = stated_autoreset_mode(env) or NEXT_STEP
     if mode not in (NEXT_STEP, SAME_STEP, DISABLED):
         raise InputError(f"its autoreset_mode is {mode!r}, and should be a gymnasium.vector.AutoresetMode.")
     return mode
 
 
-def is_from(package: str, env: Any) -> bool:
-    return any(kind.__module__.startswith(package) for kind in type(env.unwrapped).__mro__)
+def is_from(package: str, env: gym.Env | VectorEnv) -> bool:
+    """Returns whether the innermost env is of a class from `package`, or of a subclass."""
+    return any(base.__module__.startswith(package) for base in type(env.unwrapped).__mro__)
 
 
 def obeys_reset_mask(env: VectorEnv) -> bool:
-    """Whether an ended env is known to be reset alone on request, and then not again by the next step.
+    """Returns whether an ended env is known to be reset alone on request, and then not again by the next step.
 
     Trying it out would prove nothing: an env that ignores the mask may show the same observations after a reset.
     """
-    *wrappers, inner = vector_layers(env)
+    *wrappers, innermost = _vector_layers(env)
     if is_from("envpool", env):
-        return not wrappers  # they expect a row for every env
-    known = isinstance(inner, SyncVectorEnv | AsyncVectorEnv) or is_from("ale_py", env)
-    stateless = (
-        getattr(layer, "passes_reset_mask", False)
-        or type(layer) is gym.wrappers.vector.RecordEpisodeStatistics
-        or type(layer).step.__module__ == type(layer).reset.__module__ == VectorWrapper.__module__
-        for layer in wrappers
-    )
-    return known and hasattr(inner, "autoreset_mode") and all(stateless)
+        return (
+            not wrappers
+        )  # a wrapper expects a row for every env, and EnvPool returns only those that it reset
+    is_known_class = isinstance(innermost, SyncVectorEnv | AsyncVectorEnv) or is_from("ale_py", env)
+    is_recent = hasattr(innermost, "autoreset_mode")  # Gymnasium 1.0 has neither this nor the mask
+    return is_known_class and is_recent and all(map(_passes_reset_mask, wrappers))
 
 
-class _KeptOptions(dict):
-    """SyncVectorEnv pops the mask, after which a wrapper above it would take all its envs for reset."""
+def _passes_reset_mask(wrapper: VectorEnv) -> bool:
+    """Returns whether the wrapper is known to keep no state that a reset of some envs would spoil."""
+    if getattr(wrapper, "passes_reset_mask", False):
+        return True
+    wrapper_class = type(wrapper)
+    if wrapper_class is gym.wrappers.vector.RecordEpisodeStatistics:
+        return True
+    # Otherwise it has to take both methods unchanged from Gymnasium's base classes.
+    base_module = VectorWrapper.__module__
+    return wrapper_class.step.__module__ == base_module and wrapper_class.reset.__module__ == base_module
+
+
+def _vector_layers(env: VectorEnv) -> list[VectorEnv]:
+    """Returns the wrappers, outermost first, and then the env itself."""
+    if isinstance(env, VectorWrapper):
+        return [env, *_vector_layers(env.env)]
+    return [env]
+
+
+class _OptionsThatSurvivePop(dict):
+    """Reset options that keep their mask.
+
+    SyncVectorEnv pops it, after which a wrapper above would take all of its envs for reset.
+    """
 
     def pop(self, key: Any, *default: Any) -> Any:
         return self.get(key, *default)
 
 
-def reset_some(env: VectorEnv, mask: np.ndarray) -> Any:
-    return env.reset(options=(_KeptOptions if isinstance(env, VectorWrapper) else dict)(reset_mask=mask))
+def reset_some(env: VectorEnv, reset_mask: np.ndarray) -> tuple[Any, dict[str, Any]]:
+    if isinstance(env, VectorWrapper):
+        return env.reset(options=_OptionsThatSurvivePop(reset_mask=reset_mask))
+    return env.reset(options={"reset_mask": reset_mask})
 
 
-def reset_all(env: VectorEnv, seeds: list[int]) -> Any:
-    """The API promises only that one seed is taken. Where each env can have its own, it starts as it would alone."""
-    inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
-        return env.reset(seed=seeds)  # type: ignore[arg-type]
-    return env.reset(seed=np.array(seeds) if is_from("ale_py", env) else seeds[0])  # type: ignore[arg-type]
+def reset_all(env: VectorEnv, seeds: list[int]) -> tuple[Any, dict[str, Any]]:
+    """Resets each env with its own seed where that is possible, so that it starts as it would alone.
+
+    The API promises only that one seed is taken, so any other vector env gets the first.
+    """
+    seed: Any
+    if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        seed = seeds
+    elif is_from("ale_py", env):
+        seed = np.array(seeds)
+    else:
+        seed = seeds[0]
+    return env.reset(seed=seed)
 
 
-def mask_method(env: VectorEnv) -> Any:
-    """A function that gives every env's legal actions, if the vector env or each of its envs has `action_masks`."""
-    for layer in vector_layers(env):
-        if hasattr(layer, "action_masks"):
-            return layer.action_masks if callable(layer.action_masks) else lambda: layer.action_masks  # noqa: B023
-    inner = env.unwrapped
-    if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(
-        inner.call("has_wrapper_attr", "action_masks")
-    ):
-        return lambda: inner.call("action_masks")
+def find_mask_method(env: VectorEnv) -> Callable[[], Any] | None:
+    """Returns a function that gives every env's mask, if the vector env or each of its envs has `action_masks`."""
+    owner: Any = next((layer for layer in _vector_layers(env) if hasattr(layer, "action_masks")), None)
+    if owner is not None:
+        if callable(owner.action_masks):
+            return owner.action_masks
+        return lambda: owner.action_masks
+    innermost = env.unwrapped
+    if not isinstance(innermost, SyncVectorEnv | AsyncVectorEnv):
+        return None
+    if all(innermost.call("has_wrapper_attr", "action_masks")):
+        return lambda: innermost.call("action_masks")
     return None
 
 
-def info_of(info: Mapping[str, Any], env: int, count: int) -> dict[str, Any]:
-    """One env's own. `_key` says which envs have `key`."""
-    own = {}
+def info_of(info: Mapping[str, Any], env: int, env_count: int) -> dict[str, Any]:
+    """Returns one env's part of a vector env's info, in which `_key` flags the envs that have `key`."""
+    env_info = {}
     for key, value in info.items():
-        if str(key).startswith("_") and str(key)[1:] in info:
+        holds_flags = str(key).startswith("_") and str(key)[1:] in info
+        if holds_flags:
             continue
-        if (given := info.get(f"_{key}")) is not None and not given[env]:
+        envs_with_key = info.get(f"_{key}")
+        if envs_with_key is not None and not envs_with_key[env]:
             continue
         if isinstance(value, Mapping):
-            own[key] = info_of(value, env, count)
+            env_info[key] = info_of(value, env, env_count)
         else:
-            batched = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-            own[key] = value[env] if batched and len(value) == count else value
-    return own
+            is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+            env_info[key] = value[env] if is_sequence and len(value) == env_count else value
+    return env_info
 
 
 def observation_of(space: gym.Space, observations: Any, env: int) -> Any:
+    """Returns one env's part of a batch of observations. `space` is that of a single env."""
     if isinstance(space, gym.spaces.Dict):
         return {key: observation_of(child, observations[key], env) for key, child in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return tuple(observation_of(*pair, env) for pair in zip(space, observations, strict=True))
+        return tuple(
+            observation_of(child, part, env) for child, part in zip(space, observations, strict=True)
+        )
     return observations[env]
 
 
 def final_observation(space: gym.Space, info: Mapping[str, Any], env: int) -> Any:
-    """Under same-step autoreset. It comes in an array of objects, or batched as the observations are."""
-    if (finals := info.get("final_obs")) is None:
+    """Returns an ended env's last observation under same-step autoreset. Raises a ValueError if there is none."""
+    final_observations = info.get("final_obs")
+    if final_observations is None:
         raise ValueError('the env states same-step autoreset, but its info has no "final_obs"')
-    return observation_of(space, finals, env) if isinstance(finals, Mapping | tuple) else finals[env]
+    if isinstance(final_observations, Mapping | tuple):  # batched as the observations are
+        return observation_of(space, final_observations, env)
+    return final_observations[env]  # an array, perhaps of objects
 
 
-class OneOfVector(gym.Env):
+class VectorAsSingleEnv(gym.Env):
     """A vector env of one, as a single env: for episodes that are seeded, cut short and left idle on their own."""
 
     def __init__(self, vector: VectorEnv) -> None:
-        self.vector, self._same_step = vector, autoreset_mode(vector) == SAME_STEP
-        self.observation_space, self.action_space = (
-            vector.single_observation_space,
-            vector.single_action_space,
-        )
-        self.metadata, self.render_mode = vector.metadata, vector.render_mode
-        self._start: Any = None  # of the episode that the vector env has begun by itself
-        self._masks = mask_method(vector)
+        self.vector = vector
+        self._same_step = autoreset_mode(vector) == SAME_STEP
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
+        self.metadata = vector.metadata
+        self.render_mode = vector.render_mode
+        self._mask_method = find_mask_method(vector)
+        # The first observation and info of the episode that same-step autoreset has already begun.
+        self._pending_start: tuple[Any, dict[str, Any]] | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        start, self._start = self._start, None
-        if start and seed is None and not options:
-            return start
-        return self._own(*self.vector.reset(seed=seed, options=options))
+        pending_start = self._pending_start
+        self._pending_start = None
+        if pending_start and seed is None and not options:
+            return pending_start
+        observations, infos = self.vector.reset(seed=seed, options=options)
+        return self._unbatch(observations, infos)
 
     def step(self, action: Any) -> Any:
-        observations, reward, terminated, truncated, infos = self.vector.step(
-            np.array([action], self.action_space.dtype)
-        )
-        observation, info = self._own(observations, infos)
+        actions = np.array([action], self.action_space.dtype)
+        observations, rewards, terminated, truncated, infos = self.vector.step(actions)
+        observation, info = self._unbatch(observations, infos)
         if self._same_step and (terminated[0] or truncated[0]):
-            self._start = observation, info
-            observation, info = (
-                final_observation(self.observation_space, infos, 0),
-                info.get("final_info", {}),
-            )
-        return observation, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
+            self._pending_start = observation, info
+            observation = final_observation(self.observation_space, infos, env=0)
+            info = info.get("final_info", {})
+        return observation, float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
-    def _own(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        observation, info = observation_of(self.observation_space, observations, 0), info_of(infos, 0, 1)
-        return observation, {"action_mask": self._masks()[0], **info} if self._masks else info
+    def _unbatch(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        observation = observation_of(self.observation_space, observations, env=0)
+        info = info_of(infos, env=0, env_count=1)
+        if self._mask_method:
+            info = {"action_mask": self._mask_method()[0], **info}
+        return observation, info
 
     def render(self) -> Any:
         frames = self.vector.render()

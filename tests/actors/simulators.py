@@ -28,13 +28,14 @@ class Planes(gym.Env):
 
 
 class Tank(gym.Env):
-    """Pays 10 for each of its three steps."""
+    """Pays 10 for each of its three steps. Each step's info is `step_info`, and the last also has `last_info`."""
 
     observation_space = spaces.Box(0, 2000, (1,), np.float32)
     action_space = spaces.Discrete(2)
 
     def __init__(self, last_info=None, step_info=None):
-        self.last_info, self.step_info = last_info or {}, step_info or {}
+        self.last_info = last_info or {}
+        self.step_info = step_info or {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -44,7 +45,8 @@ class Tank(gym.Env):
     def step(self, action):
         self.time += 1
         ended = self.time == 3
-        return np.float32([1000]), 10.0, ended, False, self.step_info | (self.last_info if ended else {})
+        info = self.step_info | (self.last_info if ended else {})
+        return np.float32([1000]), 10.0, ended, False, info
 
 
 def normalized_tank(**kwargs):
@@ -70,7 +72,8 @@ class Switches(Strict):
         super().__init__(spaces.MultiBinary(3))
 
     def step(self, action):
-        return super().step(action)[0], float((action == [1, 0, 1]).sum()), True, False, {}
+        observation, *_ = super().step(action)
+        return observation, float((action == [1, 0, 1]).sum()), True, False, {}
 
 
 class Maze(gym.Env):
@@ -87,15 +90,14 @@ class Maze(gym.Env):
     )
 
     def reset(self, *, seed=None, options=None):
-        image, arm = (
-            np.tile(np.uint8([250, 10, 10])[:, None, None], (9, 9)),
-            ("left", {"angle": 2, "past": ()}),
-        )
+        image = np.tile(np.uint8([250, 10, 10])[:, None, None], (9, 9))
+        arm = ("left", {"angle": 2, "past": ()})
         return {"image": image, "mission": "leave", "action_mask": np.int8([0, 1, 0]), "arm": arm}, {}
 
     def step(self, action):
         assert action == 1
-        return self.reset()[0], 1.0, True, False, {}
+        observation, _ = self.reset()
+        return observation, 1.0, True, False, {}
 
 
 def _idle():
@@ -112,7 +114,8 @@ class Forking(Tank):
 
     def __init__(self, crash=False):
         super().__init__()
-        self.crash, self.child = crash, None
+        self.crash = crash
+        self.child = None
 
     def reset(self, *, seed=None, options=None):
         for _ in range(2):
@@ -125,7 +128,9 @@ class Forking(Tank):
         return super().reset(seed=seed)
 
     def step(self, action):
-        return os._exit(7) if self.crash else super().step(action)
+        if self.crash:
+            os._exit(7)
+        return super().step(action)
 
 
 class Spawning(Tank):
@@ -134,11 +139,12 @@ class Spawning(Tank):
     def __init__(self):
         super().__init__()
         context = multiprocessing.get_context("spawn")
-        self.pipe, far = context.Pipe()
-        context.Process(target=_double, args=(far,), daemon=True).start()
-        far.close()
+        self.pipe, child_end = context.Pipe()
+        context.Process(target=_double, args=(child_end,), daemon=True).start()
+        child_end.close()
         self.pipe.send(21)
         self.pay = self.pipe.recv()
 
     def step(self, action):
-        return super().step(action)[0], self.pay, True, False, {}
+        observation, *_ = super().step(action)
+        return observation, self.pay, True, False, {}

@@ -1,4 +1,4 @@
-"""One env behind a stepper, in this process."""
+"""Helpers that put one env behind a stepper, in this process."""
 
 import numpy as np
 
@@ -8,25 +8,30 @@ from hvd_rl.envs.recipe import EnvRecipe
 
 
 def given(env):
+    """A factory for an env that is already made."""
     return env
 
 
 def stepper_of(env, **settings):
-    """`env` is an env or an id."""
+    """Returns a stepper for an env or an id. `settings` are fields of the recipe."""
     source = {"id": env} if isinstance(env, str) else {"factory": f"{__name__}:given", "kwargs": {"env": env}}
     return make_stepper(EnvRecipe(**source | settings), [0], 0)
 
 
 def episode(stepper, action=0):
-    """Its last row."""
-    order = np.zeros(1, channel.order_dtype(stepper.task))
-    order["op"], order["action"] = channel.RESET, action
-    while not (row := stepper.obey(order)[0].copy())["ended"]:
-        order["op"] = channel.STEP_ONLY
-    return row
+    """Plays one episode with a constant action, and returns its last row."""
+    command = np.zeros(1, channel.command_dtype(stepper.task))
+    command["op"] = channel.RESET
+    command["action"] = action
+    while True:
+        row = stepper.execute(command)[0].copy()
+        if row["ended"]:
+            return row
+        command["op"] = channel.STEP_ONLY
 
 
 def warnings_of(env, episodes=1, **settings):
+    """Returns the stepper's warnings after that many episodes."""
     stepper = stepper_of(env, **settings)
     for _ in range(episodes):
         episode(stepper)

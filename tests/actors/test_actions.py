@@ -29,26 +29,29 @@ SPACES = {
 
 @pytest.mark.parametrize("name", SPACES)
 def test_the_env_gets_its_own_values(name):
-    space, chosen, own = SPACES[name]
+    space, chosen, expected = SPACES[name]
     (values,) = action_spec(space).own_values(np.array([chosen], action_spec(space).field.dtype))
-    assert (values.tolist(), values.dtype) == (own, space.dtype)
+    assert (values.tolist(), values.dtype) == (expected, space.dtype)
     assert episode(stepper_of(Strict(space)), chosen)["length"] == 3
 
 
 @pytest.mark.parametrize("name", ["doubles", "switches", *map(slow, list(SPACES)[2:])])
 def test_the_policy_and_its_export_give_the_same_actions_of_the_space(name, tmp_path):
-    space, seen = SPACES[name][0], np.linspace(-50, 50, 9, dtype="f")[:, None]
+    space, _, _ = SPACES[name]
+    observations = np.linspace(-50, 50, 9, dtype="f")[:, None]
     run = policy_run(tmp_path / "run", task_of(Tank.observation_space, space), preset="cartpole-ppo")
-    actions = hvd_rl.load_policy(run).act(seen)
+    actions = hvd_rl.load_policy(run).act(observations)
     command("export", run, tmp_path / "policy.onnx")
-    (served,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], {"observation": seen})
+    (served,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
+        ["action"], {"observation": observations}
+    )
     assert served.dtype == actions.dtype == space.dtype
     assert served.astype(float) == pytest.approx(actions.astype(float), abs=1e-3)
     assert all(space.contains(batch[row, ...]) for batch in (actions, served) for row in range(9))
 
 
 def test_a_spec_stored_without_a_dtype_is_the_same_task_and_stays_in_bounds():
-    space = SPACES["doubles"][0]
+    space, _, _ = SPACES["doubles"]
     stored = ActionSpec.from_json({"count": 2, "shape": [2], "low": [-0.1, -0.1], "high": [0.1, 0.1]})
     (action,) = stored.own_values(np.float32([[9, -9]]))
     assert stored == action_spec(space)

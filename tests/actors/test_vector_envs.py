@@ -22,73 +22,84 @@ from hvd_rl.envs.environments import make_env
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.ops.check_env import check_env
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.specs.rows import row_columns
+from hvd_rl.specs.rows import NO_STEP, TERMINAL, row_columns
 from tests.support import jobs
 from tests.support.marks import slow
 
 HERE = "tests.actors.vector_envs"
-ENVS, STACK = 4, 3
+ENVS = 4
+STACK = 3
 ROUNDS = (0, 40, 41, 43, 90, 200)  # some are no multiple of the envs, and some shorter than a lockstep
 MODES = ("NextStep", "SameStep", "Disabled")
 
 
 def recipe(factory="corridors", limit=None, **kwargs):
-    return EnvRecipe(None, f"{HERE}:{factory}", kwargs, limit, info_metrics=("cost/fuel",), in_lockstep=True)
+    return EnvRecipe(
+        factory=f"{HERE}:{factory}",
+        kwargs=kwargs,
+        max_episode_steps=limit,
+        info_metrics=("cost/fuel",),
+        in_lockstep=True,
+    )
 
 
 def legal_at_random(latest, draws, epsilon, steps):
-    """It also stores what it saw, and counts an episode's steps in its state."""
+    """A random policy, which also stores what it saw, and counts an episode's steps in its state."""
     choice = (latest.mask.cumsum(1) > draws[:, 1:] * latest.mask.sum(1, keepdims=True)).argmax(1)
     columns = {"step": steps, "saw": latest.frames[-1].copy(), "age": latest.state[:, 0]}
     return Decisions(choice, columns, latest.state + 1)
 
 
 def collect(recipe, processes=1, rounds=ROUNDS, **options):
-    """The rounds' collections, and the pool."""
+    """Returns each round's collector, and the pool. `rounds` has the job's steps at their boundaries."""
+    collectors = []
     with contextlib.closing(ActorPool(recipe, range(ENVS), processes, 0, ActorSettings())) as pool:
         pool.describe(threading.Event())
         pool.prepare(STACK, state_size=1)
-        pool.process_count, collections = len(pool.pids), []
-        for steps in itertools.starmap(range, itertools.pairwise(rounds)):
-            collections.append(Collector(pool, legal_at_random, steps, ENVS, np.zeros_like, 0, **options))
-            pool.run(collections[-1], threading.Event())
-    return collections, pool
+        pool.process_count = len(pool.pids)
+        for start, stop in itertools.pairwise(rounds):
+            collector = Collector(
+                pool, legal_at_random, range(start, stop), ENVS, np.zeros_like, 0, **options
+            )
+            pool.run(collector, threading.Event())
+            collectors.append(collector)
+    return collectors, pool
 
 
-def transitions(collections, pool):
-    """By the job's step, as the store cuts them from the rows. Each round has to hold exactly its own steps."""
-    buffer, found, done = ReplayBuffer.empty(row_columns(pool.task), [500] * ENVS, STACK, 3), {}, 0
-    for collection in collections:
-        envs, rows = collection.rows()
-        stepped = rows["kind"] != 0
+def transitions(collectors, pool):
+    """Returns the replay buffer's transitions by job step. Each round has to hold exactly its own steps."""
+    buffer = ReplayBuffer.empty(row_columns(pool.task), [500] * ENVS, STACK, 3)
+    last_field = pool.task.observation.fields[-1].name
+    by_step = {}
+    for collector in collectors:
+        envs, rows = collector.rows()
+        stepped = rows["kind"] != NO_STEP
         streams, positions = buffer.locate(buffer.append(envs, rows)[stepped])
         steps = rows["step"][stepped]
-        assert sorted(steps) == list(range(done, done := done + len(steps)))
+        assert sorted(steps) == list(range(len(by_step), len(by_step) + len(steps)))
         assert np.array_equal(steps % ENVS, streams)
         columns, frames = buffer.transitions(streams, positions, 0.5, 1, None)
-        columns |= {
-            name: buffer.arrays[pool.task.observation.fields[-1].name][at] for name, at in frames.items()
-        }
+        columns |= {name: buffer.arrays[last_field][indices] for name, indices in frames.items()}
         assert np.array_equal(columns["observation"], rows["saw"][stepped])
         assert np.array_equal(rows["age"][stepped], rows["length"][stepped] - 1)
-        found |= {
-            step: {name: c[at].tolist() for name, c in columns.items()} for at, step in enumerate(steps)
-        }
-    return found
+        for index, step in enumerate(steps):
+            by_step[step] = {name: column[index].tolist() for name, column in columns.items()}
+    return by_step
 
 
 def outcome(*arguments, **options):
-    collections, pool = collect(*arguments, **options)
-    return transitions(collections, pool), [sorted(collection.episodes) for collection in collections]
+    """Returns the transitions, and each round's episodes."""
+    collectors, pool = collect(*arguments, **options)
+    return transitions(collectors, pool), [sorted(collector.episodes) for collector in collectors]
 
 
 @functools.cache
 def of_single_envs(limit=None):
-    found, episodes = outcome(recipe("Corridor", limit))
-    assert len(found) == ROUNDS[-1]
-    ends = {(step["discount"], step["next_observation"][-1][2] == (limit or 7)) for step in found.values()}
+    by_step, episodes = outcome(recipe("Corridor", limit))
+    assert len(by_step) == ROUNDS[-1]
+    ends = {(step["discount"], step["next_observation"][-1][2] == (limit or 7)) for step in by_step.values()}
     assert ends >= {(0, False), (0.5, True)}, "episodes terminate, and are truncated"
-    return found, episodes
+    return by_step, episodes
 
 
 @pytest.mark.parametrize(
@@ -108,67 +119,85 @@ def test_transitions_and_episodes_are_those_of_single_envs(kind, mode, limit):
 
 
 def test_only_a_vector_factory_gets_few_processes_and_any_number_gives_the_same():
-    collections, pool = collect(recipe(kind="stubborn"), Processes(single=4, vector=2))
+    collectors, pool = collect(recipe(kind="stubborn"), Processes(single=4, vector=2))
     assert pool.process_count == 2
-    assert transitions(collections, pool) == of_single_envs()[0]
+    assert transitions(collectors, pool) == of_single_envs()[0]
 
 
-@pytest.mark.parametrize(("factory", "first"), [("one_of_many", 3), slow("Corridor", 0)])
-def test_a_factory_of_single_envs_keeps_its_own_num_envs_and_a_process_for_each(factory, first):
-    (collection,), pool = collect(recipe(factory), Processes(single=4, vector=1), rounds=(0, 4))
-    envs, rows = collection.rows()
+@pytest.mark.parametrize(
+    ("factory", "kwargs", "first"), [("one_of_many", {"num_envs": 3}, 3), slow("Corridor", {}, 0)]
+)
+def test_a_factory_of_single_envs_keeps_its_own_num_envs_and_a_process_for_each(factory, kwargs, first):
+    (collector,), pool = collect(recipe(factory, **kwargs), Processes(single=4, vector=1), rounds=(0, 4))
+    envs, rows = collector.rows()
     assert pool.process_count == 4
     assert np.array_equal(rows["observation/where"][:, 0], first + envs)
 
 
+def test_a_pool_refuses_a_factory_that_is_given_num_envs_and_returns_a_single_env():
+    with pytest.raises(InputError, match=r"set env\.kwargs\.num_envs=3"):
+        collect(recipe("one_of_many"), Processes(single=4, vector=1))
+
+
 def test_an_env_that_gets_far_ahead_loses_steps_and_every_transition_stays_true():
-    found, _ = outcome(recipe(kind="stubborn"), rounds=range(0, 801, 20), most_ahead=4)
+    by_step, _ = outcome(recipe(kind="stubborn"), rounds=range(0, 801, 20), most_ahead=4)
     gaps = 0
-    for step, own in found.items():
-        (env, episode, age, place), after = own["observation"][-1], own["next_observation"][-1]
-        assert after == [env, episode, age + 1, place + own["action"]]
-        assert [frame[2] for frame in own["observation"]] == [max(age - back, 0) for back in (2, 1, 0)]
-        gaps += age > 0 and found[step - ENVS]["next_observation"] != own["observation"]
-    assert len(found) == 800
+    for step, transition in by_step.items():
+        frames = transition["observation"]
+        env, episode, age, place = frames[-1]
+        assert transition["next_observation"][-1] == [env, episode, age + 1, place + transition["action"]]
+        assert [frame[2] for frame in frames] == [max(age - back, 0) for back in (2, 1, 0)]
+        if age > 0 and by_step[step - ENVS]["next_observation"] != frames:
+            gaps += 1
+    assert len(by_step) == 800
     assert gaps
 
 
 def test_a_restarted_vector_env_begins_new_episodes_and_the_rounds_stay_whole(tmp_path):
-    collections, pool = collect(recipe(kind="stubborn", crash=str(tmp_path / "crashed")))
-    found = transitions(collections, pool).values()
-    assert (pool.restarts, len(found)) == (1, ROUNDS[-1])
-    assert all(step["next_observation"][-1][2] == step["observation"][-1][2] + 1 for step in found)
+    collectors, pool = collect(recipe(kind="stubborn", crash=str(tmp_path / "crashed")))
+    steps = transitions(collectors, pool).values()
+    assert (pool.restarts, len(steps)) == (1, ROUNDS[-1])
+    assert all(step["next_observation"][-1][2] == step["observation"][-1][2] + 1 for step in steps)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_vector_env_of_one_plays_as_a_single_env(mode):
-    def played(env):
-        seen = [env.reset(seed=0)]
-        for _ in range(20):
-            seen.append(env.step(1 + seen[-1][-1]["action_mask"].argmax()))
-            seen += [env.reset()] if any(seen[-1][2:4]) else []
-        return [
-            (r[0]["where"].tolist(), *r[1:-1], r[-1]["action_mask"].tolist(), r[-1].get("cost")) for r in seen
-        ]
+    def comparable(observation, info):
+        return observation["where"].tolist(), info["action_mask"].tolist(), info.get("cost")
 
-    assert played(make_env(recipe(mode=mode), 2)) == played(make_env(recipe("Corridor"), 2))
+    def history(env):
+        observation, info = env.reset(seed=0)
+        events = [comparable(observation, info)]
+        for _ in range(20):
+            observation, reward, terminated, truncated, info = env.step(1 + info["action_mask"].argmax())
+            events.append((comparable(observation, info), reward, terminated, truncated))
+            if terminated or truncated:
+                observation, info = env.reset()
+                events.append(comparable(observation, info))
+        return events
+
+    assert history(make_env(recipe(mode=mode), 2)) == history(make_env(recipe("Corridor"), 2))
 
 
 def play(recipe, steps, envs=ENVS):
-    """In this process. The first legal actions, or with no masks, each action in turn."""
-    stepper, found = make_stepper(recipe, range(envs), 0), []
-    orders = np.zeros(envs, channel.order_dtype(stepper.task))
-    orders["op"], orders["seed"] = channel.RESET, np.arange(envs)
+    """Returns the rows, by env, of playing here: the last legal action, or without masks each action in turn."""
+    stepper = make_stepper(recipe, range(envs), 0)
+    commands = np.zeros(envs, channel.command_dtype(stepper.task))
+    commands["op"] = channel.RESET
+    commands["seed"] = np.arange(envs)
+    answers = []
     for step in range(steps):
-        found.append(rows := stepper.obey(orders).copy())
-        orders["op"], orders["action"] = channel.STEP, (step + np.arange(envs)) % stepper.task.action.count
+        rows = stepper.execute(commands).copy()
+        answers.append(rows)
+        commands["op"] = channel.STEP
+        commands["action"] = (step + np.arange(envs)) % stepper.task.action.count
         if stepper.task.masked:
-            orders["action"][rows["env"]] = 2 - rows["mask"][:, ::-1].argmax(1)
-    rows = np.concatenate(found)
+            commands["action"][rows["env"]] = 2 - rows["mask"][:, ::-1].argmax(1)
+    rows = np.concatenate(answers)
     return rows[np.argsort(rows["env"], kind="stable")]
 
 
-SINGLE = {"callable": "gymnasium.wrappers:FlattenObservation", "kwargs": {}}
+SINGLE_ENV_WRAPPER = {"callable": "gymnasium.wrappers:FlattenObservation", "kwargs": {}}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +208,7 @@ SINGLE = {"callable": "gymnasium.wrappers:FlattenObservation", "kwargs": {}}
         (recipe("unstated", mode="SameStep"), r'metadata\["autoreset_mode"\]'),
         (recipe("too_many"), "of 5 where 4 were wanted"),
         (recipe(num_envs=2), "actors.envs sets it"),
-        (replace(recipe(), wrappers=[SINGLE]), "takes the wrappers of gymnasium.wrappers.vector"),
+        (replace(recipe(), wrappers=[SINGLE_ENV_WRAPPER]), "takes the wrappers of gymnasium.wrappers.vector"),
     ],
 )
 def test_a_vector_env_that_would_give_wrong_rows_is_refused(given, words):
@@ -189,21 +218,22 @@ def test_a_vector_env_that_would_give_wrong_rows_is_refused(given, words):
 
 def test_returns_are_counted_beneath_a_vector_envs_reward_normalisation():
     scale = {"callable": "gymnasium.wrappers.vector:NormalizeReward", "kwargs": {}}
-    plain, scaled = (play(replace(recipe(), wrappers=wrappers), 20) for wrappers in ([], [scale]))
+    plain = play(recipe(), 20)
+    scaled = play(replace(recipe(), wrappers=[scale]), 20)
     assert np.array_equal(plain["score"], scaled["score"])
     assert not np.allclose(plain["reward"], scaled["reward"])
 
 
 def follows_cartpole(rows):
-    """Each step's row is what Gymnasium's single CartPole makes of the row before."""
+    """Asserts that each step is what a single CartPole makes of the row before. Returns whether many episodes ended."""
     env = make_env(EnvRecipe("CartPole-v1")).unwrapped
     for before, row in itertools.pairwise(rows):
-        if row["kind"]:
+        if row["kind"] != NO_STEP:
             env.reset()
             env.state = before["observation"].astype(float)
             observation, reward, terminated, *_ = env.step(row["action"])
             assert row["observation"] == pytest.approx(observation, abs=1e-5)
-            assert (row["reward"], row["kind"] == 2) == (reward, terminated)
+            assert (row["reward"], row["kind"] == TERMINAL) == (reward, terminated)
         elif row["env"] == before["env"]:
             assert before["ended"]
             assert np.abs(row["observation"]).max() <= 0.05
@@ -235,11 +265,12 @@ def test_atari_games_in_one_batch_give_the_rows_of_separate_ones(game, sticky):
     alone = EnvRecipe(
         f"ALE/{game}-v5", None, {"repeat_action_probability": sticky}, 190, info_metrics=("lives",)
     )
-    separate, batched = (play(own, 260, envs=2) for own in (alone, replace(alone, in_lockstep=True)))
+    separate = play(alone, 260, envs=2)
+    batched = play(replace(alone, in_lockstep=True), 260, envs=2)
     assert separate["ended"].any()
     for name in set(separate.dtype.names) - {"info"}:
         assert np.array_equal(separate[name], batched[name]), name
-    assert np.array_equal(*(rows["info"][rows["ended"]] for rows in (separate, batched)))
+    assert np.array_equal(separate["info"][separate["ended"]], batched["info"][batched["ended"]])
 
 
 def settings(factory="corridors", **kwargs):
@@ -259,9 +290,9 @@ def test_two_ranks_learn_and_resume_to_the_weights_and_scores_of_single_envs(tmp
     quick = [*jobs.QUICK, "train.env_steps=512", "actors.processes=2"]
     kinds = {"single": settings("Corridor"), "vector": settings(kind="stubborn", mode="SameStep")}
     runs = [
-        ("cartpole", [*quick, *own, f"train.env_steps={steps}"], tmp_path / name)
+        ("cartpole", [*quick, *env_settings, f"train.env_steps={steps}"], tmp_path / name)
         for steps in (512, 768)
-        for name, own in kinds.items()
+        for name, env_settings in kinds.items()
     ]
     single, vector = jobs.train_each(runs, ranks=2)[2:]
     assert vector["resumed_from_updates"] > 0

@@ -18,39 +18,40 @@ class Corridor(gym.Env):
     action_space = spaces.Discrete(3, start=1)
 
     def __init__(self, env_index, crash=None):
-        self.index, self.crash = env_index, crash
+        self.index = env_index
+        self.crash = crash  # a file; unless it exists, env 1 creates it and exits in its fourth episode
 
     def reset(self, *, seed=None, options=None):
-        self.episode, self.steps, self.place = self.episode + 1 if seed is None else 1, 0, 0
-        return self._seen()
+        self.episode = self.episode + 1 if seed is None else 1
+        self.steps = 0
+        self.place = 0
+        return self._observation_and_info()
 
     def step(self, action):
         assert action - 1 != self.steps % 3, "an illegal action"
         if self.crash and (self.index, self.episode) == (1, 4) and not Path(self.crash).exists():
             Path(self.crash).touch()
             os._exit(1)
-        self.steps, self.place = self.steps + 1, self.place + int(action) - 1
-        observation, info = self._seen()
-        over = self.place >= 4 + self.index
-        return (
-            observation,
-            action / 4,
-            over,
-            self.steps == 7 and not over,
-            info | {"cost": {"fuel": self.place}},
-        )
+        self.steps += 1
+        self.place += int(action) - 1
+        observation, info = self._observation_and_info()
+        terminated = self.place >= 4 + self.index
+        truncated = self.steps == 7 and not terminated
+        return observation, action / 4, terminated, truncated, info | {"cost": {"fuel": self.place}}
 
-    def _seen(self):
+    def _observation_and_info(self):
         where = np.array([self.index, self.episode, self.steps, self.place], np.float32)
         return {"where": where, "odd": self.steps % 2}, {"action_mask": np.arange(3) != self.steps % 3}
 
 
 class Foreign(VectorEnv):
-    """Of no class that is known. Like Gymnasium's own vector CartPole, it may ignore `reset_mask`."""
+    """A vector env of no class that hvd_rl knows. Like Gymnasium's own vector CartPole, it may ignore `reset_mask`."""
 
     def __init__(self, makers, mode, *, obeys_mask):
-        self._inner, self._obeys_mask = SyncVectorEnv(makers, autoreset_mode=mode), obeys_mask
-        self.num_envs, self.metadata = len(makers), {"autoreset_mode": self._inner.autoreset_mode}
+        self._inner = SyncVectorEnv(makers, autoreset_mode=mode)
+        self._obeys_mask = obeys_mask
+        self.num_envs = len(makers)
+        self.metadata = {"autoreset_mode": self._inner.autoreset_mode}
         for name in ("single_observation_space", "single_action_space", "observation_space", "action_space"):
             setattr(self, name, getattr(self._inner, name))
 
@@ -62,21 +63,24 @@ class Foreign(VectorEnv):
 
 
 def corridors(num_envs, env_index, kind="foreign", mode="NextStep", crash=None):
-    makers = [functools.partial(Corridor, env_index + place, crash) for place in range(num_envs)]
+    """Returns a vector env of a `kind`: "foreign", "stubborn" (it ignores the mask), "sync", "async" or "wrapped"."""
+    makers = [functools.partial(Corridor, env_index + offset, crash) for offset in range(num_envs)]
     if kind in ("foreign", "stubborn"):
         return Foreign(makers, mode, obeys_mask=kind == "foreign")
-    env = (AsyncVectorEnv if kind == "async" else SyncVectorEnv)(makers, autoreset_mode=mode)
+    vector_class = AsyncVectorEnv if kind == "async" else SyncVectorEnv
+    env = vector_class(makers, autoreset_mode=mode)
     return RecordEpisodeStatistics(env) if kind == "wrapped" else env
 
 
 def unstated(num_envs, mode):
+    """Returns a vector env that does not state its autoreset mode."""
     env = corridors(num_envs, 0, mode=mode)
     env.metadata = {}
     return env
 
 
 def one_of_many(env_index, num_envs=3):
-    """Its `num_envs` is for something else."""
+    """Returns a single env: its `num_envs` means something else."""
     return Corridor(env_index + num_envs)
 
 

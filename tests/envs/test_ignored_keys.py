@@ -52,9 +52,9 @@ def test_make_env_record_video_and_export_leave_out_the_same(tmp_path):
     env = ["env.factory=tests.actors.simulators:Maze", f"env.ignore_keys={keys}", "actors.processes=1"]
     run = policy_run(tmp_path / "run", task, *env, "agent.hidden_units=[4]")
     game = hvd_rl.load_policy(run, trust_code=True).make_env()
-    seen, info = game.reset()
-    assert (seen.keys(), seen["arm"]) == ({"arm", "image"}, ((), {"angle": 2}))
-    assert game.observation_space.contains(seen) and info["action_mask"].tolist() == [0, 1, 0]
+    observation, info = game.reset()
+    assert (observation.keys(), observation["arm"]) == ({"arm", "image"}, ((), {"angle": 2}))
+    assert game.observation_space.contains(observation) and info["action_mask"].tolist() == [0, 1, 0]
     command("record", run, tmp_path / "log", "--steps", 2, "--trust-code")
     assert open_dataset(tmp_path / "log").observation_spec == task.observation
     command("evaluate", run, "--video", tmp_path / "a.gif", "--episodes", 1, "--trust-code")
@@ -68,12 +68,14 @@ def test_make_env_record_video_and_export_leave_out_the_same(tmp_path):
 def test_an_export_obeys_the_newest_of_the_stacked_masks():
     task = stepper_of(Maze(), ignore_keys=("arm", "image")).task
     serving = Serving(network_of(hvd_rl.load_config("cartpole").agent, task, 2))
-    older, newest = np.eye(3, dtype=np.int8)[[1, 2, 0]], np.eye(3, dtype=np.int8)
+    newest = np.eye(3, dtype=np.int8)
+    older = newest[[1, 2, 0]]
     assert serving.function(np.stack([older, newest], -1))["action"].numpy().tolist() == [0, 1, 2]
 
 
 def test_a_policy_obeys_the_newest_of_the_stacked_masks(tmp_path):
     task = stepper_of(Maze(), ignore_keys=("arm", "image")).task
     policy = hvd_rl.load_policy(policy_run(tmp_path / "run", task, frames=2))
-    older, newest = np.eye(3, dtype=np.int8)[[1, 2, 0]], np.eye(3, dtype=np.int8)
+    newest = np.eye(3, dtype=np.int8)
+    older = newest[[1, 2, 0]]
     assert policy.act({"action_mask": np.stack([older, newest], -1)}).tolist() == [0, 1, 2]

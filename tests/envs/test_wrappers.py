@@ -75,11 +75,16 @@ def test_the_time_limit_replaces_the_one_inside_a_factorys_env(wrap, limit):
     assert episode(stepper_of(wrap(gym.make("MountainCar-v0")), max_episode_steps=limit))["length"] == limit
 
 
+def test_the_time_limit_replaces_those_inside_a_vector_env():
+    vector_env = gym.make_vec("MountainCar-v0", 1, "sync")  # whose own limit is 200
+    assert episode(stepper_of(vector_env, max_episode_steps=250))["length"] == 250
+
+
 def test_a_limit_inside_the_env_itself_is_pointed_out():
-    own = {"kwargs": {"max_steps": 4}, "ignore_keys": ("mission",), "episodes": 2}
-    (warning,) = warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=9, **own)
+    settings = {"kwargs": {"max_steps": 4}, "ignore_keys": ("mission",), "episodes": 2}
+    (warning,) = warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=9, **settings)
     assert "env.max_episode_steps is 9, but the env itself truncates" in warning
-    assert not warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=4, **own)
+    assert not warnings_of("MiniGrid-Empty-5x5-v0", max_episode_steps=4, **settings)
 
 
 def clip(env):
@@ -102,7 +107,8 @@ def test_the_return_is_counted_where_episodes_are_recorded_and_before_normalisat
     for wrap in wrappers:
         env = wrap(env)
     stepper = stepper_of(env)
-    first, second = episode(stepper), episode(stepper)
+    first = episode(stepper)
+    second = episode(stepper)
     assert (first["score"], second["score"]) == (score, score)
     assert second["reward"] != 10, "training has to get the wrapped reward"
     for warning, start in zip(stepper.new_warnings(), warned, strict=True):
@@ -117,7 +123,9 @@ def test_a_return_that_only_the_env_knows_is_pointed_out():
 class OwnScaler(gym.ObservationWrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.running_mean, self.running_var, self.count = 0, 1, 0
+        self.running_mean = 0
+        self.running_var = 1
+        self.count = 0
 
     def observation(self, observation):
         return observation

@@ -1,3 +1,5 @@
+"""`check-env` measures an env in a real actor, and fails where training would."""
+
 import json
 
 import pytest
@@ -8,7 +10,7 @@ from tests.support.agents import knobs
 from tests.support.jobs import ROOT, factory, run, the_error
 
 
-def own(name, **kwargs):
+def simulator(name, **kwargs):
     return [f"env.factory={ROOT / 'tests/examples/simulators.py'}:{name}", f"env.kwargs={json.dumps(kwargs)}"]
 
 
@@ -41,27 +43,28 @@ def test_json_stays_whole_though_the_env_prints():
     ],
 )
 def test_the_source_of_an_envs_randomness_is_found(source, verdict):
-    report = check(*own("Dice", source=source))
+    report = check(*simulator("Dice", source=source))
     assert report["seeding"] == verdict and report["cpu_share"] > 0.5
-    assert ["ignores" in warning for warning in report["warnings"]] == [True] * (source != "own")
+    assert len(report["warnings"]) == (0 if source == "own" else 1)
+    assert all("ignores" in warning for warning in report["warnings"])
 
 
 def test_an_observation_outside_its_space_is_named_and_counted():
-    report = check(*own("Overflowing"))
-    (found,) = report["outside_space"]
-    assert (found["field"], found["element"], found["value"]) == ("observation/tank", 1, 7)
-    assert report["episodes"] <= found["count"] <= report["observations"] / 11
+    report = check(*simulator("Overflowing"))
+    (example,) = report["outside_space"]
+    assert (example["field"], example["element"], example["value"]) == ("observation/tank", 1, 7)
+    assert report["episodes"] <= example["count"] <= report["observations"] / 11
     assert "element 1 was 7, not in [0, 5]" in report["warnings"][0]
 
 
 def test_steps_and_resets_are_timed_apart_and_a_waiting_env_gets_many_actors():
-    report = check(*own("Dice", sleep=0.01, reset_sleep=0.06), "actors.envs=2", seconds=0.3)
+    report = check(*simulator("Dice", sleep=0.01, reset_sleep=0.06), "actors.envs=2", seconds=0.3)
     assert 0.01 <= report["step_seconds"]["mean"] < 0.06 <= report["reset_seconds"]["mean"]
     assert report["suggested"]["actors.envs"] == report["suggested"]["actors.processes"] >= 8
 
 
 def test_a_misspelt_info_metric_is_pointed_out():
-    report = check(*own("Dice"), "env.info_metrics=[profti, minor]")
+    report = check(*simulator("Dice"), "env.info_metrics=[profti, minor]")
     assert report["info_keys"] == ["minor", "profit"]
     assert (report["episode_length"], report["terminated"]) == (10, 0)
     (warning,) = report["warnings"]
@@ -108,18 +111,18 @@ def test_what_would_end_a_run_is_an_error(fault, words):
 
 def test_the_old_step_interface_is_named():
     with pytest.raises(JobError, match=r"step has to return \(observation, reward, terminated"):
-        check(*own("OldGym"))
+        check(*simulator("OldGym"))
 
 
 def test_envs_that_cannot_run_side_by_side_are_sent_to_env_index(tmp_path):
-    assert not check(*own("Locking", folder=str(tmp_path), shared=False))["warnings"]
+    assert not check(*simulator("Locking", folder=str(tmp_path), shared=False))["warnings"]
     with pytest.raises(InputError, match=r"(?s)BlockingIOError.*A second env.*env_index"):
-        check(*own("Locking", folder=str(tmp_path), shared=True))
+        check(*simulator("Locking", folder=str(tmp_path), shared=True))
 
 
 def test_an_evaluation_env_with_other_spaces_is_refused():
     with pytest.raises(InputError, match=r"evaluation\.env_kwargs has other spaces"):
-        check(*own("Sized", actions=2), "evaluation.env_kwargs.actions=3")
+        check(*simulator("Sized", actions=2), "evaluation.env_kwargs.actions=3")
 
 
 @pytest.mark.parametrize(

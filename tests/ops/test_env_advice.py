@@ -1,21 +1,27 @@
+"""The settings that `check-env` suggests, for made-up measurements."""
+
 import pytest
 
 from hvd_rl import load_config
 from hvd_rl.ops.env_advice import suggest_settings
 
 
-def suggest(*overrides, preset="cartpole", mean, std=0.0, reset=0.0, free_mb=1e6, **facts):
+def suggest(*overrides, preset="cartpole", mean, std=0.0, reset=0.0, free_mb=1e6, **measured):
     report = {
         "step_seconds": {"mean": mean, "std": std, "max": mean + std},
         "reset_seconds": {"mean": reset, "std": 0.0, "max": reset},
-        **{"steps": 1000, "episodes": 10, "cores": 16, "cpu_share": 1.0},
-        **{"child_processes": 0, "actor_memory_mb": 50},
+        "steps": 1000,
+        "episodes": 10,
+        "cores": 16,
+        "cpu_share": 1.0,
+        "child_processes": 0,
+        "actor_memory_mb": 50,
     }
-    return suggest_settings(report | facts, load_config(preset, overrides), free_mb)
+    return suggest_settings(report | measured, load_config(preset, overrides), free_mb)
 
 
 @pytest.mark.parametrize(
-    ("facts", "processes"),
+    ("measured", "processes"),
     [
         ({"mean": 1e-5}, 8),  # half of the cores
         ({"mean": 0.1}, 16),  # one for each core
@@ -25,8 +31,8 @@ def suggest(*overrides, preset="cartpole", mean, std=0.0, reset=0.0, free_mb=1e6
         ({"mean": 0.1, "cores": 1}, 1),
     ],
 )
-def test_actors_follow_what_a_step_needs_and_the_host_has(facts, processes):
-    assert suggest(**facts)["actors.processes"] == processes
+def test_actors_follow_what_a_step_needs_and_the_host_has(measured, processes):
+    assert suggest(**measured)["actors.processes"] == processes
 
 
 def test_uneven_steps_and_slow_resets_lengthen_the_round():
@@ -43,7 +49,7 @@ def test_a_reset_near_the_timeout_raises_it():
 
 @pytest.mark.parametrize("preset", ["cartpole", "cartpole-ppo", "cartpole-pqn", "cartpole-impala"])
 def test_the_suggested_settings_are_accepted(preset):
-    own = ["actors.envs=6", "train.batch_size=48", "train.round_env_steps=96"]
-    suggested = suggest(*own, preset=preset, mean=0.1, std=0.033, cpu_share=0.01)
-    config = load_config(preset, [*own, *(f"{key}={value}" for key, value in suggested.items())])
+    overrides = ["actors.envs=6", "train.batch_size=48", "train.round_env_steps=96"]
+    suggested = suggest(*overrides, preset=preset, mean=0.1, std=0.033, cpu_share=0.01)
+    config = load_config(preset, [*overrides, *(f"{key}={value}" for key, value in suggested.items())])
     assert config.actors.envs == 64 and config.train.round_env_steps % 64 == 0

@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-LOW, HIGH = np.array([[10.0], [-0.03]]), np.array([[14.0], [-0.01]])
+LOW = np.array([[10.0], [-0.03]])
+HIGH = np.array([[14.0], [-0.01]])
 BEST = np.array([[[13.0], [-0.025]], [[11.0], [-0.017]]])  # in each room
 RADIUS = (HIGH - LOW) / 2
 
@@ -27,9 +28,10 @@ class TwoKnobs(gym.Env):
 
     def step(self, action):
         assert action in self.action_space, action
-        reward, last = 1 - np.sum(((action - BEST[self.room]) / RADIUS) ** 2), self.room == 1
+        reward = 1 - np.sum(((action - BEST[self.room]) / RADIUS) ** 2)
+        terminated = self.room == 1
         self.room = 1
-        return self.seen(), self.unit * float(reward), last, False, {}
+        return self.seen(), self.unit * float(reward), terminated, False, {}
 
 
 class PicturedKnobs(TwoKnobs):
@@ -46,6 +48,8 @@ class PicturedKnobs(TwoKnobs):
 
 
 class OpenKnobs(TwoKnobs):
+    """The first knob has no upper bound, and the second has none at all."""
+
     action_space = spaces.Box(np.array([[10], [-np.inf]]), np.inf, dtype=np.float64)
 
 

@@ -13,16 +13,21 @@ from gymnasium import spaces
 
 
 class Counting(gym.Env):
-    """Observes (env, episode, step), all from 1, in one array that it reuses. `endings` repeat."""
+    """Observes (env, episode, step), all from 1, in one array that it reuses.
+
+    `endings` has a (length, terminal) pair for each episode, and repeats.
+    """
 
     observation_space = spaces.Box(0, 1e6, (3,), np.float32)
     action_space = spaces.Discrete(3, start=-1)
 
     def __init__(self, endings, env_index):
-        self.endings, self.state = endings, np.array([env_index + 1, 0, 0], np.float32)
+        self.endings = endings
+        self.state = np.array([env_index + 1, 0, 0], np.float32)
 
     def reset(self, *, seed=None, options=None):
-        self.state[1:] = (self.state[1] + 1 if seed is None else 1), 1
+        episode = self.state[1] + 1 if seed is None else 1
+        self.state[1:] = episode, 1
         return self.state, {}
 
     def step(self, action):
@@ -31,13 +36,8 @@ class Counting(gym.Env):
         length, terminal = self.endings[(env + episode) % len(self.endings)]
         self.state[2] += 1
         ended = step == length
-        return (
-            self.state,
-            float(10 * episode + step + action / 4),
-            ended and terminal,
-            ended and not terminal,
-            {},
-        )
+        reward = float(10 * episode + step + action / 4)
+        return self.state, reward, ended and terminal, ended and not terminal, {}
 
 
 class Forever(gym.Env):
@@ -47,7 +47,8 @@ class Forever(gym.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, pay=1.0, sleep=0.0):
-        self.pay, self.sleep = pay, sleep
+        self.pay = pay
+        self.sleep = sleep
 
     def reset(self, *, seed=None, options=None):
         return np.ones(1, np.float32), {}
@@ -103,7 +104,8 @@ class Masked(gym.Env):
                 raise AssertionError("an illegal action was taken")
             return np.ones(1, np.float32), float(action), True, False, {"action_mask": np.zeros(3, np.int8)}
         self.second = True
-        return np.ones(1, np.float32), 100.0 * (action == 2), action == 2, False, {"action_mask": [1, 1, 0]}
+        jackpot = action == 2
+        return np.ones(1, np.float32), 100.0 if jackpot else 0.0, jackpot, False, {"action_mask": [1, 1, 0]}
 
 
 class Nested(gym.Env):
@@ -122,12 +124,12 @@ class Nested(gym.Env):
     def reset(self, *, seed=None, options=None):
         if seed is not None:
             self.observation_space.seed(seed)
-        self.seen = self.observation_space.sample()
-        return self.seen, {}
+        self.observation = self.observation_space.sample()
+        return self.observation, {}
 
     def step(self, action):
         assert self.action_space.contains(action)
-        return self.seen, float(action == self.seen["cue"]), True, False, {}
+        return self.observation, float(action == self.observation["cue"]), True, False, {}
 
 
 class Dials(gym.Env):
@@ -154,6 +156,8 @@ class GlobalDice(Forever):
 
 
 class Jittery(gym.Wrapper):
+    """CartPole, whose steps take up to a millisecond at random, so that actors answer in any order."""
+
     def __init__(self):
         super().__init__(gym.make("CartPole-v1"))
 
@@ -167,22 +171,38 @@ class Faulty(gym.Wrapper):
 
     def __init__(self, fault, env_index, victim=0, at=20, once=None):
         super().__init__(gym.make("CartPole-v1"))
-        self.fault, self.at, self.once, self.steps = fault if env_index == victim else None, at, once, 0
+        self.fault = fault if env_index == victim else None
+        self.at = at
+        self.once = once
+        self.steps = 0
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
         self.steps += 1
-        if self.fault and self.steps == self.at and not (self.once and Path(self.once).exists()):
-            if self.once:
-                Path(self.once).touch()
-            if self.fault == "raise":
-                raise ValueError("the simulator broke")
-            if self.fault == "segfault":
-                ctypes.string_at(0)
-            time.sleep(1000 * (self.fault == "hang"))
-            observation = observation * {"nan": np.nan, "huge": 1e37}.get(self.fault, 1)
-            reward = {"infinite reward": 1e300, "huge": 3e38}.get(self.fault, reward)
+        fault = self._fault_of_this_step()
+        if fault == "raise":
+            raise ValueError("the simulator broke")
+        if fault == "segfault":
+            ctypes.string_at(0)
+        elif fault == "hang":
+            time.sleep(1000)
+        elif fault == "nan":
+            observation = observation * np.nan
+        elif fault == "huge":
+            observation = observation * 1e37
+            reward = 3e38
+        elif fault == "infinite reward":
+            reward = 1e300
         return observation, reward, *rest
+
+    def _fault_of_this_step(self):
+        if not self.fault or self.steps != self.at:
+            return None
+        if self.once:
+            if Path(self.once).exists():
+                return None
+            Path(self.once).touch()
+        return self.fault
 
 
 class Introspective(Forever):
@@ -191,7 +211,8 @@ class Introspective(Forever):
     def step(self, action):
         heavy = {"tensorflow", "horovod", "keras", "pydantic"} & set(sys.modules)
         inherited = [name for name in os.environ if name.startswith("HOROVOD")]
-        return *super().step(action)[:2], True, False, {"heavy": len(heavy), "inherited": len(inherited)}
+        observation, reward, *_ = super().step(action)
+        return observation, reward, True, False, {"heavy": len(heavy), "inherited": len(inherited)}
 
 
 class Uneven(gym.Wrapper):
@@ -199,7 +220,7 @@ class Uneven(gym.Wrapper):
 
     def __init__(self, env_index):
         super().__init__(gym.make("CartPole-v1"))
-        self._seconds = 0.05 * (env_index == 1)
+        self._seconds = 0.05 if env_index == 1 else 0.0
 
     def step(self, action):
         time.sleep(self._seconds)

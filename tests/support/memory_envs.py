@@ -1,4 +1,4 @@
-"""Envs for agents with memory. Actors load this file by its path."""
+"""Envs for recurrent agents. Actors load this file by its path."""
 
 import gymnasium as gym
 import numpy as np
@@ -19,17 +19,21 @@ class Noise(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self._shown()
+        return self._draw_observation_and_info()
 
     def step(self, action):
         assert self._legal is None or self._legal[action + 1], "an illegal action was taken"
-        (observation, info), end = self._shown(), self.np_random.random()
-        return observation, self.np_random.normal(), end < 0.1, end > 0.9, info
+        observation, info = self._draw_observation_and_info()
+        end_draw = self.np_random.random()
+        return observation, self.np_random.normal(), end_draw < 0.1, end_draw > 0.9, info
 
-    def _shown(self):
-        discrete = isinstance(self.action_space, spaces.Discrete)
-        self._legal = np.arange(3) != self.np_random.integers(4) if discrete else None
-        return np.float32(self.np_random.normal(size=3)), {"action_mask": self._legal} if discrete else {}
+    def _draw_observation_and_info(self):
+        self._legal = None
+        info = {}
+        if isinstance(self.action_space, spaces.Discrete):
+            self._legal = np.arange(3) != self.np_random.integers(4)
+            info["action_mask"] = self._legal
+        return np.float32(self.np_random.normal(size=3)), info
 
 
 class Echo(gym.Env):
@@ -40,9 +44,12 @@ class Echo(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self._cue, self._asked = self.np_random.choice([-1, 1]), False
+        self._cue = self.np_random.choice([-1, 1])
+        self._asked = False
         return np.float32([self._cue]), {}
 
     def step(self, action):
-        asked, self._asked = self._asked, True
-        return np.zeros(1, np.float32), asked * (1 - abs(float(action[0]) - self._cue / 2)), asked, False, {}
+        asked = self._asked
+        self._asked = True
+        reward = 1 - abs(float(action[0]) - self._cue / 2) if asked else 0.0
+        return np.zeros(1, np.float32), reward, asked, False, {}

@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from hvd_rl.actors.stepping.single_stepper import SingleStepper
 from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.actors.stepping.vector_stepper import VectorStepper
-from hvd_rl.envs.environments import make_env, make_envs, may_be_vector, single_envs
+from hvd_rl.envs.environments import as_single_envs, make_env, make_single_or_vector_env, may_be_vector
 from hvd_rl.envs.recipe import EnvRecipe
 
 
@@ -15,26 +15,35 @@ def make_stepper(
     recipe: EnvRecipe,
     ids: Sequence[int],
     seed: int,
-    alive: Callable[[], None] = lambda: None,
-    announce: Callable[[bool], None] | None = None,
+    heartbeat: Callable[[], None] = lambda: None,
+    announce_vector: Callable[[bool], None] | None = None,
 ) -> Stepper:
-    """`announce` is told as early as possible whether the recipe gives vector envs. If not, only one env is made."""
+    """Returns a stepper for the job's envs `ids`. It calls `heartbeat` between slow calls to the envs.
+
+    A scout passes `announce_vector`, which is told as early as possible whether the recipe gives a vector env, since
+    the pool's other actors wait for that. If it does not, a scout makes only the first of `ids`.
+    """
     seed_global_generators(seed)
-    if announce and not may_be_vector(recipe):
-        announce(False)
-        ids, announce = ids[:1], None
-    made = make_envs(recipe, ids[0], len(ids) if recipe.in_lockstep else 1, seed)
-    is_vector = isinstance(made, VectorEnv)
-    if announce:
-        announce(is_vector)
-        ids = ids if is_vector else ids[:1]
-    if is_vector and recipe.in_lockstep and type(made) is not SyncVectorEnv:
-        return VectorStepper(recipe, ids, seed, alive, made)
-    envs = single_envs(recipe, made)
-    for index in ids[len(envs) :]:
-        alive()
-        envs.append(make_env(recipe, index, seed))
-    stepper = SingleStepper(recipe, ids, seed, alive, envs)
+    if announce_vector and not may_be_vector(recipe):
+        announce_vector(False)
+        announce_vector = None
+        ids = ids[:1]
+    vector_size = len(ids) if recipe.in_lockstep else 1
+    first_env = make_single_or_vector_env(recipe, ids[0], vector_size, seed)
+    is_vector = isinstance(first_env, VectorEnv)
+    if announce_vector:
+        announce_vector(is_vector)
+        if not is_vector:
+            ids = ids[:1]
+
+    # A plain SyncVectorEnv is only a loop, so its envs are stepped as single ones.
+    if isinstance(first_env, VectorEnv) and recipe.in_lockstep and type(first_env) is not SyncVectorEnv:
+        return VectorStepper(recipe, ids, seed, heartbeat, first_env)
+    envs = as_single_envs(recipe, first_env)
+    for env_id in ids[len(envs) :]:
+        heartbeat()
+        envs.append(make_env(recipe, env_id, seed))
+    stepper = SingleStepper(recipe, ids, seed, heartbeat, envs)
     if recipe.vectorized and not is_vector:
         stepper.warn(
             f"env.vectorized has no effect: {recipe.name} has no vector version, so its envs step one by one."

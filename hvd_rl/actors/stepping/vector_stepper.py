@@ -9,225 +9,293 @@ from gymnasium.vector import VectorEnv
 from hvd_rl.actors import channel
 from hvd_rl.actors.stepping.stepper import FLOAT32_MAX, STEP_RESULT, Stepper, seed_global_generators
 from hvd_rl.envs import vectors
-from hvd_rl.envs.environments import blaming
+from hvd_rl.envs.environments import naming_the_env
 from hvd_rl.envs.masks import legal_actions
 from hvd_rl.envs.recipe import EnvRecipe
-from hvd_rl.envs.wrappers import other_return, tally_rewards
+from hvd_rl.envs.wrappers import attach_reward_recorder, stated_return_warning
 from hvd_rl.errors import InputError
 from hvd_rl.specs.rows import MAX_DEPTH, NO_STEP, STEP, TERMINAL
 
-_NO_PARTIAL_RESET = (
+_NO_ENVS = np.zeros(0, np.int64)
+_IGNORES_RESET_MASK = (
     'it does not obey reset(options={"reset_mask": ...}), which resets some envs and leaves the others alone. '
     "That is needed where autoreset is disabled, and for env.max_episode_steps; a limit of the env's own, "
-    "through env.kwargs, needs none"
+    "through env.kwargs, needs none."
+)
+_WRONG_AUTORESET_MODE = (
+    "it does not reset ended envs as it states. Name the way that it does in "
+    'metadata["autoreset_mode"], as a gymnasium.vector.AutoresetMode.'
 )
 
 
 class VectorStepper(Stepper):
-    """Its envs all have the same kind of order: RESET, or STEP.
+    """A stepper whose envs all follow the same command: RESET, or STEP.
 
-    Under next-step autoreset, an ended env that cannot be reset alone spends its next STEP on that. It then gives
-    an episode's first row in place of a step.
+    After a step, row i is env i's. The first rows of new episodes follow. How an ended env gets to its next episode
+    depends on the autoreset mode:
+
+    - Same step: the step already shows the new episode, and the old one's last observation is in the info.
+    - Disabled, or next step where the vector env is known to obey `reset_mask`: we reset that env at once.
+    - Next step otherwise: the env spends its next STEP on the reset, and gives a first row in place of a step.
+
+    An env that reaches `env.max_episode_steps` is always reset at once.
     """
 
     _space_prefix = "single_"
+    _lengths: np.ndarray
 
     def __init__(
-        self, recipe: EnvRecipe, ids: Sequence[int], seed: int, alive: Callable[[], None], env: VectorEnv
+        self,
+        recipe: EnvRecipe,
+        env_ids: Sequence[int],
+        seed: int,
+        heartbeat: Callable[[], None],
+        vector_env: VectorEnv,
     ) -> None:
-        self._env, self._all = env, np.arange(len(ids))
-        with blaming(recipe):
-            self._mode = vectors.autoreset_mode(env)
-        self._trusted = vectors.obeys_reset_mask(env)
-        self._answers_in_part = vectors.is_from("envpool", env)  # a reset of some envs returns only theirs
-        self.runs_ahead = self._mode == vectors.NEXT_STEP and not self._trusted
-        super().__init__(recipe, ids, seed, alive, [env])
-        self._scores, self._learned = np.zeros((2, len(ids)))  # as reported, and of the rewards as stored
-        self._lengths = np.zeros(len(ids), np.int64)
-        self._resetting = self._all[:0]  # in the next step
-        self._tally = tally_rewards(env)
-        self._mode_is_guessed = vectors.stated_mode(env) is None
+        with naming_the_env(recipe):
+            self._mode = vectors.autoreset_mode(vector_env)
+        self._obeys_reset_mask = vectors.obeys_reset_mask(vector_env)
+        self._is_envpool = vectors.is_from("envpool", vector_env)
+        self.runs_ahead = self._mode == vectors.NEXT_STEP and not self._obeys_reset_mask
+        super().__init__(recipe, env_ids, seed, heartbeat, [vector_env])
+        self._vector_env = vector_env
+        self._mode_is_guessed = vectors.stated_autoreset_mode(vector_env) is None
+        self._all_envs = np.arange(len(env_ids))
+        self._autoresetting = _NO_ENVS  # the envs that will spend the next step on their reset
+        self._lengths = np.zeros(len(env_ids), np.int64)
+        self._reward_sums = np.zeros(len(env_ids))  # of the rewards as they are stored
+        self._scores = np.zeros(len(env_ids))  # as they are reported, perhaps counted beneath some wrappers
+        self._reward_recorder = attach_reward_recorder(vector_env)
 
-    def _find_masks(self, observation: Any, info: dict[str, Any]) -> Any:
-        if "action_mask" in info:
-            return lambda observation, info: info.get("action_mask")
-        if isinstance(observation, Mapping) and "action_mask" in observation:
-            return lambda observation, info: observation["action_mask"]
-        method = vectors.mask_method(self._env)
-        return method and (lambda observation, info: method())
-
-    def obey(self, orders: np.ndarray) -> np.ndarray:
-        self._count = 0
-        if orders["op"][0] == channel.RESET:
-            seeds = orders["seed"].tolist()
+    def execute(self, commands: np.ndarray) -> np.ndarray:
+        self._row_count = 0
+        if commands["op"][0] == channel.RESET:
+            seeds = commands["seed"].tolist()
             seed_global_generators(seeds[0])
-            self._resetting = self._all[:0]
-            self._start(self._all, *vectors.reset_all(self._env, seeds))
+            self._autoresetting = _NO_ENVS
+            observations, info = vectors.reset_all(self._vector_env, seeds)
+            self._start_episodes(self._all_envs, observations, info)
         else:
-            self._step(orders["action"])
-        self._check_values()
-        return self._rows[: self._count]
+            self._step(commands["action"])
+        self._check_observations()
+        return self._rows[: self._row_count]
 
     def _step(self, actions: np.ndarray) -> None:
-        count, columns, resetting = len(self._all), self._columns, self._resetting
-        observation, reward, terminated, ended, info = self._stepped(actions)
+        env_count = len(self._all_envs)
+        observations, rewards, terminated, ended_by_env, info = self._checked_step(actions)
         self._lengths += 1
-        self._learned += reward
-        self._scores += np.reshape(self._tally.last, count) if self._tally else reward
-        columns["reward"][:count], columns["action"][:count] = reward, actions
-        columns["kind"][:count] = np.where(terminated, TERMINAL, STEP)
-        if len(resetting):
-            self._require_reset(reward[resetting], ended[resetting])
-            self._clear(resetting, resetting)
-        by_itself = ended
-        if limit := self._recipe.max_episode_steps:
-            for length in self._lengths[ended & ~terminated].tolist():
-                self._check_time_limit(length)
-            ended = ended | (self._lengths >= limit)
-        self._write(self._all, observation, info, ended)
-        self._resetting = self._all[:0]
-        if ended.any():
-            self._end(ended, by_itself, observation, info)
+        self._reward_sums += rewards
+        if self._reward_recorder:
+            self._scores += np.reshape(self._reward_recorder.last_reward, env_count)
+        else:
+            self._scores += rewards
+        self._columns["reward"][:env_count] = rewards
+        self._columns["action"][:env_count] = actions
+        self._columns["kind"][:env_count] = np.where(terminated, TERMINAL, STEP)
 
-    def _end(self, ended: np.ndarray, by_itself: np.ndarray, observation: Any, info: dict[str, Any]) -> None:
-        """The envs that have not ended `by_itself` have reached our time limit."""
+        autoreset = self._autoresetting
+        if len(autoreset):
+            self._check_autoreset(rewards[autoreset], ended_by_env[autoreset])
+            self._mark_episode_starts(autoreset, rows=autoreset)
+            self._autoresetting = _NO_ENVS
+
+        ended = ended_by_env
+        if limit := self._recipe.max_episode_steps:
+            for length in self._lengths[ended_by_env & ~terminated].tolist():
+                self._note_truncation(length)
+            ended = ended_by_env | (self._lengths >= limit)
+        self._write_rows(self._all_envs, observations, info, ended)
+        if ended.any():
+            self._end_episodes(ended, ended_by_env, observations, info)
+
+    def _checked_step(
+        self, actions: np.ndarray
+    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        """Steps the vector env. Returns observations, rewards, which envs terminated, which ended, and the info."""
+        env_count = len(actions)
+        result = self._vector_env.step(self.task.action.own_values(actions))
+        try:
+            observations, rewards, terminated, truncated, info = result
+            rewards = np.asarray(rewards, float).reshape(env_count)
+            terminated = np.asarray(terminated, bool).reshape(env_count)
+            ended = terminated | np.asarray(truncated, bool).reshape(env_count)
+        except (TypeError, ValueError):
+            raise self._env_error(0, f"step has to return {STEP_RESULT}, for {env_count} envs") from None
+        finite = np.abs(rewards) <= FLOAT32_MAX
+        if not finite.all():
+            env = int(finite.argmin())
+            problem = f"the reward is {rewards[env]}, which is not finite as a float32"
+            raise self._env_error(env, problem, step=self._lengths[env] + 1)
+        return observations, rewards, terminated, ended, info
+
+    def _check_autoreset(self, rewards: np.ndarray, ended: np.ndarray) -> None:
+        """Raises an InputError if envs that should have spent the call on a reset seem to have stepped.
+
+        A wrapper may change the reward of a reset, so a reward counts only against an env that states no mode.
+        """
+        if ended.any() or (self._mode_is_guessed and rewards.any()):
+            raise self._refusal(_WRONG_AUTORESET_MODE)
+
+    def _end_episodes(
+        self, ended: np.ndarray, ended_by_env: np.ndarray, observations: Any, info: dict[str, Any]
+    ) -> None:
+        """Gets the `ended` envs to their next episodes. Those not `ended_by_env` have reached our time limit."""
         same_step = self._mode == vectors.SAME_STEP
         if "final_obs" in info and not same_step:
-            raise self._misstated()
-        self._note_ends(ended.nonzero()[0], info, by_itself & same_step)
-        if same_step and by_itself.any():
-            self._start(by_itself.nonzero()[0], observation, info)
-            self._write_finals(by_itself.nonzero()[0], info)
+            raise self._refusal(_WRONG_AUTORESET_MODE)
+        self._write_info_metrics(ended.nonzero()[0], info, already_reset=ended_by_env & same_step)
+        if same_step:
+            already_reset = ended_by_env.nonzero()[0]
+            if len(already_reset):
+                self._start_episodes(already_reset, observations, info)
+                self._write_final_observations(already_reset, info)
+            to_reset = ended & ~ended_by_env
         elif self.runs_ahead:
-            self._resetting = by_itself.nonzero()[0]
-        if (left := ended & ~by_itself if same_step or self.runs_ahead else ended).any():
-            self._reset_alone(left, observation)
+            self._autoresetting = ended_by_env.nonzero()[0]
+            to_reset = ended & ~ended_by_env
+        else:
+            to_reset = ended
+        if to_reset.any():
+            self._reset_some(to_reset, observations)
 
-    def _stepped(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        """Observations, rewards, which envs terminated, which ended, and the info."""
-        result, count = self._env.step(self.task.action.own_values(actions)), len(actions)
-        try:
-            observation, reward, terminated, truncated, info = result
-            reward, terminated = (
-                np.asarray(reward, float).reshape(count),
-                np.asarray(terminated, bool).reshape(count),
-            )
-            ended = terminated | np.asarray(truncated, bool).reshape(count)
-        except (TypeError, ValueError):
-            raise self._fault(0, f"step has to return {STEP_RESULT}, for {count} envs") from None
-        if not (finite := np.abs(reward) <= FLOAT32_MAX).all():
-            env = int(finite.argmin())
-            what = f"the reward is {reward[env]}, which is not finite as a float32"
-            raise self._fault(env, what, self._lengths[env] + 1)
-        return observation, reward, terminated, ended, info
+    def _reset_some(self, reset_mask: np.ndarray, observations: Any) -> None:
+        """Resets the flagged envs. Raises an InputError if that changes what the others observe."""
+        must_verify = not self._obeys_reset_mask
+        others_before = [leaf[~reset_mask] for leaf in self._leaves(observations)] if must_verify else []
+        observations, info = vectors.reset_some(self._vector_env, reset_mask)
+        if self._is_envpool:  # it returns only the envs that it has reset
+            self._start_episodes(info["env_id"], observations, info, full_batch=False)
+            return
+        if must_verify:
+            others_after = [leaf[~reset_mask] for leaf in self._leaves(observations)]
+            if not all(map(np.array_equal, others_before, others_after)):
+                raise self._refusal(_IGNORES_RESET_MASK)
+        self._start_episodes(reset_mask.nonzero()[0], observations, info)
 
-    def _require_reset(self, reward: np.ndarray, ended: np.ndarray) -> None:
-        """A wrapper may change the reward of a reset, so that counts only against an env that states no mode."""
-        if ended.any() or (self._mode_is_guessed and reward.any()):
-            raise self._misstated()
+    def _start_episodes(
+        self, envs: np.ndarray, observations: Any, info: dict[str, Any], *, full_batch: bool = True
+    ) -> None:
+        """Appends the first row of a new episode for each of `envs`."""
+        self._mark_episode_starts(envs, rows=slice(self._row_count, self._row_count + len(envs)))
+        self._write_rows(envs, observations, info, ended=np.zeros(len(envs), bool), full_batch=full_batch)
 
-    def _misstated(self) -> InputError:
-        return InputError(
-            f"{self._recipe.key}: {self._recipe.name}: it does not reset ended envs as it states. Name the way that "
-            'it does in metadata["autoreset_mode"], as a gymnasium.vector.AutoresetMode.'
-        )
-
-    def _reset_alone(self, mask: np.ndarray, observation: Any) -> None:
-        before = [] if self._trusted else [leaf[~mask] for leaf in self._leaves(observation)]
-        observation, info = vectors.reset_some(self._env, mask)
-        if self._answers_in_part:
-            return self._start(info["env_id"], observation, info, whole=False)
-        if not all(map(np.array_equal, before, (leaf[~mask] for leaf in self._leaves(observation)))):
-            raise InputError(f"{self._recipe.key}: {self._recipe.name}: {_NO_PARTIAL_RESET}.")
-        return self._start(mask.nonzero()[0], observation, info)
-
-    def _start(self, envs: np.ndarray, observation: Any, info: dict[str, Any], *, whole: bool = True) -> None:
-        self._clear(envs, slice(self._count, self._count + len(envs)))
-        self._write(envs, observation, info, np.zeros(len(envs), bool), whole=whole)
-
-    def _clear(self, envs: np.ndarray, rows: Any) -> None:
-        self._scores[envs] = self._learned[envs] = self._lengths[envs] = 0
-        self._columns["reward"][rows] = self._columns["action"][rows] = 0
+    def _mark_episode_starts(self, envs: np.ndarray, rows: np.ndarray | slice) -> None:
+        """Zeroes the totals of `envs`, and marks `rows` as having no step."""
+        self._scores[envs] = 0
+        self._reward_sums[envs] = 0
+        self._lengths[envs] = 0
+        self._columns["reward"][rows] = 0
+        self._columns["action"][rows] = 0
         self._columns["kind"][rows] = NO_STEP
 
-    def _leaves(self, observation: Any) -> tuple[np.ndarray, ...]:
-        try:
-            return self.task.observation.flatten(observation)
-        except (InputError, ValueError) as error:
-            raise self._fault(0, str(error).rstrip(".")) from None
-
-    def _write(
+    def _write_rows(
         self,
         envs: np.ndarray,
-        observation: Any,
+        observations: Any,
         info: dict[str, Any],
         ended: np.ndarray,
         *,
-        whole: bool = True,
+        full_batch: bool = True,
     ) -> None:
-        """A row for each of `envs`. What the vector env returned is for all of its envs if `whole`, or for these."""
-        rows, columns = slice(self._count, self._count + len(envs)), self._columns
-        given = len(self._all) if whole else len(envs)
-        own = slice(None) if given == len(envs) else envs
-        for (field, column), leaf in zip(self._fields, self._leaves(observation), strict=True):
-            exact = leaf.shape == (given, *field.shape) and leaf.dtype == column.dtype
-            column[rows] = (leaf if exact else self._convert(int(envs[0]), field, leaf, (given,)))[own]
+        """Appends a row for each of `envs`, whose action, reward and kind the caller has written.
+
+        `observations` and `info` cover all envs if `full_batch`, and otherwise only these.
+        """
+        rows = slice(self._row_count, self._row_count + len(envs))
+        columns = self._columns
+        batch_size = len(self._all_envs) if full_batch else len(envs)
+        in_batch = slice(None) if batch_size == len(envs) else envs
+        for (field, column), leaf in zip(self._observation_columns, self._leaves(observations), strict=True):
+            if leaf.shape != (batch_size, *field.shape) or leaf.dtype != column.dtype:
+                leaf = self._convert(int(envs[0]), field, leaf, (batch_size,))
+            column[rows] = leaf[in_batch]
         lengths = self._lengths[envs]
-        columns["env"][rows], columns["ended"][rows], columns["score"][rows] = envs, ended, self._scores[envs]
-        columns["length"][rows], columns["depth"][rows] = lengths, np.minimum(lengths, MAX_DEPTH)
+        columns["env"][rows] = envs
+        columns["ended"][rows] = ended
+        columns["score"][rows] = self._scores[envs]
+        columns["length"][rows] = lengths
+        columns["depth"][rows] = np.minimum(lengths, MAX_DEPTH)
         if self._read_mask:
-            places = np.arange(given)[own]
-            columns["mask"][rows] = self._legal(envs, self._read_mask(observation, info), places, info, ended)
-        elif self._lacks_mask and info:
-            self._look_for_mask("the info of a later step", info)
-        self._count = rows.stop
+            masks = self._read_mask(self._vector_env, observations, info)
+            batch_indices = np.arange(batch_size)[in_batch]
+            columns["mask"][rows] = self._legal_actions(envs, masks, batch_indices, info, ended)
+        elif self._watch_for_unread_mask and info:
+            self._warn_of_unread_mask("the info of a later step", info)
+        self._row_count = rows.stop
 
-    def _legal(
-        self, envs: np.ndarray, masks: Any, places: np.ndarray, info: dict[str, Any], ended: np.ndarray
+    def _leaves(self, observations: Any) -> tuple[np.ndarray, ...]:
+        try:
+            return self.task.observation.flatten(observations)
+        except (InputError, ValueError) as error:
+            raise self._env_error(0, str(error).rstrip(".")) from None
+
+    def _legal_actions(
+        self, envs: np.ndarray, masks: Any, batch_indices: np.ndarray, info: dict[str, Any], ended: np.ndarray
     ) -> np.ndarray:
-        """All at once where they come as one sound array. Any other form or fault is read env by env."""
-        action, given = self.task.action, info.get("_action_mask")
-        if isinstance(masks, np.ndarray) and masks.dtype != object and masks.shape[1:] == (action.count,):
-            legal = (own := masks[places]) == 1
-            some = np.logical_or.reduceat(legal, np.cumsum([0, *action.counts[:-1]]), axis=1)
-            if some.all() and (legal | (own == 0)).all():
-                return legal
-        absent = np.full(len(places), masks is None) if given is None else ~given[places]
-        each = [None if lacks else masks[place] for place, lacks in zip(places, absent, strict=True)]
-        return np.array(list(map(self._legal_for_one, envs, each, ended)))
+        """Returns the legal actions of `envs`, which are at `batch_indices` in `masks`.
 
-    def _legal_for_one(self, env: int, mask: Any, ended: bool) -> np.ndarray:
+        One sound array is read at once. Any other form is read env by env, which also finds the env at fault.
+        """
+        action = self.task.action
+        if isinstance(masks, np.ndarray) and masks.dtype != object and masks.shape[1:] == (action.count,):
+            selected = masks[batch_indices]
+            legal = selected == 1
+            element_starts = np.cumsum([0, *action.counts[:-1]])
+            has_a_choice = np.logical_or.reduceat(legal, element_starts, axis=1)
+            if has_a_choice.all() and (legal | (selected == 0)).all():
+                return legal
+        envs_with_mask = info.get("_action_mask")
+        per_env = []
+        for env, index, env_ended in zip(envs, batch_indices, ended, strict=True):
+            has_mask = masks is not None and (envs_with_mask is None or envs_with_mask[index])
+            mask = masks[index] if has_mask else None
+            per_env.append(self._legal_actions_of_env(env, mask, env_ended))
+        return np.array(per_env)
+
+    def _legal_actions_of_env(self, env: int, mask: Any, ended: bool) -> np.ndarray:
         try:
             return legal_actions(mask, self.task.action, ended=ended)
         except ValueError as error:
-            raise self._fault(env, str(error)) from None
+            raise self._env_error(env, str(error)) from None
 
-    def _write_finals(self, envs: np.ndarray, info: dict[str, Any]) -> None:
-        """Under same-step autoreset, a step's row first gets the next episode's observation, and here its own."""
+    def _write_final_observations(self, envs: np.ndarray, info: dict[str, Any]) -> None:
+        """Corrects the step rows of `envs`, which under same-step autoreset got the next episode's observation."""
         for env in envs.tolist():
+            row = env
             try:
-                observation = vectors.final_observation(self._env.single_observation_space, info, env)
+                observation = vectors.final_observation(self._vector_env.single_observation_space, info, env)
             except ValueError as error:
-                raise self._fault(env, str(error), int(self._columns["length"][env])) from None
-            self._write_observation(env, env, observation)
+                raise self._env_error(env, str(error), step=int(self._columns["length"][row])) from None
+            self._write_observation(env, row, observation)
             if self._read_mask:
                 mask = self._final_info(info, env).get("action_mask")
                 if mask is None and isinstance(observation, Mapping):
                     mask = observation.get("action_mask")
-                self._columns["mask"][env] = self._legal_for_one(env, mask, True)
+                self._columns["mask"][row] = self._legal_actions_of_env(env, mask, ended=True)
 
     def _final_info(self, info: dict[str, Any], env: int) -> dict[str, Any]:
-        return vectors.info_of(info, env, len(self._all)).get("final_info") or {}
+        return vectors.info_of(info, env, len(self._all_envs)).get("final_info") or {}
 
-    def _note_ends(self, envs: np.ndarray, info: dict[str, Any], finals: np.ndarray) -> None:
+    def _write_info_metrics(self, envs: np.ndarray, info: dict[str, Any], already_reset: np.ndarray) -> None:
+        """Fills the step rows of the ended `envs`. One that is `already_reset` has its last info in `final_info`."""
         if not (self._recipe.info_metrics or "episode" in info):
             return
+        env_count = len(self._all_envs)
         for env in envs.tolist():
-            own = self._final_info(info, env) if finals[env] else vectors.info_of(info, env, len(self._all))
-            if finals[env] and "episode" in info:  # RecordEpisodeStatistics puts it beside `final_info`
-                own = {"episode": vectors.info_of(info["episode"], env, len(self._all))} | own
+            if already_reset[env]:
+                last_info = self._final_info(info, env)
+                if "episode" in info:  # RecordEpisodeStatistics puts it beside `final_info`
+                    last_info = {"episode": vectors.info_of(info["episode"], env, env_count)} | last_info
+            else:
+                last_info = vectors.info_of(info, env, env_count)
             try:
-                self._columns["info"][env] = self.info_metrics.read(own, int(self._lengths[env]))
+                self._columns["info"][env] = self.info_metrics.read(last_info, int(self._lengths[env]))
             except ValueError as error:
-                raise self._fault(env, str(error).rstrip(".")) from None
-            self.warn(*self.info_metrics.warnings(), other_return(own, self._scores[env], self._learned[env]))
+                raise self._env_error(env, str(error).rstrip(".")) from None
+            self.warn(
+                *self.info_metrics.warnings(),
+                stated_return_warning(last_info, self._scores[env], self._reward_sums[env]),
+            )
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"{self._recipe.key}: {self._recipe.name}: {reason}")

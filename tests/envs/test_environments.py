@@ -1,0 +1,75 @@
+"""A factory is called once. With a parameter `num_envs` it has to give a vector env, unless `env.kwargs` sets that."""
+
+import gymnasium as gym
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+from hvd_rl import InputError
+from hvd_rl.envs.environments import make_single_or_vector_env
+from hvd_rl.envs.recipe import EnvRecipe
+from tests.actors.simulators import Tank
+
+
+def vector_with_default(calls, num_envs=8):
+    calls.append(num_envs)
+    return SyncVectorEnv([Tank] * num_envs)
+
+
+def broken_with_default(calls, num_envs=8):
+    calls.append(num_envs)
+    if num_envs != 8:
+        raise ValueError("no licence for that many")
+    return Tank()
+
+
+def single_with_default(calls, num_envs=8, seed=5):
+    calls.append((num_envs, seed))
+    return Tank()
+
+
+def single_without_default(calls, num_envs):
+    return Tank()
+
+
+class LikeEnvPool(SyncVectorEnv, gym.Env):
+    def __init__(self, calls, num_envs):
+        super().__init__([Tank] * num_envs)
+
+
+def make_three(factory, calls, **kwargs):
+    recipe = EnvRecipe(factory=f"{__name__}:{factory.__name__}", kwargs={"calls": calls, **kwargs})
+    return make_single_or_vector_env(recipe, index=0, count=3, seed=0)
+
+
+def test_a_vector_factory_with_a_default_is_called_once_with_the_actors_share():
+    calls = []
+    assert make_three(vector_with_default, calls).num_envs == 3
+    assert calls == [3]
+
+
+def test_a_vector_env_that_is_also_an_env_counts_as_a_vector_env():
+    assert make_three(LikeEnvPool, calls=[]).num_envs == 3
+
+
+def test_a_factorys_exception_is_shown_though_its_default_would_have_worked():
+    calls = []
+    with pytest.raises(
+        InputError, match=r"(?s)ValueError: no licence.*num_envs=3.*set env\.kwargs\.num_envs=8"
+    ):
+        make_three(broken_with_default, calls)
+    assert calls == [3]
+
+
+@pytest.mark.parametrize(
+    ("factory", "cure"),
+    [(single_with_default, "env.kwargs.num_envs=8"), (single_without_default, "env.kwargs.num_envs")],
+)
+def test_a_single_env_from_a_factory_with_num_envs_is_refused_with_the_cure(factory, cure):
+    with pytest.raises(InputError, match=f"gave a single env for num_envs=3.* set {cure} or rename"):
+        make_three(factory, calls=[])
+
+
+def test_the_cure_leaves_a_factory_of_single_envs_its_own_arguments():
+    calls = []
+    assert isinstance(make_three(single_with_default, calls, num_envs=8), Tank)
+    assert calls == [(8, 5)]
