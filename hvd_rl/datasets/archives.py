@@ -17,11 +17,12 @@ _MOST_INFLATION = 300  # logs shrink by 3 to 50 times, and a run of zeros by 1,0
 _SMALL_BYTES = 64 << 20
 _MOST_MEMBERS = 200_000
 _BLOCK_BYTES = 4 << 20
-_CURE = "If you trust it, unpack it yourself and name the folder."
+_ENCRYPTED_FLAG = 1
+_ADVICE = "If you trust it, unpack it yourself and name the folder."
 
 
 def unpacked(file: Path) -> Path:
-    """A folder with the archive's name and files."""
+    """Returns a folder with the archive's name and files. It is unpacked again only if it has changed."""
     with zipfile.ZipFile(file) as archive:
         members = _checked_members(archive, file.stat().st_size)
         home = cache_folder() / "archives" / whole_digest(file).hex()
@@ -40,25 +41,29 @@ def unpacked(file: Path) -> Path:
 
 
 def _checked_members(archive: zipfile.ZipFile, stored_bytes: int) -> dict[Path, zipfile.ZipInfo]:
+    """Returns the archive's files by their relative paths. Refuses one that is not safe to unpack."""
     members = {}
     for member in archive.infolist():
-        path, name = PureWindowsPath(member.filename), listing([member.filename])  # takes either slash
-        if path.anchor or ".." in path.parts or stat.S_ISLNK(member.external_attr >> 16):
-            raise Unreadable(f"holds {name}, which is a link or lies outside the archive. {_CURE}")
-        if member.flag_bits & 1:
-            raise Unreadable(f"needs a password. {_CURE}")
-        # The others are inflated without a limit, whatever size they claim.
+        path = PureWindowsPath(member.filename)  # takes either slash
+        name = listing([member.filename])
+        is_link = stat.S_ISLNK(member.external_attr >> 16)  # the upper half is the Unix mode
+        if path.anchor or ".." in path.parts or is_link:
+            raise Unreadable(f"holds {name}, which is a link or lies outside the archive. {_ADVICE}")
+        if member.flag_bits & _ENCRYPTED_FLAG:
+            raise Unreadable(f"needs a password. {_ADVICE}")
+        # Other methods are inflated without a limit, whatever size they claim.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise Unreadable(f"{name} is not compressed with Deflate. {_CURE}")
-        if not member.filename.endswith(("/", "\\")):
+            raise Unreadable(f"{name} is not compressed with Deflate. {_ADVICE}")
+        is_folder = member.filename.endswith(("/", "\\"))
+        if not is_folder:
             if Path(*path.parts) in members:
-                raise Unreadable(f"holds {name} twice. {_CURE}")
+                raise Unreadable(f"holds {name} twice. {_ADVICE}")
             members[Path(*path.parts)] = member
     size = sum(member.file_size for member in members.values())
     if size > max(_SMALL_BYTES, _MOST_INFLATION * stored_bytes) or len(members) > _MOST_MEMBERS:
         raise Unreadable(
             f"would grow from {stored_bytes:,} to {size:,} bytes in {len(members):,} files, which is unlike a "
-            f"log. {_CURE}"
+            f"log. {_ADVICE}"
         )
     return members
 
@@ -83,7 +88,8 @@ def _crc(file: Path) -> int:
 def _unpack(archive: zipfile.ZipFile, members: dict[Path, zipfile.ZipInfo], folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     remove_abandoned_drafts(folder.parent)
-    size, free = sum(member.file_size for member in members.values()), shutil.disk_usage(folder.parent).free
+    size = sum(member.file_size for member in members.values())
+    free = shutil.disk_usage(folder.parent).free
     if size + _SMALL_BYTES > free:
         raise OSError(f"it needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
     with drafted(folder) as draft:

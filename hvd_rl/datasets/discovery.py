@@ -1,14 +1,14 @@
-"""From the files, folders, globs, URLs and TFDS names that a user gives, to the logs among them."""
+"""Finds the logs among the files, folders, globs, URLs and TFDS names that a user gives."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hvd_rl.datasets.archives import unpacked
-from hvd_rl.datasets.formats.tfds_names import SCHEME, prepare_by_name
+from hvd_rl.datasets.formats.rlds.catalogue import SCHEME, prepare_by_name
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
@@ -17,13 +17,17 @@ from hvd_rl.datasets.recognition import (
     NotALog,
     file_kind,
     folder_kind,
-    folder_of,
+    home_of,
     is_candidate,
     may_be_a_copy,
 )
 from hvd_rl.datasets.remote import fetch_dataset
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.urls import url_of
+
+# Hidden files, Spark's markers, an archive's shadows and the lock files of spreadsheets.
+_SKIPPED_PREFIXES = (".", "_SUCCESS", "_temporary", "__MACOSX", "~$")
+_MOST_REASONS_SHOWN = 5
 
 
 @dataclass
@@ -37,15 +41,18 @@ class Source:
 
 
 def find_sources(names: list[str], notes: Notes) -> list[Source]:
+    """Returns the logs that the names lead to, each once. Files that are passed over go into the notes."""
     merged: dict[tuple[Kind, Path | None], Source] = {}
     for name in names:
         for source in _sources_of(name, notes):
-            pooled = source.kind in (Kind.TABLE, Kind.RLLIB)
-            known = merged.setdefault((source.kind, None if pooled else source.place.resolve()), source)
-            if known is not source and known.files and source.files:
-                known.files.extend(source.files)
-            elif known is not source:
-                known.files = []
+            episodes_cross_files = source.kind in (Kind.TABLE, Kind.RLLIB)
+            key = (source.kind, None if episodes_cross_files else source.place.resolve())
+            if key not in merged:
+                merged[key] = source
+            elif merged[key].files and source.files:
+                merged[key].files.extend(source.files)
+            else:
+                merged[key].files = []  # one of the two names the whole folder
     for source in merged.values():
         # A file that two patterns match is still one file.
         source.files = list({file.resolve(): file for file in source.files}.values())
@@ -56,23 +63,36 @@ def _sources_of(name: str, notes: Notes) -> list[Source]:
     if name.startswith(SCHEME):
         return [Source(Kind.RLDS, prepare_by_name(name), [])]
     url = url_of(name)
-    copies = fetch_dataset(url) if url and not url.startswith("file://") else []
-    local = url.removeprefix("file://") if url else os.path.expanduser(name)  # noqa: PTH111 (Path's may raise)
-    path = copies[0] if len(copies) == 1 and not glob.has_magic(name) else Path(local)
+    downloads = fetch_dataset(url) if url and not url.startswith("file://") else []
+    if len(downloads) == 1 and not glob.has_magic(name):
+        path = downloads[0]
+    elif url:
+        path = Path(url.removeprefix("file://"))
+    else:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's may raise)
     if path.exists() and not path.is_dir():
         with reading(path):
-            return _contents(_file_source(path), notes)
-    # Path.glob cannot take an absolute pattern.
-    matches = copies or ([path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
+            return _unzipped(_file_source(path), notes)
+
+    matches = downloads or _local_matches(path)
     if not matches:
-        raise InputError(_not_found(name, path))
-    sources = [own for source in _search(name, matches, notes) for own in _contents(source, notes)]
+        raise InputError(_not_found_message(name, path))
+    sources = []
+    for source in _search(name, matches, notes):
+        sources += _unzipped(source, notes)
     _require_one_dataset(name, sources)
     return sources
 
 
-def _contents(source: Source, notes: Notes) -> list[Source]:
-    """The source itself, unless it is an archive."""
+def _local_matches(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    # Path.glob cannot take an absolute pattern.
+    return [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+
+
+def _unzipped(source: Source, notes: Notes) -> list[Source]:
+    """Returns the logs inside a zip archive, and any other source as it is."""
     if source.kind != Kind.ZIP:
         return [source]
     with reading(source.place):
@@ -84,34 +104,51 @@ def _contents(source: Source, notes: Notes) -> list[Source]:
 
 
 def _search(name: str, matches: list[Path], notes: Notes) -> list[Source]:
+    """Returns the logs in and below these paths, and warns of the files that it passes over."""
     passed_over: list[str] = []
-    seen: set[Path] = set()
-    sources = [source for hit in sorted(matches, key=natural_key) for source in _walk(hit, seen, passed_over)]
+    visited: set[Path] = set()
+    sources: list[Source] = []
+    for match in sorted(matches, key=natural_key):
+        sources += _walk(match, visited, passed_over)
     if not sources:
-        reason = f" {passed_over[0]}" if passed_over else ""
-        raise InputError(f"{name}: holds no dataset in a known format.{reason}")
-    if others := [source for source in sources if not may_be_a_copy(source.place)]:
-        copies = [source.place for source in sources if may_be_a_copy(source.place)]
-        passed_over += [
-            f"{file}: may be a copy of the data beside it. To add it, name it." for file in copies
-        ]
-        sources = others
-    if any(source.kind != Kind.TABLE for source in sources):
-        # Trainers leave tables of metrics beside their logs.
-        tables = [source.place for source in sources if source.kind == Kind.TABLE]
-        passed_over += [f"{table}: is a table beside a dataset of another format." for table in tables]
-        sources = [source for source in sources if source.kind != Kind.TABLE]
-    for reason in passed_over[:5]:
+        first_reason = f" {passed_over[0]}" if passed_over else ""
+        raise InputError(f"{name}: holds no dataset in a known format.{first_reason}")
+
+    sources = _without_bystanders(
+        sources,
+        lambda source: may_be_a_copy(source.place),
+        "may be a copy of the data beside it. To add it, name it.",
+        passed_over,
+    )
+    # Trainers leave tables of metrics beside their logs.
+    sources = _without_bystanders(
+        sources,
+        lambda source: source.kind == Kind.TABLE,
+        "is a table beside a dataset of another format.",
+        passed_over,
+    )
+    for reason in passed_over[:_MOST_REASONS_SHOWN]:
         notes.warn(f"Not read: {reason}")
-    if len(passed_over) > 5:
-        notes.warn(f"Not read: {len(passed_over) - 5:,} more files in {name}.")
+    if len(passed_over) > _MOST_REASONS_SHOWN:
+        notes.warn(f"Not read: {len(passed_over) - _MOST_REASONS_SHOWN:,} more files in {name}.")
     return sources
 
 
-def _walk(path: Path, seen: set[Path], passed_over: list[str]) -> Iterator[Source]:
-    if path.resolve() in seen:  # links may form a loop
+def _without_bystanders(
+    sources: list[Source], is_bystander: Callable[[Source], bool], reason: str, passed_over: list[str]
+) -> list[Source]:
+    """Passes over the sources of a sort that often lies beside a dataset, unless there are no others."""
+    others = [source for source in sources if not is_bystander(source)]
+    if not others:
+        return sources
+    passed_over.extend(f"{source.place}: {reason}" for source in sources if is_bystander(source))
+    return others
+
+
+def _walk(path: Path, visited: set[Path], passed_over: list[str]) -> Iterator[Source]:
+    if path.resolve() in visited:  # links may form a loop
         return
-    seen.add(path.resolve())
+    visited.add(path.resolve())
     with reading(path):
         if not path.is_dir():
             try:
@@ -124,44 +161,46 @@ def _walk(path: Path, seen: set[Path], passed_over: list[str]) -> Iterator[Sourc
             yield Source(kind, path, [])
         else:
             for child in sorted(path.iterdir(), key=natural_key):
-                # Hidden files, Spark's markers, an archive's shadows and the lock files of spreadsheets.
-                if not child.name.startswith((".", "_SUCCESS", "_temporary", "__MACOSX", "~$")):
-                    yield from _walk(child, seen, passed_over)
+                if not child.name.startswith(_SKIPPED_PREFIXES):
+                    yield from _walk(child, visited, passed_over)
 
 
 def _file_source(file: Path) -> Source:
-    if owner := folder_of(file):
-        kind, folder, only_this = owner
-        return Source(kind, folder, [file] if only_this else [])
+    if home := home_of(file):
+        return Source(home.kind, home.folder, [file] if home.readable_alone else [])
     return Source(file_kind(file), file, [file])
 
 
 def _require_one_dataset(name: str, sources: list[Source]) -> None:
-    examples = {source.kind: source.place for source in reversed(sources)}
-    if len(examples) > 1:
+    """Refuses what one name matched if it has several formats, or several versions of one dataset."""
+    first_of_kind = {source.kind: source.place for source in reversed(sources)}
+    if len(first_of_kind) > 1:
         raise InputError(
-            f"{name}: holds datasets of several formats ({listing(examples.values(), 4)}). "
+            f"{name}: holds datasets of several formats ({listing(first_of_kind.values(), 4)}). "
             "Name one, or list those that belong together."
         )
-    versions: dict[tuple[Path, str], Path] = {}
+    first_versions: dict[tuple[Path, str], Path] = {}
     for source in sources:
+        if source.kind not in (Kind.RLDS, Kind.MINARI):
+            continue
+        # TFDS has folders such as `name/1.0.0`, and Minari such as `name-v0/data`.
         folder = source.place.parent if source.kind == Kind.MINARI else source.place
-        if source.kind in (Kind.RLDS, Kind.MINARI) and (
-            match := re.fullmatch(r"\d+\.\d+\.\d+|(.+)-v\d+", folder.name)
-        ):
-            other = versions.setdefault((folder.parent, match[1] or ""), folder)
-            if other != folder:
-                raise InputError(
-                    f"{name}: holds two versions of one dataset, {other} and {folder}. Name one of them."
-                )
+        versioned = re.fullmatch(r"\d+\.\d+\.\d+|(?P<dataset>.+)-v\d+", folder.name)
+        if not versioned:
+            continue
+        first = first_versions.setdefault((folder.parent, versioned["dataset"] or ""), folder)
+        if first != folder:
+            raise InputError(
+                f"{name}: holds two versions of one dataset, {first} and {folder}. Name one of them."
+            )
 
 
-def _not_found(name: str, path: Path) -> str:
-    if re.search(r"[*?\[]", name):
+def _not_found_message(name: str, path: Path) -> str:
+    if glob.has_magic(name):
         return f"{name}: no file matches this pattern."
-    hint = (
-        suggestion(path.name, [child.name for child in path.parent.iterdir()]) if path.parent.is_dir() else ""
-    )
+    hint = ""
+    if path.parent.is_dir():
+        hint = suggestion(path.name, [child.name for child in path.parent.iterdir()])
     if not hint and re.fullmatch(r"(rlu|d4rl)_\w+(/\w+)?", name):
         hint = f" For the TFDS dataset of that name, write {SCHEME}{name}."
     return f"{name}: no such file or folder.{hint}"

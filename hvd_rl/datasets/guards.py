@@ -26,6 +26,7 @@ class NotNumbers(Unreadable):
 
 @contextmanager
 def reading(place: object) -> Iterator[None]:
+    """Turns any error inside the block into an InputError that begins with `place`."""
     try:
         yield
     except ReportedError:
@@ -38,23 +39,37 @@ def reading(place: object) -> Iterator[None]:
         raise InputError(f"{error.filename or place}: cannot be read: {error.strerror}.") from None
     # zlib, HDF5, Arrow, Pillow, protobuf and pickle share no base class for bad input.
     except Exception as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
-        cause = "".join(letter if letter.isprintable() else " " for letter in cause[:300]).rstrip(". ")
-        raise InputError(f"{place}: is damaged or cut short: {cause}.") from error
+        raise InputError(f"{place}: is damaged or cut short: {_cause_of(error)}.") from error
+
+
+def _cause_of(error: Exception) -> str:
+    """Returns a library's error as one short, printable line. It may quote the damaged bytes."""
+    if isinstance(error, KeyError):
+        return _printable(f"{error} is missing")
+    return _printable(str(error) or type(error).__name__)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text[:300]).rstrip(". ")
 
 
 def require_memory(what: str, shape: Iterable[int], item_bytes: int = 1) -> int:
-    """The size of an array that a header describes, if this host can hold it."""
+    """Returns the bytes of an array that a header describes. Refuses one that this host cannot hold."""
     sizes = [int(size) for size in shape]
     if any(size < 0 for size in sizes):
         raise Unreadable(f"{what} claims the impossible shape {sizes}.")
-    size = math.prod(sizes) * item_bytes
-    if size > _ALWAYS_FITS_BYTES and size > (free := free_memory_bytes()):
-        raise Unreadable(f"{what} claims {size / 1e9:,.1f} GB, and this host has {free / 1e9:,.1f} GB free.")
-    return size
+    needed = math.prod(sizes) * item_bytes
+    if needed > _ALWAYS_FITS_BYTES:
+        free = free_memory_bytes()
+        if needed > free:
+            raise Unreadable(
+                f"{what} claims {needed / 1e9:,.1f} GB, and this host has {free / 1e9:,.1f} GB free."
+            )
+    return needed
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Returns the JSON object in a dataset's file of metadata."""
     with reading(file):
         if file.stat().st_size > _MOST_JSON_BYTES:
             raise Unreadable(
@@ -67,6 +82,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def json_lines(stream: BinaryIO) -> Iterator[bytes]:
+    """Yields the stream's lines, and refuses one that is too long to parse."""
     for number, line in enumerate(iter(lambda: stream.readline(_MOST_JSON_BYTES + 1), b""), 1):
         if len(line) > _MOST_JSON_BYTES:
             raise Unreadable(
@@ -77,7 +93,9 @@ def json_lines(stream: BinaryIO) -> Iterator[bytes]:
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    """A list for a message, cut to a readable length."""
+    """Returns the names as a list for a message, cut to a readable length."""
     texts = [str(name)[:60] for name in names]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(text if text.isprintable() else repr(text) for text in texts[:most]) + rest or "none"
+    shown = ", ".join(text if text.isprintable() else repr(text) for text in texts[:most])
+    if len(texts) > most:
+        return f"{shown} and {len(texts) - most:,} more"
+    return shown or "none"

@@ -13,29 +13,17 @@ from hvd_rl.specs.episodes import EpisodeBlock
 
 
 def without_ignored(log: Log, ignore: list[str]) -> Log:
-    """`ignore` has names such as `mission`, `arm` or `arm/camera`."""
-    names = {name.lower().removeprefix("observation/").removeprefix("observations/") for name in ignore}
-    fields, place = log.observation_spec.fields, log.files[0]
-    for path in log.notes.left_out:
-        if not names & _names(path):
-            key = "/".join(map(str, path))
-            log.notes.warn(
-                f"{place}: observation/{key} is not an array of numbers, so it is left out. "
-                f"To confirm that, set dataset.columns.ignore=[{key}]."
-            )
-    known = {MASK_KEY} if log.mask_width else set()
-    known = known.union(*map(_names, [*log.notes.left_out, *(field.path for field in fields)]))
-    if unknown := names - known:
-        log.notes.warn(
-            f"{place}: dataset.columns.ignore names {listing(sorted(unknown))}, which its observations do not "
-            f"have. Their keys are: {listing(sorted(known))}."
-        )
-    kept = [not names & _names(field.path) for field in fields]
+    """Returns the log without the keys in `ignore`, which has names such as `mission`, `arm` or `arm/camera`."""
+    ignored = {name.lower().removeprefix("observation/").removeprefix("observations/") for name in ignore}
+    _warn_of_unconfirmed_keys(log, ignored)
+    _warn_of_unknown_keys(log, ignored)
+    fields = log.observation_spec.fields
+    kept = [ignored.isdisjoint(_names_of(field.path)) for field in fields]
     if not any(kept):
         raise Unreadable(
             "its observations have no key left that holds numbers. Check dataset.columns.ignore."
         )
-    mask_width = 0 if MASK_KEY in names else log.mask_width
+    mask_width = 0 if MASK_KEY in ignored else log.mask_width
     if all(kept) and mask_width == log.mask_width:
         return log
 
@@ -49,6 +37,32 @@ def without_ignored(log: Log, ignore: list[str]) -> Log:
     return replace(log, observation_spec=spec, parts=parts, mask_width=mask_width)
 
 
-def _names(path: FieldPath) -> set[str]:
-    """Those of the key and of the keys around it. Leaving out a tuple's member would renumber the others."""
-    return {"/".join(map(str, path[: n + 1])).lower() for n, key in enumerate(path) if isinstance(key, str)}
+def _warn_of_unconfirmed_keys(log: Log, ignored: set[str]) -> None:
+    for path in log.notes.left_out:
+        if ignored.isdisjoint(_names_of(path)):
+            key = "/".join(map(str, path))
+            log.notes.warn(
+                f"{log.files[0]}: observation/{key} is not an array of numbers, so it is left out. "
+                f"To confirm that, set dataset.columns.ignore=[{key}]."
+            )
+
+
+def _warn_of_unknown_keys(log: Log, ignored: set[str]) -> None:
+    known = {MASK_KEY} if log.mask_width else set()
+    for path in [*log.notes.left_out, *(field.path for field in log.observation_spec.fields)]:
+        known |= _names_of(path)
+    if unknown := ignored - known:
+        log.notes.warn(
+            f"{log.files[0]}: dataset.columns.ignore names {listing(sorted(unknown))}, which its observations do "
+            f"not have. Their keys are: {listing(sorted(known))}."
+        )
+
+
+def _names_of(path: FieldPath) -> set[str]:
+    """Returns the names that leave an array out: its key's, and those of the keys around it.
+
+    A tuple's member has no name, because leaving it out would renumber the others.
+    """
+    return {
+        "/".join(map(str, path[:depth])).lower() for depth, key in enumerate(path, 1) if isinstance(key, str)
+    }

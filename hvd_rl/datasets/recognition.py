@@ -1,19 +1,23 @@
 """Tells formats apart: by their contents where they have a signature, else by their names."""
 
+import codecs
 import json
 import re
 import zipfile
 from enum import Enum, auto
 from pathlib import Path
+from typing import NamedTuple
 
-from hvd_rl.datasets.formats.rlds_shards import SHARD_NAME
+from hvd_rl.datasets.formats.rlds.shards import SHARD_NAME
 from hvd_rl.datasets.guards import Unreadable, json_lines
 
 CHECKPOINT_NAME = re.compile(r"(?P<array>[^.].*)_ckpt\.(?P<number>\d+)\.gz")
 RLLIB_COLUMNS = {"obs", "new_obs", "actions", "rewards"}
 _TEXT_TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 _DATA_SUFFIXES = (".json", ".parquet", ".pq", ".h5", ".hdf5", ".hdf", ".npz", ".pkl", ".pickle", ".msgpack")
-_SETTINGS_BYTES = 16 << 20
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_SETTINGS_BYTES = 16 << 20  # a larger JSON file is not taken for settings or metadata
 _JAX_BUFFER = (
     "is the replay buffer of a Dopamine JAX agent. It lacks the last step of every episode, with its reward, "
     "and marks the step before as terminal, so it cannot give true transitions. "
@@ -22,6 +26,8 @@ _JAX_BUFFER = (
 
 
 class Kind(Enum):
+    """A format of logs."""
+
     RLDS = auto()
     DOPAMINE = auto()
     MINARI = auto()
@@ -41,8 +47,16 @@ class NotALog(Unreadable):
         self.expected = expected
 
 
+class Home(NamedTuple):
+    """The folder of a dataset that a file is part of."""
+
+    kind: Kind
+    folder: Path
+    readable_alone: bool  # the file is a shard or a checkpoint, so naming it chooses only that
+
+
 def folder_kind(folder: Path) -> Kind | None:
-    """The format whose files make up this folder, if there is one."""
+    """Returns the format whose files make up this folder, if there is one."""
     names = [child.name for child in folder.iterdir()]
     if "features.json" in names and "dataset_info.json" in names:
         return Kind.RLDS
@@ -52,31 +66,33 @@ def folder_kind(folder: Path) -> Kind | None:
 
 
 def _is_minari(folder: Path) -> bool:
+    if (folder / "main_data.hdf5").is_file():
+        return True
     metadata = folder / "metadata.json"
-    small = metadata.is_file() and metadata.stat().st_size <= _SETTINGS_BYTES
-    return (
-        (folder / "main_data.hdf5").is_file()
-        or (metadata.is_file() and any(folder.glob("[0-9]*/part-0.*")))
-        or (small and b'"minari_version"' in metadata.read_bytes())
-    )
+    if not metadata.is_file():
+        return False
+    if any(folder.glob("[0-9]*/part-0.*")):
+        return True
+    return metadata.stat().st_size <= _SETTINGS_BYTES and b'"minari_version"' in metadata.read_bytes()
 
 
-def folder_of(file: Path) -> tuple[Kind, Path, bool] | None:
-    """The format and folder that a file belongs to, and whether it can be read without the rest."""
+def home_of(file: Path) -> Home | None:
+    """Returns the dataset that a file is part of, for the formats that are folders."""
     if SHARD_NAME.fullmatch(file.name):
-        return Kind.RLDS, file.parent, True
+        return Home(Kind.RLDS, file.parent, readable_alone=True)
     if CHECKPOINT_NAME.fullmatch(file.name):
-        return Kind.DOPAMINE, file.parent, True
+        return Home(Kind.DOPAMINE, file.parent, readable_alone=True)
     if file.name in ("dataset_info.json", "features.json") and folder_kind(file.parent) == Kind.RLDS:
-        return Kind.RLDS, file.parent, False
+        return Home(Kind.RLDS, file.parent, readable_alone=False)
     if file.name in ("main_data.hdf5", "metadata.json") and _is_minari(file.parent):
-        return Kind.MINARI, file.parent, False
+        return Home(Kind.MINARI, file.parent, readable_alone=False)
     if re.fullmatch(r"part-\d+\.\w+", file.name) and _is_minari(file.absolute().parent.parent):
-        return Kind.MINARI, file.absolute().parent.parent, True
+        return Home(Kind.MINARI, file.absolute().parent.parent, readable_alone=True)
     return None
 
 
 def table_suffix(file: Path) -> str:
+    """Returns the file's suffix in lower case, looking past a `.gz`."""
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
@@ -90,18 +106,22 @@ def is_workbook(file: Path) -> bool:
 
 
 def may_be_a_copy(file: Path) -> bool:
-    """Beside other data, an archive is more often its download, and a workbook its analysis, than more of it."""
+    """Returns whether the file is an archive or a workbook.
+
+    Beside other data, an archive is more often its download, and a workbook its analysis, than more of it.
+    """
     return file.is_file() and (is_workbook(file) or file.suffix.lower() == ".zip")
 
 
 def is_candidate(file: Path) -> bool:
-    """Whether a search should look inside this file."""
-    named = SHARD_NAME.fullmatch(file.name) or CHECKPOINT_NAME.fullmatch(file.name)
-    known = table_suffix(file) in _TEXT_TABLES or file.suffix.lower() in _DATA_SUFFIXES
-    return bool(named) or known or may_be_a_copy(file)
+    """Returns whether a search should look inside this file."""
+    if SHARD_NAME.fullmatch(file.name) or CHECKPOINT_NAME.fullmatch(file.name):
+        return True
+    return table_suffix(file) in _TEXT_TABLES or file.suffix.lower() in _DATA_SUFFIXES or may_be_a_copy(file)
 
 
 def file_kind(file: Path) -> Kind:
+    """Returns the format of a file that stands alone. Raises NotALog if it is something else."""
     if file.exists() and not file.is_file():
         raise NotALog("is a pipe or a device. Save the data to a file, as it is read more than once.")
     with file.open("rb") as stream:
@@ -122,19 +142,19 @@ def file_kind(file: Path) -> Kind:
         raise NotALog("is a workbook of a kind that is not read. Save it as .xlsx, or the sheet as CSV.")
     if suffix == ".npz":
         return Kind.NPZ
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if head.startswith(_ZIP_STARTS):
         return _zip_kind(file, head)
     if suffix == ".msgpack":
         if file.name == "checkpoint.msgpack" or b"add_count" in head:
             raise Unreadable(_JAX_BUFFER)
         raise NotALog("is not in a known format.")
-    if suffix in (".pkl", ".pickle") or head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+    if suffix in (".pkl", ".pickle") or head.startswith(_PICKLE_STARTS):
         if b"Buffer" not in head[:300] and b"optimize_memory_usage" not in head:
             raise NotALog("is not the pickle of a Stable-Baselines3 ReplayBuffer; no other pickle is read.")
         return Kind.SB3
     if head.startswith(b"\x93NUMPY"):
         raise NotALog("is a single array. Save observations, actions, rewards and terminals in one npz file.")
-    if suffix == ".json" or head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    if suffix == ".json" or head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         return _json_kind(file)
     return Kind.TABLE
 
@@ -161,8 +181,8 @@ def _parquet_kind(file: Path) -> Kind:
     with file.open("rb") as stream:
         schema = pq.read_schema(stream)
     names = set(schema.names)
-    episodes = names == {"item"} and "binary" in str(schema.field("item").type)
-    return Kind.RLLIB if episodes or names >= RLLIB_COLUMNS else Kind.TABLE
+    holds_episodes = names == {"item"} and "binary" in str(schema.field("item").type)
+    return Kind.RLLIB if holds_episodes or names >= RLLIB_COLUMNS else Kind.TABLE
 
 
 def _json_kind(file: Path) -> Kind:
@@ -170,24 +190,31 @@ def _json_kind(file: Path) -> Kind:
         if stream.peek().lstrip().startswith(b"["):  # an array of records
             return Kind.TABLE
         lines = (line for line in json_lines(stream) if line.strip())
-        first, more = next(lines, b""), next(lines, None) is not None
+        first_line = next(lines, b"")
+        is_one_line = next(lines, None) is None
     try:
-        record = json.loads(first)
+        record = json.loads(first_line)
     except ValueError:
-        if re.search(rb'"(new_obs|SampleBatch|MultiAgentBatch)"', first):
+        if re.search(rb'"(new_obs|SampleBatch|MultiAgentBatch)"', first_line):
+            return Kind.RLLIB  # whose reader says what is wrong with the line
+        may_be_a_document = True  # over several lines
+    else:
+        if _is_rllib_record(record):
             return Kind.RLLIB
-        record, more = None, False
-    if isinstance(record, dict) and (
-        record.get("type") in ("SampleBatch", "MultiAgentBatch") or record.keys() >= RLLIB_COLUMNS
-    ):
-        return Kind.RLLIB
-    if file.suffix.lower() == ".json" and not more and _is_one_document(file):
+        may_be_a_document = is_one_line
+    if file.suffix.lower() == ".json" and may_be_a_document and _is_one_document(file):
         raise NotALog("is one JSON document, not a log with a record per step.", expected=True)
     return Kind.TABLE
 
 
+def _is_rllib_record(record: object) -> bool:
+    if not isinstance(record, dict):
+        return False
+    return record.get("type") in ("SampleBatch", "MultiAgentBatch") or record.keys() >= RLLIB_COLUMNS
+
+
 def _is_one_document(file: Path) -> bool:
-    """Settings and summaries lie beside many logs."""
+    """Returns whether the file is one JSON object, like the settings and summaries beside many logs."""
     try:
         return file.stat().st_size <= _SETTINGS_BYTES and isinstance(json.loads(file.read_bytes()), dict)
     except ValueError:

@@ -4,27 +4,32 @@ import glob
 import re
 from pathlib import Path, PurePosixPath
 
-from hvd_rl.datasets.formats.rlds_shards import SHARD_NAME
+from hvd_rl.datasets.formats.rlds.shards import SHARD_NAME
 from hvd_rl.datasets.recognition import CHECKPOINT_NAME
 from hvd_rl.errors import InputError
 from hvd_rl.storage.downloads import Downloads
 
 
 def fetch_dataset(url: str) -> list[Path]:
-    """The local copy of the file or folder, or those of a pattern's matches."""
+    """Returns the local copy of the file or folder, or those of a pattern's matches."""
     downloads = Downloads(url)
-    found = downloads.fetch(downloads.name, pattern=True)
-    if not found:
+    copies = downloads.fetch(downloads.name, pattern=True)
+    if not copies:
         cause = "no file matches this pattern" if glob.has_magic(url) else "no such file or folder"
-        raise InputError(f"{url}: {cause}{', or its server does not answer' * url.startswith('http')}.")
-    files = (PurePosixPath(name) for name, copy in found.items() if copy.is_file())
-    for name in sorted({name for file in files for name in _companions(file)}):
+        if url.startswith("http"):
+            cause += ", or its server does not answer"
+        raise InputError(f"{url}: {cause}.")
+    companions: set[str] = set()
+    for name, copy in copies.items():
+        if copy.is_file():
+            companions.update(_companions(PurePosixPath(name)))
+    for name in sorted(companions):
         downloads.fetch("" if name == "." else name, pattern=True)
-    return list(found.values())
+    return list(copies.values())
 
 
 def _companions(file: PurePosixPath) -> list[str]:
-    """Names and patterns, for a file of the kinds that `recognition.folder_of` knows."""
+    """Returns names and patterns of what a file needs beside it, for the kinds that `home_of` recognizes."""
     folder = file.parent
     if SHARD_NAME.fullmatch(file.name):
         return [str(folder / "dataset_info.json"), str(folder / "features.json")]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
@@ -18,8 +19,8 @@ _NO_MASKS = f"To do without, set dataset.columns.ignore=[{MASK_KEY}]."
 _ROUNDING = 1e-6  # by which a softmax in float32 may pass 1
 
 
-def field_of(path: FieldPath, shape: tuple[int, ...], dtype: Any) -> Field:
-    """The field for a stored array: floats of any width become float32."""
+def field_of(path: FieldPath, shape: tuple[int, ...], dtype: DTypeLike) -> Field:
+    """Returns the field for a stored array. Floats of any width become float32."""
     stored = np.dtype(dtype)
     field = Field(path, tuple(map(int, shape)), "float32" if stored.kind == "f" else stored.name)
     if stored.kind not in "biuf":
@@ -30,7 +31,7 @@ def field_of(path: FieldPath, shape: tuple[int, ...], dtype: Any) -> Field:
 
 
 def nested_leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
-    """The arrays inside dicts and tuples, in the order of a spec's fields."""
+    """Yields the arrays inside dicts and tuples with their paths, in the order of a spec's fields."""
     if isinstance(value, Mapping):
         for key in sorted(value):
             yield from nested_leaves(value[key], (*path, str(key)))
@@ -41,8 +42,8 @@ def nested_leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath,
         yield path, value
 
 
-def per_step(values: Any, name: str) -> np.ndarray:
-    """One number per step. A column of shape [N, 1] would broadcast silently against one of shape [N]."""
+def per_step(values: ArrayLike, name: str) -> np.ndarray:
+    """Returns one number per step, as [N]. A column [N, 1] would broadcast silently against that."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise Unreadable(f"{name} holds values that are missing or not numbers.")
@@ -51,16 +52,19 @@ def per_step(values: Any, name: str) -> np.ndarray:
     return array.reshape(len(array))
 
 
-def flags(values: Any, name: str) -> np.ndarray:
+def flags(values: ArrayLike, name: str) -> np.ndarray:
+    """Returns one bool per step, and refuses any value but 0 and 1."""
     array = per_step(values, name)
-    if array.dtype.kind != "b" and (wrong := (array != 0) & (array != 1)).any():
-        row = wrong.argmax()
-        raise Unreadable(f"{name}[{row}] is {array[row]}; a flag is 0 or 1.")
+    if array.dtype != bool:
+        wrong = (array != 0) & (array != 1)
+        if wrong.any():
+            row = wrong.argmax()
+            raise Unreadable(f"{name}[{row}] is {array[row]}; a flag is 0 or 1.")
     return array != 0
 
 
-def action_rows(values: Any) -> np.ndarray:
-    """Numbers of one shape for every step."""
+def action_rows(values: ArrayLike) -> np.ndarray:
+    """Returns actions as [steps, ...], and refuses any that are not numbers of one shape."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -70,25 +74,30 @@ def action_rows(values: Any) -> np.ndarray:
     return array
 
 
-def discrete_actions(values: Any) -> np.ndarray:
+def discrete_actions(values: ArrayLike) -> np.ndarray:
+    """Returns one whole number per step, as int64."""
     array = per_step(values, "actions")
-    if array.dtype.kind == "f" and (wrong := np.isfinite(array) & (array != np.floor(array))).any():
-        step = wrong.argmax()
-        raise Unreadable(
-            f"step {step}: the action {array[step]:g} is continuous, in a log of discrete actions."
-        )
-    if (wrong := ~(np.abs(array.astype(np.float64)) < 2**31)).any():
-        step = wrong.argmax()
+    if array.dtype.kind == "f":
+        fractional = np.isfinite(array) & (array != np.floor(array))
+        if fractional.any():
+            step = fractional.argmax()
+            raise Unreadable(
+                f"step {step}: the action {array[step]:g} is continuous, in a log of discrete actions."
+            )
+    fits = np.abs(array.astype(np.float64)) < 2**31  # false for NaN too
+    if not fits.all():
+        step = fits.argmin()
         raise Unreadable(f"step {step}: {array[step]} is not an action.")
     return array.astype(np.int64)
 
 
 def checked_episode(episode: Episode, spec: ObservationSpec, action: ActionSpec | None) -> Episode:
-    return next(iter(checked_block(EpisodeBlock.of(episode), spec, action)))
+    (checked,) = checked_block(EpisodeBlock.of(episode), spec, action)
+    return checked
 
 
 def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec | None) -> EpisodeBlock:
-    """Messages count steps from the start of the block."""
+    """Returns the block with every array cast and checked. Messages count steps from the start of the block."""
     with np.errstate(over="ignore", invalid="ignore"):
         if action and not action.discrete:
             actions = _vector_actions(block.actions, action)
@@ -105,47 +114,64 @@ def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec
         )
         rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
     if action and action.discrete:
-        _require_known(actions, action)
+        _require_known_actions(actions, action)
     masks = block.masks
     if action and masks is not None:
-        if masks.shape != (len(observations[0]), action.count):
-            raise Unreadable(
-                f"its masks have the shape {list(masks.shape)}, for {action.count} actions. {_NO_MASKS}"
-            )
-        if masks.dtype != bool and (wrong := (masks != 0) & (masks != 1)).any():
-            raise Unreadable(f"{_first(masks, wrong, MASK_KEY)}; a mask holds 0 or 1. {_NO_MASKS}")
-        masks = masks.astype(bool, copy=False)
+        masks = _checked_masks(masks, len(observations[0]), action.count)
     if ((block.leads < 0) | (block.leads > block.lengths)).any():
         raise Unreadable(f"claims {block.leads[0]} leading steps, out of {len(actions)}.")
-    truncated = block.truncated & ~block.terminated
-    block = replace(
-        block, observations=observations, actions=actions, rewards=rewards, truncated=truncated, masks=masks
+    propensities = block.propensities
+    if propensities is not None:
+        propensities = checked_propensities(propensities, len(actions), density=actions.dtype.kind == "f")
+    return replace(
+        block,
+        observations=observations,
+        actions=actions,
+        rewards=rewards,
+        truncated=block.truncated & ~block.terminated,
+        masks=masks,
+        propensities=propensities,
     )
-    if block.propensities is None:
-        return block
-    propensities = checked_propensities(block.propensities, len(actions), density=actions.dtype.kind == "f")
-    return replace(block, propensities=propensities)
 
 
-def checked_propensities(values: Any, steps: int, *, density: bool) -> np.ndarray:
+def _checked_masks(masks: np.ndarray, rows: int, action_count: int) -> np.ndarray:
+    if masks.shape != (rows, action_count):
+        raise Unreadable(
+            f"its masks have the shape {list(masks.shape)}, for {action_count} actions. {_NO_MASKS}"
+        )
+    if masks.dtype != bool:
+        wrong = (masks != 0) & (masks != 1)
+        if wrong.any():
+            raise Unreadable(f"{_describe_first(masks, wrong, MASK_KEY)}; a mask holds 0 or 1. {_NO_MASKS}")
+    return masks.astype(bool, copy=False)
+
+
+def checked_propensities(values: ArrayLike, steps: int, *, density: bool) -> np.ndarray:
+    """Returns the behaviour policy's probability of each step's action. For a Box, it is a `density`."""
     stored = per_step(values, "propensities")
     if len(stored) != steps:
         raise Unreadable(f"has {steps} actions but {len(stored)} propensities.")
     with np.errstate(over="ignore"):
         cast = stored.astype(np.float32)
-    most = np.finfo(np.float32).max if density else np.float32(1 + _ROUNDING)
-    if (wrong := ~((cast > 0) & (cast <= most))).any():
+    if density:
+        highest = np.finfo(np.float32).max
         rule = "density at the action that it took, so above 0"
-        if not density:
-            rule = "probability of the action that it took, so above 0 and at most 1"
-        raise Unreadable(f"{_first(stored, wrong, 'the propensity')}. It is the logger's {rule}.")
+    else:
+        highest = np.float32(1 + _ROUNDING)
+        rule = "probability of the action that it took, so above 0 and at most 1"
+    valid = (cast > 0) & (cast <= highest)
+    if not valid.all():
+        raise Unreadable(f"{_describe_first(stored, ~valid, 'the propensity')}. It is the logger's {rule}.")
     return cast if density else np.minimum(cast, 1)
 
 
 def found_propensities(
-    load: Callable[[], Any], steps: int, action: ActionSpec | None, notes: Notes, name: str
+    load: Callable[[], ArrayLike], steps: int, action: ActionSpec | None, notes: Notes, name: str
 ) -> np.ndarray | None:
-    """Those that a format holds unasked. Training needs none, so faulty ones cost only a warning."""
+    """Returns propensities that a format holds unasked, or None with a warning if they are faulty.
+
+    Training needs none, so faulty ones are no reason to refuse the log.
+    """
     try:
         return checked_propensities(load(), steps, density=bool(action and action.low))
     except Unreadable:
@@ -155,8 +181,8 @@ def found_propensities(
         return None
 
 
-def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
-    """A Box's actions, or the MultiDiscrete ones that `record` writes, as [steps, *shape]."""
+def _vector_actions(values: ArrayLike, action: ActionSpec) -> np.ndarray:
+    """Returns a Box's actions, or the MultiDiscrete ones that `record` writes, as [steps, *shape]."""
     stored = action_rows(values)
     if not same_elements(stored.shape[1:], action.shape):
         raise Unreadable(f"has actions of shape {list(stored.shape[1:])}, not {list(action.shape)}.")
@@ -164,52 +190,78 @@ def _vector_actions(values: Any, action: ActionSpec) -> np.ndarray:
     return _finite(stored, stored.astype(np.float32 if action.low else np.int64), "the action")
 
 
-def _require_known(actions: np.ndarray, action: ActionSpec) -> None:
-    if (wrong := ~action.includes(actions)).any():
-        step = wrong.argmax()
+def _require_known_actions(actions: np.ndarray, action: ActionSpec) -> None:
+    known = action.includes(actions)
+    if not known.all():
+        step = known.argmin()
+        highest = max(action.numbers, default=action.start + action.count - 1)
         raise Unreadable(
             f"step {step}: the action {actions[step]} is outside the {action.count} actions from "
-            f"{action.start} to {max(action.numbers, default=action.start + action.count - 1)}. "
-            "Check dataset.action_count and dataset.action_start."
+            f"{action.start} to {highest}. Check dataset.action_count and dataset.action_start."
         )
 
 
 def checked_observations(
     stored: np.ndarray, field: Field, block: EpisodeBlock, *, nullable: bool = False
 ) -> np.ndarray:
-    """In a `nullable` one, which is a table's, NaN stands for a missing value."""
+    """Returns one array of the block's observations in the field's dtype.
+
+    A table's array is `nullable`: in it, NaN stands for a missing value.
+    """
     steps = len(block.actions)
-    if stored.shape != (needed := (steps + len(block.ids), *field.shape)):
+    needed_shape = (steps + len(block.ids), *field.shape)
+    if stored.shape != needed_shape:
         raise Unreadable(
-            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need {list(needed)}."
+            f"{field.name} has the shape {list(stored.shape)}; {steps} steps need {list(needed_shape)}."
         )
     if stored.dtype.kind not in "biuf":
         raise Unreadable(f"{field.name} holds values that are missing or not numbers.")
     cast = stored.astype(field.dtype, copy=False)
-    if cast.dtype.kind == "f":
-        single = cast.astype(np.float32, copy=False)
-        if np.isfinite(single).all() or (nullable and not np.isinf(single).any()):
-            return cast
-        # Nothing is bootstrapped from a terminal observation, but NaN times a discount of zero is still NaN.
-        final, cast = block.final_rows[block.terminated & (block.lengths > 0)], cast.copy()
-        final = final[~np.isfinite(cast[final].astype(np.float32)).all(axis=tuple(range(1, cast.ndim)))]
-        cast[final] = cast[final - 1]
-        return _finite(stored, cast, field.name)
-    if cast.dtype != stored.dtype and (wrong := cast != stored).any():
-        raise Unreadable(f"{_first(stored, wrong, field.name)}, which {field.dtype} cannot hold.")
+    if cast.dtype.kind != "f":
+        _require_exact_integers(stored, cast, field)
+        return cast
+    as_float32 = cast.astype(np.float32, copy=False)
+    if np.isfinite(as_float32).all() or (nullable and not np.isinf(as_float32).any()):
+        return cast
+    return _finite(stored, _with_finite_terminals(cast, block), field.name)
+
+
+def _with_finite_terminals(observations: np.ndarray, block: EpisodeBlock) -> np.ndarray:
+    """Returns a copy in which the observation before stands in for a terminal one that is not finite.
+
+    Nothing is bootstrapped from a terminal observation, but NaN times a discount of zero is still NaN.
+    """
+    terminal_rows = block.final_rows[block.terminated & (block.lengths > 0)]
+    finite = np.isfinite(observations[terminal_rows].astype(np.float32))
+    faulty_rows = terminal_rows[~finite.all(axis=tuple(range(1, observations.ndim)))]
+    repaired = observations.copy()
+    repaired[faulty_rows] = observations[faulty_rows - 1]
+    return repaired
+
+
+def _require_exact_integers(stored: np.ndarray, cast: np.ndarray, field: Field) -> None:
+    """Refuses values that the cast has changed, and those outside a discrete space."""
+    if cast.dtype != stored.dtype:
+        changed = cast != stored
+        if changed.any():
+            raise Unreadable(
+                f"{_describe_first(stored, changed, field.name)}, which {field.dtype} cannot hold."
+            )
     if field.counts:
         index = cast.reshape(len(cast), -1).astype(np.int64) - np.asarray(field.starts or 0)
-        if (wrong := (index < 0) | (index >= np.asarray(field.counts))).any():
-            raise Unreadable(f"{_first(stored, wrong.reshape(stored.shape), field.name)}, outside its space.")
-    return cast
+        outside = ((index < 0) | (index >= np.asarray(field.counts))).reshape(stored.shape)
+        if outside.any():
+            raise Unreadable(f"{_describe_first(stored, outside, field.name)}, outside its space.")
 
 
 def _finite(stored: np.ndarray, cast: np.ndarray, name: str) -> np.ndarray:
-    if not (finite := np.isfinite(cast.astype(np.float32, copy=False))).all():
-        raise Unreadable(f"{_first(stored, ~finite, name)}, which is not a finite float32.")
+    """Returns `cast` if all of it is finite as float32. A refusal quotes the value as it was `stored`."""
+    finite = np.isfinite(cast.astype(np.float32, copy=False))
+    if not finite.all():
+        raise Unreadable(f"{_describe_first(stored, ~finite, name)}, which is not a finite float32.")
     return cast
 
 
-def _first(stored: np.ndarray, wrong: np.ndarray, name: str) -> str:
+def _describe_first(stored: np.ndarray, wrong: np.ndarray, name: str) -> str:
     index = np.unravel_index(wrong.argmax(), wrong.shape)
     return f"step {index[0]}: {name} holds {stored[index]}"

@@ -1,11 +1,12 @@
-"""A video of the first episode that `evaluate` plays."""
+"""Makes a video of the first episode that `evaluate` plays."""
 
 import dataclasses
+import math
 import tempfile
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -17,14 +18,24 @@ from hvd_rl.errors import InputError, ReportedError, import_extra
 from hvd_rl.serving.playing import score
 from hvd_rl.serving.saved_run import SavedRun
 
-_CODECS = {".mp4": ("h264", "yuv420p"), ".webm": ("libvpx-vp9", "yuv420p"), ".gif": ("gif", "pal8")}
+
+class _Codec(NamedTuple):
+    name: str
+    pixel_format: str
+
+
+_CODECS = {
+    ".mp4": _Codec("h264", "yuv420p"),
+    ".webm": _Codec("libvpx-vp9", "yuv420p"),
+    ".gif": _Codec("gif", "pal8"),
+}
 _FACTORY = f"{camera.__name__}:{camera.filmed_env.__name__}"
 _SMALLEST_SIDE = 320
 _FASTEST_GIF = 50  # browsers slow a faster one down to 10 frames a second
 
 
 def film(run: SavedRun, out: Path) -> dict[str, Any]:
-    """Returns the file's name, its number of frames and the episode's return."""
+    """Writes the video to `out`. Returns the file's name, its number of frames and the episode's return."""
     suffix = out.suffix.lower()
     if suffix not in _CODECS:
         raise InputError(f"--video: {out} should end in one of {', '.join(_CODECS)}.")
@@ -39,15 +50,19 @@ def film(run: SavedRun, out: Path) -> dict[str, Any]:
 
 
 def _play(run: SavedRun, reel: Path) -> dict[str, Any]:
-    """Evaluation itself plays the episode, so its seed, masks and step limit are those of the first score."""
-    recipe, config = run.recipe(), run.config
-    inner: dict[str, Any] = dataclasses.asdict(recipe) | {
+    """Scores one episode in a wrapper of the env that saves its frames to `reel`.
+
+    Evaluation itself plays the episode, so its seed, masks and step limit are those of the first score.
+    """
+    recipe = run.recipe()
+    config = run.config
+    wrapped_recipe: dict[str, Any] = dataclasses.asdict(recipe) | {
         "info_metrics": [],
         "ignore_keys": list(recipe.ignore_keys),
     }
     env = EnvSettings(
         factory=_FACTORY,
-        kwargs={"recipe": inner, "reel": str(reel)},
+        kwargs={"recipe": wrapped_recipe, "reel": str(reel)},
         frame_stack=run.policy.frame_stack,
         action_mask=recipe.action_mask,
         ignore_keys=list(recipe.ignore_keys),
@@ -58,37 +73,48 @@ def _play(run: SavedRun, reel: Path) -> dict[str, Any]:
     try:
         return score(dataclasses.replace(run, config=filming, policy=run.policy._replace(code=agent_code)))
     except ReportedError as error:
+        # Messages have to name the user's env, and not the wrapper.
         text = str(error).replace(f"env.factory: {_FACTORY}", f"{recipe.key}: {recipe.name}")
         raise type(error)(text.replace(_FACTORY, recipe.name)) from None
 
 
 def _encode(av: ModuleType, reel: Path, file: Path, suffix: str) -> int:
-    codec, pixels = _CODECS[suffix]
-    rate, first = next(camera.read_reel(reel))
-    zoom = -(-_SMALLEST_SIDE // min(first.shape[:2]))
-    height, width = (
-        side * zoom + side * zoom % 2 for side in first.shape[:2]
-    )  # video codecs need even sides
-    rate = min(rate, _FASTEST_GIF) if codec == "gif" else rate
+    """Writes the reel's frames to a video file, and returns their number."""
+    codec = _CODECS[suffix]
+    rate, first_frame = next(camera.read_reel(reel))
+    if codec.name == "gif":
+        rate = min(rate, _FASTEST_GIF)
+    height, width = _video_sides(*first_frame.shape[:2])
     count = 0
-    with file.open("wb") as target, av.open(target, "w", suffix[1:]) as container:
-        stream = container.add_stream(codec, Fraction(rate).limit_denominator(1001))
-        stream.width, stream.height, stream.pix_fmt = width, height, pixels
-        for _, array in camera.read_reel(reel):
-            image = Image.fromarray(array).resize((width, height), Image.Resampling.NEAREST)
-            frame = _with_palette(av, image) if codec == "gif" else av.VideoFrame.from_image(image)
-            frame.pts, count = count, count + 1
+    with file.open("wb") as target, av.open(target, "w", suffix.removeprefix(".")) as container:
+        stream = container.add_stream(codec.name, Fraction(rate).limit_denominator(1001))
+        stream.width = width
+        stream.height = height
+        stream.pix_fmt = codec.pixel_format
+        for _, pixels in camera.read_reel(reel):
+            image = Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
+            frame = _frame_with_palette(av, image) if codec.name == "gif" else av.VideoFrame.from_image(image)
+            frame.pts = count
+            count += 1
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return count
 
 
-def _with_palette(av: ModuleType, image: Image.Image) -> Any:
-    """FFmpeg's own palette is a fixed one, which shifts every colour."""
+def _video_sides(height: int, width: int) -> tuple[int, int]:
+    """Returns the sides enlarged by a whole factor, and then rounded up to the even numbers that codecs need."""
+    zoom = math.ceil(_SMALLEST_SIDE / min(height, width))
+    height *= zoom
+    width *= zoom
+    return height + height % 2, width + width % 2
+
+
+def _frame_with_palette(av: ModuleType, image: Image.Image) -> Any:
+    """Returns a frame with a palette of its own. FFmpeg's is a fixed one, which shifts every colour."""
+    # The 256th entry stays transparent, which lets the encoder leave out unchanged pixels.
     indexed = image.quantize(255, Image.Quantize.FASTOCTREE)
     colours = np.reshape(indexed.getpalette() or [], (-1, 3))
-    palette = np.zeros(
-        (256, 4), np.uint8
-    )  # alpha first; a transparent entry lets unchanged pixels be left out
-    palette[: len(colours), 0], palette[: len(colours), 1:] = 255, colours
+    palette = np.zeros((256, 4), np.uint8)  # alpha, red, green, blue
+    palette[: len(colours), 0] = 255
+    palette[: len(colours), 1:] = colours
     return av.VideoFrame.from_ndarray((np.asarray(indexed), palette), format="pal8")

@@ -1,21 +1,20 @@
-"""Settles a job's task from its env, its dataset and the policy that it starts from."""
+"""Gathers what a job's env, dataset and earlier weights say of its task, and has `reconcile` decide it."""
 
-from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
-from hvd_rl.datasets.spaces.task_matching import (
-    acting_within,
-    as_trained,
-    require_known_values,
-    require_same_task,
-)
-from hvd_rl.errors import InputError
-from hvd_rl.replay.offline_data import OfflineData, load_data
+from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
+from hvd_rl.replay.offline_data import OfflineData, load_and_reconcile
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.spaces import TaskSpec
+
+
+class SettledTask(NamedTuple):
+    task: TaskSpec
+    frame_stack: int
+    data: OfflineData | None  # None for a job without a dataset
 
 
 def settle_task(
@@ -25,46 +24,37 @@ def settle_task(
     console: Console,
     start: PolicyFile | None,
     resumed: TaskSpec | None = None,
-) -> tuple[TaskSpec, int, OfflineData | None]:
-    """`env` is the env's task and usual frame stack. Returns those of the job, and its data.
+) -> SettledTask:
+    """Returns the job's task and frame stack, and loads its dataset. All ranks have to call it together.
 
-    `resumed` is the task of the run that goes on. It keeps whatever the env or the data would leave open.
+    `env` is the env's task and its usual frame stack, `start` has the initial weights, and `resumed` is the
+    task of the run that is resumed.
     """
-    task, usual_stack = env or (None, None)
-    saved = start.task if start else None
-    if task and saved:
-        task = replace(task, action=acting_within(saved.action, task.action, console.warn))
-    if task and saved and not resumed:
-        coordinator.each(partial(_require_fit, saved, task))
-    if task and (trained := resumed or saved):
-        own = task.observation
-        # With neither a policy nor a log to inherit them from, other scales or codes are a change of the env.
-        inherits = saved or config.dataset.paths or config.agent.initial_weights
-        observation = as_trained(own, trained.observation) if inherits else own.read_as(trained.observation)
-        task = replace(task, observation=observation)
+    policy = PolicyFacts(
+        weights_task=start.task if start else None,
+        resumed_task=resumed,
+        warm_started=bool(config.agent.initial_weights),
+        recurrent=config.agent.memory != "none",
+    )
+    task = None
+    env_facts = None
+    usual_stack = 1
+    if env:
+        env_task, usual_stack = env
+        env_facts = EnvFacts(env_task, collects=config.online)
+        # This also refuses weights that do not fit the env before any time goes into a dataset.
+        reconciled = coordinator.each(lambda: reconcile(env_facts, None, policy))
+        for warning in reconciled.warnings:
+            console.warn(warning)
+        task = reconciled.task
+
     data = None
     if config.dataset.paths:
-        name = "the env" if task else "the run that is resumed" if resumed else "agent.initial_weights"
-        masks = resumed.masked if resumed else config.env.action_mask
-        wanted = task or resumed or saved
-        # A table keeps the columns that the run began with, even if a new run would choose others.
-        encoding = resumed if resumed and resumed.observation.features else saved
-        data = load_data(config.dataset, coordinator, console, wanted, name, encoding, masks=masks)
-        usual_stack = max(data.dataset.frame_stack or 1, usual_stack or 1)
-        if config.online and task and data.task.observation.fields != task.observation.fields:
-            coordinator.fail(
-                InputError(f"{data.dataset.name}: holds floats, which cannot join the env's integers.")
-            )
-        # A policy that is scored under masks has to take them wherever it is used, even if the log has none.
-        masked = data.task.masked or (masks and bool(wanted and wanted.masked))
-        task = replace(data.task, masked=task.masked if task and config.online else masked)
-        task = task.read_as(resumed) if resumed else task
-        if config.agent.memory != "none":
-            task = replace(task, row_order=data.dataset.row_order)
+        task, data = load_and_reconcile(
+            config.dataset, coordinator, console, env_facts, policy, obey_masks=config.env.action_mask
+        )
+        usual_stack = max(usual_stack, data.dataset.frame_stack or 1)
     assert task is not None
-    return task, config.env.frame_stack or (start and start.frame_stack) or usual_stack or 1, data
 
-
-def _require_fit(policy: TaskSpec, env: TaskSpec) -> None:
-    require_same_task(policy, env, ("agent.initial_weights", "the env"))
-    require_known_values(policy.observation, env.observation, "agent.initial_weights")
+    trained_stack = start.frame_stack if start else None
+    return SettledTask(task, config.env.frame_stack or trained_stack or usual_stack, data)

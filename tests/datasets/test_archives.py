@@ -1,4 +1,4 @@
-"""Logs inside a zip."""
+"""Logs inside a zip archive."""
 
 import shutil
 import stat

@@ -8,6 +8,8 @@ import pytest
 from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.spaces.box_actions import box_action
+from hvd_rl.datasets.spaces.reconcile import DatasetFacts, Measurements, PolicyFacts, reconcile
 from hvd_rl.datasets.steps import Steps, block_of, spans_of
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.replay import offline_data
@@ -18,7 +20,7 @@ SPEC = ObservationSpec((Field((), (), "float32"),))
 
 
 def block_with(propensities):
-    """Two episodes. The second is cut short, so its last row is only an observation."""
+    """Returns two episodes. The second is cut short, so its last row is only an observation."""
     rows = np.arange(5)
     steps = Steps((rows * 1.0,), rows % 2, rows * 10.0, propensities=np.array(propensities))
     block = block_of(["a", "b"], steps, spans_of(rows == 1, rows < 0), Notes())
@@ -26,12 +28,13 @@ def block_with(propensities):
 
 
 def serve(monkeypatch, *blocks):
+    """Makes every path open as a dataset of these blocks."""
     dataset = Dataset("", SPEC, ActionSpec(2), [Part(lambda: iter(blocks), 2)], "fingerprint", [])
     monkeypatch.setattr(offline_data, "open_with", lambda *_, **__: dataset)
 
 
 @pytest.mark.parametrize("budget", [1, 1e-9])
-def test_a_propensity_is_on_the_row_that_its_action_led_to_and_not_in_the_store(
+def test_a_propensity_is_on_the_row_that_its_action_led_to_and_not_in_the_replay_buffer(
     monkeypatch, tmp_path, budget
 ):
     serve(monkeypatch, block_with([0.125, 0.25, 0.5, 1, 0.75]))
@@ -54,3 +57,15 @@ def test_propensities_that_only_some_episodes_have_are_not_used(monkeypatch, cap
 def test_a_propensity_is_above_0_and_at_most_1(wrong):
     with pytest.raises(Unreadable, match=f"step 2: the propensity holds {float(wrong)}"):
         block_with([1, 1, float(wrong), 1, 1])
+
+
+def test_the_range_of_box_actions_is_that_of_all_shards_of_which_some_may_be_empty():
+    shards = [
+        {"kind": np.array([0, 1]), "action": np.float32([[0], [3.5]])},
+        {"kind": np.array([0]), "action": np.float32([[0]])},
+        {"kind": np.array([0, 2]), "action": np.float32([[0], [7]])},
+    ]
+    extent = offline_data.joint_extent([offline_data.shard_extent(shard) for shard in shards])
+    dataset = DatasetFacts("log", SPEC, box_action(()), measured=Measurements(action_extent=extent))
+    action = reconcile(None, dataset, PolicyFacts()).task.action
+    assert (action.low, action.high) == ((3.5,), (7,))

@@ -16,12 +16,15 @@ def recorded(run, steps, epsilon):
 
 
 def choices(dataset):
-    """(state, action, propensity) for each step in the env `Masked`, whose states allow 3 and 2 actions."""
+    """Returns (state, action, propensity) for each step in `Masked`, whose two states allow 3 and 2 actions."""
     return [
         (int(state), action, round(propensity, 5))
-        for e in dataset.episodes()
+        for episode in dataset.episodes()
         for state, action, propensity in zip(
-            e.observations[0][:-1, 0], e.actions.tolist(), e.propensities.tolist(), strict=True
+            episode.observations[0][:-1, 0],
+            episode.actions.tolist(),
+            episode.propensities.tolist(),
+            strict=True,
         )
     ]
 
@@ -49,10 +52,12 @@ def test_a_sampling_policy_takes_each_action_as_often_as_it_logs(tmp_path):
     assert len(counts) == 5
     assert max(logged for state, _, logged in counts if state == 0) > 0.4  # not uniform
     for state in (0, 1):
-        own = {key: count for key, count in counts.items() if key[0] == state}
-        logged = [propensity for *_, propensity in own]
+        in_state = {key: count for key, count in counts.items() if key[0] == state}
+        logged = [propensity for *_, propensity in in_state]
         assert sum(logged) == pytest.approx(1, abs=1e-4)
-        assert [count / sum(own.values()) for count in own.values()] == pytest.approx(logged, abs=0.04)
+        assert [count / sum(in_state.values()) for count in in_state.values()] == pytest.approx(
+            logged, abs=0.04
+        )
 
 
 @pytest.mark.slow

@@ -19,14 +19,12 @@ from tests.support.jobs import factory
 
 
 def filmed(run, out, *more):
+    """Returns what `evaluate` prints, the video's frames and its frame rate."""
     result = json.loads(command("evaluate", run, "--video", out, "--episodes", 2, "--json", *more))
     with av.open(out) as container:
         rate = container.streams.video[0].average_rate
-        return (
-            result,
-            np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]),
-            rate,
-        )
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    return result, frames, rate
 
 
 @pytest.mark.parametrize(
@@ -69,13 +67,15 @@ def test_the_atari_picture_is_of_the_game_that_the_policy_plays(tmp_path):
     ("env", "file", "colours"), [("Lamp", "a.gif", COLOURS), ("DrawnLamp", "a.mp4", 255 - COLOURS)]
 )
 def test_an_own_env_is_filmed_from_its_render_or_else_its_observations(env, file, colours, tmp_path):
-    task, source = task_of(Lamp.observation_space, Lamp.action_space, masked=True), Path(__file__).parent
+    task = task_of(Lamp.observation_space, Lamp.action_space, masked=True)
+    source = Path(__file__).parent
     run = policy_run(
         tmp_path / "run", task, f"env.factory={source / 'filmed_envs.py'}:{env}", "actors.processes=1"
     )
     with pytest.raises(hvd_rl.InputError, match="--trust-code"):
         filmed(run, tmp_path / file)
-    assert filmed(run, tmp_path / file, "--trust-code")[1].mean((1, 2)) == pytest.approx(colours, abs=6)
+    _, video, _ = filmed(run, tmp_path / file, "--trust-code")
+    assert video.mean((1, 2)) == pytest.approx(colours, abs=6)
 
 
 def test_refusals_name_the_cause_and_leave_the_folder_as_it_was(tmp_path):

@@ -1,4 +1,4 @@
-"""Shards of unlike size and priority. Reports the weighted mean of the rewards that the job draws."""
+"""Gives two ranks shards of unlike size and priority, and reports the weighted mean of the rewards drawn."""
 
 import numpy as np
 
@@ -18,8 +18,13 @@ rewards = np.arange(10.0) if ranks.rank == 0 else np.arange(100.0, 130.0)
 episode = Episode(0, (np.zeros(len(rewards) + 1),), np.zeros(len(rewards), int), rewards, True)
 result = {}
 for name in ("uniform", "prioritized"):
-    beta = ["replay.initial_beta=1", "replay.priority_exponent=1", "agent.n_step=1", "train.batch_size=255"]
-    config = hvd_rl.load_config("cartpole", [*beta, f"replay.prioritized={name == 'prioritized'}"])
+    overrides = [
+        "replay.initial_beta=1",
+        "replay.priority_exponent=1",
+        "agent.n_step=1",
+        "train.batch_size=255",
+    ]
+    config = hvd_rl.load_config("cartpole", [*overrides, f"replay.prioritized={name == 'prioritized'}"])
     replay = ReplaySampler(ReplayBuffer.empty(row_columns(task), [100], 1, 2), config, 1000, ranks)
     replay.add(np.zeros(len(rewards) + 1, int), episode_rows(episode, task))
     if replay.priorities:
@@ -27,6 +32,7 @@ for name in ("uniform", "prioritized"):
         replay.priorities.update(replay.buffer.usable_slots(), errors)
         result["masses"] = ranks.gather(replay.priorities.tree.total)
     drawn = replay.draw(range(1000)).columns
-    sums = np.sum(ranks.gather([float((drawn["weight"] * value).sum()) for value in (drawn["reward"], 1)]), 0)
-    result[name] = sums[0] / sums[1]
+    weighted_rewards = sum(ranks.gather(float((drawn["weight"] * drawn["reward"]).sum())))
+    weights = sum(ranks.gather(float(drawn["weight"].sum())))
+    result[name] = weighted_rewards / weights
 hand_over(result)

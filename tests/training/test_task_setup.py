@@ -24,7 +24,7 @@ MASKS = np.int8([[1, 1, 0], [1, 1, 1], [0, 1, 0]])
 
 
 def write_log(folder, observations, actions, rewards=1.0):
-    """One-step episodes."""
+    """Writes one-step episodes, and returns the file."""
     seen = observations if isinstance(observations, dict) else {"": observations}
     arrays = {f"observations/{key}".rstrip("/"): values for key, values in seen.items()}
     ones = np.ones(len(actions))
@@ -40,12 +40,22 @@ def write_log(folder, observations, actions, rewards=1.0):
 
 
 def settle(log, *overrides, env=None, start=None, resumed=None):
-    """The task, and the rows at which steps begin."""
-    config = hvd_rl.load_config("offline", [*([f"dataset.path={log}"] if log else []), *overrides])
+    """Returns the job's task, and the rows at which the log's steps begin."""
+    if log:
+        overrides = (f"dataset.path={log}", *overrides)
+    config = hvd_rl.load_config("offline", list(overrides))
     coordinator = Coordinator(Ranks(), StopRequests(Path("no run"), None))
-    start = start and SimpleNamespace(task=start, frame_stack=1)
-    task, _, data = settle_task(config, env and (env, 1), coordinator, Console(), start, resumed)
-    return task, data and {name: column[1::2] for name, column in data.buffer(1).arrays.items()}
+    env_and_stack = (env, 1) if env else None
+    weights = SimpleNamespace(task=start, frame_stack=1) if start else None
+    task, _, data = settle_task(config, env_and_stack, coordinator, Console(), weights, resumed)
+    if data is None:
+        return task, None
+    return task, {name: column[1::2] for name, column in data.buffer(1).arrays.items()}
+
+
+def settled_task(log, *overrides, **tasks):
+    task, _ = settle(log, *overrides, **tasks)
+    return task
 
 
 def test_a_logs_mask_key_is_obeyed_and_says_how_many_actions_there_are(tmp_path):
@@ -76,11 +86,9 @@ def test_a_key_that_is_no_mask_stays_a_feature_with_a_warning(tmp_path, capsys, 
 
 
 def test_the_policy_takes_masks_that_only_the_env_or_its_first_weights_have(tmp_path):
-    log, masked = (
-        write_log(tmp_path, LAMPS, [0, 1, 2, 3]),
-        task_of(Box(0, 1, (4,), np.uint8), Discrete(4), masked=True),
-    )
-    assert settle(log, env=masked)[0].masked and settle(log, start=masked)[0].masked
+    log = write_log(tmp_path, LAMPS, [0, 1, 2, 3])
+    masked = task_of(Box(0, 1, (4,), np.uint8), Discrete(4), masked=True)
+    assert settled_task(log, env=masked).masked and settled_task(log, start=masked).masked
 
 
 def test_keys_that_the_env_lacks_are_left_out_but_their_masks_hold(tmp_path, capsys):
@@ -101,12 +109,12 @@ def test_a_resumed_run_keeps_its_own_masks_scale_and_actions(tmp_path, beside):
     fields = Field(("action_mask",), (3,), "int8"), Field(("x",), (4,), "uint8", high=255)
     before = TaskSpec(ObservationSpec(fields), ActionSpec(2))
     task, rows = settle(log, resumed=before)
-    assert task == before != settle(log)[0] and "mask" not in rows
+    assert task == before != settled_task(log) and "mask" not in rows
 
 
 @pytest.mark.parametrize(("largest", "high"), [(0, 255), (1, 1), (10, 10), (200, 255)])
 def test_bytes_of_a_log_alone_are_scaled_by_their_largest_if_that_is_small(tmp_path, largest, high):
-    assert settle(write_log(tmp_path, LAMPS * largest, [0, 1, 2, 3]))[0].observation.fields[0].high == high
+    assert settled_task(write_log(tmp_path, LAMPS * largest, [0, 1, 2, 3])).observation.fields[0].high == high
 
 
 @pytest.mark.parametrize(
@@ -119,9 +127,9 @@ def test_bytes_of_a_log_alone_are_scaled_by_their_largest_if_that_is_small(tmp_p
 )
 @pytest.mark.parametrize("with_log", [False, True])
 def test_first_weights_see_an_env_and_a_log_as_they_were_trained_to(tmp_path, trained, env, with_log):
-    log = with_log and write_log(tmp_path, np.arange(4, dtype=trained.dtype), [0, 1, 0, 1])
+    log = write_log(tmp_path, np.arange(4, dtype=trained.dtype), [0, 1, 0, 1]) if with_log else None
     start = task_of(trained, Discrete(2))
-    assert settle(log, env=task_of(env, Discrete(2)), start=start)[0] == start
+    assert settled_task(log, env=task_of(env, Discrete(2)), start=start) == start
 
 
 @pytest.mark.parametrize("env", [Discrete(4, start=1), Box(0, 3, (), np.int64)])
@@ -149,9 +157,12 @@ def test_a_converted_table_with_other_labels_than_the_policys_is_refused(tmp_pat
 @pytest.mark.parametrize("logged_first", [True, False])
 def test_a_logs_images_are_put_in_the_envs_channel_order(tmp_path, logged_first):
     last = np.random.default_rng(0).integers(256, size=(2, 10, 12, 3), dtype=np.uint8)
-    logged, wanted = (last.transpose(0, 3, 1, 2), last)[:: 1 if logged_first else -1]
+    first = last.transpose(0, 3, 1, 2)
+    logged = first if logged_first else last
+    wanted = last if logged_first else first
     env = task_of(Box(0, 255, wanted.shape[1:], np.uint8), Discrete(2))
-    np.testing.assert_equal(settle(write_log(tmp_path, logged, [0, 1]), env=env)[1]["observation"], wanted)
+    _, rows = settle(write_log(tmp_path, logged, [0, 1]), env=env)
+    np.testing.assert_equal(rows["observation"], wanted)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +174,7 @@ def test_one_stray_action_is_refused_by_name_unless_the_count_is_given(tmp_path,
     with pytest.raises(hvd_rl.InputError, match=f"the action {stray}, in 1 of .*dataset.action_count="):
         settle(log)
     assert (
-        settle(log, "dataset.action_count=60002", f"dataset.action_start={min(actions)}")[0].action.count
+        settled_task(log, "dataset.action_count=60002", f"dataset.action_start={min(actions)}").action.count
         == 60_002
     )
 
@@ -173,5 +184,5 @@ def test_one_stray_action_is_refused_by_name_unless_the_count_is_given(tmp_path,
     [([0, 5, 17], 18, False), (range(0, 30_000, 30), 29_971, False), ([0, 1, 999], 1000, True)],
 )
 def test_many_or_absent_actions_are_accepted(tmp_path, capsys, actions, count, warned):
-    assert settle(write_log(tmp_path, np.zeros(len(actions)), list(actions)))[0].action.count == count
+    assert settled_task(write_log(tmp_path, np.zeros(len(actions)), list(actions))).action.count == count
     assert ("lies far from" in capsys.readouterr().err) == warned

@@ -1,1 +1,1 @@
-"""Containers and encodings that the formats are stored in. Internal."""
+"""Decodes the containers and encodings that the formats are stored in."""

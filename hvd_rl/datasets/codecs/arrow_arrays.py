@@ -1,4 +1,4 @@
-"""Arrow and Parquet files, and their nested columns as NumPy arrays."""
+"""Reads Arrow and Parquet files, and turns their nested columns into NumPy arrays."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,7 @@ def open_parquet(file: Path) -> pq.ParquetFile:
 
 
 def read_row_group(parquet: pq.ParquetFile, index: int, columns: list[str] | None = None) -> pa.Table:
+    """Returns a row group, after checking that it fits in memory and holds what its metadata says."""
     group = parquet.metadata.row_group(index)
     chunks = [group.column(position) for position in range(group.num_columns)]
     if columns is not None:
@@ -32,7 +33,7 @@ def read_row_group(parquet: pq.ParquetFile, index: int, columns: list[str] | Non
 
 
 def read_table(file: Path, columns: list[str] | None = None) -> pa.Table:
-    """A whole Parquet file, or else an Arrow IPC file."""
+    """Returns a whole Parquet file, or an Arrow IPC file if the suffix is `.arrow`."""
     if file.suffix == ".arrow":
         table = pa.ipc.open_file(pa.memory_map(str(file))).read_all()
         table.validate(full=True)
@@ -46,16 +47,17 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def plain(array: Any) -> pa.Array:
-    """One array, without chunks, dictionary encoding or an extension type."""
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+def plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Returns the values as one array, without chunks, dictionary encoding or an extension type."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
     if isinstance(array, pa.ExtensionArray):
         return array.storage
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
-def to_arrays(column: Any, field: pa.Field) -> Any:
-    """[rows, ...] for numbers and lists of them, a dict for a struct, and a list for text or bytes."""
+def to_arrays(column: pa.Array | pa.ChunkedArray, field: pa.Field) -> Any:
+    """Returns an array [rows, ...] for numbers and lists of them, a dict for a struct, and a list for text or bytes."""
     array = plain(column)
     if array.null_count:
         raise Unreadable(f"`{field.name}` has missing values.")
@@ -68,13 +70,15 @@ def to_arrays(column: Any, field: pa.Field) -> Any:
     items = to_arrays(array.flatten(), pa.field(field.name, array.type.value_type))
     if len(lengths) > 1 or not isinstance(items, np.ndarray):
         raise Unreadable(f"`{field.name}` does not hold the same number of numbers in every row.")
-    return items.reshape(len(array), *(_tensor_shape(field) or (*lengths, *items.shape[1:])))
+    row_shape = _tensor_shape(field) or (*lengths, *items.shape[1:])
+    return items.reshape(len(array), *row_shape)
 
 
 def _tensor_shape(field: pa.Field) -> tuple[int, ...]:
-    """Ray and Arrow store a tensor as a flat list, with its shape beside the type."""
+    """Returns the shape that Ray or Arrow keeps beside a tensor's flat list, or () if the field has none."""
     metadata = field.metadata or {}
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         stated = metadata[b"ARROW:extension:metadata"]
-        return tuple(load_pickle(stated) if stated.startswith(b"\x80") else json.loads(stated))
+        is_pickled = stated.startswith(b"\x80")
+        return tuple(load_pickle(stated) if is_pickled else json.loads(stated))
     return tuple(getattr(field.type, "shape", None) or ())

@@ -18,15 +18,17 @@ _CHUNK_CACHE_BYTES = 32 << 20  # short episodes share compressed chunks
 _MOST_INFLATION = 10_000
 _SMALL_BYTES = 16 << 20
 _DEEPEST = 16
+_HEAP_SIGNATURE = b"GCOL\x01"
 _HEAP_ENTRY = struct.Struct("<H6xQ")  # an index and a size; the heap's own header has its size there too
 
 
 def open_root(file: Path) -> h5py.File:
-    """It stays open for as long as one of its members is in use."""
+    """Returns the file's root group. The file stays open for as long as one of its members is in use."""
     return h5py.File(file, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
 
-def child(group: h5py.Group, key: str) -> Any:
+def child(group: h5py.Group, key: str) -> h5py.Group | h5py.Dataset:
+    """Returns a member of the group, unread. Refuses one that leads to another file or claims too much."""
     link = group.get(key, getlink=True)
     name = f"{group.name}/{key}".lstrip("/")
     if link is None:
@@ -47,27 +49,36 @@ def child(group: h5py.Group, key: str) -> Any:
 
 
 def _has_every_chunk(array: h5py.Dataset) -> bool:
-    """HDF5 fills in zeros for a chunk that its index does not lead to."""
+    """Returns whether the array's index leads to all its chunks. HDF5 would fill in zeros for the others."""
     grid = [range(0, size, chunk) for size, chunk in zip(array.shape, array.chunks, strict=True)]
-    chunks: list[Any] = []
+    chunks: list[h5py.h5d.StoreInfo] = []
     array.id.chunk_iter(chunks.append)
-    found = [chunk.chunk_offset for chunk in chunks if chunk.size and chunk.byte_offset]
-    return len(found) == math.prod(map(len, grid)) and set(found) == set(itertools.product(*grid))
+    written = [chunk.chunk_offset for chunk in chunks if chunk.size and chunk.byte_offset]
+    return len(written) == math.prod(map(len, grid)) and set(written) == set(itertools.product(*grid))
 
 
-def member(group: h5py.Group, key: str, *, inner: bool = False) -> Any:
-    """An unread array, or for a group a dict of its members, where None stands for one of no numbers."""
+def member(group: h5py.Group, key: str) -> Any:
+    """Returns an unread array of numbers, or for a group a dict of its members.
+
+    In such a dict, None stands for an array that holds no numbers.
+    """
+    tree = _tree(group, key)
+    if tree is None:
+        raise Unreadable(f"`{key}` holds text or rows of varying length, not an array of numbers.")
+    return tree
+
+
+def _tree(group: h5py.Group, key: str) -> Any:
     node = child(group, key)
     if isinstance(node, h5py.Group):
         if node.name.count("/") > _DEEPEST:
             raise Unreadable(f"`{key}` is a group that contains itself.")
-        return {name: member(node, name, inner=True) for name in node}
-    if node.dtype.kind not in "biuf" and not inner:
-        raise Unreadable(f"`{key}` holds text or rows of varying length, not an array of numbers.")
+        return {name: _tree(node, name) for name in node}
     return node if node.dtype.kind in "biuf" else None
 
 
 def values(group: h5py.Group, key: str) -> Any:
+    """Reads a whole array of the group, or a scalar."""
     node = child(group, key)
     if not isinstance(node, h5py.Dataset):
         raise Unreadable(f"`{node.name.lstrip('/')}` is a group, not an array.")
@@ -79,6 +90,7 @@ def values(group: h5py.Group, key: str) -> Any:
 
 
 def attributes(file: Path, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Returns those of these attributes that the file's root has."""
     with _with_checked_heaps(file) as root:
         return {key: root.attrs[key] for key in keys if key in root.attrs}
 
@@ -90,21 +102,29 @@ def _with_checked_heaps(file: Path | str) -> Iterator[h5py.File]:
 
 
 class _HeapChecker(io.FileIO):
-    """Text and arrays of varying length lie in heaps. HDF5 walks a heap with an entry of size 0 for ever."""
+    """A file that checks each of its heaps before HDF5 gets to read it.
+
+    Text and arrays of varying length lie in heaps, and HDF5 walks a heap with an entry of size 0 for ever.
+    """
 
     def readinto(self, buffer: Any) -> int:
         start = self.tell()
-        if os.pread(self.fileno(), 5, start) == b"GCOL\x01":
-            end = start + self._entry(start)[1]
-            position = start + _HEAP_ENTRY.size
-            while position + _HEAP_ENTRY.size <= end:
-                index, size = self._entry(position)
-                # Entry 0 is the free space, whose size includes its header.
-                step = _HEAP_ENTRY.size + -(-size // 8) * 8 if index else size
-                if not 0 < step <= end - position:
-                    raise Unreadable(f"is damaged near byte {position:,}.")
-                position += step
+        if os.pread(self.fileno(), len(_HEAP_SIGNATURE), start) == _HEAP_SIGNATURE:
+            self._check_heap(start)
         return super().readinto(buffer) or 0
+
+    def _check_heap(self, start: int) -> None:
+        _, heap_size = self._entry(start)
+        end = start + heap_size
+        position = start + _HEAP_ENTRY.size
+        while position + _HEAP_ENTRY.size <= end:
+            index, size = self._entry(position)
+            padded_size = (size + 7) // 8 * 8
+            # Entry 0 is the free space, whose size includes its header.
+            step = _HEAP_ENTRY.size + padded_size if index else size
+            if not 0 < step <= end - position:
+                raise Unreadable(f"is damaged near byte {position:,}.")
+            position += step
 
     def _entry(self, position: int) -> tuple[int, ...]:
         return _HEAP_ENTRY.unpack(os.pread(self.fileno(), _HEAP_ENTRY.size, position))

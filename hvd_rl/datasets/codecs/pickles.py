@@ -11,7 +11,7 @@ import mmap
 import pickletools
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,12 @@ from hvd_rl.datasets.guards import Unreadable
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|UNICODE|STRING)\d?")
 _LITERALS = {opcode.name for opcode in pickletools.opcodes if _LITERAL.fullmatch(opcode.name)}
+# The opcodes that push bytes, and the size of the length that comes first.
 _LENGTH_BYTES = {"SHORT_BINBYTES": 1, "BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _CONTAINERS = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": list}
+_TUPLE_SIZES = {"TUPLE": None, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_STOP = b"."
 _SMALL_BYTES = 1 << 16
 _NUMPY_NAME = re.compile(r"numpy(?:\._?core\.(?:multiarray|numeric))?\.(\w+)")
 
@@ -37,34 +40,43 @@ class Inert:
 
 
 def load_pickle(data: bytes | mmap.mmap) -> Any:
-    """Arrays are read-only views of `data`, and sets come back as lists."""
+    """Returns the pickle's data. Arrays are read-only views of `data`, and sets come back as lists."""
     return _Machine(data).run()
+
+
+class _Template(NamedTuple):
+    """A pickled array, as the bytes before and after its values."""
+
+    head: bytes
+    tail: bytes
+    array: np.ndarray
+
+    def fits(self, data: bytes) -> bool:
+        same_length = len(data) == len(self.head) + self.array.nbytes + len(self.tail)
+        return same_length and data.startswith(self.head) and data.endswith(self.tail)
 
 
 class ArrayPickles:
     """Loads many small pickles. One that differs from the last only in its array's bytes is not run again."""
 
     def __init__(self) -> None:
-        self._last: tuple[bytes, bytes, np.ndarray] | None = None
+        self._last: _Template | None = None
 
     def load(self, data: bytes) -> Any:
-        if last := self._last:
-            head, tail, array = last
-            if (
-                len(data) == len(head) + array.nbytes + len(tail)
-                and data.startswith(head)
-                and data.endswith(tail)
-            ):
-                return np.ndarray(array.shape, array.dtype, data, len(head), array.strides)
+        last = self._last
+        if last and last.fits(data):
+            return np.ndarray(last.array.shape, last.array.dtype, data, len(last.head), last.array.strides)
         value = load_pickle(data)
         if isinstance(value, np.ndarray) and value.size > 0 and len(data) < _SMALL_BYTES:
             start = value.ctypes.data - np.frombuffer(data, np.uint8).ctypes.data
             if 0 < start < len(data):  # a view, which an array that was stored as text is not
-                self._last = data[:start], data[start + value.nbytes :], value
+                self._last = _Template(data[:start], data[start + value.nbytes :], value)
         return value
 
 
 class _Machine:
+    """Pickle's stack machine, with only the opcodes that plain data needs."""
+
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._view = memoryview(data)
         self._stream: Any = io.BytesIO(data) if isinstance(data, bytes) else data
@@ -74,7 +86,7 @@ class _Machine:
         self._arrays: dict[Inert, np.ndarray] = {}  # the memo still holds the records that these replaced
 
     def run(self) -> Any:
-        while (code := self._stream.read(1)) != b".":
+        while (code := self._stream.read(1)) != _STOP:
             if code not in _OPCODES:
                 raise Unreadable("the pickle is damaged." if code else "the pickle is cut short.")
             opcode = _OPCODES[code]
@@ -85,6 +97,7 @@ class _Machine:
         return self._stack.pop()
 
     def _blob(self, length_bytes: int) -> memoryview:
+        """Returns the run of bytes that comes next, without copying it."""
         length = int.from_bytes(self._stream.read(length_bytes), "little")
         start = self._stream.tell()
         if start + length > len(self._view):
@@ -93,7 +106,7 @@ class _Machine:
         return self._view[start : start + length]
 
     def _take(self, count: int | None = None) -> list[Any]:
-        """The top of the stack: `count` items, or all since the last mark."""
+        """Removes and returns the top of the stack: `count` items, or all since the last mark."""
         start = self._marks.pop() if count is None else len(self._stack) - count
         if start < 0:
             raise Unreadable("the pickle is damaged.")
@@ -117,12 +130,12 @@ class _Machine:
                 stack.append(self._arrays.get(value, value) if isinstance(value, Inert) else value)
             case "MARK":
                 self._marks.append(len(stack))
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._take(int(name[5:]) if name[5:] else None)))
+            case _ if name in _TUPLE_SIZES:
+                stack.append(tuple(self._take(_TUPLE_SIZES[name])))
             case "LIST" | "FROZENSET":
                 stack.append(self._take())
             case "DICT":
-                stack.append(_pairs(self._take()))
+                stack.append(_dict_of(self._take()))
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._take(1 if name == "APPEND" else None)
                 if isinstance(stack[-1], list):
@@ -130,9 +143,10 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 items = self._take(2 if name == "SETITEM" else None)
                 if isinstance(stack[-1], dict):
-                    stack[-1].update(_pairs(items))
+                    stack[-1].update(_dict_of(items))
             case "GLOBAL" | "STACK_GLOBAL":
-                stack.append(Inert(".".join(argument.split(" ") if argument else self._take(2))))
+                module_and_name = argument.split(" ") if argument else self._take(2)
+                stack.append(Inert(".".join(module_and_name)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, arguments = self._take(3 if name == "NEWOBJ_EX" else 2)[:2]
                 stack.append(_rebuild(function.name, tuple(arguments)))
@@ -146,27 +160,33 @@ class _Machine:
                 raise Unreadable(f"the pickle uses {name}, which plain data never needs.")
 
     def _build(self, state: Any) -> None:
+        """Gives the object on top of the stack its state. For an array, that holds its values."""
         target = self._stack[-1]
         if isinstance(target, Inert):
             target.state = state
             if _numpy_name(target.name) == "_reconstruct":
                 shape, dtype, fortran, data = state[-4:]
-                self._stack[-1] = self._arrays[target] = _array(data, dtype, shape, "F" if fortran else "C")
+                self._arrays[target] = _array(data, dtype, shape, "F" if fortran else "C")
+                self._stack[-1] = self._arrays[target]
 
 
-def _pairs(items: list[Any]) -> dict[Any, Any]:
-    # Hashing a tuple that contains itself many times over would not end.
+def _dict_of(items: list[Any]) -> dict[Any, Any]:
+    """Returns a dict of alternating keys and values, without the keys that are tuples.
+
+    Hashing a tuple that contains itself many times over would not end.
+    """
     pairs = zip(items[::2], items[1::2], strict=True)
     return {key: value for key, value in pairs if not isinstance(key, tuple)}
 
 
 def _numpy_name(name: str) -> str | None:
+    """Returns the name of one of NumPy's classes or functions without its module, or None for any other."""
     match = _NUMPY_NAME.fullmatch(name)
     return match[1] if match else None
 
 
 def _rebuild(name: str, arguments: tuple[Any, ...]) -> Any:
-    """The allow-list."""
+    """Returns what a call stands for if it is one of these few, and otherwise an inert record of it."""
     match _numpy_name(name) or name, arguments:
         case "scalar", (dtype, data):
             return _array(data, dtype, (), "C")[()]
@@ -186,17 +206,19 @@ def _rebuild(name: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def plain_dtype(dtype: Any) -> np.dtype:
-    """The type that a pickled `numpy.dtype` stands for, if it holds numbers."""
-    named = isinstance(dtype, Inert) and _numpy_name(dtype.name) == "dtype"
-    code = dtype.arguments[0] if named else None
+    """Returns the type that a pickled `numpy.dtype` stands for. Refuses one that does not hold numbers."""
+    is_dtype = isinstance(dtype, Inert) and _numpy_name(dtype.name) == "dtype"
+    code = dtype.arguments[0] if is_dtype else None
     if not isinstance(code, str) or not re.fullmatch(r"[biuf][1248]", code):
         raise Unreadable("the pickle holds an array of objects or text; only arrays of numbers are read.")
-    return np.dtype(code).newbyteorder(">" if dtype.state and dtype.state[1] == ">" else "<")
+    big_endian = dtype.state and dtype.state[1] == ">"  # NumPy's state has its version, then the byte order
+    return np.dtype(code).newbyteorder(">" if big_endian else "<")
 
 
 def _array(data: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> np.ndarray:
     stored = plain_dtype(dtype)
-    data = data.encode("latin-1") if isinstance(data, str) else data
+    if isinstance(data, str):
+        data = data.encode("latin-1")
     if not all(type(size) is int for size in shape) or len(shape) > 32:
         raise Unreadable("the pickle is damaged.")
     if math.prod(shape) * stored.itemsize != len(data):

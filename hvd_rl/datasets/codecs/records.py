@@ -1,29 +1,36 @@
-"""The two containers of TFDS shards, TFRecord and ArrayRecord, with access to single records."""
+"""Reads single records from the two containers of TFDS shards, TFRecord and ArrayRecord."""
 
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 
 from hvd_rl.datasets.guards import Unreadable, require_memory
 
-_HEADER = struct.Struct("<QI")
+_HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that
 _CHECKSUM = struct.Struct("<I")
 
 
+class _Record(NamedTuple):
+    offset: int
+    length: int
+
+
 def _checksum(data: bytes) -> int:
+    """Returns the masked CRC-32C that TFRecord files use."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class TFRecordShard:
-    """Opening reads only the records' headers. `cut_short` says that the file ends inside a record."""
+    """A TFRecord file. Opening reads only the records' headers. `cut_short` says that the file ends inside a record."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._records: list[tuple[int, int]] = []
-        size, offset = path.stat().st_size, 0
+        self._records: list[_Record] = []
+        size = path.stat().st_size
+        offset = 0
         with path.open("rb", buffering=0) as stream:
             while len(header := stream.read(_HEADER.size)) == _HEADER.size:
                 length, checksum = _HEADER.unpack(header)
@@ -35,7 +42,7 @@ class TFRecordShard:
                 end = offset + _HEADER.size + length + _CHECKSUM.size
                 if end > size:
                     break
-                self._records.append((offset + _HEADER.size, length))
+                self._records.append(_Record(offset + _HEADER.size, length))
                 offset = stream.seek(end)
         self.cut_short = offset != size
 
@@ -54,6 +61,8 @@ class TFRecordShard:
 
 
 class ArrayRecordShard:
+    """An ArrayRecord file, which is open only while a record is read."""
+
     cut_short = False  # the index is at the end, so a short file does not open
 
     def __init__(self, path: Path) -> None:

@@ -1,11 +1,15 @@
-"""Dopamine's ring checkpoints, which are also the DQN Replay dataset."""
+"""Reads Dopamine's checkpoints of its ring buffer, which are also the DQN Replay dataset.
+
+A checkpoint is one gzipped npy file for each array. A *slot* is a place in those arrays. A *row* counts the
+slots that hold steps from 0, oldest first.
+"""
 
 import gzip
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -23,160 +27,223 @@ from hvd_rl.datasets.values import action_rows, field_of, flags, per_step
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ObservationSpec
 
-_OBSERVATION, _ACTION, _REWARD, _TERMINAL = (
-    f"$store$_{name}" for name in ("observation", "action", "reward", "terminal")
-)
+_OBSERVATION = "$store$_observation"
+_ACTION = "$store$_action"
+_REWARD = "$store$_reward"
+_TERMINAL = "$store$_terminal"
 _REQUIRED = (_OBSERVATION, _ACTION, _REWARD, _TERMINAL, "add_count", "invalid_range")
 _ENDS = "episode_end_indices"
 _PICKLED_BYTES_PER_END = 64
 
 
 def open_dopamine(source: Source, settings: ReadingSettings) -> Log:
-    """A part is a whole checkpoint, since gzip cannot seek. Naming one of its files chooses it."""
-    folder, chosen = source.place, source.files
-    matches = (CHECKPOINT_NAME.fullmatch(file.name) for file in chosen or folder.iterdir())
-    numbers = {match["number"] for match in matches if match and (chosen or match["array"] in _REQUIRED)}
+    """Opens a folder's checkpoints, or those whose files were named. Each is one part, since gzip cannot seek."""
+    folder = source.place
+    checkpoints = [_Checkpoint(folder, number) for number in _checkpoint_numbers(source)]
+    checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.rows_added] or checkpoints[:1]
+    first = checkpoints[0]
+
+    parts = []
+    files = []
+    previous = None
+    for checkpoint in checkpoints:
+        if (checkpoint.field, checkpoint.frame_stack) != (first.field, first.frame_stack):
+            raise Unreadable(
+                f"checkpoints {first.number} and {checkpoint.number} hold different observations."
+            )
+        if checkpoint.rows_added:
+            read = partial(_read_episodes, checkpoint, previous, settings.time_limit_steps)
+            parts.append(LogPart(f"{folder}: checkpoint {checkpoint.number}", read))
+        files += [file for file in map(checkpoint.file, (*_REQUIRED, _ENDS)) if file.exists()]
+        previous = checkpoint
+
+    with first.stream(_ACTION) as stream:
+        logged_actions = (checkpoint.column(_ACTION) for checkpoint in checkpoints)
+        action = unstated_action(stream.shape[1:], stream.dtype, logged_actions)
+    return Log(
+        "Dopamine", files, ObservationSpec((first.field,)), action, parts, frame_stack=first.frame_stack
+    )
+
+
+def _checkpoint_numbers(source: Source) -> list[str]:
+    numbers = set()
+    for file in source.files or source.place.iterdir():
+        match = CHECKPOINT_NAME.fullmatch(file.name)
+        if match and (source.files or match["array"] in _REQUIRED):
+            numbers.add(match["number"])
     if not numbers:
         raise Unreadable(f"has no {_OBSERVATION}_ckpt.N.gz, so it is not a Dopamine replay buffer.")
-    rings = [_Ring(folder, number) for number in sorted(numbers, key=int)]
-    rings = [ring for ring in rings if ring.added] or rings[:1]
-    first = rings[0]
-    for ring in rings:
-        if (ring.field, ring.stack) != (first.field, first.stack):
-            raise Unreadable(f"checkpoints {first.number} and {ring.number} hold different observations.")
-    parts = [
-        LogPart(
-            f"{folder}: checkpoint {ring.number}", partial(_read, ring, before, settings.time_limit_steps)
-        )
-        for before, ring in zip([None, *rings], rings, strict=False)
-        if ring.added
-    ]
-    files = [file for ring in rings for name in (*_REQUIRED, _ENDS) if (file := ring.file(name)).exists()]
-    with first.stream(_ACTION) as stream:
-        action = unstated_action(stream.shape[1:], stream.dtype, (ring.column(_ACTION) for ring in rings))
-    return Log("Dopamine", files, ObservationSpec((first.field,)), action, parts, frame_stack=first.stack)
+    return sorted(numbers, key=int)
 
 
-class _Ring:
-    """One checkpoint. Its live rows are numbered from 0, oldest first."""
+class _Checkpoint:
+    """One snapshot of the ring buffer."""
 
     def __init__(self, folder: Path, number: str) -> None:
-        self.folder, self.number = folder, number
+        self.folder = folder
+        self.number = number
         for name in _REQUIRED:
             if not self.file(name).is_file():
                 raise Unreadable(f"checkpoint {number} lacks {self.file(name).name}.")
         with self.stream(_OBSERVATION) as frames:
             self.capacity, *shape = frames.shape
-            # Dopamine gives a vector a second axis that its env does not have.
-            self.field = field_of((), tuple(shape[:1] if shape[1:] == [1] else shape), frames.dtype)
+            if shape[1:] == [1]:  # Dopamine gives a vector a second axis that its env does not have
+                shape = shape[:1]
+            self.field = field_of((), tuple(shape), frames.dtype)
         with self.stream("add_count") as stream:
-            self.added = int(stream.whole().item())
-            if self.added < 0:
-                raise Unreadable(f"claims {self.added} rows.")
-        self.live = min(self.added, self.capacity)
-        self.oldest = self.added - self.live
+            self.rows_added = int(stream.whole().item())
+            if self.rows_added < 0:
+                raise Unreadable(f"claims {self.rows_added} rows.")
+        self.rows_held = min(self.rows_added, self.capacity)
+        self.rows_overwritten = self.rows_added - self.rows_held
         with self.stream("invalid_range") as stream:
-            invalid = stream.whole()
-            horizon = (self.added - int(invalid[0])) % self.capacity if self.added else 0
-            self.stack = len(invalid) - horizon
-            if self.stack < 1 or (self.added and not horizon):
-                raise Unreadable(f"does not fit add_count, {self.added}: the two are from different saves.")
+            self.frame_stack = self._frame_stack(invalid_slots=stream.whole())
+
+    def _frame_stack(self, invalid_slots: np.ndarray) -> int:
+        """Returns the agent's frame stack, which only the slots that Dopamine never samples reveal.
+
+        Those are the n-step horizon before the cursor, and one frame stack from the cursor on.
+        """
+        horizon = (self.rows_added - int(invalid_slots[0])) % self.capacity if self.rows_added else 0
+        frame_stack = len(invalid_slots) - horizon
+        if frame_stack < 1 or (self.rows_added and not horizon):
+            raise Unreadable(f"does not fit add_count, {self.rows_added}: the two are from different saves.")
+        return frame_stack
 
     def file(self, name: str) -> Path:
         return self.folder / f"{name}_ckpt.{self.number}.gz"
 
     @contextmanager
     def stream(self, name: str) -> Iterator[NpyStream]:
-        with reading(self.file(name)), gzip.open(self.file(name)) as stream:
-            inflating: Any = stream
-            yield NpyStream(inflating, "the array", self.file(name).stat().st_size)
+        file = self.file(name)
+        with reading(file), gzip.open(file) as stream:
+            yield NpyStream(cast(IO[bytes], stream), "the array", file.stat().st_size)
 
     def column(self, name: str) -> np.ndarray:
-        """Only the live rows: the others are uninitialised memory, or left from an earlier lap."""
+        """Returns an array by row. Slots that hold no step are uninitialised memory, and are left out."""
         with self.stream(name) as stream:
             if stream.shape[:1] != (self.capacity,):
                 raise Unreadable(f"has the shape {list(stream.shape)}, for {self.capacity} observations.")
             stored = stream.whole()
-            live = self._in_time_order(action_rows(stored) if name == _ACTION else per_step(stored, name))
-            return flags(live, "terminal") if name == _TERMINAL else live
+            rows = self._by_row(action_rows(stored) if name == _ACTION else per_step(stored, name))
+            return flags(rows, "terminal") if name == _TERMINAL else rows
 
     def marked_ends(self) -> np.ndarray:
+        """Returns which rows end an episode for any reason. Older checkpoints mark none."""
         marked = np.zeros(self.capacity, bool)
-        if self.file(_ENDS).exists():
-            with reading(self.file(_ENDS)), gzip.open(self.file(_ENDS)) as stream:
+        file = self.file(_ENDS)
+        if file.exists():
+            with reading(file), gzip.open(file) as stream:
                 slots = load_pickle(stream.read(1024 + self.capacity * _PICKLED_BYTES_PER_END))
-                if not isinstance(slots, list) or not all(
-                    isinstance(slot, int | np.integer) and 0 <= slot < self.capacity for slot in slots
-                ):
+                if not isinstance(slots, list) or not all(map(self._is_slot, slots)):
                     raise Unreadable(f"is not a set of row numbers below {self.capacity}.")
                 marked[slots] = True
-        return self._in_time_order(marked)
+        return self._by_row(marked)
 
-    def slot(self, row: int) -> int:
-        return (self.oldest + row) % self.capacity
+    def slot_of(self, row: int) -> int:
+        return (self.rows_overwritten + row) % self.capacity
 
-    def _in_time_order(self, slots: np.ndarray) -> np.ndarray:
-        return np.roll(slots, -self.slot(0), axis=0)[: self.live]
+    def _is_slot(self, value: object) -> bool:
+        return isinstance(value, int | np.integer) and 0 <= int(value) < self.capacity
+
+    def _by_row(self, by_slot: np.ndarray) -> np.ndarray:
+        return np.roll(by_slot, -self.slot_of(0), axis=0)[: self.rows_held]
 
 
-_Stretch = tuple[Span, int]  # an episode's rows, and how many of the first are there for the frame stack only
+class _Stretch(NamedTuple):
+    """The rows to read of one episode."""
+
+    span: Span
+    lead: int  # how many of the first are there only to fill the frame stack
 
 
-def _read(ring: _Ring, before: _Ring | None, limit: int | None, notes: Notes) -> Iterator[Episode]:
-    actions, rewards, terminal = (ring.column(name) for name in (_ACTION, _REWARD, _TERMINAL))
-    ends = ring.marked_ends()
-    fresh = _first_fresh_row(ring, before, actions, rewards, ends | terminal)
-    notes.drop(REPEATED, fresh)
-    stretches = _stretches(spans_of(terminal, ends), ring.stack, fresh)
-    flags_are_clear = (ends & ~terminal).any()
-    for (span, lead), frames in _with_frames(ring, stretches):
+def _read_episodes(
+    checkpoint: _Checkpoint, previous: _Checkpoint | None, time_limit: int | None, notes: Notes
+) -> Iterator[Episode]:
+    actions = checkpoint.column(_ACTION)
+    rewards = checkpoint.column(_REWARD)
+    terminal = checkpoint.column(_TERMINAL)
+    ends = checkpoint.marked_ends()
+    first_new_row = _first_new_row(checkpoint, previous, actions, rewards, ends | terminal)
+    notes.drop(REPEATED, first_new_row)
+    stretches = _stretches(spans_of(terminal, ends), checkpoint.frame_stack, first_new_row)
+    marks_time_limits = (ends & ~terminal).any()
+    for (span, lead), frames in _with_frames(checkpoint, stretches):
         # Black frames before the first step are padding, or at least give the same stacks as padding.
-        blank = next((row for row in range(lead) if frames[row].any()), lead)
+        padding = next((row for row in range(lead) if frames[row].any()), lead)
         notes.drop(
-            "the steps before it, which its frame stack needs, are not in the checkpoint", lead - blank
+            "the steps before it, which its frame stack needs, are not in the checkpoint", lead - padding
         )
-        start = span.start + blank
-        if not flags_are_clear:
-            whole = blank == lead and (span.start > fresh or ring.stack > 1 or not ring.oldest)
-            span = judge_end(span, span.stop - start, limit, notes, whole=whole)
-        steps = Steps((frames[blank:],), actions[start : span.stop], rewards[start : span.stop])
-        yield from unpaired_episode(f"{ring.number}:{start}", steps, span.terminated, notes, lead - blank)
+        start = span.start + padding
+        if not marks_time_limits:
+            # Without frame stacks there is no padding to show that the oldest episode still has its start.
+            may_be_cut = (
+                checkpoint.frame_stack == 1
+                and checkpoint.rows_overwritten > 0
+                and span.start <= first_new_row
+            )
+            span = judge_end(
+                span, span.stop - start, time_limit, notes, whole=padding == lead and not may_be_cut
+            )
+        steps = Steps((frames[padding:],), actions[start : span.stop], rewards[start : span.stop])
+        yield from unpaired_episode(
+            f"{checkpoint.number}:{start}", steps, span.terminated, notes, lead - padding
+        )
 
 
-def _first_fresh_row(
-    ring: _Ring, before: _Ring | None, actions: np.ndarray, rewards: np.ndarray, ends: np.ndarray
+def _first_new_row(
+    checkpoint: _Checkpoint,
+    previous: _Checkpoint | None,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    ends: np.ndarray,
 ) -> int:
-    """Training checkpoints are snapshots of one ring, so each repeats rows of the one before it."""
-    if before is None or not ring.oldest < before.added <= ring.added:
+    """Returns the first row whose step the previous checkpoint did not give.
+
+    Training checkpoints are snapshots of one ring, so each repeats rows of the one before it.
+    """
+    if previous is None or not checkpoint.rows_overwritten < previous.rows_added <= checkpoint.rows_added:
         return 0
-    shared = before.added - ring.oldest
+    shared = previous.rows_added - checkpoint.rows_overwritten
     for name, column in ((_ACTION, actions), (_REWARD, rewards)):
-        if not np.array_equal(before.column(name)[-shared:], column[:shared]):
+        if not np.array_equal(previous.column(name)[-shared:], column[:shared]):
             return 0
-    # Its last row had no successor yet.
+    # Unless it ended an episode, the last shared row had no successor yet, and so gave no step.
     return shared if ends[shared - 1] else shared - 1
 
 
-def _stretches(spans: Spans, stack: int, fresh: int) -> list[_Stretch]:
+def _stretches(spans: Spans, frame_stack: int, first_new_row: int) -> list[_Stretch]:
+    """Returns each episode's new steps, with the rows before them that their frame stacks need."""
+    history = frame_stack - 1
     stretches = []
     for span in spans:
-        start = span.start + stack - 1 if span.start else 0  # padding follows every end
-        first = max(start, fresh, stack - 1)
-        if first < span.stop:
-            lead = min(first - start, stack - 1)
-            stretches.append((span._replace(start=first - lead), lead))
+        start = span.start + history if span.start else 0  # padding follows every end
+        first_step = max(start, first_new_row, history)
+        if first_step < span.stop:
+            lead = min(first_step - start, history)
+            stretches.append(_Stretch(span._replace(start=first_step - lead), lead))
     return stretches
 
 
-def _with_frames(ring: _Ring, stretches: list[_Stretch]) -> Iterator[tuple[_Stretch, np.ndarray]]:
-    """In the file's order, so that it is inflated once. An episode that wraps around comes last."""
-    ordered = sorted(stretches, key=lambda stretch: ring.slot(stretch[0].start))
-    ranges = [(ring.slot(span.start), ring.slot(span.start) + span.stop - span.start) for span, _ in ordered]
-    with ring.stream(_OBSERVATION) as stream:
-        wrapped = stream[0 : max(0, ranges[-1][1] - ring.capacity) if ranges else 0]
-        for stretch, (start, stop) in zip(ordered, ranges, strict=True):
-            frames = stream[start : min(stop, ring.capacity)]
-            if stop > ring.capacity:
-                frames = np.concatenate([frames, wrapped])
-            yield stretch, frames.reshape(-1, *ring.field.shape)
+def _with_frames(checkpoint: _Checkpoint, stretches: list[_Stretch]) -> Iterator[tuple[_Stretch, np.ndarray]]:
+    """Yields each stretch with its frames, in the file's order, so that the file is inflated only once.
+
+    An episode that wraps around the end of the ring comes last.
+    """
+
+    def slots_of(stretch: _Stretch) -> range:
+        first_slot = checkpoint.slot_of(stretch.span.start)
+        return range(first_slot, first_slot + stretch.span.stop - stretch.span.start)
+
+    capacity = checkpoint.capacity
+    ordered = sorted(stretches, key=lambda stretch: slots_of(stretch).start)
+    wrapped_count = max(0, slots_of(ordered[-1]).stop - capacity) if ordered else 0
+    with checkpoint.stream(_OBSERVATION) as stream:
+        wrapped_frames = stream[0:wrapped_count]
+        for stretch in ordered:
+            slots = slots_of(stretch)
+            frames = stream[slots.start : min(slots.stop, capacity)]
+            if slots.stop > capacity:
+                frames = np.concatenate([frames, wrapped_frames])
+            yield stretch, frames.reshape(-1, *checkpoint.field.shape)
         stream.finish()

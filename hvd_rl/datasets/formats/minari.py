@@ -1,13 +1,14 @@
-"""Minari datasets in HDF5, Arrow and Parquet. The env that they name is never imported."""
+"""Reads Minari datasets in HDF5, Arrow and Parquet. The env that they name is never imported."""
 
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import h5py
 import numpy as np
 import pyarrow as pa
 
@@ -28,58 +29,103 @@ from hvd_rl.specs.spaces import Field, ObservationSpec
 
 _METADATA_KEYS = ("observation_space", "action_space", "total_episodes")
 _STEP_KEYS = ("actions", "rewards", "terminations", "truncations")
-# An episode's observations as stored, one entry per field, its arrays for `_STEP_KEYS`, and its masks or None.
-_Stored = tuple[list[Any], list[Any], Any]
-_Load = Callable[[ObservationSpec], _Stored]
+_JPEG_START = b"\xff\xd8"
+
+
+class _StoredEpisode(NamedTuple):
+    """An episode's arrays as the file has them."""
+
+    observations: list[Any]  # for each field, an array or a list of encoded frames
+    masks: np.ndarray | None
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+
+
+class _EpisodeLoader(NamedTuple):
+    place: str
+    number: int
+    load: Callable[[ObservationSpec], _StoredEpisode]  # reads the observations of that spec's fields only
 
 
 def open_minari(source: Source, settings: ReadingSettings) -> Log:
-    folder, chosen = source.place, source.files
+    """Opens a dataset's `data` folder. In Arrow and Parquet, each episode has a numbered folder in it."""
+    folder = source.place
     if (folder / "main_data.hdf5").exists():
         return open_minari_hdf5(folder / "main_data.hdf5")
     metadata = read_json(folder / "metadata.json")
-    homes = {file.parent for file in chosen} or [home for home in folder.iterdir() if home.name.isdecimal()]
-    episodes = {int(home.name): sorted(home.glob("part-*"), key=natural_key) for home in homes}
-    if not chosen:
-        _require_all(metadata, [number for number, files in episodes.items() if files])
-    loaders = [(str(own[0]), n, partial(_from_tables, own)) for n, own in sorted(episodes.items()) if own]
-    files = [folder / "metadata.json", *(file for number in sorted(episodes) for file in episodes[number])]
+    if source.files:
+        episode_folders = [file.parent for file in source.files]
+    else:
+        episode_folders = [path for path in folder.iterdir() if path.name.isdecimal()]
+    files_by_episode = {
+        int(path.name): sorted(path.glob("part-*"), key=natural_key) for path in episode_folders
+    }
+
+    files = [folder / "metadata.json"]
+    loaders = []
+    for number, episode_files in sorted(files_by_episode.items()):
+        if episode_files:
+            files += episode_files
+            loaders.append(
+                _EpisodeLoader(str(episode_files[0]), number, partial(_load_tables, episode_files))
+            )
+    if not source.files:
+        _require_all_episodes(metadata, [loader.number for loader in loaders])
     return _log(files, metadata, loaders)
 
 
 def open_minari_hdf5(file: Path) -> Log:
+    """Opens a dataset's HDF5 file, in which each episode is a group."""
     with reading(file):
         root = open_root(file)
-        beside = file.with_name("metadata.json")
-        # Before 0.5 there was no file for the metadata.
-        metadata = read_json(beside) if beside.exists() else attributes(file, _METADATA_KEYS)
-        numbers = sorted(int(match[1]) for key in root if (match := re.fullmatch(r"episode_(\d+)", key)))
-        _require_all(metadata, numbers)
-        loaders = [(f"{file}: episode_{n}", n, partial(_from_group, root, n)) for n in numbers]
-        return _log([file, beside] if beside.exists() else [file], metadata, loaders)
+        metadata_file = file.with_name("metadata.json")
+        if metadata_file.exists():
+            metadata = read_json(metadata_file)
+            files = [file, metadata_file]
+        else:  # as before Minari 0.5
+            metadata = attributes(file, _METADATA_KEYS)
+            files = [file]
+        numbers = sorted(
+            int(key.removeprefix("episode_")) for key in root if re.fullmatch(r"episode_\d+", key)
+        )
+        _require_all_episodes(metadata, numbers)
+        loaders = [
+            _EpisodeLoader(f"{file}: episode_{number}", number, partial(_load_group, root, number))
+            for number in numbers
+        ]
+        return _log(files, metadata, loaders)
 
 
-def _log(files: list[Path], metadata: Mapping[str, Any], loaders: Sequence[tuple[str, int, _Load]]) -> Log:
-    """`loaders` has each episode's place, its number and the function that loads it."""
+def _log(files: list[Path], metadata: Mapping[str, Any], loaders: Sequence[_EpisodeLoader]) -> Log:
     for key in ("observation_space", "action_space"):
         if key not in metadata:
             raise Unreadable(f"its metadata has no {key}. Is Minari's metadata.json beside the data?")
-    action, notes = stated_action(json.loads(metadata["action_space"])), Notes()
-    spec, masked = stated_observation(json.loads(metadata["observation_space"]), notes), False
-    for place, _, load in loaders[:1] if action.discrete else ():
-        with reading(place):
-            _, (actions, *_), masks = load(ObservationSpec(()))
-        masked = np.shape(masks) == (len(actions) + 1, action.count)
-        if masks is not None and not masked:
-            notes.warn(
-                f"{place}: infos/{MASK_KEY} lacks a row of {action.count} values for each observation, "
-                "so it is not obeyed."
-            )
-    parts = [LogPart(place, partial(_read, number, spec, masked, load)) for place, number, load in loaders]
-    return Log("Minari", files, spec, action, parts, notes, mask_width=action.count * masked)
+    notes = Notes()
+    action = stated_action(json.loads(metadata["action_space"]))
+    spec = stated_observation(json.loads(metadata["observation_space"]), notes)
+    masked = action.discrete and bool(loaders) and _has_masks(loaders[0], action.count, notes)
+    parts = [LogPart(loader.place, partial(_read_episode, loader, spec, masked)) for loader in loaders]
+    return Log("Minari", files, spec, action, parts, notes, mask_width=action.count if masked else 0)
 
 
-def _require_all(metadata: Mapping[str, Any], numbers: list[int]) -> None:
+def _has_masks(loader: _EpisodeLoader, action_count: int, notes: Notes) -> bool:
+    """Returns whether the episode's infos have a mask for each observation, and warns of other masks."""
+    with reading(loader.place):
+        stored = loader.load(ObservationSpec(()))
+    if stored.masks is None:
+        return False
+    if np.shape(stored.masks) != (len(stored.actions) + 1, action_count):
+        notes.warn(
+            f"{loader.place}: infos/{MASK_KEY} lacks a row of {action_count} values for each observation, "
+            "so it is not obeyed."
+        )
+        return False
+    return True
+
+
+def _require_all_episodes(metadata: Mapping[str, Any], numbers: list[int]) -> None:
     stated = int(metadata.get("total_episodes", 0))
     if len(numbers) < stated:
         missing = sorted(set(range(min(stated, len(numbers) + 3))) - set(numbers))
@@ -88,52 +134,74 @@ def _require_all(metadata: Mapping[str, Any], numbers: list[int]) -> None:
         )
 
 
-def _from_group(root: Any, number: int, spec: ObservationSpec) -> _Stored:
+def _load_group(root: h5py.File, number: int, spec: ObservationSpec) -> _StoredEpisode:
     episode = child(root, f"episode_{number}")
-    paths = [
-        [f"_index_{k}" if isinstance(k, int) else k for k in ("observations", *f.path)] for f in spec.fields
-    ]
-    observations = [values(reduce(child, groups, episode), last) for *groups, last in paths]
-    infos = child(episode, "infos") if "infos" in episode else ()
-    masks = values(infos, MASK_KEY) if isinstance(infos, Mapping) and MASK_KEY in infos else None
-    return observations, [values(episode, key) for key in _STEP_KEYS], masks
+
+    def observations_of(field: Field) -> Any:
+        keys = [f"_index_{key}" if isinstance(key, int) else key for key in field.path]
+        *group_names, array_name = ["observations", *keys]
+        group = episode
+        for name in group_names:
+            group = child(group, name)
+        return values(group, array_name)
+
+    observations = [observations_of(field) for field in spec.fields]
+    infos = child(episode, "infos") if "infos" in episode else None
+    masks = values(infos, MASK_KEY) if isinstance(infos, h5py.Group) and MASK_KEY in infos else None
+    return _StoredEpisode(observations, masks, **{key: values(episode, key) for key in _STEP_KEYS})
 
 
-def _from_tables(files: list[Path], spec: ObservationSpec) -> _Stored:
+def _load_tables(files: list[Path], spec: ObservationSpec) -> _StoredEpisode:
     table = pa.concat_tables([read_table(file, ["observations", "infos", *_STEP_KEYS]) for file in files])
 
-    def column(*path: str | int) -> Any:
-        array, field = table[path[0]], table.field(path[0])
-        for key in map(str, path[1:]):
-            array, field = plain(array).field(key), field.type.field(key)
+    def column(name: str, *path: str | int) -> Any:
+        array = table[name]
+        field = table.field(name)
+        for key in map(str, path):
+            array = plain(array).field(key)
+            field = field.type.field(key)
         return to_arrays(array, field)
 
-    infos = table.field("infos").type if "infos" in table.column_names else None
-    masks = column("infos", MASK_KEY) if MASK_KEY in getattr(infos, "names", ()) else None
+    infos_type = table.field("infos").type if "infos" in table.column_names else None
+    masks = column("infos", MASK_KEY) if MASK_KEY in getattr(infos_type, "names", ()) else None
     observations = [column("observations", *field.path) for field in spec.fields]
     # Every column is as long as the observations, so the last entry of the others is filler.
-    return observations, [column(key)[:-1] for key in _STEP_KEYS], masks
+    return _StoredEpisode(observations, masks, **{key: column(key)[:-1] for key in _STEP_KEYS})
 
 
-def _read(number: int, spec: ObservationSpec, masked: bool, load: _Load, notes: Notes) -> Iterator[Episode]:
-    stored, (actions, rewards, terminations, truncations), masks = load(spec)
-    if not len(actions) == len(terminations) == len(truncations):
-        raise Unreadable(f"has {len(actions)} actions, but not as many terminations and truncations.")
-    spans = spans_of(flags(terminations, "terminations"), flags(truncations, "truncations"))
+def _read_episode(
+    loader: _EpisodeLoader, spec: ObservationSpec, masked: bool, notes: Notes
+) -> Iterator[Episode]:
+    """Yields the episode, unless it has no steps."""
+    stored = loader.load(spec)
+    steps = len(stored.actions)
+    if not steps == len(stored.terminations) == len(stored.truncations):
+        raise Unreadable(f"has {steps} actions, but not as many terminations and truncations.")
+    spans = spans_of(flags(stored.terminations, "terminations"), flags(stored.truncations, "truncations"))
     if len(spans) > 1:
-        raise Unreadable(f"step {spans.stops[0] - 1} of {len(actions)} is flagged as the episode's end.")
-    observations = tuple(map(_decoded, stored, spec.fields))
+        raise Unreadable(f"step {spans.stops[0] - 1} of {steps} is flagged as the episode's end.")
+    observations = tuple(map(_decoded, stored.observations, spec.fields))
+    masks = stored.masks if masked else None
     for span in spans:
         yield Episode(
-            number, observations, actions, rewards, span.terminated, span.truncated, masks if masked else None
+            loader.number,
+            observations,
+            stored.actions,
+            stored.rewards,
+            span.terminated,
+            span.truncated,
+            masks,
         )
 
 
 def _decoded(stored: Any, field: Field) -> np.ndarray:
-    """The metadata's `jpeg_encoding` is missing or wrong in many files, so the data decides."""
+    """Returns one field's observations, which may be stored in their shape, flat, or as JPEG images.
+
+    The metadata's `jpeg_encoding` is missing or wrong in many files, so the data decides.
+    """
     if isinstance(stored, np.ndarray) and stored.dtype != object:
         if stored.shape[1:] in (field.shape, (math.prod(field.shape),)):
             return stored.reshape(len(stored), *field.shape)
-        if stored.ndim != 2 or stored[0, :2].tobytes() != b"\xff\xd8":
-            return stored
+        if stored.ndim != 2 or stored[0, :2].tobytes() != _JPEG_START:
+            return stored  # for the check of its shape to refuse
     return decode_frames([bytes(frame) for frame in stored], field.shape, field.dtype, field.name)

@@ -12,7 +12,7 @@ from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 from hvd_rl.atomic import staged, write_json
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.datasets.dataset import Dataset
-from hvd_rl.datasets.formats.rlds_features import (
+from hvd_rl.datasets.formats.rlds.features import (
     PROPENSITY,
     SIDECAR,
     SIDECAR_VERSION,
@@ -23,68 +23,89 @@ from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.values import MASK_KEY, checked_episode
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.spaces import Field, ObservationSpec, TaskSpec
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 
 _NAME = "hvd_rl"
 _SHARD_BYTES = 64 << 20
 _RECORD_LIMIT_BYTES = 2**31 - 2**20  # protobuf's limit for one message
 _EPISODE_FIELDS = {"episode_id": np.str_, "numeric_id": np.bool_, "lead": np.int64}
+_ACTION = ("action",)
 _STEP_FEATURES = [
-    *(StepFeature((name,), (), "float32") for name in ("reward", "discount")),
-    *(StepFeature((name,), (), "bool") for name in ("is_first", "is_last", "is_terminal")),
+    StepFeature(("reward",), (), "float32"),
+    StepFeature(("discount",), (), "float32"),
+    StepFeature(("is_first",), (), "bool"),
+    StepFeature(("is_last",), (), "bool"),
+    StepFeature(("is_terminal",), (), "bool"),
 ]
 
 
 def write_rlds(
     out: Path, episodes: Iterable[Episode], task: TaskSpec | Dataset, *, frame_stack: int | None = None
 ) -> None:
-    """Write one episode at a time. `out` must be new or empty, and appears only when all is written."""
+    """Writes one episode at a time. `out` must be new or empty, and appears only when all is written."""
     with reading(out):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Unreadable("already exists. Give a new or empty folder.")
-    spec, action = (
-        (task.observation, task.action)
-        if isinstance(task, TaskSpec)
-        else (task.observation_spec, task.action_spec)
-    )
-    taken = (action.shape, "float32" if action.low else "int64") if action else ((), "int64")
-    features = [*map(_observation_feature, spec.fields), StepFeature(("action",), *taken), *_STEP_FEATURES]
+    spec = task.observation if isinstance(task, TaskSpec) else task.observation_spec
+    action = task.action if isinstance(task, TaskSpec) else task.action_spec
+    features = [*map(_observation_feature, spec.fields), _action_feature(action), *_STEP_FEATURES]
     if task.masked and action:
         features.append(StepFeature((MASK_KEY,), (action.count,), "bool"))
+    sidecar = {
+        "version": SIDECAR_VERSION,
+        "observation": spec.to_json(),
+        "action": action.to_json() if action else None,
+        "masked": task.masked,
+    }
+    if isinstance(task, Dataset) and task.actions_normalized:
+        sidecar["actions_normalized"] = True
+    sidecar["frame_stack"] = frame_stack
 
     def records() -> Iterator[bytes]:
         for number, episode in enumerate(filter(len, episodes)):
             if number == 0 and episode.propensities is not None:  # they are of use only if all have them
                 features.append(StepFeature((PROPENSITY,), (), "float32"))
             with reading(f"{out}: episode {episode.id}"):
-                yield _encode(checked_episode(episode, spec, action), features)
+                yield _encode(checked_episode(episode, spec, action), spec, features)
 
     with staged(out) as draft:
         draft.mkdir()
-        lengths, size = _write_shards(draft, records())
-        if not lengths:
+        shard_lengths, total_bytes = _write_shards(draft, records())
+        if not shard_lengths:
             raise InputError(f"{out}: there are no episodes to write.")
-        template = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-        split = {"name": "train", "filepathTemplate": template, "numBytes": str(size)}
-        splits = [split | {"shardLengths": list(map(str, lengths))}]
-        info = {"name": _NAME, "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
-        spaces = {"observation": spec.to_json(), "action": action and action.to_json(), "masked": task.masked}
-        if isinstance(task, Dataset) and task.actions_normalized:
-            spaces["actions_normalized"] = True
-        write_json(draft / "dataset_info.json", info)
-        write_json(draft / SIDECAR, {"version": SIDECAR_VERSION, **spaces, "frame_stack": frame_stack})
-        _described(features).save_config(draft)
+        write_json(draft / "dataset_info.json", _dataset_info(shard_lengths, total_bytes))
+        write_json(draft / SIDECAR, sidecar)
+        _tfds_features(features).save_config(draft)
 
 
-def _described(features: list[StepFeature]) -> tfds.features.FeaturesDict:
-    leaves = [
-        tfds.features.Image(shape=f.shape, encoding_format="png")
-        if f.encoding == "image"
-        else tfds.features.Tensor(shape=f.shape, dtype=np.dtype(f.dtype).type, encoding=f.encoding)
-        for f in features
-    ]
-    step = ObservationSpec(tuple(Field(f.path, f.shape, f.dtype) for f in features)).nest(leaves)
+def _dataset_info(shard_lengths: list[int], total_bytes: int) -> dict[str, object]:
+    split = {
+        "name": "train",
+        "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+        "numBytes": str(total_bytes),
+        "shardLengths": [str(length) for length in shard_lengths],
+    }
+    return {"name": _NAME, "version": "1.0.0", "fileFormat": "tfrecord", "splits": [split]}
+
+
+def _tfds_features(features: list[StepFeature]) -> tfds.features.FeaturesDict:
+    """Returns TFDS's own description of an episode whose steps have these features."""
+    fields = tuple(Field(feature.path, feature.shape, feature.dtype) for feature in features)
+    step = ObservationSpec(fields).nest([_tfds_feature(feature) for feature in features])
     return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(step), **_EPISODE_FIELDS})
+
+
+def _tfds_feature(feature: StepFeature) -> tfds.features.FeatureConnector:
+    if feature.encoding == "image":
+        return tfds.features.Image(shape=feature.shape, encoding_format="png")
+    dtype = np.dtype(feature.dtype).type
+    return tfds.features.Tensor(shape=feature.shape, dtype=dtype, encoding=feature.encoding)
+
+
+def _action_feature(action: ActionSpec | None) -> StepFeature:
+    if action is None:
+        return StepFeature(_ACTION, (), "int64")
+    return StepFeature(_ACTION, action.shape, "float32" if action.low else "int64")
 
 
 def _observation_feature(field: Field) -> StepFeature:
@@ -98,30 +119,36 @@ def _observation_feature(field: Field) -> StepFeature:
     return StepFeature(observation_path(field.path), field.shape, field.dtype, encoding)
 
 
-def _encode(episode: Episode, features: list[StepFeature]) -> bytes:
-    """T actions make T + 1 steps, the last of which holds only its observation."""
+def _step_columns(episode: Episode, spec: ObservationSpec) -> dict[tuple[str, ...], np.ndarray]:
+    """Returns the episode's arrays by path. T actions make T + 1 steps, the last of which is only an observation."""
     steps = np.arange(len(episode.actions) + 1)
-    last = steps == steps[-1]
-    columns = [
-        *episode.observations,
-        np.concatenate([episode.actions, np.zeros_like(episode.actions[:1])]),
-        np.append(episode.rewards, np.float32(0)),
-        (steps < steps[-1] - episode.terminated).astype(np.float32),
-        steps == 0,
-        last & (episode.terminated or episode.truncated),
-        last & episode.terminated,
-    ]
-    for feature in features[len(columns) :]:
-        if feature.path == (MASK_KEY,):
-            columns.append(
-                np.ones((len(steps), *feature.shape), bool) if episode.masks is None else episode.masks
-            )
-        else:
-            logged = np.zeros(len(steps) - 1) if episode.propensities is None else episode.propensities
-            columns.append(np.append(logged, 0.0))
+    is_last = steps == steps[-1]
+    discount = np.ones(len(steps), np.float32)
+    discount[-2 if episode.terminated else -1 :] = 0
+    propensities = np.zeros(len(episode.actions)) if episode.propensities is None else episode.propensities
+    paths = [observation_path(field.path) for field in spec.fields]
+    return dict(zip(paths, episode.observations, strict=True)) | {
+        _ACTION: np.concatenate([episode.actions, np.zeros_like(episode.actions[:1])]),
+        ("reward",): np.append(episode.rewards, np.float32(0)),
+        ("discount",): discount,
+        ("is_first",): steps == 0,
+        ("is_last",): is_last & (episode.terminated or episode.truncated),
+        ("is_terminal",): is_last & episode.terminated,
+        (PROPENSITY,): np.append(propensities, 0.0),
+    }
+
+
+def _encode(episode: Episode, spec: ObservationSpec, features: list[StepFeature]) -> bytes:
+    """Returns the episode as a serialized Example."""
+    columns = _step_columns(episode, spec)
     example = Example()
-    for feature, column in zip(features, columns, strict=True):
-        feature.encode(example, column)
+    for feature in features:
+        if feature.path != (MASK_KEY,):
+            feature.encode(example, columns[feature.path])
+        elif episode.masks is None:
+            feature.encode(example, np.ones((len(episode.actions) + 1, *feature.shape), bool))
+        else:
+            feature.encode(example, episode.masks)
     scalars = example.features.feature
     scalars["episode_id"].bytes_list.value.append(str(episode.id).encode(errors="surrogateescape"))
     scalars["numeric_id"].int64_list.value.append(int(not isinstance(episode.id, str)))
@@ -133,22 +160,26 @@ def _encode(episode: Episode, features: list[StepFeature]) -> bytes:
 
 
 def _write_shards(folder: Path, records: Iterator[bytes]) -> tuple[list[int], int]:
-    """The number of episodes in each shard, and the bytes of all."""
+    """Writes the records. Returns the number of episodes in each shard, and the bytes of all."""
+    tf = import_tensorflow()
     lengths: list[int] = []
-    size, tf = 0, import_tensorflow()
+    total_bytes = 0
     try:
-        for first in records:
+        # The inner loop draws from the same iterator, so each turn of this one begins a shard.
+        for first_record in records:
             with tf.io.TFRecordWriter(bytes(folder / str(len(lengths)))) as writer:
                 lengths.append(0)
-                full = size + _SHARD_BYTES
-                for record in chain([first], records):
+                full_at = total_bytes + _SHARD_BYTES
+                for record in chain([first_record], records):
                     writer.write(record)
                     lengths[-1] += 1
-                    size += len(record)
-                    if size >= full:
+                    total_bytes += len(record)
+                    if total_bytes >= full_at:
                         break
     except tf.errors.OpError as error:
-        raise OSError(error.message.rpartition("; ")[2]) from None
+        _, _, cause = error.message.rpartition("; ")
+        raise OSError(cause) from None
+    # A shard's name holds the number of shards, which is known only now.
     for number in range(len(lengths)):
         (folder / str(number)).rename(folder / f"{_NAME}-train.tfrecord-{number:05}-of-{len(lengths):05}")
-    return lengths, size
+    return lengths, total_bytes

@@ -1,7 +1,8 @@
-"""The pickle of a Stable-Baselines3 replay buffer, read in place and without PyTorch."""
+"""Reads the pickle of a Stable-Baselines3 replay buffer, in place and without PyTorch."""
 
 import mmap
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,106 +25,154 @@ _UNKNOWN_END = "the episode's start is overwritten, so its end may be a time lim
 
 
 def open_sb3(source: Source, settings: ReadingSettings) -> Log:
-    with (file := source.place).open("rb") as stream:
-        pickled = load_pickle(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-    state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
-    if missing := [key for key in _KEYS if key not in state]:
-        raise Unreadable(f"is not a Stable-Baselines3 ReplayBuffer: it has no `{missing[0]}`.")
-    action = stated_action(_described(state["action_space"]))
-    limit, notes = settings.time_limit_steps, Notes()
-    buffer = _Buffer.of(state, stated_observation(_described(state["observation_space"]), notes))
+    file = source.place
+    state = _attributes(file)
+    notes = Notes()
+    action = stated_action(_space_as_dict(state["action_space"]))
+    buffer = _Buffer.of(state, stated_observation(_space_as_dict(state["observation_space"]), notes))
     if action.low and not settings.actions_normalized:
-        buffer = buffer.in_own_units(action)
-    # The slot at the cursor already holds the newest step's successor.
-    notes.drop("its observation is overwritten", buffer.envs * (buffer.full and not buffer.after))
-    marked = state.get("handle_timeout_termination") and "timeouts" in state
+        buffer = buffer.in_env_units(action)
+    if buffer.full and not buffer.next_observations:
+        # The slot at the cursor already holds the newest step's successor.
+        notes.drop("its observation is overwritten", buffer.envs)
+
+    marks_timeouts = state.get("handle_timeout_termination") and "timeouts" in state
     parts = []
     for env in range(buffer.envs):
         dones = flags(state["dones"][buffer.slots, env], "dones")
-        timeouts = flags(state["timeouts"][buffer.slots, env], "timeouts") if marked else np.zeros_like(dones)
-        spans = spans_of(dones & ~timeouts, dones)
-        if not marked:
-            ended, whole = spans.terminated, (spans.starts > 0) | (not buffer.full)
-            spans = judge_ends(spans, spans.lengths, limit, notes, whole=whole)
-            unknown = ended & ~(spans.terminated | spans.truncated) & bool(buffer.after)
-            notes.drop(_UNKNOWN_END, unknown.sum())
-            spans = replace(spans, stops=spans.stops - unknown)
-        parts += buffer.parts(f"{file}: env {env}", env, spans, running=not dones[-1:].all())
+        if marks_timeouts:
+            timeouts = flags(state["timeouts"][buffer.slots, env], "timeouts")
+            spans = spans_of(dones & ~timeouts, dones)
+        else:
+            spans = _spans_without_timeouts(buffer, dones, settings.time_limit_steps, notes)
+        parts += buffer.parts(f"{file}: env {env}", env, spans, last_is_running=not dones[-1:].all())
     return Log("Stable-Baselines3", [file], buffer.spec, action, parts, notes)
 
 
-def _described(space: Inert) -> dict[str, Any]:
-    described = space.state | {"type": space.name.rpartition(".")[2]}
-    if isinstance(subspaces := described.get("spaces"), dict):
-        described["subspaces"] = {key: _described(subspace) for key, subspace in subspaces.items()}
-    if described["type"] == "Box":
+def _attributes(file: Path) -> dict[str, Any]:
+    """Returns the attributes of the pickled buffer. Its arrays are views of the memory-mapped file."""
+    with file.open("rb") as stream:
+        pickled = load_pickle(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+    state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
+    for key in _KEYS:
+        if key not in state:
+            raise Unreadable(f"is not a Stable-Baselines3 ReplayBuffer: it has no `{key}`.")
+    return state
+
+
+def _space_as_dict(space: Inert) -> dict[str, Any]:
+    """Returns a pickled Gymnasium space in the form that `stated_spaces` takes."""
+    _, _, class_name = space.name.rpartition(".")
+    described = space.state | {"type": class_name}
+    subspaces = described.get("spaces")
+    if isinstance(subspaces, dict):
+        described["subspaces"] = {key: _space_as_dict(subspace) for key, subspace in subspaces.items()}
+    if class_name == "Box":
         described |= {"shape": described["low"].shape, "dtype": plain_dtype(described["dtype"])}
     return described
 
 
+def _spans_without_timeouts(
+    buffer: "_Buffer", dones: np.ndarray, time_limit: int | None, notes: Notes
+) -> Spans:
+    """Returns an env's episodes, in a buffer whose one flag stands for both kinds of end."""
+    flagged = spans_of(dones, dones)
+    has_start = (flagged.starts > 0) | (not buffer.full)
+    spans = judge_ends(flagged, flagged.lengths, time_limit, notes, whole=has_start)
+    if not buffer.next_observations:
+        return spans  # a last step that is not terminal is dropped anyway, for lack of a successor
+    end_unknown = flagged.terminated & ~(spans.terminated | spans.truncated)
+    notes.drop(_UNKNOWN_END, end_unknown.sum())
+    return replace(spans, stops=spans.stops - end_unknown)
+
+
 @dataclass(frozen=True)
 class _Buffer:
-    """Every array is [slots, envs, ...]: time runs down the first axis for each env on its own."""
+    """The buffer's arrays. Each is [slots, envs, ...], and time runs down the first axis for each env."""
 
     spec: ObservationSpec
-    now: Leaves
-    after: Leaves  # empty with `optimize_memory_usage`
+    observations: Leaves
+    next_observations: Leaves  # empty with `optimize_memory_usage`
     actions: np.ndarray
     rewards: np.ndarray
-    slots: np.ndarray  # the live ones, oldest first
+    slots: np.ndarray  # those that hold steps, oldest first
     full: bool
 
     @classmethod
     def of(cls, state: dict[str, Any], spec: ObservationSpec) -> "_Buffer":
-        now = tuple(leaf for _, leaf in nested_leaves(state["observations"]))
-        paired = not state.get("optimize_memory_usage")
-        after = tuple(leaf for _, leaf in nested_leaves(state["next_observations"])) if paired else ()
-        arrays = (*now, *after, state["actions"], state["rewards"], state["dones"])
+        observations = tuple(leaf for _, leaf in nested_leaves(state["observations"]))
+        has_next = not state.get("optimize_memory_usage")
+        next_observations: Leaves = ()
+        if has_next:
+            next_observations = tuple(leaf for _, leaf in nested_leaves(state["next_observations"]))
+        arrays = (*observations, *next_observations, state["actions"], state["rewards"], state["dones"])
         if not all(isinstance(array, np.ndarray) and array.ndim > 1 for array in arrays):
             raise Unreadable("holds something other than arrays of numbers for its steps.")
-        size, cursor, full = len(now[0]), int(state["pos"]), bool(state["full"])
-        if len({array.shape[:2] for array in arrays}) > 1 or not 0 <= cursor < size:
+        capacity = len(observations[0])
+        cursor = int(state["pos"])
+        full = bool(state["full"])
+        if len({array.shape[:2] for array in arrays}) > 1 or not 0 <= cursor < capacity:
             raise Unreadable(f"its arrays differ in length, or `pos` ({cursor}) lies outside them.")
-        slots = np.arange(cursor + (not paired), cursor + size) % size if full else np.arange(cursor)
-        return cls(spec, now, after, state["actions"], state["rewards"], slots, full)
+        if full:
+            oldest = cursor if has_next else cursor + 1
+            slots = np.arange(oldest, cursor + capacity) % capacity
+        else:
+            slots = np.arange(cursor)
+        return cls(spec, observations, next_observations, state["actions"], state["rewards"], slots, full)
 
     @property
     def envs(self) -> int:
         return int(self.actions.shape[1])
 
-    def in_own_units(self, action: ActionSpec) -> "_Buffer":
-        """The library's agents store a Box's actions in [-1, 1]. A buffer that passes that was filled by hand."""
+    def in_env_units(self, action: ActionSpec) -> "_Buffer":
+        """Returns the buffer with a Box's actions stretched from [-1, 1], where the library's agents store them.
+
+        A buffer whose actions pass that range was filled by hand, and stays as it is.
+        """
         if np.abs(self.actions[self.slots]).max(initial=0) > 1.001 or not np.isfinite(action.bounds).all():
             return self
-        return replace(
-            self, actions=from_normalized(self.actions.reshape(*self.rewards.shape[:2], -1), action)
-        )
+        flat_actions = self.actions.reshape(*self.rewards.shape[:2], -1)
+        return replace(self, actions=from_normalized(flat_actions, action))
 
-    def parts(self, where: str, env: int, spans: Spans, running: bool) -> list[LogPart]:
-        """`running`: the env's last episode has not ended."""
-        names = np.array([f"{env}:{number}" for number in range(len(spans))], object)[spans.lengths > 0]
-        spans = spans[spans.lengths > 0]
+    def parts(self, env_place: str, env: int, spans: Spans, *, last_is_running: bool) -> list[LogPart]:
+        """Returns the parts that read one env's episodes."""
+        has_steps = spans.lengths > 0
+        names = np.array([f"{env}:{number}" for number in range(len(spans))], object)[has_steps]
+        spans = spans[has_steps]
 
         def place(number: int) -> str:
-            return f"{where}, from row {self.slots[spans.starts[number]]}"
+            return f"{env_place}, from row {self.slots[spans.starts[number]]}"
 
         def read(chosen: slice, notes: Notes) -> EpisodeBlock:
             slots = self.slots[spans[chosen].rows]
-            now, after = self._rows(self.now, slots, env), self._rows(self.after, slots, env)
-            steps = Steps(now, self.actions[slots, env], self.rewards[slots, env], after)
+            observations = self._take(self.observations, slots, env)
+            next_observations = self._take(self.next_observations, slots, env)
+            steps = Steps(observations, self.actions[slots, env], self.rewards[slots, env], next_observations)
             # A second call of learn() resets the env and leaves no mark.
             return block_of(names[chosen], steps, spans[chosen], notes, breaks_are_resets=True)
 
         def read_running(notes: Notes) -> list[Episode]:
+            """Reads the unfinished episode, whose last successor is in the slot at the cursor."""
             slots = self.slots[spans[-1:].rows]
-            now = self._rows(self.now, np.append(slots, (slots[-1] + 1) % len(self.actions)), env)
-            actions, rewards = self.actions[slots, env], self.rewards[slots, env]
-            return [Episode(names[-1], now, actions, rewards, False, spans.truncated[-1])]
+            cursor = (slots[-1] + 1) % len(self.actions)
+            episode = Episode(
+                id=names[-1],
+                observations=self._take(self.observations, np.append(slots, cursor), env),
+                actions=self.actions[slots, env],
+                rewards=self.rewards[slots, env],
+                terminated=False,
+                truncated=spans.truncated[-1],
+            )
+            return [episode]
 
-        if self.after or not running:
+        if self.next_observations or not last_is_running:
             return block_parts(spans.lengths, self.spec, place, read)
         return [*block_parts(spans.lengths[:-1], self.spec, place, read), LogPart(place(-1), read_running)]
 
-    def _rows(self, leaves: Leaves, slots: np.ndarray, env: int) -> Leaves:
-        pairs = zip(leaves, self.spec.fields, strict=True) if leaves else ()
-        return tuple(leaf[slots, env].reshape(len(slots), *field.shape) for leaf, field in pairs)
+    def _take(self, leaves: Leaves, slots: np.ndarray, env: int) -> Leaves:
+        if not leaves:
+            return ()
+        return tuple(
+            leaf[slots, env].reshape(len(slots), *field.shape)
+            for leaf, field in zip(leaves, self.spec.fields, strict=True)
+        )

@@ -1,68 +1,64 @@
-"""The actions of a log that does not state them, from those that it took."""
+"""The discrete actions that a log's steps imply. `action_counts` always says how often each was taken."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from hvd_rl.datasets.guards import listing
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec
 
 MOST_ACTIONS = 65_536
-_ABSENT_WARNED, _ABSENT_REFUSED = 16, 10_000
+# How many actions of the range a log may never take before a stray one is warned of, and before it is refused.
+_ABSENT_WARNED = 16
+_ABSENT_REFUSED = 10_000
 _SPARSE = 200  # actions in the range, for each one that was taken
 
 
-def unstated_actions(
-    name: str, taken: Mapping[int, int], warn: Callable[[str], None], *, table: bool
-) -> ActionSpec:
-    """For a job that has neither an env nor a policy to say which actions there are."""
-    if stray := stray_warning(name, taken, refuse=True, table=table):
-        warn(stray)
-    if table:
-        return taken_actions(taken)
-    action = action_range(taken)
-    if not stray and (absent := [n for n in range(action.start, max(taken)) if n not in taken]):
-        warn(
-            f"{name}: never takes the action {listing(absent)}, so nothing is known of it, yet the policy may "
-            "choose it. If the actions start higher, set dataset.action_start and dataset.action_count."
-        )
-    return action
-
-
-def action_range(taken: Mapping[int, int]) -> ActionSpec:
-    """`taken` says how often each action was."""
-    start = min(0, *taken)
-    return ActionSpec(max(taken) - start + 1, start)
+def action_range(action_counts: Mapping[int, int]) -> ActionSpec:
+    """Returns all actions up to the highest that was taken, from 0 or from the lowest if that is negative."""
+    start = min(0, *action_counts)
+    return ActionSpec(max(action_counts) - start + 1, start)
 
 
 def taken_actions(taken: Iterable[int]) -> ActionSpec:
-    """Only these. A table's numbers are codes or amounts, and those between them need not exist."""
+    """Returns only these actions. A table's numbers are codes or amounts, so those between need not exist."""
     numbers = tuple(sorted(taken)) or (0,)
-    in_a_row = numbers[-1] - numbers[0] == len(numbers) - 1
-    return ActionSpec(len(numbers), numbers[0], numbers=() if in_a_row else numbers)
+    consecutive = numbers[-1] - numbers[0] == len(numbers) - 1
+    return ActionSpec(len(numbers), numbers[0], numbers=() if consecutive else numbers)
 
 
 def stray_warning(
-    name: str, taken: Mapping[int, int], *, refuse: bool = False, table: bool = False
+    name: str, action_counts: Mapping[int, int], *, refuse: bool = False, table: bool = False
 ) -> str | None:
-    """Every action in the range costs an output, so one code among small numbers makes a huge network."""
-    action, values = action_range(taken), sorted(taken)
-    gaps = np.diff(values, prepend=action.start)
-    cut, absent = int(gaps.argmax()), action.count - len(values)
-    if absent < _ABSENT_WARNED or (gaps[cut] <= action.count / 2 and action.count <= _SPARSE * len(values)):
+    """Returns a warning if an action lies far from the others. With `refuse`, raises it if it lies very far.
+
+    Every action in the range costs an output, so one code among small numbers makes a huge network.
+    """
+    action = action_range(action_counts)
+    taken = sorted(action_counts)
+    absent = action.count - len(taken)
+    gaps = np.diff(taken, prepend=action.start)
+    widest = int(gaps.argmax())
+    evenly_spread = gaps[widest] <= action.count / 2 and action.count <= _SPARSE * len(taken)
+    if absent < _ABSENT_WARNED or evenly_spread:
         return None
-    below, above = (sum(taken[value] for value in side) for side in (values[:cut], values[cut:]))
-    stray = values[cut - 1] if 0 < below < above and action.start < 0 else values[cut]
-    if table and (taken[stray] > max(1, (below + above) / 100) or not below):
-        return None  # codes, such as those of products
+
+    steps_below = sum(action_counts[number] for number in taken[:widest])
+    steps_above = sum(action_counts[number] for number in taken[widest:])
+    steps = steps_below + steps_above
+    stray_is_below = 0 < steps_below < steps_above and action.start < 0
+    stray = taken[widest - 1] if stray_is_below else taken[widest]
+    if table and (action_counts[stray] > max(1, steps / 100) or not steps_below):
+        return None  # these are codes, such as those of products
+
+    settings = f"dataset.action_count={action.count}"
+    if action.start:
+        settings += f" dataset.action_start={action.start}"
     text = (
-        f"{name}: the action {stray}, in {taken[stray]:,} of {below + above:,} steps, lies far from "
-        f"{'the others' if below else '0'}: the range has {action.count:,} actions, of which the log took "
-        f"{len(values):,}. Correct or remove such steps, or number the actions from 0. If there are that many, "
-        f"set dataset.action_count={action.count}"
-        + f" dataset.action_start={action.start}" * bool(action.start)
-        + "."
+        f"{name}: the action {stray}, in {action_counts[stray]:,} of {steps:,} steps, lies far from "
+        f"{'the others' if steps_below else '0'}: the range has {action.count:,} actions, of which the log took "
+        f"{len(taken):,}. Correct or remove such steps, or number the actions from 0. If there are that many, "
+        f"set {settings}."
     )
     if refuse and absent >= _ABSENT_REFUSED:
         raise InputError(text)
@@ -70,6 +66,7 @@ def stray_warning(
 
 
 def require_supported(name: str, count: int) -> None:
+    """Raises an InputError if the dataset has more actions than a network can have outputs."""
     if count > MOST_ACTIONS:
         raise InputError(
             f"{name}: has {count:,} actions or more, and at most {MOST_ACTIONS:,} are supported. "

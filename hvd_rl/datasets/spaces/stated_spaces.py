@@ -16,7 +16,9 @@ MOST_STATED_ACTIONS = 100_000
 
 
 def stated_observation(space: dict[str, Any], notes: Notes) -> ObservationSpec:
-    if not (fields := tuple(_fields(space, (), notes))):
+    """Returns the spec of the space's arrays of numbers. Keys that hold anything else go into the notes."""
+    fields = tuple(_fields(space, (), notes))
+    if not fields:
         raise Unreadable("its observation space has no array of numbers.")
     return ObservationSpec(fields)
 
@@ -41,14 +43,20 @@ def _fields(space: dict[str, Any], path: FieldPath, notes: Notes) -> Iterator[Fi
             yield field_of(path, tuple(np.ravel(space["n"])), "int8")
         case "Box":
             field = field_of(path, space["shape"], space["dtype"])
-            yield replace(field, high=max(int(np.max(space["high"])), 1)) if field.dtype == "uint8" else field
-        case other if not notes.leaves_out(path):
-            raise Unreadable(f"{Field(path, (), '').name} is a {other} space, not an array of numbers.")
+            if field.dtype == "uint8":
+                field = replace(field, high=max(int(np.max(space["high"])), 1))
+            yield field
+        case other:
+            if not notes.leaves_out(path):
+                raise Unreadable(f"{Field(path, (), '').name} is a {other} space, not an array of numbers.")
 
 
 def stated_action(space: dict[str, Any]) -> ActionSpec:
-    if space["type"] == "Box" and (dtype := np.dtype(space["dtype"])).kind == "f":
-        return box_action(space["shape"], space["low"], space["high"], dtype.name)
+    """Returns the spec of a Discrete space or a Box of floats, and refuses any other."""
+    if space["type"] == "Box":
+        dtype = np.dtype(space["dtype"])
+        if dtype.kind == "f":
+            return box_action(space["shape"], space["low"], space["high"], dtype.name)
     if space["type"] != "Discrete":
         kind = "an integer Box" if space["type"] == "Box" else f"a {space['type']}"
         raise Unreadable(f"its actions are compound ({kind} space). {SUPPORTED}")

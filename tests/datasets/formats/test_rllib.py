@@ -1,3 +1,5 @@
+"""RLlib's logs of steps and of episodes."""
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,7 +32,10 @@ def test_episodes_are_joined_across_files_and_envs(tmp_path):
     mixed = [row for pair in zip(rows("a", 4), rows("b", 4), strict=True) for row in pair]
     write_lines(tmp_path / "output-2.json", [batch(mixed[:3])])
     write_lines(tmp_path / "output-10.json", mixed[3:])
-    episodes = [(e.id, e.observations[0].ravel().tolist()) for e in open_dataset(tmp_path).episodes()]
+    episodes = [
+        (episode.id, episode.observations[0].ravel().tolist())
+        for episode in open_dataset(tmp_path).episodes()
+    ]
     assert episodes == [("a", [0, 1, 2, 3, 4]), ("b", [0, 1, 2, 3, 4])]
 
 
@@ -64,7 +69,9 @@ def test_packed_dict_observations_are_read(tmp_path):
 def test_ray_tensors_get_their_shape_from_the_metadata(tmp_path):
     table = pa.Table.from_pylist([rows(0, 1)[0] | {"obs": [0.0, 1, 2, 3, 4, 5], "new_obs": [0.0] * 6}])
     tensor = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": "[2, 3]"}
-    schema = pa.schema([f.with_metadata(tensor) if "obs" in f.name else f for f in table.schema])
+    schema = pa.schema(
+        [field.with_metadata(tensor) if "obs" in field.name else field for field in table.schema]
+    )
     pq.write_table(table.cast(schema), tmp_path / "log.parquet")
     assert steps_of(tmp_path)[0][0] == [[0, 1, 2], [3, 4, 5]]
 
@@ -73,7 +80,8 @@ def test_ray_tensors_get_their_shape_from_the_metadata(tmp_path):
 def test_rows_that_a_later_folder_repeats_count_once(tmp_path, name):
     table = pq.read_table(next((SAMPLES / name).rglob("*.parquet")))
     for count in (1, 2, 3):
-        (folder := tmp_path / f"run-000001-0000{count}").mkdir()
+        folder = tmp_path / f"run-000001-0000{count}"
+        folder.mkdir()
         pq.write_table(table[: len(table) * count // 3], folder / "0.parquet", row_group_size=7)
     assert digest_of(tmp_path) == expected(name)["recoverable"]["digest"]
 
@@ -96,8 +104,8 @@ def test_a_wrong_batch_is_refused_by_line(tmp_path, change, message):
 def test_batches_of_any_size_between_blank_lines_all_count(tmp_path, size):
     steps = [step for episode in range(40) for step in rows(episode, 6)]
     batches = [batch(steps[start : start + size]) for start in range(0, len(steps), size)]
-    for own in batches:
-        own |= {key: packed(np.array(own[key])) for key in ("obs", "new_obs")}
+    for columns in batches:
+        columns |= {key: packed(np.array(columns[key])) for key in ("obs", "new_obs")}
     file = write_lines(tmp_path / "log.json", batches)
     file.write_text(file.read_text().replace("\n", "\n\n"))
     assert steps_of(file) == [([t], t % 2, t / 2, [t + 1] if t < 5 else None) for t in range(6)] * 40

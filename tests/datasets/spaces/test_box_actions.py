@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from hvd_rl import InputError, open_dataset
-from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.spaces.action_bounds import extent, fit_actions
-from hvd_rl.datasets.spaces.task_matching import acting_within
+from hvd_rl import InputError
+from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
 from hvd_rl.envs.space_reading import action_spec
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.rows import row_columns
@@ -35,55 +33,46 @@ def log(tmp_path):
     return write
 
 
-def taken(arrays):
+def actions_in(arrays):
     assert arrays["action"].dtype == np.float32
     return arrays["action"][arrays["kind"] > 0].tolist()
 
 
-def stored(data):
-    return taken(data.buffer(1).arrays)
+def buffer_actions(data):
+    return actions_in(data.buffer(1).arrays)
 
 
 def test_with_no_other_word_the_bounds_are_the_range_of_the_data_and_never_meet(log):
     data = loaded(log([[[3.5, 0], [100, -2]], [[7, 0], [100, -1]]]))
-    assert stored(data) == [[3.5, 0, 100, -2], [7, 0, 100, -1]]
+    assert buffer_actions(data) == [[3.5, 0, 100, -2], [7, 0, 100, -1]]
     assert data.task.action.shape == (2, 2)
     assert data.task.action.low == pytest.approx((3.5, -1e-4, 99.99, -2))
     assert data.task.action.high == pytest.approx((7, 1e-4, 100.01, -1))
 
 
-def test_the_range_is_that_of_all_shards_of_which_some_may_be_empty(log):
-    dataset = open_dataset(log([3.5, 7]))
-    shards = [
-        {"kind": np.array(kinds), "action": np.float32(actions)[:, None]}
-        for kinds, actions in (([0, 1], [0, 3.5]), ([0], [0]), ([0, 2], [0, 7]))
-    ]
-    action = fit_actions(dataset, list(map(extent, shards)), None, "", ReadingSettings()).action
-    assert (action.low, action.high) == ((3.5,), (7,))
-
-
 def test_the_data_fills_in_only_the_bounds_that_the_dataset_leaves_infinite():
     data = loaded(SAMPLES.parent / "continuous/minari_arrow")
-    last = [action[3] for action in stored(data)]
+    last = [action[3] for action in buffer_actions(data)]
     assert (data.task.action.low, data.task.action.high) == ((-2, 0, 1, min(last)), (2, 10, 3, max(last)))
 
 
 def test_normalized_actions_and_their_densities_are_stretched_to_the_envs_bounds(log, capsys):
-    file, env = log([[-1, 0.5], [0.25, 1]], propensity=[1, 5]), box([-2, 0], [2, 10])
+    file = log([[-1, 0.5], [0.25, 1]], propensity=[1, 5])
+    env = box([-2, 0], [2, 10])
     data = loaded(file, env, actions_normalized=True)
-    assert (stored(data), data.task.action) == ([[-2, 7.5], [0.5, 10]], env.action)
+    assert (buffer_actions(data), data.task.action) == ([[-2, 7.5], [0.5, 10]], env.action)
     assert data.shard.arrays["propensity"][[2, 4]] == pytest.approx([0.1, 0.5])
     assert "warning" not in capsys.readouterr().err
-    replay = ReplayBuffer(
-        {name: np.zeros((17, *c.shape), c.dtype) for name, c in row_columns(data.task).items()}, [16], 1, 2
-    )
+    columns = row_columns(data.task)
+    arrays = {name: np.zeros((17, *column.shape), column.dtype) for name, column in columns.items()}
+    replay = ReplayBuffer(arrays, [16], 1, 2)
     data.copy_into(replay, 0)
-    assert taken(replay.arrays) == [[-2, 7.5], [0.5, 10]]
+    assert actions_in(replay.arrays) == [[-2, 7.5], [0.5, 10]]
     assert loaded(file, actions_normalized=True).task.action.low == (-1, -1)
 
 
 def test_actions_that_fill_only_the_unit_range_of_wider_bounds_are_warned_of(log, capsys):
-    assert stored(loaded(log([-0.5, 1]), box([-2], [2]))) == [[-0.5], [1]]
+    assert buffer_actions(loaded(log([-0.5, 1]), box([-2], [2]))) == [[-0.5], [1]]
     assert "set dataset.actions_normalized=true" in capsys.readouterr().err
     loaded(log([-0.5, 1]), box([-1], [1]))
     assert "warning" not in capsys.readouterr().err
@@ -111,26 +100,28 @@ def test_actions_that_the_env_could_not_have_taken_are_refused(log, actions, env
 
 
 def test_actions_are_clipped_by_a_rounding_error_or_on_request(log):
-    assert stored(loaded(log([-2.0001, 1.5]), box([-2], [2]))) == [[-2], [1.5]]
+    assert buffer_actions(loaded(log([-2.0001, 1.5]), box([-2], [2]))) == [[-2], [1.5]]
     data = loaded(
         log([-3, 0.5], propensity=[1, 1]), box([-2], [2]), actions_normalized=True, clip_actions=True
     )
-    assert (stored(data), "propensity" in data.shard.arrays) == ([[-2], [1]], False)
+    assert (buffer_actions(data), "propensity" in data.shard.arrays) == ([[-2], [1]], False)
 
 
 def test_the_range_of_an_earlier_log_does_not_change_what_a_later_one_did(log, capsys):
     policy = loaded(log([2.5, 5])).task
-    assert stored(loaded(log([2.5, 6]), policy)) == [[2.5], [6]]
+    assert buffer_actions(loaded(log([2.5, 6]), policy)) == [[2.5], [6]]
     assert "acts only in [2.5, 5]" in capsys.readouterr().err
 
 
 def test_whole_numbers_are_amounts_if_the_env_says_so(log, capsys):
-    assert stored(loaded(log([-2.0, 2.0]), box([-2], [2]))) == [[-2], [2]]
+    assert buffer_actions(loaded(log([-2.0, 2.0]), box([-2], [2]))) == [[-2], [2]]
     assert "taken as amounts" in capsys.readouterr().err
 
 
 def test_a_policy_keeps_the_range_of_its_log_in_an_env_that_allows_it(log):
-    policy, warnings = loaded(log([2.5, 5])).task.action, []
-    wide, narrow = box([0], [10]).action, box([3], [10]).action
-    assert [acting_within(policy, env, warnings.append) for env in (wide, narrow)] == [policy, narrow]
-    assert len(warnings) == 1
+    policy = PolicyFacts(loaded(log([2.5, 5])).task)
+    in_wide_env = reconcile(EnvFacts(box([0], [10])), None, policy)
+    assert in_wide_env.task.action == policy.weights_task.action
+    assert len(in_wide_env.warnings) == 1
+    with pytest.raises(InputError, match=r"in \[2.5, 5\], but the env has .* in \[3, 10\]"):
+        reconcile(EnvFacts(box([3], [10])), None, policy)

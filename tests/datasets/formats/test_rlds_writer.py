@@ -1,3 +1,5 @@
+"""What `write_rlds` writes is read back the same, by this package and by TFDS."""
+
 import json
 
 import numpy as np

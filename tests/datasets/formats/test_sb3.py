@@ -1,3 +1,5 @@
+"""The pickle of a Stable-Baselines3 replay buffer."""
+
 import pickle
 
 import numpy as np
@@ -12,11 +14,15 @@ class ReplayBuffer:
     """Two envs and four slots, wrapped at slot 1. Env 0 sees 1, 2, 3, 4 and env 1 sees ten times that."""
 
     def __init__(self, **changes):
-        self.observation_space, self.action_space = spaces.Discrete(99), spaces.Discrete(3)
-        self.pos, self.full, self.handle_timeout_termination = 1, True, True
+        self.observation_space = spaces.Discrete(99)
+        self.action_space = spaces.Discrete(3)
+        self.pos = 1
+        self.full = True
+        self.handle_timeout_termination = True
         self.observations = np.array([[4, 40], [1, 10], [2, 20], [3, 30]])[..., None]
         self.next_observations = np.array([[5, 50], [2, 20], [9, 90], [4, 40]])[..., None]
-        self.actions, self.rewards = self.observations % 3, self.observations[..., 0] / 2
+        self.actions = self.observations % 3
+        self.rewards = self.observations[..., 0] / 2
         self.dones = np.array([[0, 0], [0, 0], [1, 1], [0, 0]], np.float32)
         self.timeouts = self.dones * [0, 1]
         vars(self).update(changes)
@@ -55,9 +61,8 @@ def test_a_time_limit_with_an_overwritten_successor_is_dropped(tmp_path):
 @pytest.mark.parametrize(("stored", "taken"), [([-1, 0.5], [0, 7.5]), ([0.5, 4], [0.5, 4])])
 def test_continuous_actions_come_back_in_the_units_of_the_env(tmp_path, stored, taken):
     buffer = ReplayBuffer(action_space=spaces.Box(0, 10, (2,)), actions=np.tile(stored, (4, 2, 1)))
-    assert [step.action.tolist() for step in open_dataset(buffer.saved(tmp_path)).transitions()] == [
-        taken
-    ] * 8
+    steps = open_dataset(buffer.saved(tmp_path)).transitions()
+    assert [step.action.tolist() for step in steps] == [taken] * 8
 
 
 def test_compound_actions_are_refused(tmp_path):

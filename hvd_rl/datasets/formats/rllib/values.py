@@ -1,4 +1,4 @@
-"""The ways in which RLlib stores an array: as nested lists, as a packed pickle, or as a msgpack map."""
+"""Decodes RLlib's arrays, which it stores as nested lists, as a packed pickle, or as a msgpack map."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,15 @@ from hvd_rl.specs.spaces import ObservationSpec
 Nested = dict[FieldPath, np.ndarray]  # the arrays of a run of observations, each [steps, ...]
 _MOST_INFLATION = 256  # LZ4's limit
 _DEEPEST = 16
+_PACKED_START = "BCJN"  # the magic number of an LZ4 frame, in base64
 _PICKLES = ArrayPickles()
 
 
 def unpacked(value: Any) -> Any:
-    """A packed value is a pickle, in an LZ4 frame, in base64. Any other value comes back as it is."""
+    """Returns the content of a packed value, which is a pickle in an LZ4 frame in base64. Others stay as they are."""
     if not isinstance(value, str | bytes):
         return value
-    if value[:4] not in ("BCJN", b"BCJN"):
+    if value[:4] not in (_PACKED_START, _PACKED_START.encode()):
         raise Unreadable(f"holds the text {value[:20]!r} in place of numbers.")
     frame = base64.b64decode(value)
     size = lz4.frame.get_frame_info(frame)["content_size"]
@@ -36,17 +37,24 @@ def unpacked(value: Any) -> Any:
 
 
 def _require_tree(value: Any, seen: set[int], depth: int) -> None:
-    """A pickle can nest one list in the next twice over, and so describe more than any memory holds."""
+    """Refuses a value that holds one container twice.
+
+    A pickle can nest one list in the next twice over, and so describe more than any memory holds.
+    """
     if isinstance(value, dict | list | tuple) and value:
         if id(value) in seen or depth > _DEEPEST:
             raise Unreadable("a packed observation refers to itself.")
         seen.add(id(value))
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             _require_tree(item, seen, depth + 1)
 
 
 def numpy_value(value: dict[Any, Any]) -> Any:
-    """msgpack's `object_hook`. A flag may be such a map too, and a map left undecoded is always true."""
+    """Returns the array or scalar that a msgpack map stands for, and any other map as it is.
+
+    It is msgpack's `object_hook`, so that flags are decoded too: as a map, a false one would count as true.
+    """
     if b"nd" not in value:
         return value
     kind = value[b"type"]
@@ -58,12 +66,12 @@ def numpy_value(value: dict[Any, Any]) -> Any:
 
 
 def from_columns(value: Any, name: str) -> Nested:
-    """Observations that are already batched: an array, or dicts and tuples of arrays."""
+    """Decodes values that are already batched: an array, or dicts and tuples of arrays."""
     return {path: _array(leaf, path, name) for path, leaf in nested_leaves(value)}
 
 
 def _array(values: Any, path: FieldPath, name: str) -> np.ndarray:
-    """A key may hold text, which the spec leaves out."""
+    """Returns the values as an array of numbers. Under a key it may be text, which the spec leaves out."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -74,31 +82,34 @@ def _array(values: Any, path: FieldPath, name: str) -> np.ndarray:
 
 
 def from_rows(rows: Sequence[Any], name: str) -> Nested:
-    """Observations one by one, each perhaps packed."""
-    leaves = [dict(nested_leaves(unpacked(row))) for row in rows]
-    if any(row.keys() != leaves[0].keys() for row in leaves):
+    """Decodes values that are stored step by step, each perhaps packed."""
+    steps = [dict(nested_leaves(unpacked(row))) for row in rows]
+    paths = steps[0].keys()
+    if any(step.keys() != paths for step in steps):
         raise Unreadable(f"`{name}` does not have the same keys at every step.")
-    return {path: _array([row[path] for row in leaves], path, name) for path in leaves[0]}
+    return {path: _array([step[path] for step in steps], path, name) for path in paths}
 
 
 def from_any(value: Any, name: str) -> Nested:
+    """Decodes the values of a run of steps, however they are stored."""
     value = unpacked(value)
     by_row = isinstance(value, list) and value and isinstance(value[0], str | bytes | Mapping | tuple)
     return from_rows(value, name) if by_row else from_columns(value, name)
 
 
 def spec_of(observations: Nested, notes: Notes) -> ObservationSpec:
-    """JSON has no bytes, so an image arrives as whole numbers."""
+    """Returns the spec of these observations. JSON has no bytes, so an image arrives as whole numbers."""
     fields = []
     for path, leaf in observations.items():
         if leaf.dtype.kind in "US" and notes.leaves_out(path):
             continue
-        pixels = leaf.dtype == np.int64 and leaf.ndim == 4 and leaf.min() >= 0 and leaf.max() <= 255
-        fields.append(field_of(path, leaf.shape[1:], np.uint8 if pixels else leaf.dtype))
+        is_image = leaf.dtype == np.int64 and leaf.ndim == 4 and leaf.min() >= 0 and leaf.max() <= 255
+        fields.append(field_of(path, leaf.shape[1:], np.uint8 if is_image else leaf.dtype))
     return ObservationSpec(tuple(fields))
 
 
 def leaves_of(observations: Nested, spec: ObservationSpec) -> tuple[np.ndarray, ...]:
+    """Returns the arrays of numbers, in the order of the spec's fields."""
     numbers = {path: leaf for path, leaf in observations.items() if leaf.dtype.kind not in "US"}
     if list(numbers) != [field.path for field in spec.fields]:
         raise Unreadable(f"has observations with other keys than the first: {spec.describe()}.")

@@ -1,3 +1,5 @@
+"""Pickles are read as data, and nothing in them is run."""
+
 import collections
 import os
 import pickle
@@ -67,7 +69,8 @@ def test_what_is_not_plain_data_is_refused(data, message):
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_like_arrays_in_a_row_each_keep_their_own_values(protocol):
-    grid, pickles = np.arange(6, dtype="f4").reshape(2, 3), ArrayPickles()
+    pickles = ArrayPickles()
+    grid = np.arange(6, dtype="f4").reshape(2, 3)
     forms = grid, np.asfortranarray(grid), grid.reshape(3, 2), grid.astype("i4"), grid.astype(">f4")
     arrays = [(form + shift).astype(form.dtype) for form in forms for shift in (0, 7)]
     loaded = [pickles.load(pickle.dumps(array, protocol)) for array in arrays]

@@ -1,4 +1,4 @@
-"""Datasets from the TFDS catalogue. This is the only code that may download, and only when asked by name."""
+"""Prepares a dataset of the TFDS catalogue. TFDS may download it, which happens only when it is named so."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ SCHEME = "tfds:"
 
 
 def prepare_by_name(name: str) -> Path:
-    """The local folder of `tfds:name/config:version`, under `TFDS_DATA_DIR`. It is prepared if missing."""
+    """Returns the local folder of `tfds:name/config:version`, under `TFDS_DATA_DIR`. It is prepared if missing."""
     wanted = name.removeprefix(SCHEME)
     if not re.fullmatch(r"\w+(/[\w.-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?", wanted):
         raise InputError(f"{name}: a TFDS dataset is written {SCHEME}name, or {SCHEME}name/config:version.")
@@ -36,6 +36,7 @@ def prepare_by_name(name: str) -> Path:
     except tfds.core.DatasetNotFoundError:
         raise InputError(f"{name}: is neither in the TFDS catalogue nor under TFDS_DATA_DIR.") from None
     except Exception as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else type(error).__name__
         raise InputError(f"{name}: TFDS could not prepare it: {cause}") from error
     return Path(builder.data_dir)

@@ -1,3 +1,5 @@
+"""Dopamine's ring buffer, with checkpoints that overlap and wrap around."""
+
 import pickle
 
 import numpy as np
@@ -9,28 +11,34 @@ from tests.datasets.writers import npy, npy_header, write_gzip
 
 
 def save_rings(folder, lengths, capacity, stack, saves):
-    """Step n has the frame [n] and the reward n / 2. Every other episode meets a time limit."""
-    rows, number = [], 0
+    """Writes a checkpoint after each number of rows in `saves`, for episodes of these lengths.
+
+    Step n has the frame [n] and the reward n / 2. Every other episode meets a time limit.
+    """
+    rows = []  # the step's number, whether it ends an episode, and whether it is terminal
+    number = 0
     for episode, length in enumerate(lengths):
         rows += [(0, False, False)] * (stack - 1)
         for step in range(length):
             number += 1
-            rows.append((number, step == length - 1, step == length - 1 and episode % 2 == 0))
+            is_last = step == length - 1
+            rows.append((number, is_last, is_last and episode % 2 == 0))
     for checkpoint, added in enumerate(saves):
         ring = np.full((capacity, 3), 99)
         for row in range(added):
             ring[row % capacity] = rows[row]
+        numbers, is_last, is_terminal = ring.T
         arrays = {
-            "$store$_observation": ring[:, :1].astype(np.uint8),
-            "$store$_action": ring[:, 0].astype(np.int32) % 3,
-            "$store$_reward": ring[:, 0].astype(np.float32) / 2,
-            "$store$_terminal": ring[:, 2].astype(np.uint8),
+            "$store$_observation": numbers[:, None].astype(np.uint8),
+            "$store$_action": numbers.astype(np.int32) % 3,
+            "$store$_reward": numbers.astype(np.float32) / 2,
+            "$store$_terminal": is_terminal.astype(np.uint8),
             "add_count": np.int64(added),
             "invalid_range": np.arange(added - 1, added + stack) % capacity,
         }
         for name, array in arrays.items():
             write_gzip(folder / f"{name}_ckpt.{checkpoint}.gz", npy(array))
-        ends = set(np.flatnonzero(ring[:, 1] == 1))
+        ends = set(np.flatnonzero(is_last == 1))
         write_gzip(folder / f"episode_end_indices_ckpt.{checkpoint}.gz", pickle.dumps(ends))
 
 
@@ -40,7 +48,8 @@ def test_overlapping_snapshots_give_each_step_once(tmp_path, stack, interval):
     lengths = [5, 9, 1, 2, 14]
     total = sum(lengths) + len(lengths) * (stack - 1)
     save_rings(tmp_path, lengths, 12, stack, [*range(stack + 1, total, interval), total])
-    terminal, lost = {5, 15, 31}, {14, 17}
+    terminal = {5, 15, 31}
+    lost = {14, 17}  # these meet a time limit, and so have no successor
     assert sorted(steps_of(tmp_path)) == [
         ([n], n % 3, n / 2, None if n in terminal else [n + 1]) for n in range(1, 32) if n not in lost
     ]

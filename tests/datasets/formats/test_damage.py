@@ -35,7 +35,8 @@ def test_a_file_that_is_cut_short_is_never_read_as_less_data(name, tmp_path):
 def test_changed_bytes_give_a_message_or_a_read(name, damage, tmp_path):
     folder = copy_of(name, tmp_path)
     digests = digests_after(damage, folder, 15)
-    assert name in UNPROTECTED or digests <= {digest_of(folder)}
+    if name in CHECKSUMMED:
+        assert digests <= {digest_of(folder)}
 
 
 @pytest.mark.parametrize("damage", [cut, corrupt])
@@ -44,7 +45,8 @@ def test_a_damaged_array_record_is_refused(damage, tmp_path):
     (shard,) = folder.rglob("*checkpoint_01*")
     original = shard.read_bytes()
     used = len(original.rstrip(b"\0")) // 8  # the rest is mostly padding
-    replace(shard, damage(original[:used], random.Random(0)) + original[used:] * (damage is corrupt))
+    rest = b"" if damage is cut else original[used:]
+    replace(shard, damage(original[:used], random.Random(0)) + rest)
     with pytest.raises(InputError, match="checkpoint_01"):
         list(open_dataset(shard).episodes())
 

@@ -7,16 +7,19 @@ import pytest
 
 from hvd_rl import open_dataset
 from hvd_rl.datasets.dataset import Dataset, Part
-from hvd_rl.datasets.sharding.shards import own_blocks
+from hvd_rl.datasets.sharding.shards import blocks_of_rank
 from hvd_rl.datasets.summary import summarize
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 
 
 def files_of(sizes):
-    """Logs that cannot seek, of these numbers of episodes."""
-    ids = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    one = np.zeros(1)
-    parts = [[EpisodeBlock.of(Episode(int(n), (np.zeros(2),), one, one, True)) for n in own] for own in ids]
+    """Returns a dataset of files that cannot seek, with these numbers of episodes."""
+    parts = []
+    for ids in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]):
+        episodes = [
+            Episode(number, (np.zeros(2),), np.zeros(1), np.zeros(1), True) for number in ids.tolist()
+        ]
+        parts.append([EpisodeBlock.of(episode) for episode in episodes])
     return Dataset("", None, None, [Part(part.__iter__) for part in parts], "", [])
 
 
@@ -28,7 +31,8 @@ def flat_log(file, rows, length):
 
 
 def dealt(dataset, ranks, rank):
-    blocks = own_blocks(dataset, ranks, rank)
+    """Returns the id and the quantile of each of the rank's episodes."""
+    blocks = blocks_of_rank(dataset, ranks, rank)
     return [pair for block, quantiles, _ in blocks for pair in zip(block.ids, quantiles, strict=True)]
 
 
@@ -54,8 +58,9 @@ def test_episodes_that_are_read_as_one_block_still_go_to_the_ranks_in_turn(tmp_p
 
 
 def test_200_000_one_step_episodes_are_read_without_work_for_each(tmp_path):
-    file, began = flat_log(tmp_path / "log.npz", 200_000, 1), time.process_time()
+    file = flat_log(tmp_path / "log.npz", 200_000, 1)
+    began = time.process_time()
     dataset = open_dataset(file)
-    assert sum(len(block.ids) for block, _, _ in own_blocks(dataset, 2, 1)) == 100_000
+    assert sum(len(block.ids) for block, _, _ in blocks_of_rank(dataset, 2, 1)) == 100_000
     assert summarize(dataset, dataset.blocks())["episodes"] == 200_000
     assert time.process_time() - began < 2  # one by one takes over 20 s

@@ -1,0 +1,1 @@
+"""RLlib's offline logs: single steps in JSON or Parquet, and episodes in Parquet."""
