@@ -74,7 +74,9 @@ class Coordinator:
         """
         last_activity = None
         while True:
-            done = bool(concurrent.futures.wait([future], _POLL_SECONDS).done)
+            if not future.done():
+                concurrent.futures.wait([future], _POLL_SECONDS)
+            done = future.done()
             statuses = self._exchange_status(done, error=future.exception() if done else None)
             self.clock = statuses[0].clock
 
