@@ -26,13 +26,14 @@ MONTHS = 36
 
 
 def write_log(file: Path, rows: int) -> None:
-    """Subscriptions of about eight months, in the order of a warehouse's export: by month, then by customer."""
+    """Writes subscriptions of about eight months, as a warehouse exports them: by month, then by customer."""
     generator = np.random.default_rng(0)
     lengths = np.minimum(generator.geometric(1 / 8, rows // 6), MONTHS)
     customer = np.repeat(np.arange(len(lengths)), lengths)[:rows]
     age = np.arange(rows) - (lengths.cumsum() - lengths)[customer]
     month = generator.integers(MONTHS + 1 - lengths)[customer] + age
-    plan, health = customer % 3, generator.integers(8, size=rows)
+    plan = customer % 3
+    health = generator.integers(8, size=rows)
     columns = {
         "customer_id": pa.array([f"C0-{number:06d}" for number in range(len(lengths))]).take(customer),
         "date": (np.datetime64("2022-01") + month).astype("datetime64[D]"),
@@ -65,7 +66,8 @@ def measure(name: str, log: Path, ranks: int, checkout: Path) -> float:
         overrides = [f"dataset.path={log}", "train.updates=100"]
         overrides += [f"dataset.columns.{role}={column}" for role, column in ROLES.items()]
         environment = os.environ | {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": folder}
-        began, run = time.monotonic(), Path(folder, "run")
+        run = Path(folder, "run")
+        began = time.monotonic()
         command = train_command("offline", overrides, run, ranks)
         with Path(folder, "output").open("w+") as output:
             job = subprocess.Popen(command, cwd=checkout, env=environment, stdout=output, stderr=output)
@@ -94,10 +96,10 @@ def main() -> None:
         with ProcessPoolExecutor(1) as pool:
             pool.submit(write_log, log, arguments.rows).result()
         print(f"{arguments.rows:,} rows, {log.stat().st_size / 1e6:,.0f} MB of {arguments.format}")
-        own = measure("this version", log, arguments.ranks, Path(__file__).resolve().parents[1])
+        seconds = measure("this version", log, arguments.ranks, Path(__file__).resolve().parents[1])
         if arguments.against:
-            other = measure(str(arguments.against), log, arguments.ranks, arguments.against.resolve())
-            print(f"this version takes {own / other:.0%} of the other's time")
+            other_seconds = measure(str(arguments.against), log, arguments.ranks, arguments.against.resolve())
+            print(f"this version takes {seconds / other_seconds:.0%} of the other's time")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`hvd-rl convert`"""
+"""`hvd-rl convert` writes a dataset again as RLDS."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,19 +28,20 @@ def command(
     paths, options = split_words(arguments)
     if len(paths) < 2:
         raise InputError("Name a dataset and a new folder: hvd-rl convert DATASET OUT")
-    dataset, out = open_named(paths[:-1], options), Path(paths[-1]).expanduser()
-    names: set[int | str] = set()
+    dataset = open_named(paths[:-1], options)
+    out = Path(paths[-1]).expanduser()
+    episode_ids: set[int | str] = set()
     transitions = 0
 
-    def counted() -> Iterator["Episode"]:
+    def counted_episodes() -> Iterator["Episode"]:
         nonlocal transitions
         for block in with_progress(dataset):
-            names.update(block.ids)
+            episode_ids.update(block.ids)
             transitions += int((block.lengths - block.leads).sum())
             yield from block
 
-    write_rlds(out, counted(), dataset, frame_stack=dataset.frame_stack)
-    print(printable(f"Wrote {transitions:,} transitions in {len(names):,} episodes to {out}."))
+    write_rlds(out, counted_episodes(), dataset, frame_stack=dataset.frame_stack)
+    print(printable(f"Wrote {transitions:,} transitions in {len(episode_ids):,} episodes to {out}."))
     for reason, count in dataset.dropped.items():
         print(printable(f"Rows dropped: {count:,}: {reason}."))
     print_warnings(dataset)

@@ -1,12 +1,20 @@
-"""`hvd-rl inspect`"""
+"""`hvd-rl inspect` shows what a dataset holds, and how it was understood."""
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hvd_rl.cli.options import Json
+
+if TYPE_CHECKING:
+    from hvd_rl.datasets.schema.evidence import Finding, SchemaReport
+
+# A line of the output: its label, which is empty where it continues the line above, and its text.
+Line = tuple[str, str]
+
+_MOST_LINES = 50  # under one label
 
 
 def command(
@@ -19,7 +27,7 @@ def command(
     ],
     as_json: Json = False,
 ) -> None:
-    """Read and check a dataset, and show its episodes, returns, actions and dropped rows."""
+    """Read and check a dataset, and show its episodes, returns, actions, dropped rows and columns' roles."""
     from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
     from hvd_rl.datasets.summary import summarize
 
@@ -28,72 +36,109 @@ def command(
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        for label, text in _lines(summary):
+        lines = list(_summary_lines(summary))
+        for schema in opened.schemas:
+            lines += _schema_lines(schema)
+        for label, text in lines:
             print(printable(f"{label:<14}{text}"))
     print_warnings(opened)
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _summary_lines(summary: dict[str, Any]) -> Iterator[Line]:
     ends = "{terminated:,} terminated, {truncated:,} truncated, {unfinished:,} unfinished or cut short"
-    ends = ends.format_map(summary)
     yield "format", summary["format"]
-    yield "episodes", f"{summary['episodes']:,} ({ends})"
+    yield "episodes", f"{summary['episodes']:,} ({ends.format_map(summary)})"
     yield "transitions", f"{summary['transitions']:,}"
-    for label, key in (("length", "episode_length"), ("return", "return"), ("reward", "reward")):
-        yield label, _figures(summary[key])
+    yield "length", _figures(summary["episode_length"])
+    yield "return", _figures(summary["return"])
+    yield "reward", _figures(summary["reward"])
+
     fields = [f"{name} {field['dtype']}{field['shape']}" for name, field in summary["observation"].items()]
     yield from _block("observation", fields)
     if summary["frame_stack"]:
         yield "frame stack", str(summary["frame_stack"])
-    features = [
-        feature["name"]
-        + (f" ({', '.join(feature['categories'])})" if feature["categories"] else "")
-        + (f", missing in {rows:,} rows" if (rows := summary["missing"].get(feature["name"])) else "")
-        for feature in summary["features"]
-    ]
-    yield from _block("features", features)
-    yield from (
-        _box_lines(summary["continuous_actions"]) if summary["continuous_actions"] else _count_lines(summary)
+    yield from _block(
+        "features", [_feature_text(feature, summary["missing"]) for feature in summary["features"]]
     )
+
+    if summary["continuous_actions"]:
+        yield from _continuous_action_lines(summary["continuous_actions"])
+    else:
+        yield from _discrete_action_lines(summary)
     if summary["masked"]:
         yield "allowed", "each step says which actions are"
     if summary["propensities"]:
         yield "propensities", "logged for every step"
-    yield from _block(
-        "rows dropped", [f"{n:,}: {reason}" for reason, n in summary["dropped"].items()] or ["0"]
-    )
+    dropped = [f"{rows:,}: {reason}" for reason, rows in summary["dropped"].items()]
+    yield from _block("rows dropped", dropped or ["0"])
 
 
-def _box_lines(box: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "actions", f"continuous, of shape {box['shape']}" + ", normalized to [-1, 1]" * box["normalized"]
+def _feature_text(feature: dict[str, Any], missing: dict[str, int]) -> str:
+    text = feature["name"]
+    if feature["categories"]:
+        text += f" ({', '.join(feature['categories'])})"
+    if rows := missing.get(feature["name"]):
+        text += f", missing in {rows:,} rows"
+    return text
+
+
+def _continuous_action_lines(box: dict[str, Any]) -> Iterator[Line]:
+    scale = ", normalized to [-1, 1]" if box["normalized"] else ""
+    yield "actions", f"continuous, of shape {box['shape']}{scale}"
     texts = []
     for index, element in enumerate(box["elements"]):
-        figures = {name: box[name][index] for name in ("low", "high") if box[name][index] is not None}
-        stated = f" (stated: {_figures(figures)})" if figures else ""
+        bounds = {side: box[side][index] for side in ("low", "high") if box[side][index] is not None}
+        stated = f" (stated: {_figures(bounds)})" if bounds else ""
         texts.append(f"{index}: {_figures(element)}{stated}")
     yield from _block("", texts)
+
+
+def _discrete_action_lines(summary: dict[str, Any]) -> Iterator[Line]:
+    counts = summary["action_counts"]
+    remark = "" if summary["action_count"] else " seen; the dataset states no count"
+    yield "actions", f"{len(counts)}{remark}"
+    width = max(map(len, counts))
+    texts = [
+        f"{name:<{width}} {count:>11,} {count / summary['transitions']:>7.1%}"
+        for name, count in counts.items()
+    ]
+    yield from _block("", texts)
+
+
+def _schema_lines(schema: "SchemaReport") -> Iterator[Line]:
+    """Yields each column's role, and how the rows became episodes, each with its evidence."""
+    # The columns with other roles go first, so that a wide table's features do not crowd them out.
+    columns = sorted(schema.columns, key=lambda column: column.role.endswith("feature"))
+    name_width = max(len(column.name) for column in columns[:_MOST_LINES])
+    role_width = max(len(column.role) for column in columns[:_MOST_LINES])
+    texts = [
+        f"{column.name:<{name_width}}  {_words(column.role):<{role_width}}  {column.evidence}"
+        for column in columns
+    ]
+    yield from _block("columns", texts)
+
+    findings: dict[str, Finding[Any] | None] = {
+        "grouped by": schema.episodes,
+        "ordered by": schema.order,
+        "ends": schema.ends,
+        "files": schema.files,
+    }
+    for label, finding in findings.items():
+        if finding:
+            names = ", ".join(f"`{name}`" for name in finding.columns)
+            yield label, f"{_words(finding.answer)} {names}".strip() + f" ({finding.evidence})"
+
+
+def _words(identifier: str) -> str:
+    return identifier.replace("_", " ")
 
 
 def _figures(values: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:,.6g}" for name, value in values.items())
 
 
-def _count_lines(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    counts = summary["action_counts"]
-    width = max(map(len, counts))
-    actions = [
-        f"{name:<{width}} {count:>11,} {count / summary['transitions']:>7.1%}"
-        for name, count in counts.items()
-    ]
-    yield (
-        "actions",
-        f"{len(counts)}" + ("" if summary["action_count"] else " seen; the dataset states no count"),
-    )
-    yield from _block("", actions)
-
-
-def _block(label: str, texts: list[str], most: int = 50) -> Iterator[tuple[str, str]]:
-    for position, text in enumerate(texts[:most]):
+def _block(label: str, texts: list[str]) -> Iterator[Line]:
+    for position, text in enumerate(texts[:_MOST_LINES]):
         yield "" if position else label, text
-    if len(texts) > most:
-        yield "", f"and {len(texts) - most:,} more; --json lists all"
+    if len(texts) > _MOST_LINES:
+        yield "", f"and {len(texts) - _MOST_LINES:,} more; --json lists all"

@@ -1,12 +1,16 @@
-"""`hvd-rl predict`"""
+"""`hvd-rl predict` adds a policy's actions to a table."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hvd_rl.cli.options import Best, Run, TrustCode
 from hvd_rl.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def command(
@@ -33,30 +37,39 @@ def command(
     from hvd_rl.serving.predict import annotate_table
     from hvd_rl.serving.table_history import table_history
 
-    extra, reading_options = split_words(options or [])
-    if extra:
-        raise InputError(f"{extra[0]}: predict takes one table. The words after OUT are KEY=VALUE options.")
+    paths, reading_options = split_words(options or [])
+    if paths:
+        raise InputError(f"{paths[0]}: predict takes one table. The words after OUT are KEY=VALUE options.")
     settings = reading_settings(reading_options)
     policy = load_policy(run, best=best, trust_code=trust_code)
 
-    def predict(observations: Any, *mask: Any) -> tuple[Any, Any]:
-        return policy.act(observations, *mask), policy.q_values(observations) if policy.has_q_values else None
+    def predict(
+        observations: "np.ndarray", mask: "np.ndarray | None"
+    ) -> tuple["np.ndarray", "np.ndarray | None"]:
+        actions = policy.act(observations, mask)
+        return actions, policy.q_values(observations) if policy.has_q_values else None
 
-    source, notes = table.expanduser(), Notes()
-
-    def recall(whole: Any) -> Any:
-        return table_history(whole, policy.task, settings, policy.reading, policy.last_step_inputs, notes)
-
+    notes = Notes()
+    recall = None
+    if policy.has_memory:
+        recall = partial(
+            table_history,
+            task=policy.task,
+            given=settings,
+            trained=policy.reading,
+            inputs=policy.last_step_inputs,
+            notes=notes,
+        )
     rows = annotate_table(
-        source,
-        out.expanduser(),
-        policy.task,
-        policy.along_episodes if policy.has_memory else predict,
-        settings,
-        policy.columns,
-        notes,
-        recall if policy.has_memory else None,
+        source=table.expanduser(),
+        out=out.expanduser(),
+        spec=policy.task,
+        predict=policy.along_episodes if policy.has_memory else predict,
+        settings=settings,
+        trained=policy.columns,
+        notes=notes,
+        recall=recall,
     )
-    for text in notes.warnings:
-        Console().warn(printable(text))
+    for warning in notes.warnings:
+        Console().warn(printable(warning))
     print(printable(f"Wrote {rows:,} rows to {out}."))

@@ -1,4 +1,4 @@
-"""What `inspect` and `convert` share: datasets named by command-line words, and read with progress."""
+"""What the commands that read datasets share: paths and options from their words, progress, and safe output."""
 
 import os
 import re
@@ -6,10 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
 from hvd_rl.config.yaml_text import parse_yaml
+from hvd_rl.console import Console
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_dataset
 from hvd_rl.errors import InputError
@@ -20,7 +18,7 @@ _VERBATIM = re.compile(r"decimal|sheet|encoding|time_format|policy_id|splits|act
 
 
 def split_words(words: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """Paths, and the reading options among them: `action_count=6`, or `dataset.columns.reward=profit`."""
+    """Returns the paths, and the reading options such as `action_count=6` or `dataset.columns.reward=profit`."""
     paths: list[str] = []
     options: dict[str, Any] = {}
     for word in words:
@@ -40,24 +38,24 @@ def split_words(words: list[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def open_named(paths: list[str], options: dict[str, Any]) -> Dataset:
+    """Opens the dataset that `split_words` found on a command line."""
     if not paths or "path" in options:
         raise InputError("Name a dataset as a plain argument: a file, a folder or a glob.")
     return open_dataset(paths, **options)
 
 
 def with_progress(dataset: Dataset) -> Iterator[EpisodeBlock]:
-    """The dataset's episodes, counted on standard error if that is a terminal."""
-    columns = SpinnerColumn(), TextColumn("{task.completed:,.0f} transitions"), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=None)
-        for block in dataset.blocks():
+    """Yields the dataset's episodes, and shows on standard error how far the reading is."""
+    transitions = 0
+    with Console().task("Reading") as show:
+        for part, block in dataset.blocks_by_part():
             yield block
-            progress.advance(task, int((block.lengths - block.leads).sum()))
+            transitions += int((block.lengths - block.leads).sum())
+            show(part / len(dataset.parts), f"Reading: {transitions:,} transitions")
 
 
 def printable(text: str) -> str:
-    """Names come from the user's files, and may hold terminal escapes or letters that the locale lacks."""
+    """Returns text with escapes for what a terminal would obey or the locale lacks, as a user's names may hold."""
     safe = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "utf-8"
     return safe.encode(encoding, "backslashreplace").decode(encoding)

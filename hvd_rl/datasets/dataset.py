@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.datasets.values import MASK_KEY
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode, EpisodeBlock, Transition
@@ -24,6 +25,8 @@ class Part:
 
 @dataclass
 class Dataset:
+    """What `open_dataset` returns. Its episodes are read and checked only when they are asked for."""
+
     format: str
     observation_spec: ObservationSpec
     action_spec: ActionSpec | None  # None when neither the files nor the settings state the actions
@@ -34,15 +37,15 @@ class Dataset:
     masked: bool = False  # every episode has `masks`
     # Rows that gave no transition, by reason. A part counts once, when it is first read to its end.
     dropped: Counter[str] = field(default_factory=Counter)
-    missing: Counter[str] = field(
-        default_factory=Counter
-    )  # by feature, the rows of a table without its value
+    missing: Counter[str] = field(default_factory=Counter)  # a table's rows without a value, by feature
     name: str = "the dataset"  # what the user asked for, for messages
     # Computes the fingerprint again, with another digest of each large file.
     fingerprint_with: Callable[[Callable[[Path], bytes]], str] | None = field(default=None, repr=False)
     actions_normalized: bool = False  # the episodes hold [-1, 1] for the range between a Box's bounds
-    allowed_column: str = ""  # the one of a table that `masks` come from
+    allowed_column: str = ""  # the column of a table that `masks` come from
     row_order: dict[str, str | int] = field(default_factory=dict, repr=False)  # as in a TaskSpec
+    # How its tables and flat arrays were understood. Logs that were read alike share one.
+    schemas: list[SchemaReport] = field(default_factory=list, repr=False)
 
     @property
     def continuous(self) -> bool:
@@ -56,22 +59,26 @@ class Dataset:
         return next((field for field in fields if field.path == (MASK_KEY,)), None)
 
     def episodes(self) -> Iterator[Episode]:
-        """Every episode, one at a time, in the log's order."""
+        """Yields every episode, one at a time, in the log's order."""
         return (episode for block in self.blocks() for episode in block)
 
     def blocks(self) -> Iterator[EpisodeBlock]:
-        """The same, many at a time."""
+        """Yields every episode, many at a time. Raises `InputError` at the end if there was none."""
+        return (block for _, block in self.blocks_by_part())
+
+    def blocks_by_part(self) -> Iterator[tuple[int, EpisodeBlock]]:
+        """Yields what `blocks` does, each with the index of its part."""
         empty = True
-        for part in self.parts:
+        for index, part in enumerate(self.parts):
             for block in part.blocks():
                 empty = False
-                yield block
+                yield index, block
         if empty:
             reasons = "".join(f" Dropped {count:,}: {reason}." for reason, count in self.dropped.items())
             raise InputError(f"{self.name}: holds no transitions.{reasons}")
 
     def transitions(self) -> Iterator[Transition]:
-        """Every step, with frames as stored and actions as the log names them."""
+        """Yields every step, with frames as stored and actions as the log names them."""
         labels = self.action_spec.labels if self.action_spec else ()
         nest = self.observation_spec.nest
         for episode in self.episodes():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
@@ -21,6 +22,8 @@ class LogPart(NamedTuple):
 
 @dataclass
 class Log:
+    """One source of episodes, in one format, whose values have not been checked yet."""
+
     format: str
     files: Sequence[Path]  # everything that the episodes depend on
     observation_spec: ObservationSpec
@@ -31,6 +34,7 @@ class Log:
     frame_stack: int | None = None
     mask_width: int = 0  # above 0 if the episodes have masks
     masked_actions: ActionSpec | None = None  # what the masks' elements stand for, if not 0, 1 and so on
-    allowed_column: str = ""  # the one of a table that they come from
+    allowed_column: str = ""  # the column of a table that the masks come from
     row_order: dict[str, str | int] = field(default_factory=dict)  # as in a TaskSpec
     actions_normalized: bool = False
+    schema: SchemaReport | None = None  # how a table or flat arrays were understood

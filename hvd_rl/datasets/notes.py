@@ -4,24 +4,29 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
+# Reasons for dropping a row that several formats share.
 NO_SUCCESSOR = "the step did not end the task, and the next observation was not logged"
 REPEATED = "another file of the log holds the same step"
 
 
 @dataclass
 class Notes:
+    """What a reader noticed while it opened a log, or read one part of it."""
+
     warnings: list[str] = field(default_factory=list)
-    dropped: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     # The lengths of episodes that were taken as terminated, in a log with one flag for every kind of end.
     unclear_ends: Counter[int] = field(default_factory=Counter)
     left_out: list[tuple[str | int, ...]] = field(default_factory=list)  # keys that hold no numbers
-    missing: Counter[str] = field(
-        default_factory=Counter
-    )  # by feature, the rows of a table without its value
+    missing: Counter[str] = field(default_factory=Counter)  # a table's rows without a value, by feature
 
     def leaves_out(self, path: tuple[str | int, ...]) -> bool:
-        """Notes that this part of the observation holds no numbers, if it is a key and so can be left out."""
-        if is_key := bool(path) and isinstance(path[-1], str):
+        """Returns whether a part of the observation that holds no numbers can be left out, and notes it if so.
+
+        Only a dict's key can: leaving out a tuple's member would renumber the others.
+        """
+        is_key = bool(path) and isinstance(path[-1], str)
+        if is_key:
             self.left_out.append(path)
         return is_key
 
@@ -45,6 +50,7 @@ class Ledger:
         self._lock = threading.Lock()
 
     def add(self, notes: Notes, part: int | None = None) -> None:
+        """Adds notes to the total, unless they are from a part that has been counted."""
         if not (notes.warnings or notes.dropped or notes.unclear_ends):
             return
         with self._lock:
@@ -57,19 +63,17 @@ class Ledger:
             self.total.dropped.update(notes.dropped)
             if notes.unclear_ends:
                 self.total.unclear_ends.update(notes.unclear_ends)
-                self._review_ends()
+                self._update_limit_warning()
 
-    def _review_ends(self) -> None:
-        """A time limit shows as a pile of episodes at the greatest length. A longer one disproves it."""
-        ends = self.total.unclear_ends
-        longest = max(ends)
-        share = ends[longest] / ends.total()
+    def _update_limit_warning(self) -> None:
+        """Adds, changes or withdraws the warning of a time limit, which a later, longer episode may disprove."""
+        limit = _apparent_time_limit(self.total.unclear_ends)
         warning = None
-        if longest > 1 and ((ends[longest] >= 3 and share >= 0.01) or (ends[longest] == 2 and share >= 0.5)):
+        if limit:
             warning = (
-                f"{self._name}: many episodes end after exactly {longest} steps and none later, which looks "
+                f"{self._name}: many episodes end after exactly {limit} steps and none later, which looks "
                 "like a time limit. The log cannot tell, so these ends count as terminations. "
-                f"If it is one, set dataset.time_limit_steps={longest}."
+                f"If it is one, set dataset.time_limit_steps={limit}."
             )
         if warning != self._limit_warning:
             if self._limit_warning:
@@ -77,3 +81,12 @@ class Ledger:
             if warning:
                 self.total.warn(warning)
             self._limit_warning = warning
+
+
+def _apparent_time_limit(lengths: Counter[int]) -> int | None:
+    """Returns the greatest length if episodes pile up there, which is how a time limit shows."""
+    longest = max(lengths)
+    count = lengths[longest]
+    share = count / lengths.total()
+    piled_up = (count >= 3 and share >= 0.01) or (count == 2 and share >= 0.5)
+    return longest if longest > 1 and piled_up else None

@@ -31,9 +31,9 @@ PathName = str | os.PathLike[str]
 
 
 def open_dataset(path: PathName | Sequence[PathName] | Any, **options: Any) -> Dataset:
-    """Open a file, a folder, a glob or a list of them, here or at a URL, in any known format; or a table in memory.
+    """Opens a file, a folder, a glob or a list of them, here or at a URL, in any known format.
 
-    That is a pandas or polars DataFrame, an Arrow table, or a dict of arrays.
+    It also takes a table in memory: a pandas or polars DataFrame, an Arrow table, or a dict of arrays.
 
     The options are the reading keys under `dataset` in a config, such as `action_count=6` or
     `columns={"reward": "profit"}`. Bad input raises `InputError`, here or when the episode is read.
@@ -47,6 +47,7 @@ def open_dataset(path: PathName | Sequence[PathName] | Any, **options: Any) -> D
 
 
 def reading_settings(options: dict[str, Any]) -> ReadingSettings:
+    """Returns the options as settings. Raises `InputError` for the first that is unknown or invalid."""
     try:
         return ReadingSettings.model_validate(options)
     except ValidationError as error:
@@ -60,33 +61,34 @@ def reading_settings(options: dict[str, Any]) -> ReadingSettings:
 
 
 def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | None = None) -> Dataset:
-    """With `task`, a table is encoded with that task's features and labels instead of its own."""
+    """Opens the dataset at these paths. With `task`, a table gets that task's features and labels."""
     for url in filter(None, map(url_of, paths)):
         require_no_credentials(url)
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
-    ledger, found = Ledger(name), Notes()
+    notes = Notes()
     with reading(name):
-        sources = find_sources(paths, found)
+        sources = find_sources(paths, notes)
         logs = [open_source(source, settings, task) for source in sources]
-        spec, action = _shared_observation(logs), _shared_action(logs, settings, name)
+        spec = _shared_observation(logs)
+        action = _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]
         fingerprint = fingerprint_of(files, settings, spec, action)
-    if logs[0].mask_width:
-        action = action or logs[0].masked_actions or ActionSpec(logs[0].mask_width)
-    for text in unread_settings(settings, {source.kind for source in sources}):
-        found.warn(text)
+    first = logs[0]
+    if first.mask_width and not action:
+        action = first.masked_actions or ActionSpec(first.mask_width)
+
+    for warning in unread_settings(settings, {source.kind for source in sources}):
+        notes.warn(warning)
     continuous = bool(action and action.low)
     for key in ("actions_normalized", "clip_actions"):
-        if getattr(settings, key, False) and action and not continuous:
-            found.warn(f"dataset.{key} has no effect: {name} has discrete actions.")
-    ledger.add(found)
-    parts: list[Part] = []
-    for number, log in enumerate(logs):
+        if getattr(settings, key) and action and not continuous:
+            notes.warn(f"dataset.{key} has no effect: {name} has discrete actions.")
+    ledger = Ledger(name)
+    ledger.add(notes)
+    for log in logs:
         ledger.add(log.notes)
-        # Each log numbers its episodes from zero.
-        checker = _Checker(spec, action, ledger, f"{number}:" if len(logs) > 1 else "")
-        for part in log.parts:
-            parts.append(Part(partial(checker.blocks, part, len(parts)), part.groups))
+
+    parts = _checked_parts(logs, spec, action, ledger)
     if not parts:
         raise InputError(f"{name}: holds no transitions.")
     return Dataset(
@@ -97,31 +99,48 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         fingerprint=fingerprint,
         warnings=ledger.total.warnings,
         frame_stack=max((log.frame_stack for log in logs if log.frame_stack), default=None),
-        masked=bool(logs[0].mask_width),
+        masked=bool(first.mask_width),
         missing=sum((log.notes.missing for log in logs), Counter()),
         dropped=ledger.total.dropped,
         fingerprint_with=partial(fingerprint_of, files, settings, spec, action),
         name=name,
-        allowed_column=logs[0].allowed_column,
-        row_order=logs[0].row_order,
-        actions_normalized=continuous and (settings.actions_normalized or logs[0].actions_normalized),
+        allowed_column=first.allowed_column,
+        row_order=first.row_order,
+        actions_normalized=continuous and (settings.actions_normalized or first.actions_normalized),
+        schemas=list(dict.fromkeys(log.schema for log in logs if log.schema)),
     )
 
 
+def _checked_parts(
+    logs: list[Log], spec: ObservationSpec, action: ActionSpec | None, ledger: Ledger
+) -> list[Part]:
+    parts: list[Part] = []
+    for number, log in enumerate(logs):
+        # Each log numbers its episodes from zero.
+        checker = _Checker(spec, action, ledger, id_prefix=f"{number}:" if len(logs) > 1 else "")
+        for part in log.parts:
+            parts.append(Part(partial(checker.blocks, part, len(parts)), part.groups))
+    return parts
+
+
 class _Checker(NamedTuple):
+    """Reads the parts of one log, and checks their values against the dataset's spaces."""
+
     spec: ObservationSpec
     action: ActionSpec | None
     ledger: Ledger
     id_prefix: str
 
     def blocks(self, part: LogPart, index: int) -> Iterator[EpisodeBlock]:
+        """Yields the part's episodes that have a transition. `index` is the part's number in the dataset."""
         notes = Notes()
         with reading(part.place):
-            for found in part.read(notes):
-                block = self._checked(EpisodeBlock.of(found), part)
+            for episodes in part.read(notes):
+                block = self._checked(EpisodeBlock.of(episodes), part)
                 block = block.select(block.lengths > block.leads)
                 if self.id_prefix:
-                    block = replace(block, ids=np.array([f"{self.id_prefix}{n}" for n in block.ids], object))
+                    ids = [f"{self.id_prefix}{episode_id}" for episode_id in block.ids]
+                    block = replace(block, ids=np.array(ids, object))
                 if len(block.ids):
                     yield block
         self.ledger.add(notes, index)
@@ -130,7 +149,7 @@ class _Checker(NamedTuple):
         try:
             return checked_block(block, self.spec, self.action)
         except Unreadable as error:
-            # Again in halves, for a message that names the first faulty episode and counts its own steps.
+            # Each half is checked again, so that the message names the first faulty episode and counts its steps.
             if len(block.ids) > 1:
                 first_half = np.arange(len(block.ids)) < len(block.ids) // 2
                 self._checked(block.select(first_half), part)
@@ -140,35 +159,40 @@ class _Checker(NamedTuple):
 
 
 def _shared_observation(logs: list[Log]) -> ObservationSpec:
+    """Returns the observation that all logs have, with a table's feature names if there is one among them."""
     first = logs[0]
     for log in logs[1:]:
-        if (log.observation_spec.fields, log.mask_width) != (first.observation_spec.fields, first.mask_width):
-            raise _mismatch(first, log, _describe(first), _describe(log))
-    named = [log for log in logs if log.observation_spec.features]
-    for log in named[1:]:
-        if log.observation_spec != named[0].observation_spec:
-            raise _mismatch(named[0], log, _describe(named[0]), _describe(log))
-    return (named or logs)[0].observation_spec
+        if log.observation_spec.fields != first.observation_spec.fields or log.mask_width != first.mask_width:
+            raise _mismatch(first, log, _describe_observation(first), _describe_observation(log))
+    tables = [log for log in logs if log.observation_spec.features]
+    if not tables:
+        return first.observation_spec
+    for log in tables[1:]:
+        if log.observation_spec != tables[0].observation_spec:
+            raise _mismatch(tables[0], log, _describe_observation(tables[0]), _describe_observation(log))
+    return tables[0].observation_spec
 
 
-def _describe(log: Log) -> str:
-    features = listing(
-        f"{feature.name} ({'/'.join(feature.categories)})" if feature.categories else feature.name
-        for feature in log.observation_spec.features
-    )
-    source = f" from {features}" if log.observation_spec.features else ""
-    return (
-        log.observation_spec.describe()
-        + source
-        + f" with masks for {log.mask_width} actions" * bool(log.mask_width)
-    )
+def _describe_observation(log: Log) -> str:
+    spec = log.observation_spec
+    text = spec.describe()
+    if spec.features:
+        text += " from " + listing(
+            f"{feature.name} ({'/'.join(feature.categories)})" if feature.categories else feature.name
+            for feature in spec.features
+        )
+    if log.mask_width:
+        text += f" with masks for {log.mask_width} actions"
+    return text
 
 
 def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec | None:
-    if any(log.action_spec and log.action_spec.low for log in logs) or (
-        settings.actions_normalized and not any(log.action_spec or log.mask_width for log in logs)
-    ):
+    """Returns the actions that all logs and the settings agree on, or None if nothing states them."""
+    states_box = any(log.action_spec and log.action_spec.low for log in logs)
+    states_anything = any(log.action_spec or log.mask_width for log in logs)
+    if states_box or (settings.actions_normalized and not states_anything):
         return _shared_box(logs, settings, name)
+
     first = next((log for log in logs if log.action_spec), logs[0])
     stated = first.action_spec
     labels = stated.labels if stated else ()
@@ -177,9 +201,12 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
             raise _mismatch(first, log, _describe_actions(stated), _describe_actions(log.action_spec))
     if settings.action_labels and tuple(settings.action_labels) != labels and "table" not in first.format:
         raise InputError(f"{name}: dataset.action_labels is only for tables, and this is {first.format}.")
+
     count = settings.action_count or (stated.count if stated else None)
-    start = (stated.start if stated else 0) if settings.action_start is None else settings.action_start
-    if labels and (count, start) != (len(labels), 0):
+    start = settings.action_start
+    if start is None:
+        start = stated.start if stated else 0
+    if labels and (count != len(labels) or start != 0):
         raise InputError(
             f"{name}: has {_describe_actions(stated)}, which dataset.action_count or dataset.action_start "
             "contradicts. To add actions that the log never took, list all in dataset.action_labels."
@@ -192,36 +219,46 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
 
 
 def _shared_box(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec:
-    """A log of whole numbers, or one that states no bounds, goes along with the others."""
+    """Returns the continuous actions of all logs. One of whole numbers, or without bounds, adopts the others'."""
     for key in ("action_count", "action_start", "action_labels"):
         if getattr(settings, key) is not None:
             raise InputError(f"{name}: its actions are continuous, and dataset.{key} is for discrete ones.")
-    pairs = [(log, log.action_spec or box_action(())) for log in logs]
-    first, shared = max(pairs, key=lambda pair: (states_bounds(pair[1]), pair[0].action_spec is not None))
-    for log, own in pairs:
-        same_bounds = not states_bounds(own) or (own.low, own.high) == (shared.low, shared.high)
-        if log.mask_width or not (own.low and same_elements(own.shape, shared.shape) and same_bounds):
-            other, other_own = (
-                next((p for p in pairs if p[1].low), pairs[0]) if log is first else (first, shared)
+
+    def action_of(log: Log) -> ActionSpec:
+        return log.action_spec or box_action(())
+
+    model = max(logs, key=lambda log: (states_bounds(action_of(log)), log.action_spec is not None))
+    shared = action_of(model)
+    for log in logs:
+        action = action_of(log)
+        same_bounds = not states_bounds(action) or (action.low, action.high) == (shared.low, shared.high)
+        if log.mask_width or not (action.low and same_elements(action.shape, shared.shape) and same_bounds):
+            other = model
+            if log is model:
+                other = next((candidate for candidate in logs if action_of(candidate).low), logs[0])
+            raise _mismatch(
+                other, log, _describe_actions(action_of(other)), _describe_actions(log.action_spec)
             )
-            raise _mismatch(other, log, _describe_actions(other_own), _describe_actions(log.action_spec))
-        if log.actions_normalized != first.actions_normalized and not settings.actions_normalized:
-            texts = (
-                "normalized actions" if one.actions_normalized else "unscaled ones" for one in (first, log)
-            )
-            raise _mismatch(first, log, *texts)
+        if log.actions_normalized != model.actions_normalized and not settings.actions_normalized:
+            raise _mismatch(model, log, _describe_scale(model), _describe_scale(log))
     return shared
 
 
+def _describe_scale(log: Log) -> str:
+    return "normalized actions" if log.actions_normalized else "unscaled ones"
+
+
 def _describe_actions(action: ActionSpec | None) -> str:
-    if action and action.low:
+    if action is None:
+        return "numbered actions"
+    if action.low:
         return f"continuous actions of shape {action.shape} in {bounds_text(action.low, action.high)}"
-    if action and action.labels:
+    if action.labels:
         return f"the actions {listing(action.labels)}"
-    return f"{action.count} actions from {action.start}" if action else "numbered actions"
+    return f"{action.count} actions from {action.start}"
 
 
-def _mismatch(first: Log, second: Log, has: str, other_has: str) -> InputError:
+def _mismatch(first: Log, second: Log, first_has: str, second_has: str) -> InputError:
     return InputError(
-        f"{first.files[0]} has {has}, but {second.files[0]} has {other_has}. They cannot form one dataset."
+        f"{first.files[0]} has {first_has}, but {second.files[0]} has {second_has}. They cannot form one dataset."
     )

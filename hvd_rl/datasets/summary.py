@@ -1,4 +1,4 @@
-"""What a dataset holds, in figures."""
+"""Sums up what a dataset holds, for `hvd-rl inspect`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,60 +9,83 @@ import numpy as np
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.spaces.action_range import stray_warning
 from hvd_rl.specs.episodes import EpisodeBlock
+from hvd_rl.specs.spaces import ActionSpec
+
+
+class _Totals:
+    """The figures of all blocks that have been read."""
+
+    def __init__(self, *, continuous: bool) -> None:
+        self._continuous = continuous
+        # These three get an array for each block, with an element for each piece of an episode.
+        self._ids: list[np.ndarray] = []
+        self._lengths: list[np.ndarray] = []
+        self._returns: list[np.ndarray] = []
+        self.action_counts: Counter[int] = Counter()
+        self.box_actions: list[np.ndarray] = []
+        self.all_have_propensities = True
+        self.terminated = 0
+        self.truncated = 0
+        self.lowest_reward = np.inf
+        self.highest_reward = -np.inf
+
+    def add(self, block: EpisodeBlock) -> None:
+        steps = block.transition_steps
+        lengths = block.lengths - block.leads
+        rewards = block.rewards[steps]
+        self._ids.append(block.ids)
+        self._lengths.append(lengths)
+        self._returns.append(np.add.reduceat(rewards.astype(float), lengths.cumsum() - lengths))
+        if self._continuous:
+            self.box_actions.append(block.actions[steps].reshape(len(rewards), -1))
+        else:
+            self.action_counts.update(block.actions[steps].tolist())
+        self.all_have_propensities &= block.propensities is not None
+        self.terminated += int(block.terminated.sum())
+        self.truncated += int(block.truncated.sum())
+        self.lowest_reward = min(self.lowest_reward, float(rewards.min()))
+        self.highest_reward = max(self.highest_reward, float(rewards.max()))
+
+    def lengths_and_returns(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns both for each episode. The pieces of an episode with holes share an id, and count as one."""
+        numbers: dict[int | str, int] = {}
+        episode = np.array(
+            [numbers.setdefault(name, len(numbers)) for name in np.concatenate(self._ids).tolist()]
+        )
+        lengths = np.bincount(episode, np.concatenate(self._lengths)).astype(int)
+        return lengths, np.bincount(episode, np.concatenate(self._returns))
 
 
 def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any]:
-    """Plain data for JSON. The pieces of an episode with holes count as one episode."""
-    pieces = []
-    actions: Counter[int] = Counter()
-    amounts = []
-    with_propensities = True
-    terminated = truncated = 0
-    lowest, highest = np.inf, -np.inf
+    """Reads the dataset's `blocks`, and returns what `hvd-rl inspect --json` prints."""
+    totals = _Totals(continuous=dataset.continuous)
     for block in blocks:
-        steps, counts = block.transition_steps, block.lengths - block.leads
-        rewards = block.rewards[steps]
-        pieces.append((block.ids, counts, np.add.reduceat(rewards.astype(float), counts.cumsum() - counts)))
-        if dataset.continuous:
-            amounts.append(block.actions[steps].reshape(len(rewards), -1))
-        else:
-            actions.update(block.actions[steps].tolist())
-        with_propensities &= block.propensities is not None
-        terminated += int(block.terminated.sum())
-        truncated += int(block.truncated.sum())
-        lowest, highest = min(lowest, float(rewards.min())), max(highest, float(rewards.max()))
-    ids, counts, sums = map(np.concatenate, zip(*pieces, strict=True))
-    numbers: dict[int | str, int] = {}
-    episode = np.array([numbers.setdefault(name, len(numbers)) for name in ids.tolist()])
-    lengths, returns = np.bincount(episode, counts).astype(int), np.bincount(episode, sums)
-    spec, stated = dataset.observation_spec, dataset.action_spec
-    box = _box(dataset, np.concatenate(amounts)) if amounts else None
-    stated = None if box else stated
-    known = stated.numbers or range(stated.start, stated.start + stated.count) if stated else sorted(actions)
-    if (
-        actions
-        and not stated
-        and (stray := stray_warning(dataset.name, actions, table=dataset.format == "table"))
-        and stray not in dataset.warnings
-    ):
-        dataset.warnings.append(stray)
+        totals.add(block)
+    lengths, returns = totals.lengths_and_returns()
+
+    discrete = None if dataset.continuous else dataset.action_spec
+    if totals.action_counts and not discrete:
+        stray = stray_warning(dataset.name, totals.action_counts, table=dataset.format == "table")
+        if stray and stray not in dataset.warnings:
+            dataset.warnings.append(stray)
+
+    spec = dataset.observation_spec
     return {
         "format": dataset.format,
         "episodes": len(lengths),
         "transitions": int(lengths.sum()),
-        "terminated": terminated,
-        "truncated": truncated,
-        "unfinished": len(lengths) - terminated - truncated,
+        "terminated": totals.terminated,
+        "truncated": totals.truncated,
+        "unfinished": len(lengths) - totals.terminated - totals.truncated,
         "episode_length": _spread(lengths),
         "return": _spread(returns),
-        "reward": {"min": lowest, "max": highest, "sum": float(returns.sum())},
-        "action_count": stated.count if stated else None,
-        "action_counts": {
-            stated.labels[action] if stated and stated.labels else str(action): actions[action]
-            for action in known
-        },
-        "continuous_actions": box,
-        "propensities": with_propensities,
+        "reward": {"min": totals.lowest_reward, "max": totals.highest_reward, "sum": float(returns.sum())},
+        "action_count": discrete.count if discrete else None,
+        "action_counts": _counts_by_name(totals.action_counts, discrete),
+        "continuous_actions": _box(dataset, np.concatenate(totals.box_actions))
+        if dataset.continuous
+        else None,
+        "propensities": totals.all_have_propensities,
         "observation": {
             field.name: {"shape": list(field.shape), "dtype": field.dtype} for field in spec.fields
         },
@@ -75,24 +98,28 @@ def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any
         "dropped": dict(dataset.dropped),
         "warnings": list(dataset.warnings),
         "fingerprint": dataset.fingerprint,
+        "schemas": [schema.to_json() for schema in dataset.schemas],
     }
 
 
+def _counts_by_name(counts: Counter[int], stated: ActionSpec | None) -> dict[str, int]:
+    """Returns how often each action was taken, including the `stated` ones that never were."""
+    if stated is None:
+        return {str(action): counts[action] for action in sorted(counts)}
+    actions = stated.numbers or range(stated.start, stated.start + stated.count)
+    return {stated.labels[action] if stated.labels else str(action): counts[action] for action in actions}
+
+
 def _box(dataset: Dataset, actions: np.ndarray) -> dict[str, Any]:
-    """`low` and `high` are None where the dataset states no bound."""
+    """Returns the figures of continuous actions. A bound is None where the dataset states none."""
     stated = dataset.action_spec
     assert stated is not None
-    low, high = (
-        [bound if np.isfinite(bound) else None for bound in side] for side in (stated.low, stated.high)
-    )
-    elements = [_spread(element.astype(float)) for element in actions.T]
-    normalized = dataset.actions_normalized
     return {
         "shape": list(stated.shape),
-        "low": low,
-        "high": high,
-        "normalized": normalized,
-        "elements": elements,
+        "low": [bound if np.isfinite(bound) else None for bound in stated.low],
+        "high": [bound if np.isfinite(bound) else None for bound in stated.high],
+        "normalized": dataset.actions_normalized,
+        "elements": [_spread(element.astype(float)) for element in actions.T],
     }
 
 

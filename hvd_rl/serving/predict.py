@@ -20,19 +20,25 @@ from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.recognition import Kind, file_kind, is_parquet, is_workbook
 from hvd_rl.datasets.tables.cells import marks_shown
-from hvd_rl.datasets.tables.loading import is_json, load_table, read_text, records_of, with_vectors_spread
+from hvd_rl.datasets.tables.column_names import name_key
+from hvd_rl.datasets.tables.json_records import is_json, records_of
+from hvd_rl.datasets.tables.loading import load_table, read_text
+from hvd_rl.datasets.tables.nested import with_vectors_spread
 from hvd_rl.datasets.tables.partitions import with_partitions
-from hvd_rl.datasets.tables.table import Table, as_text, name_key
+from hvd_rl.datasets.tables.table import Table, as_text
 from hvd_rl.errors import InputError
+from hvd_rl.serving.table_history import TableHistory
 from hvd_rl.serving.table_inputs import table_inputs
 from hvd_rl.specs.spaces import TaskSpec
 
-# From float32 observations [rows, width], and a mask if the table has one, to the log's own actions, and
-# Q [rows, actions] or None. With `recall`, it takes the observations, the mask or None, and what that returned.
+# Takes float32 observations [rows, width], the mask or None, and for a recurrent policy the `TableHistory`.
+# Returns the actions as the log names them, and the Q-values [rows, actions] or None.
 Predict = Callable[..., tuple[np.ndarray, np.ndarray | None]]
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_ADDED = re.compile(r"(predicted_)*action(\0(predicted_)*q_[^\0]*)+")
+# The columns that some policy added, joined by NUL.
+_EARLIER_PREDICTIONS = re.compile(r"(predicted_)*action(\0(predicted_)*q_[^\0]*)+")
+_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%€]?")
 
 
@@ -44,27 +50,37 @@ def annotate_table(
     settings: ReadingSettings | None = None,
     trained: ColumnSettings | None = None,
     notes: Notes | None = None,
-    recall: Callable[[Table], Any] | None = None,
+    recall: Callable[[Table], TableHistory] | None = None,
 ) -> int:
-    """Returns the number of rows. The ending of `out` chooses its format, and it appears only when whole.
+    """Writes the table `source` to `out` with the policy's predictions, and returns the number of rows.
 
-    `trained` names the columns of the policy's log. For a policy with memory, `recall` finds the table's episodes.
+    The ending of `out` chooses its format, and it appears only when whole. `trained` names the columns of the
+    policy's log. For a recurrent policy, `recall` finds the table's episodes.
     """
-    settings, trained, notes = settings or ReadingSettings(), trained or ColumnSettings(), notes or Notes()
+    settings = settings or ReadingSettings()
+    trained = trained or ColumnSettings()
+    notes = notes or Notes()
     _require_usable(source, out)
-    expected = [feature.name for feature in spec.observation.features] or settings.columns.features or []
-    keys = {name_key(part) for name in expected for part in (name, name.split("[")[0])}
-    table = load_table(source, settings, keys)
-    for text in table.warnings:
-        notes.warn(text)
+
+    features = [feature.name for feature in spec.observation.features] or settings.columns.features or []
+    # The feature `obs[0]` may be in a column called `obs`.
+    expected = {name_key(spelling) for name in features for spelling in (name, name.split("[")[0])}
+    table = load_table(source, settings, expected)
+    for warning in table.warnings:
+        notes.warn(warning)
     with reading(source):
         if not len(table):
             raise Unreadable("has no rows below a header.")
-        (whole,) = with_partitions([with_vectors_spread(table)], keys)
-        observations, mask = table_inputs(whole, spec, settings.columns, trained, notes)
-        more = (mask, recall(whole)) if recall else () if mask is None else (mask,)
-    outputs = predict(observations, *more)
-    added = _added_columns(table, spec, trained, *outputs)
+        (expanded,) = with_partitions([with_vectors_spread(table)], expected)
+        observations, mask = table_inputs(expanded, spec, settings.columns, trained, notes)
+        history = recall(expanded) if recall else None
+
+    if history is None:
+        actions, q_values = predict(observations, mask)
+    else:
+        actions, q_values = predict(observations, mask, history)
+
+    added = _added_columns(table, spec, trained, actions, q_values)
     _require_replaceable(out, table, list(added))
     with reading(source), staged(out) as draft:
         match out.suffix.lower():
@@ -72,10 +88,10 @@ def annotate_table(
                 _write_parquet(draft, table, added, settings)
             case ".jsonl":
                 _write_records(draft, table, added, settings)
-            case suffix:
-                _write_delimited(
-                    draft, table, added, "\t" if suffix == ".tsv" else table.delimiter.strip() or ","
-                )
+            case ".tsv":
+                _write_delimited(draft, table, added, "\t")
+            case _:
+                _write_delimited(draft, table, added, table.delimiter.strip() or ",")
     return len(table)
 
 
@@ -91,25 +107,26 @@ def _require_usable(source: Path, out: Path) -> None:
 
 
 def _require_replaceable(out: Path, table: Table, added: list[str]) -> None:
-    """Only earlier predictions are replaced, which have this table's columns and then ours."""
-    if out.exists() and out.stat().st_size:
-        names = []
-        with contextlib.suppress(InputError):
-            names = load_table(out, ReadingSettings(), set()).names
-        theirs = {*table.names, *map(inert, table.names)}
-        rest = [name for name in names if name not in theirs]
-        if len(names) - len(rest) < len(table.names) or (
-            rest != added and not _ADDED.fullmatch("\0".join(rest))
-        ):
-            raise InputError(
-                f"{out}: already exists, and holds no predictions for such a table. Remove it, or choose another name."
-            )
+    """Raises `InputError` if `out` holds anything but earlier predictions: this table's columns, and a policy's."""
+    if not out.exists() or not out.stat().st_size:
+        return
+    names = []
+    with contextlib.suppress(InputError):
+        names = load_table(out, ReadingSettings(), set()).names
+    source_names = {*table.names, *map(inert, table.names)}
+    other_names = [name for name in names if name not in source_names]
+    has_source_columns = len(names) - len(other_names) >= len(table.names)
+    has_predictions = other_names == added or _EARLIER_PREDICTIONS.fullmatch("\0".join(other_names))
+    if not (has_source_columns and has_predictions):
+        raise InputError(
+            f"{out}: already exists, and holds no predictions for such a table. Remove it, or choose another name."
+        )
 
 
 def _added_columns(
     table: Table, spec: TaskSpec, trained: ColumnSettings, actions: np.ndarray, q_values: np.ndarray | None
 ) -> dict[str, np.ndarray]:
-    """The table's own columns stay, so a name that it already has gets a prefix."""
+    """Returns the new columns by name. The table's columns stay, so a name that it already has gets a prefix."""
     elements = np.reshape(actions, (len(table), -1)).T
     if len(elements) == 1:
         names = ["action"]
@@ -119,8 +136,8 @@ def _added_columns(
         names = [f"action[{index}]" for index in range(len(elements))]
     columns = dict(zip(names, elements, strict=True))
     if q_values is not None:
-        names = spec.action.names
-        columns |= {f"q_{name}": column for name, column in zip(names, np.asarray(q_values).T, strict=True)}
+        for action, column in zip(spec.action.names, np.asarray(q_values).T, strict=True):
+            columns[f"q_{action}"] = column
     added = {}
     for name, column in columns.items():
         while table.has(name):
@@ -130,40 +147,40 @@ def _added_columns(
 
 
 def inert(cell: str) -> str:
-    """A spreadsheet runs a cell that starts with one of these signs, unless an apostrophe comes first."""
-    active = cell.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) and not _SIGNED_NUMBER.fullmatch(
-        cell
-    )
-    return f"'{cell}" if active else cell
+    """Returns the cell with an apostrophe before it if a spreadsheet would otherwise run it as a formula."""
+    is_formula = cell.lstrip().startswith(_FORMULA_SIGNS) and not _SIGNED_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def _write_delimited(draft: Path, table: Table, added: dict[str, np.ndarray], delimiter: str) -> None:
-    shown = [table.decimal] if table.decimal else marks_shown(table.columns)
-    mark = "," if shown == [","] or (not shown and delimiter == ";") else "."
+    """Writes CSV or TSV, with the source's decimal mark."""
+    marks = [table.decimal] if table.decimal else marks_shown(table.columns)
+    mark = "," if marks == [","] or (not marks and delimiter == ";") else "."
     columns = [as_text(column).to_pylist() for column in table.columns]
     for values in added.values():
-        columns.append(
-            [str(value).replace(".", mark) if values.dtype.kind == "f" else str(value) for value in values]
-        )
-    with table.file.open("rb") as source:
-        # The program that wrote a byte-order mark, or Windows-1252, needs the mark to recognise UTF-8.
-        marked = table.guessed_encoding or source.read(3).startswith(
-            (codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)
-        )
-    with draft.open("w", encoding="utf-8-sig" if marked else "utf-8", newline="") as stream:
+        texts = list(map(str, values))
+        columns.append([text.replace(".", mark) for text in texts] if values.dtype.kind == "f" else texts)
+    with draft.open("w", encoding=_output_encoding(table), newline="") as stream:
         writer = csv.writer(stream, delimiter=delimiter)
         writer.writerow(map(inert, [*table.names, *added]))
         writer.writerows(map(inert, row) for row in zip(*columns, strict=True))
 
 
+def _output_encoding(table: Table) -> str:
+    """Returns UTF-8, with a byte-order mark for a program that wrote one or wrote Windows-1252, and so needs it."""
+    with table.file.open("rb") as source:
+        has_mark = source.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
+    return "utf-8-sig" if has_mark or table.guessed_encoding else "utf-8"
+
+
 def _records(table: Table, settings: ReadingSettings) -> list[dict[str, Any]]:
-    """The rows with the types that their file gave them; in a delimited file all is text."""
+    """Returns the rows with the types that their file gave them. In a delimited file, all is text."""
     if is_parquet(table.file):
         return list(read_table(table.file).to_pylist())
-    if not is_workbook(table.file) and is_json(
-        table.file, text := read_text(table.file, settings.encoding)[0]
-    ):
-        return [record for _, record in records_of(text)]
+    if not is_workbook(table.file):
+        text = read_text(table.file, settings.encoding).text
+        if is_json(table.file, text):
+            return [record for _, record in records_of(text)]
     if len(set(table.names)) < len(table.names):
         raise Unreadable("has columns that share a name, which only CSV and TSV can hold.")
     return list(pa.table(table.columns, table.names).to_pylist())
@@ -173,8 +190,8 @@ def _write_records(
     draft: Path, table: Table, added: dict[str, np.ndarray], settings: ReadingSettings
 ) -> None:
     with draft.open("w", encoding="utf-8") as stream:
-        for record, more in zip(_records(table, settings), pa.table(added).to_pylist(), strict=True):
-            stream.write(json.dumps(record | more, ensure_ascii=False, default=str) + "\n")
+        for record, predictions in zip(_records(table, settings), pa.table(added).to_pylist(), strict=True):
+            stream.write(json.dumps(record | predictions, ensure_ascii=False, default=str) + "\n")
 
 
 def _write_parquet(

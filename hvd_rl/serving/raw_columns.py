@@ -7,180 +7,240 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.datasets.tables.categories import loose
+from hvd_rl.datasets.tables.categories import loose, without_zero_fraction
 from hvd_rl.serving.signature import Serving
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+
+if TYPE_CHECKING:
+    import onnx
 
 _OPSET = 20  # the first with regular expressions. The network's operations mean the same as in 18.
 
 
-class Input(NamedTuple):
-    name: str
-    column: str
-    patterns: list[str]  # one for each category or action; none for a number
+class _Column(NamedTuple):
+    """A table's column as an input of the exported model."""
+
+    input_name: str
+    column_name: str
+    texts: Sequence[str]  # its categories, or the actions; none for a number
+    patterns: list[str]  # one for each of those
 
 
 class RawColumns:
+    """Wraps a `Serving`, so that it takes a table's columns in place of the encoded observation and mask."""
+
     def __init__(self, serving: Serving, task: TaskSpec, allowed: str) -> None:
-        """`allowed` is the column of allowed actions, which a masked task has."""
-        self._serving, self._task = serving, task
-        columns = [(feature.name, _patterns(feature.categories)) for feature in task.observation.features]
+        """`allowed` names the column of allowed actions, which only a masked task has."""
+        self._serving = serving
+        self._history_names = [
+            spec.name for spec in serving.history_inputs
+        ]  # These are passed on as they are.
+        taken = [*self._history_names, "next_state"] if self._history_names else []
+
+        def column(name: str, texts: Sequence[str], patterns: list[str]) -> _Column:
+            taken.append(_input_name(name, taken))
+            return _Column(taken[-1], name, texts, patterns)
+
+        self._features = [
+            column(feature.name, feature.categories, _text_patterns(feature.categories))
+            for feature in task.observation.features
+        ]
+        self._columns = list(self._features)
+        self._allowed: _Column | None = None
+        self._flag_patterns: list[str] = []
         if task.masked:
-            columns.append((allowed, _list_patterns(task.action.names)))
-        self._flags = _flag_patterns(task.action, allowed) if task.masked else []
-        self._history = [spec.name for spec in serving.history_inputs]  # passed on as they are
-        names = _input_names(
-            [column for column, _ in columns], self._history + ["next_state"] * bool(self._history)
-        )
-        self._columns = [Input(name, *column) for name, column in zip(names, columns, strict=True)]
-        self.inputs = [
-            tf.TensorSpec([None], tf.string if own.patterns else tf.float32, own.name)
-            for own in self._columns
-        ] + serving.history_inputs
+            self._allowed = column(allowed, task.action.names, _list_patterns(task.action.names))
+            self._flag_patterns = _flag_patterns(task.action, allowed)
+            self._columns.append(self._allowed)
+
+        column_inputs = [
+            tf.TensorSpec([None], tf.string if column.patterns else tf.float32, column.input_name)
+            for column in self._columns
+        ]
+        self.inputs = column_inputs + serving.history_inputs
         self.function = tf.function(self._serve, input_signature=self.inputs, autograph=False)
 
     def _serve(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        def matches(cells: tf.Tensor, patterns: list[str]) -> tf.Tensor:
-            return tf.stack([tf.strings.regex_full_match(cells, pattern) for pattern in patterns], 1)
-
-        tensors, history = tensors[: len(self._columns)], tensors[len(self._columns) :]
-        blocks = [
-            matches(cells, own.patterns) if own.patterns else cells[:, None]
-            for own, cells in zip(self._columns, tensors, strict=True)
-        ]
-        mask = []
-        if self._task.masked:
-            flags = matches(tensors[-1], self._flags)
-            mask = [tf.where(tf.reduce_any(flags, 1, True), flags, blocks.pop())]
-        for index, block in enumerate(blocks):
-            if block.dtype == tf.bool:
-                blocks[index] = tf.where(tf.reduce_any(block, 1, True), tf.cast(block, tf.float32), np.nan)
-        return self._serving.function(tf.concat(blocks, 1), *mask, *history)
-
-    def before(self, model: Any) -> Any:
-        """The same encoding, put before the ONNX model of `Serving`. The converter has no form for text."""
-        from onnx import TensorProto, compose, helper, numpy_helper
-
-        graph = compose.add_prefix_graph(model.graph, "Policy/")
-        nodes: list[Any] = []
-
-        def node(kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-            output = output or f"Columns/{len(nodes)}"
-            nodes.append(helper.make_node(kind, inputs, [output], **attributes))
-            return output
-
-        axis, missing = (
-            node("Constant", value=numpy_helper.from_array(array))
-            for array in (np.array([1], np.int64), np.array(np.nan, np.float32))
-        )
-
-        def matches(cells: str, patterns: list[str], otherwise: str = "") -> str:
-            """1 or 0 for each pattern, and `otherwise` in a row that matches none."""
-            each = [node("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
-            hot = node("Cast", node("Concat", *each, axis=1), to=TensorProto.FLOAT)
-            if not otherwise:
-                return hot
-            return node(
-                "Where", node("Cast", node("ReduceMax", hot, axis), to=TensorProto.BOOL), hot, otherwise
-            )
-
-        blocks, features = [], len(self._task.observation.features)
-        for index, own in enumerate(self._columns):
-            cells = node("Unsqueeze", own.name, axis)
-            if not own.patterns:
-                blocks.append(cells)
-                continue
-            if index < features:
-                blocks.append(matches(cells, own.patterns, missing))
+        blocks = []
+        for feature, cells in zip(self._features, tensors, strict=False):
+            if feature.patterns:
+                one_hot = _matches(cells, feature.patterns)
+                is_known = tf.reduce_any(one_hot, 1, keepdims=True)
+                blocks.append(tf.where(is_known, tf.cast(one_hot, tf.float32), np.nan))
             else:
-                legal = matches(cells, self._flags, matches(cells, own.patterns))
-                node("Cast", legal, to=TensorProto.BOOL, output="Policy/mask")
-        node("Concat", *blocks, axis=1, output="Policy/observation")
-        for name in self._history:
-            node("Identity", name, output=f"Policy/{name}")
-        nodes += graph.node
+                blocks.append(cells[:, None])
+        inputs = [tf.concat(blocks, 1)]
+        if self._allowed:
+            cells = tensors[len(self._features)]
+            flags = _matches(cells, self._flag_patterns)
+            listed = _matches(cells, self._allowed.patterns)
+            inputs.append(tf.where(tf.reduce_any(flags, 1, keepdims=True), flags, listed))
+        history = tensors[len(self._columns) :]
+        return self._serving.function(*inputs, *history)
+
+    def before(self, model: "onnx.ModelProto") -> "onnx.ModelProto":
+        """Returns the ONNX model of `Serving` with the same encoding before it.
+
+        The nodes are written out here, because the converter has no form for text.
+        """
+        from onnx import TensorProto, compose, helper
+
+        policy = compose.add_prefix_graph(model.graph, "Policy/")
+        front = _OnnxNodes()
+        blocks = []
+        for feature in self._features:
+            cells = front.add("Unsqueeze", feature.input_name, front.second_axis)
+            if feature.patterns:
+                cells = front.rows_or(front.matches(cells, feature.patterns), front.nan)
+            blocks.append(cells)
+        if self._allowed:
+            cells = front.add("Unsqueeze", self._allowed.input_name, front.second_axis)
+            listed = front.matches(cells, self._allowed.patterns)
+            legal = front.rows_or(front.matches(cells, self._flag_patterns), listed)
+            front.add("Cast", legal, to=TensorProto.BOOL, output="Policy/mask")
+        front.add("Concat", *blocks, axis=1, output="Policy/observation")
+        for name in self._history_names:
+            front.add("Identity", name, output=f"Policy/{name}")
+        front.nodes.extend(policy.node)
         for output in model.graph.output:
-            node("Identity", f"Policy/{output.name}", output=output.name)
+            front.add("Identity", f"Policy/{output.name}", output=output.name)
+
         inputs = [
             helper.make_tensor_value_info(
-                own.name, TensorProto.STRING if own.patterns else TensorProto.FLOAT, ["batch"]
+                column.input_name, TensorProto.STRING if column.patterns else TensorProto.FLOAT, ["batch"]
             )
-            for own in self._columns
-        ] + [own for own in model.graph.input if own.name in self._history]
-        whole = helper.make_graph(nodes, model.graph.name, inputs, model.graph.output, graph.initializer)
+            for column in self._columns
+        ]
+        inputs += [value for value in model.graph.input if value.name in self._history_names]
+        graph = helper.make_graph(
+            front.nodes, model.graph.name, inputs, model.graph.output, policy.initializer
+        )
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_model(
-            whole, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets)
+            graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets)
         )
 
     def example(self, rows: int) -> dict[str, np.ndarray]:
+        """Returns random inputs, some of them missing, to check an export with."""
         generator = np.random.default_rng(0)
-        texts = [feature.categories for feature in self._task.observation.features]
-        texts += [tuple(self._task.action.names)] if self._task.masked else []
-        return {
-            own.name: generator.choice([*cells, ""], rows).astype(object)
-            if cells
-            else np.append(generator.normal(size=rows - 1), np.nan).astype(np.float32)
-            for own, cells in zip(self._columns, texts, strict=True)
-        } | {name: own for name, own in self._serving.example(rows).items() if name in self._history}
+        example = {}
+        for column in self._columns:
+            if column.texts:
+                example[column.input_name] = generator.choice([*column.texts, ""], rows).astype(object)
+            else:
+                example[column.input_name] = np.append(generator.normal(size=rows - 1), np.nan).astype(
+                    np.float32
+                )
+        encoded_example = self._serving.example(rows)
+        return example | {name: encoded_example[name] for name in self._history_names}
 
     def describe(self) -> dict[str, Any]:
+        """Returns the description of `Serving`, with the columns as its inputs."""
+        description = self._serving.describe()
         inputs = {
-            own.name: {"dtype": spec.dtype.name, "shape": [None], "column": own.column}
-            for own, spec in zip(self._columns, self.inputs, strict=False)
+            column.input_name: {"dtype": spec.dtype.name, "shape": [None], "column": column.column_name}
+            for column, spec in zip(self._columns, self.inputs, strict=False)
         }
-        core = self._serving.describe()
-        return core | {"inputs": inputs | {name: core["inputs"][name] for name in self._history}}
+        inputs |= {name: description["inputs"][name] for name in self._history_names}
+        return description | {"inputs": inputs}
 
 
-def _patterns(texts: Sequence[str]) -> list[str]:
-    """As `indices_among`: letter case, spacing and a code's `.0` count only where they tell two texts apart."""
-    codes = [re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text) for text in texts]
-    bent = len(set(map(loose, codes))) == len(texts)
+def _matches(cells: tf.Tensor, patterns: list[str]) -> tf.Tensor:
+    """Returns which pattern each cell matches, as bool [rows, patterns]."""
+    return tf.stack([tf.strings.regex_full_match(cells, pattern) for pattern in patterns], 1)
+
+
+class _OnnxNodes:
+    """A growing list of ONNX nodes. Each method returns the name of the value that it adds."""
+
+    def __init__(self) -> None:
+        from onnx import numpy_helper
+
+        self.nodes: list[onnx.NodeProto] = []
+        self.second_axis = self.add("Constant", value=numpy_helper.from_array(np.array([1], np.int64)))
+        self.nan = self.add("Constant", value=numpy_helper.from_array(np.array(np.nan, np.float32)))
+
+    def add(self, operation: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        from onnx import helper
+
+        output = output or f"Columns/{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operation, inputs, [output], **attributes))
+        return output
+
+    def matches(self, cells: str, patterns: list[str]) -> str:
+        """Adds floats [rows, patterns] that are 1 where the cell matches the pattern."""
+        from onnx import TensorProto
+
+        columns = [self.add("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
+        return self.add("Cast", self.add("Concat", *columns, axis=1), to=TensorProto.FLOAT)
+
+    def rows_or(self, matches: str, fallback: str) -> str:
+        """Adds `matches`, with `fallback` in each row that matches no pattern."""
+        from onnx import TensorProto
+
+        any_match = self.add("Cast", self.add("ReduceMax", matches, self.second_axis), to=TensorProto.BOOL)
+        return self.add("Where", any_match, matches, fallback)
+
+
+def _text_patterns(texts: Sequence[str]) -> list[str]:
+    """Returns a pattern for each text, which matches the cells that `indices_among` gives to it.
+
+    Letter case, spacing and a code's `.0` count only if they tell two of the texts apart.
+    """
+    codes = list(map(without_zero_fraction, texts))
+    if len(set(map(loose, codes))) < len(texts):
+        return [rf"[\s\pZ]*(?:{_literal(text)})[\s\pZ]*" for text in texts]
     patterns = []
-    for text in codes if bent else texts:
-        forms = sorted({unicodedata.normalize(form, text) for form in ("NFC", "NFD")})
-        pattern = "|".join(re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", form) for form in forms)
-        if bent:
-            pattern = re.sub(r"\s+", r"[\\s\\pZ]+", pattern) + r"(?:[.,]00?)?" * bool(
-                re.fullmatch(r"-?\d+", text)
-            )
-        patterns.append(rf"[\s\pZ]*(?{'i' * bent}:{pattern})[\s\pZ]*")
+    for code in codes:
+        pattern = re.sub(r"\s+", r"[\\s\\pZ]+", _literal(code))
+        if re.fullmatch(r"-?\d+", code):
+            pattern += r"(?:[.,]00?)?"
+        patterns.append(rf"[\s\pZ]*(?i:{pattern})[\s\pZ]*")
     return patterns
 
 
+def _literal(text: str) -> str:
+    """Returns a pattern for the text, with its accents composed or not. RE2 takes escapes only of punctuation."""
+    forms = sorted({unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)})
+    return "|".join(re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", form) for form in forms)
+
+
 def _list_patterns(actions: Sequence[str]) -> list[str]:
+    """Returns a pattern for each action, which matches the cells that list it."""
     marks = "|" + "".join(mark for mark in ",;'\"" if not any(mark in action for action in actions))
     return [
         rf"(?s)(?:.*[{marks}]|\s*[\[{{])?{pattern}(?:[{marks}].*|[\]}}]\s*)?"
-        for pattern in _patterns(actions)
+        for pattern in _text_patterns(actions)
     ]
 
 
 def _flag_patterns(action: ActionSpec, column: str) -> list[str]:
-    """For a cell with a flag for each action. As in `read_masks`, `0|1` may list the actions 0 and 1 instead."""
-    true, false, gap = r"(?:1(?:\.0)?|true)", r"(?:0(?:\.0)?|false)", r"[\s,;|]+"
-    either = rf"(?:{true}|{false})"
+    """Returns a pattern for each action, which matches the lists of flags in which its flag is set."""
+    true = r"(?:1(?:\.0)?|true)"
+    false = r"(?:0(?:\.0)?|false)"
+    gap = r"[\s,;|]+"
+    # As in `read_masks`, `0|1` may list the actions 0 and 1 instead.
     if action.count <= 2 and "mask" not in column.lower() and {"0", "1"} & set(action.names):
-        true, either = "true", "(?:true|false)"
-    return [
-        rf"(?i)[\s\[{{]*{(either + gap) * index}{true}{(gap + either) * (action.count - 1 - index)}[\s\]}}]*"
-        for index in range(action.count)
-    ]
+        true = "true"
+        false = "false"
+    flag = f"(?:{true}|{false})"
+    patterns = []
+    for index in range(action.count):
+        flags = [true if position == index else flag for position in range(action.count)]
+        patterns.append(rf"(?i)[\s\[{{]*{gap.join(flags)}[\s\]}}]*")
+    return patterns
 
 
-def _input_names(columns: Sequence[str], taken: Sequence[str]) -> list[str]:
-    """A signature's inputs have to be lower-case identifiers, and other than its outputs."""
-    names: list[str] = []
-    for column in columns:
-        name = re.sub(r"[^a-z0-9]", "_", column.lower())
-        name = name if name[:1].isalpha() else f"column_{name}"
-        while name in (*names, *taken, "action", "q_values", "self") or keyword.iskeyword(name):
-            name += "_"
-        names.append(name)
-    return names
+def _input_name(column: str, taken: Sequence[str]) -> str:
+    """Returns a name for a signature's input, which has to be a lower-case identifier and no output's name."""
+    name = re.sub(r"[^a-z0-9]", "_", column.lower())
+    if not name[:1].isalpha():
+        name = f"column_{name}"
+    while name in (*taken, "action", "q_values", "self") or keyword.iskeyword(name):
+        name += "_"
+    return name

@@ -1,19 +1,22 @@
-"""A table's episodes for a policy with memory, found as those of a log are, with what was done at each step."""
+"""Finds a table's episodes for a recurrent policy, by the rules that find a log's, with what each step did."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.columns import assign_roles, expand
+from hvd_rl.datasets.schema.evidence import Evidence, Role
+from hvd_rl.datasets.schema.flags import Flags, read_flags
+from hvd_rl.datasets.schema.order import RowOrder, infer_order, one_step_order
+from hvd_rl.datasets.schema.roles import END_FLAGS, SETTING_OF, Roles, given_names
 from hvd_rl.datasets.spaces.box_actions import from_normalized
-from hvd_rl.datasets.tables.actions import read_actions
+from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
-from hvd_rl.datasets.tables.ends import FLAGS, read_ends
-from hvd_rl.datasets.tables.episode_order import Order, one_step_order, order_rows
-from hvd_rl.datasets.tables.roles import Roles, assign_roles, expand
 from hvd_rl.datasets.tables.table import Sheets, Table
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import counting
@@ -22,13 +25,17 @@ from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 _STAND_INS = {"action": "the policy's own action", "reward": "the mean reward of its training"}
 
+_INHERITED_SETTINGS = {"time_format", "break_at_gaps", "one_step", "actions_normalized"}
+_STARTS_AFRESH = "The policy takes it for an episode's first, and recalls nothing before it."
+
 
 class TableHistory(NamedTuple):
+    """The order in which a recurrent policy goes through a table's rows, and what it recalls of each."""
+
     # The rows that are first in their episodes, those that are second, and so on. Longer episodes come first.
     turns: list[np.ndarray]
-    steps: (
-        np.ndarray
-    )  # [rows, width]: each row's `last_steps` for the next, with NaN for what the table lacks
+    # [rows, width]: each row's `last_steps` for the next row, with NaN for what the table lacks.
+    steps: np.ndarray
 
 
 def table_history(
@@ -39,129 +46,153 @@ def table_history(
     inputs: Sequence[str],
     notes: Notes,
 ) -> TableHistory:
-    """`given` describes this table, and `trained` the policy's log. The policy reads these `inputs` of a step."""
-    sheets, settings = Sheets([table]), _merged(table, given, trained)
-    known = [feature.name for feature in task.observation.features]
-    roles = assign_roles(sheets, settings.columns, known, Notes(), masked=False, is_log=False)
-    columns, count = roles.columns, len(table)
-    actions = _actions(sheets, roles, task.action, notes) if "action" in inputs else None
-    if actions is None:
-        actions = np.full((count, *task.action.field.shape), np.nan)
-    elif task.action.low and settings.actions_normalized:
-        actions = from_normalized(actions, task.action)
-    paid = "reward" in columns and "reward" in inputs
-    rewards = only_numbers(sheets, columns["reward"]) if paid else np.full(count, np.nan)
-    ends = read_ends(sheets, roles, nowhere := np.zeros(count, bool), settings, Notes())
-    if settings.one_step:
-        order = one_step_order(sheets, columns)
-    else:
-        _require_order(table, columns, task.row_order)
-        order = order_rows(
-            sheets, columns, ends.terminated | ends.truncated, nowhere, nowhere, settings, notes
-        )
-        _warn_of_lost_history(table, order, task.row_order.get("first_step"), notes)
-        if not columns.keys() & {"episode", "step", *FLAGS}:
-            notes.warn(
-                f"{table.file}: nothing marks its episodes, so the policy's memory runs through all rows. Name "
-                "their column with columns.episode, or set one_step=true if each row begins one."
-            )
-    went_on = order.followed & ~(ends.terminated | ends.truncated)[order.rows]
-    lacking = {"action": np.isnan(actions).reshape(count, -1).any(1), "reward": np.isnan(rewards)}
+    """Returns the history of each row. `given` describes this table, and `trained` the policy's log.
+
+    `inputs` says what the policy reads of the step before: "action", "reward", both or neither.
+    """
+    sheets = Sheets([table])
+    settings = _merged_settings(table, given, trained)
+    features = [feature.name for feature in task.observation.features]
+    # Warnings about roles and flags concern training, so they are dropped.
+    roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False)
+
+    actions = np.full((len(table), *task.action.field.shape), np.nan)
+    if "action" in inputs and Role.ACTION in roles:
+        actions = _read_actions(sheets, roles.columns(Role.ACTION), task.action)
+        if task.action.low and settings.actions_normalized:
+            actions = from_normalized(actions, task.action)
+    rewards = np.full(len(table), np.nan)
+    if "reward" in inputs and Role.REWARD in roles:
+        rewards = only_numbers(sheets, roles[Role.REWARD])
+
+    flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())
+    order = _order_rows(sheets, roles, flags, task, settings, notes)
+    goes_on = order.followed & ~flags.ended[order.rows]
+    lacking = {"action": np.isnan(actions).reshape(len(table), -1).any(1), "reward": np.isnan(rewards)}
     for name in inputs:
-        if len(rows := order.rows[went_on & lacking[name][order.rows]]):
+        rows = order.rows[goes_on & lacking[name][order.rows]]
+        if len(rows):
             notes.warn(
                 f"{table.place(rows.min())}: has no {name} ({len(rows):,} such rows), and its episode goes on. The "
                 f"policy recalls each step's {name}, so {_STAND_INS[name]} stands in. If a column has it, name that "
                 f"with columns.{name}."
             )
-    lengths = np.diff(np.flatnonzero(~went_on), prepend=-1)
-    depth = counting(lengths)
-    by_turn = order.rows[np.lexsort((-lengths.repeat(lengths), depth))]
-    turns = np.split(by_turn, np.bincount(depth).cumsum()[:-1])
-    return TableHistory(turns, last_steps(actions, rewards, ~nowhere))
+    return TableHistory(_turns(order, goes_on), last_steps(actions, rewards, np.ones(len(table), bool)))
 
 
-def _require_order(table: Table, columns: dict[str, str], trained: dict[str, Any]) -> None:
-    """Without the columns that arranged the log, named or not, other rows would pass for a row's history."""
-    for roles, duty in [
-        (["episode"], "grouped its rows into episodes"),
-        (["step", "time"], "put its rows in order"),
+def _order_rows(
+    sheets: Sheets, roles: Roles, flags: Flags, task: TaskSpec, settings: ReadingSettings, notes: Notes
+) -> RowOrder:
+    table = sheets.first
+    if settings.one_step:
+        return one_step_order(sheets, roles, Evidence.of_setting("one_step"))
+    _require_order_columns(table, roles, task.row_order)
+    # The newest rows have no action, reward or flag yet. That makes them neither final observations nor ends.
+    no_rows = np.zeros(len(table), bool)
+    order = infer_order(sheets, roles, replace(flags, unknown=no_rows), no_rows, settings, notes)
+    _warn_of_lost_history(table, order, task.row_order.get("first_step"), notes)
+    if not roles.has_any(Role.EPISODE, Role.STEP, *END_FLAGS):
+        notes.warn(
+            f"{table.file}: nothing marks its episodes, so the policy's memory runs through all rows. Name "
+            "their column with columns.episode, or set one_step=true if each row begins one."
+        )
+    return order
+
+
+def _turns(order: RowOrder, goes_on: np.ndarray) -> list[np.ndarray]:
+    lengths = np.diff(np.flatnonzero(~goes_on), prepend=-1)
+    turn_of_row = counting(lengths)
+    rows_by_turn = order.rows[np.lexsort((-lengths.repeat(lengths), turn_of_row))]
+    return np.split(rows_by_turn, np.bincount(turn_of_row).cumsum()[:-1])
+
+
+def _require_order_columns(table: Table, roles: Roles, order_of_log: Mapping[str, object]) -> None:
+    """Raises `InputError` if the table lacks a column that arranged the log: any row might pass for history."""
+    for alternatives, purpose in [
+        ([Role.EPISODE], "grouped its rows into episodes"),
+        ([Role.STEP, Role.TIME], "put its rows in order"),
     ]:
-        for role in trained.keys() & roles if not columns.keys() & roles else ():
-            raise InputError(
-                f"{table.file}: has no column `{trained[role]}`, which in the policy's log {duty}, and a policy "
-                f"with memory needs it. If it has another name here, give that as columns.{role}."
-            )
+        if roles.has_any(*alternatives):
+            continue
+        for role in alternatives:
+            if role in order_of_log:
+                raise InputError(
+                    f"{table.file}: has no column `{order_of_log[role]}`, which in the policy's log {purpose}, and "
+                    f"a policy with memory needs it. If it has another name here, give that as columns.{role}."
+                )
 
 
-def _warn_of_lost_history(table: Table, order: Order, first_step: int | None, notes: Notes) -> None:
-    firsts, afresh = (
-        order.bounds[:-1],
-        "The policy takes it for an episode's first, and recalls nothing before it.",
-    )
+def _warn_of_lost_history(table: Table, order: RowOrder, first_step: int | None, notes: Notes) -> None:
+    """Warns of rows whose earlier steps are not in the table. The log's episodes began by `first_step`."""
     if order.steps is not None and first_step is not None:
-        if len(late := order.rows[firsts[order.steps[firsts] > first_step]]):
+        starts = order.bounds[:-1]
+        late = order.rows[starts[order.steps[starts] > first_step]]
+        if len(late):
             notes.warn(
                 f"{table.place(late.min())}: its episode lacks the steps before it ({len(late):,} such episodes), "
-                f"since those of the log began by step {first_step}. {afresh} Add the earlier rows."
+                f"since those of the log began by step {first_step}. {_STARTS_AFRESH} Add the earlier rows."
             )
     elif order.last.all():
-        notes.warn(f"{table.file}: each episode has one row. {afresh} If there were earlier rows, add them.")
-    if len(resumed := order.rows[1:][~(order.followed | order.last)[:-1]]):
         notes.warn(
-            f"{table.place(resumed.min())}: follows a skipped step ({len(resumed):,} such rows). {afresh}"
+            f"{table.file}: each episode has one row. {_STARTS_AFRESH} If there were earlier rows, add them."
+        )
+    after_gap = order.rows[1:][~(order.followed | order.last)[:-1]]
+    if len(after_gap):
+        notes.warn(
+            f"{table.place(after_gap.min())}: follows a skipped step ({len(after_gap):,} such rows). {_STARTS_AFRESH}"
         )
 
 
-def _merged(table: Table, given: ReadingSettings, trained: ReadingSettings) -> ReadingSettings:
-    """The log's settings hold unless others are given. Only the columns that order the rows have to be there."""
-    kept = {}
-    for role in ("episode", "step", "time", "action", "reward", "terminated", "truncated"):
-        name = getattr(trained.columns, role)
-        if name and (
-            role in ("episode", "step", "time") or _has(table, [name] if isinstance(name, str) else name)
-        ):
-            kept[role] = name
-    if given.columns.step or given.columns.time:  # either replaces both
-        kept = {role: name for role, name in kept.items() if role not in ("step", "time")}
-    kept["ignore"] = [name for name in trained.columns.ignore if _has(table, [name])]
-    columns = given.columns.model_copy(update=kept | given.columns.model_dump(exclude_unset=True))
-    inherited = {"time_format", "break_at_gaps", "one_step", "actions_normalized"} - given.model_fields_set
-    return given.model_copy(update={key: getattr(trained, key) for key in inherited} | {"columns": columns})
+def _merged_settings(table: Table, given: ReadingSettings, trained: ReadingSettings) -> ReadingSettings:
+    """Returns the log's settings, except where others are given.
+
+    The columns that ordered the log have to be there. Its other named columns count only if they are.
+    """
+    roles = [Role.EPISODE]
+    if not (given.columns.step or given.columns.time):  # Either replaces both.
+        roles += [Role.STEP, Role.TIME]
+    for role in (Role.ACTION, Role.REWARD, Role.TERMINATED, Role.TRUNCATED):
+        if _has_columns(table, given_names(trained.columns, role)):
+            roles.append(role)
+    named = {SETTING_OF[role]: getattr(trained.columns, SETTING_OF[role]) for role in roles}
+    named["ignore"] = [name for name in trained.columns.ignore if _has_columns(table, [name])]
+    columns = given.columns.model_copy(update=named | given.columns.model_dump(exclude_unset=True))
+    inherited = {key: getattr(trained, key) for key in _INHERITED_SETTINGS - given.model_fields_set}
+    return given.model_copy(update=inherited | {"columns": columns})
 
 
-def _has(table: Table, names: list[str]) -> bool:
+def _has_columns(table: Table, names: list[str]) -> bool:
     try:
-        return bool(expand(table, names, ""))
+        return bool(expand(table, names, setting=""))
     except InputError:
         return False
 
 
-def _actions(sheets: Sheets, roles: Roles, spec: ActionSpec, notes: Notes) -> np.ndarray | None:
-    """As the store has them, but as floats."""
-    if not roles.actions:
-        return None
-    if len(roles.actions) != (width := int(np.prod(spec.field.shape))):
+def _read_actions(sheets: Sheets, names: list[str], spec: ActionSpec) -> np.ndarray:
+    """Returns the actions as the replay buffer holds them, but as floats, so that NaN can mark a missing one."""
+    width = int(np.prod(spec.field.shape))
+    if len(names) != width:
         raise InputError(
-            f"{sheets.tables[0].file}: has its action in {listing(roles.actions)}, and the policy's has {width} "
+            f"{sheets.first.file}: has its action in {listing(names)}, and the policy's has {width} "
             "elements. Name a column for each with columns.action."
         )
     if spec.labels:
-        return read_actions(sheets, roles.actions, spec.labels, ReadingSettings(), notes)[0]
-    values = np.stack([only_numbers(sheets, name) for name in roles.actions], 1)
+        return action_values(sheets, names, spec)
+    values = np.stack([only_numbers(sheets, name) for name in names], 1)
     if spec.low:
         return values
-    for name, column, choices in zip(roles.actions, values.T, _choices(spec), strict=True):
-        if (unknown := ~np.isin(column, choices) & ~np.isnan(column)).any():
+    for name, column, choices in zip(names, values.T, _choices(spec), strict=True):
+        unknown = ~np.isin(column, choices) & ~np.isnan(column)
+        if unknown.any():
             raise sheets.error(
-                unknown.argmax(), name, f", which is not among the actions {listing(map(str, choices))}."
+                unknown.argmax(), name, f", which is not among the actions {listing(choices)}."
             )
         column[:] = np.where(np.isnan(column), np.nan, np.searchsorted(choices, column))
     return values.reshape(-1, *spec.field.shape)
 
 
 def _choices(spec: ActionSpec) -> list[Sequence[int]]:
-    """For each element of a numbered action."""
+    """Returns the values that each element of a numbered action may take."""
     if spec.discrete:
         return [spec.numbers or range(spec.start, spec.start + spec.count)]
     return [range(start, start + count) for start, count in zip(spec.starts, spec.counts, strict=True)]

@@ -30,7 +30,7 @@ def run(module, *words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).stdout
 
 
-def policy(observations):
+def policy(observations, mask=None):
     """Holding is worth the stock, and ordering is worth 2.5 in shop b."""
     q_values = observations[:, [0, 2]] * np.float32([1, 2.5])
     return TASK.action.own_values(q_values.argmax(1)), q_values
@@ -45,6 +45,31 @@ def test_inspect_reports_what_the_env_logged():
     )
     assert summary["reward"]["sum"] == pytest.approx(truth["reward_sum"])
     assert "rows dropped  5: the step did not end the task" in run(inspect, SAMPLES / name)
+
+
+def test_inspect_shows_each_role_with_its_evidence(table):
+    log = table("Ep,x,action,profit,done / 1,0.5,0,5,0 / 1,0.7,1,6,1")
+    assert run(inspect, log, "columns.reward=profit").splitlines()[-8:] == [
+        "columns       Ep      episode  matches the usual name `ep`",
+        "              action  action   matches the usual name `action`",
+        "              profit  reward   set by dataset.columns.reward",
+        "              done    done     matches the usual name `done`",
+        "              x       feature  left over: it has no other role",
+        "grouped by    episode column `Ep` (matches the usual name `ep`)",
+        "ordered by    file order (assumed: no column holds steps or times)",
+        "ends          one flag `done` (matches the usual name `done`)",
+    ]
+    (schema,) = json.loads(run(inspect, log, "columns.reward=profit", "--json"))["schemas"]
+    assert schema["columns"][3] == {
+        "name": "profit",
+        "role": "reward",
+        "evidence": {"basis": "setting", "detail": "dataset.columns.reward"},
+    }
+    assert schema["ends"] == {
+        "answer": "one_flag",
+        "columns": ["done"],
+        "evidence": {"basis": "usual_name", "detail": "done"},
+    }
 
 
 def test_inspect_takes_reading_options(tmp_path):
@@ -65,7 +90,7 @@ def test_predict_matches_features_by_name_and_keeps_the_dialect(tmp_path, monkey
         columns=None,
         has_memory=False,
         has_q_values=True,
-        act=lambda x: policy(x)[0],
+        act=lambda x, mask: policy(x)[0],
         q_values=lambda x: policy(x)[1],
     )
     monkeypatch.setattr(saved_policy, "load_policy", lambda run, best, trust_code: loaded)
@@ -91,7 +116,7 @@ def test_typed_formats_keep_their_types(tmp_path, suffix):
     record = {"shop": "a", "stock": 4, "tags": [1, 2]}
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "in.parquet")
     out = tmp_path / f"out{suffix}"
-    annotate_table(tmp_path / "in.parquet", out, TASK, lambda x: (policy(x)[0], None))
+    annotate_table(tmp_path / "in.parquet", out, TASK, lambda x, mask: (policy(x)[0], None))
     written = pq.read_table(out).to_pylist()[0] if suffix == ".parquet" else json.loads(out.read_text())
     assert written == record | {"action": "hold"}
 

@@ -1,4 +1,4 @@
-"""Box actions and the logger's probabilities, in each format that can hold them."""
+"""Box actions and the behaviour policy's probabilities, in each format that can hold them."""
 
 import base64
 import json

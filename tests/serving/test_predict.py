@@ -12,7 +12,7 @@ from hvd_rl.specs.spaces import ActionSpec, Feature, Field, ObservationSpec, Tas
 def predict_into(out, actions):
     (source := out.with_name("today.csv")).write_text("level\n1\n2\n")
     task = TaskSpec(ObservationSpec((Field((), (1,), "float32"),), (Feature("level"),)), ActionSpec(actions))
-    return annotate_table(source, out, task, lambda rows: (np.zeros(2, int), np.ones((2, actions))))
+    return annotate_table(source, out, task, lambda rows, mask: (np.zeros(2, int), np.ones((2, actions))))
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
@@ -30,7 +30,9 @@ def test_a_workbook_gets_its_predictions_in_every_format(tmp_path, suffix):
         book.active.append(row)
     book.save(tmp_path / "today.xlsx")
     task = TaskSpec(ObservationSpec((Field((), (1,), "float32"),), (Feature("level"),)), ActionSpec(9))
-    annotate_table(tmp_path / "today.xlsx", out, task, lambda rows: ((4 * rows[:, 0] - 1).astype(int), None))
+    annotate_table(
+        tmp_path / "today.xlsx", out, task, lambda rows, mask: ((4 * rows[:, 0] - 1).astype(int), None)
+    )
     written = load_table(out, ReadingSettings(), {"level"})
     assert [written.column(name).to_pylist() for name in written.names] == [["1.5", "2.25"], ["5", "8"]]
 

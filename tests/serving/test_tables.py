@@ -55,7 +55,9 @@ def served(folder, run, frame):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     yield dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True))
     model = tf.saved_model.load(str(folder / "model"))
-    outputs = model.signatures["serving_default"](**{name: tf.constant(own) for name, own in inputs.items()})
+    outputs = model.signatures["serving_default"](
+        **{name: tf.constant(cells) for name, cells in inputs.items()}
+    )
     yield {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
@@ -145,9 +147,9 @@ def test_quantities_get_a_column_each_and_stay_inside_their_bounds(tmp_path):
         command("predict", run, tmp_path / "today.parquet", tmp_path / "out.parquet")
     actions = pd.read_parquet(tmp_path / "out.parquet")[["action_price", "action_order"]].to_numpy()
     assert len(np.unique(actions, axis=0)) > 10
-    for own in [actions, *(outputs["action"] for outputs in served(tmp_path, run, frame))]:
-        assert own == pytest.approx(actions, rel=1e-4, abs=1e-3)
-        assert ((own.astype(float) >= [-0.1, -5]) & (own.astype(float) <= [0.2, 5])).all()
+    for chosen in [actions, *(outputs["action"] for outputs in served(tmp_path, run, frame))]:
+        assert chosen == pytest.approx(actions, rel=1e-4, abs=1e-3)
+        assert ((chosen.astype(float) >= [-0.1, -5]) & (chosen.astype(float) <= [0.2, 5])).all()
     described = json.loads((tmp_path / "model.onnx.json").read_text())
     assert described["action_columns"] == ["price", "order"]
     assert [*described["action_low"], *described["action_high"]] == pytest.approx([-0.1, -5, 0.2, 5])

@@ -10,10 +10,12 @@ import numpy as np
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.datasets.spaces.box_actions import unstated_action
 from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts
 from hvd_rl.datasets.values import (
     MASK_KEY,
+    FieldPath,
     action_rows,
     discrete_actions,
     field_of,
@@ -24,13 +26,14 @@ from hvd_rl.datasets.values import (
 from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
-# Anything with `shape` and `dtype` that gives rows for a slice; a dict of such for nested observations.
+# Arrays by D4RL's names. Each is anything with `shape` and `dtype` that gives rows for a slice, such as an HDF5
+# dataset, or for nested observations a dict of those.
 Arrays = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class FlatRows:
-    """The small arrays in memory, and the observations where they are."""
+    """The rows of a flat log. Actions and rewards are in memory, and observations are read when needed."""
 
     spec: ObservationSpec
     action: ActionSpec | None
@@ -39,54 +42,67 @@ class FlatRows:
 
     @classmethod
     def of(cls, arrays: Arrays) -> "FlatRows":
-        """The keys are observations, actions and rewards, and perhaps next_observations and action_mask."""
+        """Checks `observations`, `actions` and `rewards`, and `next_observations` and `action_mask` if there."""
         notes = Notes()
-        now = {
-            path: leaf
-            for path, leaf in nested_leaves(arrays["observations"])
-            if leaf is not None or not notes.leaves_out(path)
+        observations: dict[FieldPath, Any] = {}
+        for path, leaf in nested_leaves(arrays["observations"]):
+            if leaf is None and notes.leaves_out(path):
+                continue
+            observations[path] = leaf
+        next_observations = {
+            path: leaf for path, leaf in nested_leaves(arrays.get("next_observations")) if leaf is not None
         }
-        following = nested_leaves(arrays.get("next_observations"))
-        after = {path: leaf for path, leaf in following if leaf is not None}
-        if not now or (after and list(after) != list(now)):
+        if not observations or (next_observations and list(next_observations) != list(observations)):
             raise Unreadable("`observations` is empty, or has other keys than `next_observations`.")
+
         actions, action = all_actions(arrays)
-        for name, leaves in (("observations", now), ("next_observations", after)):
-            for leaf in leaves.values():
-                _require_rows(name, leaf, len(actions))
-        spec = ObservationSpec(
-            tuple(field_of(path, leaf.shape[1:], leaf.dtype) for path, leaf in now.items())
-        )
-        masks: Any = None if action else arrays.get(MASK_KEY)
+        for leaf in observations.values():
+            _require_rows("observations", leaf, len(actions))
+        for leaf in next_observations.values():
+            _require_rows("next_observations", leaf, len(actions))
+        fields = tuple(field_of(path, leaf.shape[1:], leaf.dtype) for path, leaf in observations.items())
+
+        masks = None if action else arrays.get(MASK_KEY)
         if masks is not None and getattr(masks, "shape", ())[:-1] != (len(actions),):
             notes.warn(f"`{MASK_KEY}` lacks a row for each step, so it is not obeyed.")
             masks = None
-        return cls(
-            spec,
-            action,
-            Steps(tuple(now.values()), actions, column(arrays, "rewards"), tuple(after.values()), masks),
-            notes,
+        steps = Steps(
+            observations=tuple(observations.values()),
+            actions=actions,
+            rewards=column(arrays, "rewards"),
+            next_observations=tuple(next_observations.values()),
+            masks=masks,
         )
+        return cls(ObservationSpec(fields), action, steps, notes)
 
     def rows(self, spans: Spans) -> Steps:
-        start, stop = int(spans.starts[0]), int(spans.stops[-1])
+        """Reads the rows of consecutive spans into memory."""
+        start = int(spans.starts[0])
+        stop = int(spans.stops[-1])
         for leaf in self.steps.observations:
             require_memory("the episode", (stop - start, *leaf.shape[1:]), leaf.dtype.itemsize)
         return self.steps.rows(slice(start, stop))
 
 
 def all_actions(arrays: Arrays) -> tuple[np.ndarray, ActionSpec | None]:
-    """And their spec, if they are continuous."""
-    actions = action_rows(_whole(arrays, "actions"))
+    """Returns the actions, and their spec if they are continuous."""
+    actions = action_rows(_read_whole(arrays, "actions"))
     action = unstated_action(actions.shape[1:], actions.dtype, [actions])
-    return actions if action else discrete_actions(actions), action
+    if action:
+        return actions, action
+    return discrete_actions(actions), None
 
 
 def column(arrays: Arrays, name: str) -> np.ndarray:
-    return per_step(_whole(arrays, name), name)
+    """Returns an array that has to hold one number for each step."""
+    return per_step(_read_whole(arrays, name), name)
 
 
-def _whole(arrays: Arrays, name: str) -> Any:
+def flag_column(arrays: Arrays, name: str) -> np.ndarray:
+    return flags(column(arrays, name), name)
+
+
+def _read_whole(arrays: Arrays, name: str) -> np.ndarray:
     array = arrays[name]
     if isinstance(array, Mapping) or not array.shape:
         raise Unreadable(f"`{name}` is not an array with a row per step.")
@@ -103,30 +119,24 @@ def _require_rows(name: str, array: Any, count: int) -> None:
         )
 
 
-def flag_column(arrays: Arrays, name: str) -> np.ndarray:
-    return flags(column(arrays, name), name)
-
-
 def flat_log(
-    name: str,
+    format_name: str,
     file: Path,
     rows: FlatRows,
     spans: Spans,
-    cut: Callable[..., EpisodeBlock] = block_of,
+    schema: SchemaReport,
+    build: Callable[[np.ndarray, Steps, Spans, Notes], EpisodeBlock] = block_of,
 ) -> Log:
+    """Returns a log with an episode for each span. `build` is for rows that do not follow the usual rules."""
+
     def place(number: int) -> str:
         return f"{file}: rows {spans.starts[number]} to {spans.stops[number] - 1}"
 
     def read(chosen: slice, notes: Notes) -> EpisodeBlock:
-        return cut(np.arange(chosen.start, chosen.stop), rows.rows(spans[chosen]), spans[chosen], notes)
+        return build(np.arange(chosen.start, chosen.stop), rows.rows(spans[chosen]), spans[chosen], notes)
 
-    parts, masks = block_parts(spans.lengths, rows.spec, place, read), rows.steps.masks
+    parts = block_parts(spans.lengths, rows.spec, place, read)
+    mask_width = 0 if rows.steps.masks is None else rows.steps.masks.shape[1]
     return Log(
-        name,
-        [file],
-        rows.spec,
-        rows.action,
-        parts,
-        rows.notes,
-        mask_width=0 if masks is None else masks.shape[1],
+        format_name, [file], rows.spec, rows.action, parts, rows.notes, mask_width=mask_width, schema=schema
     )

@@ -11,7 +11,8 @@ from hvd_rl.datasets.log import Log
 
 
 def open_hdf5(source: Source, settings: ReadingSettings) -> Log:
-    file, root = source.place, open_root(source.place)
+    file = source.place
+    root = open_root(file)
     if "num_episodes" in root or "discrete_action" in root:
         return open_d3rlpy(file, root)
     if "episode_0" in root:

@@ -1,5 +1,6 @@
-"""Arrays in NumPy's zip archive."""
+"""Opens the arrays in NumPy's zip archive, without loading the large ones."""
 
+import os
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -21,72 +22,88 @@ from hvd_rl.specs.episodes import EpisodeBlock
 
 _IN_MEMORY_BYTES = 128 << 20
 
+# The places in a zip file that `zipfile` does not expose.
+_END_RECORD_BYTES = 22
+_END_RECORD_SIGNATURE = b"PK\x05\x06"
+_COUNT_IS_IN_ZIP64_RECORD = 0xFFFF
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
+
 
 def open_npz(source: Source, settings: ReadingSettings) -> Log:
-    file, archive = source.place, zipfile.ZipFile(source.place)
-    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-    for member in members.values():
-        # Nothing else protects the directory, where a changed name would hide `timeouts`.
-        archive.open(member).close()
-    if len(members) != _stated_members(file, len(members)):
-        raise Unreadable("is damaged: its directory lacks some of its arrays.")
-    streams: list[NpyStream] = []
-
-    def keys(prefix: str) -> list[str]:
-        return list(
-            dict.fromkeys(
-                name.removeprefix(prefix).split("/")[0] for name in members if name.startswith(prefix)
-            )
-        )
-
-    def load(key: str) -> Any:
-        """Names such as `observations/camera` form a dict, as in HDF5."""
-        if key not in members:
-            return {name: load(f"{key}/{name}") for name in keys(f"{key}/") if name}
-        try:
-            array = _array(file, archive, members[key], key)
-        except NotNumbers:
-            if "/" in key:
-                return None
-            raise
-        streams.extend([array] * isinstance(array, NpyStream))
-        return array
-
-    log = open_arrays(file, keys(""), load, settings)
-    if not streams:
-        archive.close()
+    npz = _Npz(source.place)
+    log = open_arrays(npz.file, npz.keys_under(""), npz.load, settings)
+    if not npz.streams:
+        npz.archive.close()
         return log
     lock = Lock()
 
     def read(notes: Notes) -> Iterator[EpisodeBlock]:
-        """Deflate cannot seek, so the file is one part."""
+        """Yields all episodes as one part and one group, because a compressed array cannot seek."""
         for part in log.parts:
             with lock, reading(part.place):
                 (block,) = map(EpisodeBlock.of, part.read(notes))
             yield replace(block, groups=np.zeros_like(block.groups))
         with lock:
-            for stream in streams:
+            for stream in npz.streams:
                 stream.finish()
 
-    return replace(log, parts=[LogPart(str(file), read)])
+    return replace(log, parts=[LogPart(str(npz.file), read)])
 
 
-def _stated_members(file: Path, default: int) -> int:
+class _Npz:
+    """An open npz file. Names such as `observations/camera` form a dict, as in HDF5."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.archive = zipfile.ZipFile(file)
+        self.streams: list[NpyStream] = []  # the loaded arrays that are still to be read from the archive
+        self._members = {member.filename.removesuffix(".npy"): member for member in self.archive.infolist()}
+        # No checksum covers the directory, where a changed name would hide `timeouts`. Opening a member
+        # compares its entry with its own header.
+        for member in self._members.values():
+            self.archive.open(member).close()
+        if _stated_member_count(file) not in (None, len(self._members)):
+            raise Unreadable("is damaged: its directory lacks some of its arrays.")
+
+    def keys_under(self, prefix: str) -> list[str]:
+        names = (name.removeprefix(prefix) for name in self._members if name.startswith(prefix))
+        return list(dict.fromkeys(name.split("/")[0] for name in names))
+
+    def load(self, key: str) -> Any:
+        """Returns an array or a dict of them. In a dict, None stands for an array that holds no numbers."""
+        if key not in self._members:
+            return {name: self.load(f"{key}/{name}") for name in self.keys_under(f"{key}/") if name}
+        try:
+            array = self._array(key)
+        except NotNumbers:
+            if "/" in key:
+                return None
+            raise
+        if isinstance(array, NpyStream):
+            self.streams.append(array)
+        return array
+
+    def _array(self, key: str) -> np.ndarray | NpyStream:
+        """Returns a small array in memory, a large compressed one as a stream, and any other memory-mapped."""
+        member = self._members[key]
+        stored_bytes = min(member.compress_size, self.file.stat().st_size)
+        stream = NpyStream(self.archive.open(member), f"`{key}`", stored_bytes)
+        if stream.nbytes <= _IN_MEMORY_BYTES or stream.fortran:
+            return stream.whole()
+        if member.compress_type != zipfile.ZIP_STORED:
+            return stream
+        stream.finish()  # which verifies the checksum
+        with self.file.open("rb") as raw:
+            raw.seek(member.header_offset)
+            name_bytes, extra_bytes = _LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size))
+        start = member.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+        return np.asarray(np.memmap(self.file, stream.dtype, "r", start + stream.offset, stream.shape))
+
+
+def _stated_member_count(file: Path) -> int | None:
+    """Returns how many members the archive's end record claims, or None if it does not say."""
     with file.open("rb") as stream:
-        stream.seek(-22, 2)
-        end = stream.read()
-    count = int.from_bytes(end[10:12], "little")
-    return count if end.startswith(b"PK\x05\x06") and count != 0xFFFF else default
-
-
-def _array(file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo, key: str) -> Any:
-    stream = NpyStream(archive.open(member), f"`{key}`", min(member.compress_size, file.stat().st_size))
-    if stream.nbytes <= _IN_MEMORY_BYTES or stream.fortran:
-        return stream.whole()
-    if member.compress_type != zipfile.ZIP_STORED:
-        return stream
-    stream.finish()
-    with file.open("rb") as raw:
-        raw.seek(member.header_offset + 26)
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
-    return np.asarray(np.memmap(file, stream.dtype, "r", start + stream.offset, stream.shape))
+        stream.seek(-_END_RECORD_BYTES, os.SEEK_END)
+        record = stream.read()
+    count = int.from_bytes(record[10:12], "little")
+    return count if record.startswith(_END_RECORD_SIGNATURE) and count != _COUNT_IS_IN_ZIP64_RECORD else None

@@ -1,8 +1,8 @@
-"""Matches the texts of cells with a list of categories or labels, however they were typed."""
+"""Matches the text of cells with categories or action labels, however they were typed."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,40 +11,51 @@ from hvd_rl.datasets.tables.table import Sheets
 
 
 def composed(cell: str) -> str:
+    """Returns the text with each accented letter as one character."""
     return unicodedata.normalize("NFC", cell)
 
 
 def loose(cell: str) -> str:
+    """Returns the text without differences of letter case and spacing."""
     return " ".join(composed(cell).casefold().split())
 
 
+def without_zero_fraction(text: str) -> str:
+    """Returns `7` for `7.0`, which is how pandas writes that code in a column that lacks a value."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
+
+
 def _as_code(cell: str) -> str:
-    """pandas writes the code 7 as 7.0 in a column that lacks a value."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", loose(cell))
+    return without_zero_fraction(loose(cell))
 
 
-def merged(sheets: Sheets, name: str, texts: list[str], notes: Notes) -> tuple[str, ...]:
-    """Texts that differ only in letter case are one, under the spelling that sorts last."""
+def merge_spellings(sheets: Sheets, name: str, texts: list[str], notes: Notes) -> tuple[str, ...]:
+    """Returns a column's categories. Of `texts` that differ only in case or spacing, the last stands for all."""
+    prefix = f"{sheets.first.file}: in `{name}`,"
     spellings = {loose(text): text for text in texts}
-    if other := next((text for text in texts if spellings[loose(text)] != text), None):
-        notes.warn(f"{sheets.tables[0].file}: in `{name}`, {other!r} is read as {spellings[loose(other)]!r}.")
-    bare: dict[str, str] = {}
+    replaced = next((text for text in texts if spellings[loose(text)] != text), None)
+    if replaced:
+        notes.warn(f"{prefix} {replaced!r} is read as {spellings[loose(replaced)]!r}.")
+
+    by_appearance: dict[str, str] = {}
     for text in spellings.values():
-        if (twin := bare.setdefault(loose(unicodedata.normalize("NFKC", text)).rstrip("."), text)) != text:
-            notes.warn(
-                f"{sheets.tables[0].file}: in `{name}`, {twin!r} and {text!r} look alike, but count as two."
-            )
+        appearance = loose(unicodedata.normalize("NFKC", text)).rstrip(".")
+        twin = by_appearance.setdefault(appearance, text)
+        if twin != text:
+            notes.warn(f"{prefix} {twin!r} and {text!r} look alike, but count as two.")
             break
     return tuple(spellings[key] for key in sorted(spellings))
 
 
 def indices_among(cells: Sequence[str], known: Sequence[str]) -> np.ndarray:
-    """Each cell's position among the known texts, or -1. Only an unmatched spelling is bent to fit."""
+    """Returns each cell's position among the `known` texts, or -1.
+
+    Cells that do not match exactly are compared in ever looser forms, as long as those keep the texts apart.
+    """
     indices = np.full(len(cells), -1)
-    forms: list[Callable[[str], str]] = [composed, loose, _as_code]
-    for form in forms:
-        positions = {form(text): index for index, text in enumerate(known)}
-        if len(positions) == len(known) or form is composed:
+    for normalize in (composed, loose, _as_code):
+        positions = {normalize(text): index for index, text in enumerate(known)}
+        if len(positions) == len(known) or normalize is composed:
             unmatched = np.flatnonzero(indices < 0)
-            indices[unmatched] = [positions.get(form(cells[cell]), -1) for cell in unmatched.tolist()]
+            indices[unmatched] = [positions.get(normalize(cells[index]), -1) for index in unmatched.tolist()]
     return indices

@@ -1,57 +1,81 @@
-"""The rows that people add around a sheet's data: units below the header, and totals and notes at the end."""
+"""Finds what people add around a table's data: a row of units, totals, a closing note, a saved index."""
 
 import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from hvd_rl.datasets.tables.cells import MISSING, is_plain_number, numbers
-from hvd_rl.datasets.tables.table import Sheets, Table, as_text, name_key
+from hvd_rl.datasets.tables.column_names import name_key
+from hvd_rl.datasets.tables.table import Sheets, Table, as_text
 from hvd_rl.errors import InputError
 
 _TOTAL = (
     r"(?i)(^|\s)((grand |sub-?)?totals?|totale|totaal|sum|summe|somme|suma|gesamt(summe|ergebnis)?|average|mean)"
     r"\s?:?$"
 )
+_NOTE = r"^[^\pL\pN]{3,}$|\pL.*\s|\s.*\pL"  # a rule, or several words
 _SAMPLE_ROWS = 50
+# These two are matched with a `name_key`. The first is what pandas calls an index, or no name at all.
+_SAVED_INDEX = re.compile(r"|unnamed:\d+(\.\d+)?|(index)?level\d+")
+_ROW_NUMBER = ("index", "idx", "row", "rowid", "rownumber", "id", "#", "no.")
 
 
 def without_margins(table: Table) -> Table:
+    """Returns the table without units below its header, or totals and notes at its end, and warns of each."""
     if len(table) > 1 and _starts_with_units(table):
         table = _without(table, np.arange(len(table)) == 0, "holds units or descriptions, and no values")
     while len(table) > 1:
-        if (totals := _total_rows(table)) is not None:
+        totals = _total_rows(table)
+        if totals is not None:
             table = _without(table, totals, "is a row of totals")
         elif _ends_with_note(table):
-            table = _without(table, np.arange(len(table)) == len(table) - 1, "is a note below the table")
+            table = _without(table, _last_row(table), "is a note below the table")
         else:
             break
     return table
 
 
-def without_unlabelled_total(table: Table, actions: set[str], rewards: set[str]) -> Table:
-    """A last row with the sum of the rewards, and no action. The sets hold the `name_key` of possible names."""
-    action, reward = ([name for name in table.names if name_key(name) in keys] for keys in (actions, rewards))
-    if (
-        len(table)
-        and action
-        and reward
-        and not as_text(table.typed(action[0])[-1:])[0].as_py()
-        and adds_up(table, reward[0])
-    ):
-        return _without(table, np.arange(len(table)) == len(table) - 1, "is a row of totals")
+def without_unlabelled_total(table: Table, action_keys: set[str], reward_keys: set[str]) -> Table:
+    """Drops a last row that has no action and the sum of the rewards. The keys are those of possible names."""
+    actions = [name for name in table.names if name_key(name) in action_keys]
+    rewards = [name for name in table.names if name_key(name) in reward_keys]
+    if not (len(table) and actions and rewards):
+        return table
+    if not _last_cell(table.typed(actions[0])) and _adds_up(table, rewards[0]):
+        return _without(table, _last_row(table), "is a row of totals")
     return table
 
 
+def is_index_column(table: Table, name: str) -> bool:
+    """Returns whether a column has no name, is a saved index, or comes first and only numbers the rows."""
+    key = name_key(name)
+    if key not in _ROW_NUMBER:
+        return bool(_SAVED_INDEX.fullmatch(key))
+    if table.positions[key][0] != 0:
+        return False
+    cells = as_text(table.columns[0]).unique().to_pylist()
+    return len(cells) == len(table) and all(cell.isdecimal() for cell in cells)
+
+
 def _without(table: Table, rows: np.ndarray, reason: str) -> Table:
-    others = f", like {rows.sum() - 1:,} more" * bool(rows.sum() > 1)
+    others = f", like {rows.sum() - 1:,} more" if rows.sum() > 1 else ""
     warning = f"{table.place(int(rows.argmax()))}: {reason}, so it is left out{others}."
     return replace(table.where(~rows), warnings=[*table.warnings, warning])
 
 
+def _last_row(table: Table) -> np.ndarray:
+    return np.arange(len(table)) == len(table) - 1
+
+
+def _last_cell(column: pa.Array) -> str:
+    return as_text(column[-1:])[0].as_py()
+
+
 def _starts_with_units(table: Table) -> bool:
-    """No cell of the row is a number or comes again, and some stand above numbers."""
+    """Returns whether no cell of the first row is a number or comes again, and some stand above numbers."""
     above_numbers = False
     for column in table.columns:
         first, *below = as_text(column[:_SAMPLE_ROWS]).to_pylist()
@@ -65,47 +89,52 @@ def _starts_with_units(table: Table) -> bool:
 
 
 def _ends_with_note(table: Table) -> bool:
-    """One cell of several words or of none, where no row has the like: `Source: CRM`, `(68 rows)`, a rule."""
-    cells = [as_text(column[-1:])[0].as_py() for column in table.columns]
+    """Returns whether the last row is one cell unlike those above it: `Source: CRM`, `(68 rows)` or a rule."""
+    cells = [_last_cell(column) for column in table.columns]
     filled = [position for position, cell in enumerate(cells) if cell]
     if len(filled) != 1 or len(cells) < 3:
         return False
-    cell, above = cells[filled[0]], as_text(table.columns[filled[0]])[:-1]
-    form = r"^[^\pL\pN]{3,}$|\pL.*\s|\s.*\pL"
+    cell = cells[filled[0]]
+    above = as_text(table.columns[filled[0]])[:-1]
     return (
-        pc.match_substring_regex(cell, form).as_py()
+        pc.match_substring_regex(cell, _NOTE).as_py()
         and not is_plain_number(cell)
-        and not pc.any(pc.match_substring_regex(above, form)).as_py()
+        and not pc.any(pc.match_substring_regex(above, _NOTE)).as_py()
     )
 
 
 def _total_rows(table: Table) -> np.ndarray | None:
-    """The last row if it is called a total, and is no whole row or adds up; with the subtotals above it."""
-    cells = [as_text(column[-1:])[0].as_py() for column in table.columns]
-    label = next((position for position, cell in enumerate(cells) if cell), 0)
-    if not re.search(_TOTAL, cells[label]):
+    """Returns which rows are totals or subtotals, or None if the last row is no total.
+
+    Being called one is not enough, since "total" may be a value of an ordinary column.
+    """
+    cells = [_last_cell(column) for column in table.columns]
+    label_position = next((position for position, cell in enumerate(cells) if cell), 0)
+    label = cells[label_position]
+    if not re.search(_TOTAL, label):
         return None
-    labels = as_text(table.columns[label])
-    called = np.asarray(pc.match_substring_regex(labels, _TOTAL))
-    emptied = [column for column, cell in zip(table.columns, cells, strict=True) if not cell]
-    for column in emptied:
-        if np.array_equal(np.asarray(pc.equal(as_text(column), "")), called) and not called.all():
-            return called
-    if called[:-1].any() and labels[-2].as_py() == cells[label]:
+    labels = as_text(table.columns[label_position])
+    called_total = np.asarray(pc.match_substring_regex(labels, _TOTAL))
+
+    # Subtotals show as a column that is empty in just the rows that are called totals.
+    empty_in_last_row = [column for column, cell in zip(table.columns, cells, strict=True) if not cell]
+    for column in empty_in_last_row:
+        if np.array_equal(np.asarray(pc.equal(as_text(column), "")), called_total) and not called_total.all():
+            return called_total
+
+    if pc.any(pc.equal(labels[:-1], label)).as_py():
         return None
-    last = np.arange(len(table)) == len(table) - 1
-    alone = not pc.any(pc.equal(labels[:-1], cells[label])).as_py()
     among_numbers = is_plain_number(labels[0].as_py())
-    if alone and (among_numbers or emptied or any(adds_up(table, name) for name in table.names)):
-        return last
+    if among_numbers or empty_in_last_row or any(_adds_up(table, name) for name in table.names):
+        return _last_row(table)
     return None
 
 
-def adds_up(table: Table, name: str) -> bool:
-    """Whether the column's last cell is the sum of several above it."""
+def _adds_up(table: Table, name: str) -> bool:
+    """Returns whether the column's last cell is the sum of several above it."""
     try:
         values = numbers(Sheets([table]), name).values
     except InputError:
         return False
-    summed = values[:-1][np.abs(values[:-1]) > 0]
-    return len(summed) > 1 and bool(np.isclose(values[-1], summed.sum(), rtol=1e-4, atol=0))
+    terms = values[:-1][np.abs(values[:-1]) > 0]
+    return len(terms) > 1 and bool(np.isclose(values[-1], terms.sum(), rtol=1e-4, atol=0))

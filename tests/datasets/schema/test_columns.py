@@ -101,7 +101,7 @@ MASKS = [[1, 0, 1], [0, 1, 0], [1, 1, 1], [0, 1, 1]]
     "cells",
     [
         list(map("|".join, LISTS)),
-        [" | ".join(own).upper() for own in LISTS],
+        [" | ".join(actions).upper() for actions in LISTS],
         list(map(", ".join, LISTS)),
         list(map(str, LISTS)),
         list(map(json.dumps, LISTS)),

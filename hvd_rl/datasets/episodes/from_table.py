@@ -1,0 +1,88 @@
+"""Builds the log of a parsed table from its schema."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hvd_rl.datasets.episodes.rows import Rows, Successors
+from hvd_rl.datasets.log import Log
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.evidence import Grouping, Role
+from hvd_rl.datasets.schema.outcomes import Outcomes
+from hvd_rl.datasets.schema.table_schema import TableSchema
+from hvd_rl.datasets.steps import block_parts
+from hvd_rl.datasets.tables.cells import only_numbers
+from hvd_rl.datasets.tables.column_names import list_name
+from hvd_rl.datasets.tables.features import encode, feature_of_element, spec_of
+from hvd_rl.datasets.tables.masks import read_masks
+from hvd_rl.datasets.tables.table import Sheets
+
+
+def build_log(files: list[Path], sheets: Sheets, schema: TableSchema, notes: Notes) -> Log:
+    """Returns a log that holds the table's values as arrays, and no longer needs its cells."""
+    order = schema.order
+    rows = _read_rows(sheets, schema, notes)
+    spec = spec_of(schema.features)
+    place_of_episode = sheets.places(order.rows[order.bounds[:-1]])
+    return Log(
+        format="table",
+        files=files,
+        observation_spec=spec,
+        action_spec=schema.action,
+        parts=block_parts(np.diff(order.bounds), spec, place_of_episode, rows.block),
+        notes=notes,
+        mask_width=schema.masked_actions.count if schema.masked_actions else 0,
+        masked_actions=schema.masked_actions,
+        allowed_column=list_name(schema.roles.column(Role.ALLOWED) or ""),
+        row_order=_row_order(schema),
+        schema=schema.report(sheets.first),
+    )
+
+
+def _read_rows(sheets: Sheets, schema: TableSchema, notes: Notes) -> Rows:
+    roles = schema.roles
+    in_order = schema.order.rows
+    observations = encode(sheets, schema.features, roles.features, notes, in_order)
+    outcomes = Outcomes.read(sheets, roles, schema.action)
+    rows = Rows(
+        order=schema.order,
+        ends=schema.ends,
+        observations=observations,
+        actions=outcomes.actions[in_order],
+        rewards=outcomes.rewards[in_order],
+        drop_incomplete_rows=schema.drop_incomplete_rows,
+        has_episode_ids=Role.EPISODE in roles,
+    )
+    if roles.successors:
+        rows.successors = _read_successors(sheets, schema, notes)
+    if Role.PROPENSITY in roles:
+        rows.propensities = only_numbers(sheets, roles[Role.PROPENSITY]).astype(np.float32)[in_order]
+    if action := schema.masked_actions:
+        rows.masks = read_masks(sheets, roles.columns(Role.ALLOWED), action, notes, ~outcomes.idle)[in_order]
+        if Role.NEXT_ALLOWED in roles:
+            rows.next_masks = read_masks(sheets, roles.columns(Role.NEXT_ALLOWED), action, Notes())[in_order]
+    return rows
+
+
+def _read_successors(sheets: Sheets, schema: TableSchema, notes: Notes) -> Successors:
+    """Returns the next observations that the rows hold. A feature without a successor column stays as it is."""
+    successors = schema.roles.successors
+    names = schema.roles.features
+    columns = [successors.get(name, name) for name in names]
+    observations = encode(sheets, schema.features, columns, notes, schema.order.rows)
+    is_stated = np.array([name in successors for name in names])[feature_of_element(schema.features)]
+    return Successors(observations, present=~np.isnan(observations[:, is_stated]).all(axis=1))
+
+
+def _row_order(schema: TableSchema) -> dict[str, str | int]:
+    """Returns what arranged the rows, so that `predict` can ask the same of a recurrent policy's tables."""
+    roles = schema.roles
+    order = schema.order
+    if order.grouping.answer is Grouping.ONE_STEP:
+        return {}
+    used = (Role.EPISODE, Role.STEP if Role.STEP in roles else Role.TIME)
+    row_order: dict[str, str | int] = {role.value: roles[role] for role in used if role in roles}
+    if order.steps is not None:
+        # Nearly all episodes have begun by this step.
+        row_order["first_step"] = int(np.quantile(order.steps[order.bounds[:-1]], 0.9, method="lower"))
+    return row_order

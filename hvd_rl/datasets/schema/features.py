@@ -1,0 +1,240 @@
+"""Decides what a table's features are: numbers or categories, which may be missing, and which are no features."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.guards import Unreadable, listing
+from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.columns import expand
+from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
+from hvd_rl.datasets.schema.order import RowOrder
+from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.steps import differing
+from hvd_rl.datasets.tables.categories import composed, merge_spellings
+from hvd_rl.datasets.tables.cells import FALSE, MISSING, TRUE, numbers
+from hvd_rl.datasets.tables.features import feature_values, note_missing, require_memory_for_vectors
+from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.times import looks_like_time
+from hvd_rl.errors import InputError
+from hvd_rl.specs.spaces import Feature
+
+_MOST_CATEGORIES = 1000
+_FEW_CATEGORIES = 50  # Beyond this, text that hardly repeats is a name or a remark.
+_NO_CATEGORY = MISSING - {"none", "-", "?"}
+_LEAVE_OUT = " Leave it out with dataset.columns.ignore, or list it in dataset.columns.categorical."
+
+
+@dataclass(frozen=True)
+class Observations:
+    """The features of a table, and which of its rows hold nothing else."""
+
+    features: list[Feature]
+    final: np.ndarray  # for each row in order, whether it is only its episode's final observation
+
+
+def infer_observations(
+    sheets: Sheets,
+    roles: Roles,
+    order: RowOrder,
+    idle: np.ndarray,
+    policy_features: list[Feature],
+    settings: ReadingSettings,
+    notes: Notes,
+) -> Observations:
+    """Returns the features, which are a trained policy's if there are any. Blank columns lose that role."""
+    features_are_chosen = bool(policy_features) or settings.columns.features is not None
+    if not features_are_chosen:
+        _leave_out_blank_columns(sheets, roles, notes)
+    features = policy_features or _describe_features(sheets, roles, settings, notes)
+    require_memory_for_vectors(sheets, features)
+    missing = _missing_values(sheets, features, order, notes)
+
+    idle = idle[order.rows]
+    idle_last = idle & order.last
+    if not features_are_chosen:
+        kept = ~_leave_out_step_columns(sheets, roles, missing, idle, idle_last, notes)
+        if not kept.all():
+            features = list(compress(features, kept))
+            missing = missing[:, kept]
+    _warn_of_blanks_in_final_rows(sheets, roles, order, missing, idle_last, notes)
+
+    final = idle_last.copy()
+    if settings.drop_incomplete_rows:
+        final[idle_last] = ~missing[idle_last].any(axis=1)
+        return Observations(features, final)
+    final[idle_last] = ~missing[idle_last].all(axis=1)
+    if not policy_features:
+        features = [
+            replace(feature, nullable=bool(is_missing.any()))
+            for feature, is_missing in zip(features, missing.T, strict=True)
+        ]
+    note_missing(sheets.first.file, missing, features, notes)
+    return Observations(features, final)
+
+
+def require_complete_successors(
+    sheets: Sheets, roles: Roles, features: list[Feature], order: RowOrder, notes: Notes
+) -> None:
+    """Raises `Unreadable` if some features have successor columns, and one that changes has none."""
+    successors = roles.successors
+    paired = [feature for feature in features if feature.name in successors]
+    unpaired = [feature for feature in features if feature.name not in successors]
+    if not unpaired:
+        for feature in paired:  # Reading them reports their faulty cells.
+            feature_values(sheets, feature, successors[feature.name], notes)
+        return
+
+    def in_order(feature: Feature, name: str) -> np.ndarray:
+        return feature_values(sheets, feature, name, notes).astype(np.float32)[order.rows]
+
+    within_episode = ~order.last[:-1]
+    for feature in paired:
+        after = in_order(feature, successors[feature.name])
+        if Role.EPISODE not in roles:  # Then a successor that the next row does not repeat shows a reset.
+            within_episode &= ~differing(after[:-1], in_order(feature, feature.name)[1:])
+    for feature in unpaired:
+        changes = np.abs(np.diff(in_order(feature, feature.name))) > 0
+        if changes[within_episode].any():
+            raise Unreadable(
+                f"has `{next(iter(successors.values()))}`, but no such column for `{feature.name}`, which "
+                "changes within an episode. Add it, or leave one out with dataset.columns.ignore."
+            )
+
+
+def _value_count(sheets: Sheets, name: str) -> int:
+    values, is_text = numbers(sheets, name)
+    return int(np.count_nonzero(is_text | ~np.isnan(values)))
+
+
+def _leave_out_blank_columns(sheets: Sheets, roles: Roles, notes: Notes) -> None:
+    """Leaves out columns without values, and the stray key of one record, unless nothing else would be left."""
+    fewest = 2 if len(sheets) > 3 else 1
+    blank = [name for name in roles.features if _value_count(sheets, name) < fewest]
+    if not blank or blank == roles.features:
+        return
+    notes.warn(f"{sheets.first.file}: left out, as having a value in one row or none: {listing(blank)}.")
+    roles.leave_out(Role.FEATURE, blank, Evidence(Basis.VALUES, "it has a value in one row or none"))
+    for name in blank:
+        roles.unpair(name, Evidence(Basis.VALUES, f"it is the successor of `{name}`, which is blank"))
+
+
+def _describe_features(
+    sheets: Sheets, roles: Roles, settings: ReadingSettings, notes: Notes
+) -> list[Feature]:
+    listed = expand(sheets.first, settings.columns.categorical, "categorical")
+    successors = roles.successors
+    features = []
+    for name in roles.features:
+        if name in listed:
+            categories = tuple(_texts(sheets, name, successors.get(name)))
+        elif _holds_numbers(sheets, name):
+            categories = ()
+        else:
+            _require_plausible_categories(sheets, name)
+            categories = _categories(sheets, name, successors.get(name), notes)
+        features.append(Feature(name, categories))
+    return features
+
+
+def _holds_numbers(sheets: Sheets, name: str) -> bool:
+    """Returns whether a column is numeric. A few words among numbers are mistakes, which are reported later."""
+    if not _value_count(sheets, name):
+        raise InputError(f"{sheets.first.file}: `{name}` has no values. Take it out of the features.")
+    values, is_text = numbers(sheets, name)
+    if not is_text.any():
+        return True
+    is_numeric = ~np.isnan(values) & ~sheets.among(name, TRUE | FALSE)
+    return bool(2 * is_numeric.sum() >= is_text.sum())
+
+
+def _require_plausible_categories(sheets: Sheets, name: str) -> None:
+    """Raises `InputError` for text that is no category: dates, names, or numbers with something attached."""
+    cells, cell_of_row = sheets.distinct(name)
+    row = numbers(sheets, name).is_text.argmax()
+    if looks_like_time(cells[cell_of_row[row]]):
+        raise sheets.error(row, name, f", a date or time, which is no feature.{_LEAVE_OUT}")
+    if len(cells) > _MOST_CATEGORIES or len(cells) > max(_FEW_CATEGORIES, len(sheets) // 2):
+        raise sheets.error(row, name, f", one of {len(cells):,} different texts.{_LEAVE_OUT}")
+    if all(re.match(r"[-+]?\d+[.,]\d", cell) for cell in cells if cell.casefold() not in MISSING):
+        raise sheets.error(row, name, f", which is not a plain number.{_LEAVE_OUT}")
+
+
+def _texts(sheets: Sheets, name: str, successor: str | None) -> list[str]:
+    """Returns the different texts in a column and in its successor, sorted."""
+    cells, _ = sheets.distinct(name)
+    if successor:
+        successor_cells, _ = sheets.distinct(successor)
+        cells += successor_cells
+    return sorted(set(map(composed, cells)) - {""})
+
+
+def _categories(sheets: Sheets, name: str, successor: str | None, notes: Notes) -> tuple[str, ...]:
+    """Returns a column's texts without those that stand for a missing value."""
+    cells, _ = sheets.distinct(name)
+    texts = _texts(sheets, name, successor)
+    # Beside empty cells, or among codes such as EU, NA is no way to write a missing value, but North America.
+    are_codes = all(text.isupper() for text in texts if text.casefold() not in _NO_CATEGORY)
+    missing_words = _NO_CATEGORY - {"na"} if "" in cells or are_codes else _NO_CATEGORY
+    if "NA" in cells and "na" in missing_words:
+        notes.warn(
+            f"{sheets.first.file}: in `{name}`, 'NA' is read as a missing value. If it is a category, "
+            "list the column in dataset.columns.categorical."
+        )
+    return merge_spellings(
+        sheets, name, [text for text in texts if text.casefold() not in missing_words], notes
+    )
+
+
+def _missing_values(sheets: Sheets, features: list[Feature], order: RowOrder, notes: Notes) -> np.ndarray:
+    """Returns which values the rows lack, as bool [rows in order, features]."""
+    missing = np.zeros((len(features), len(sheets)), bool)
+    for index, feature in enumerate(features):
+        is_missing = np.isnan(feature_values(sheets, feature, feature.name, notes))
+        if is_missing.any():
+            missing[index] = is_missing[order.rows]
+    return missing.T
+
+
+def _leave_out_step_columns(
+    sheets: Sheets, roles: Roles, missing: np.ndarray, idle: np.ndarray, idle_last: np.ndarray, notes: Notes
+) -> np.ndarray:
+    """Leaves out the features that every step has and every final observation lacks, and returns which they are.
+
+    Such a column is about the step, as the reward is.
+    """
+    none = np.zeros(missing.shape[1], bool)
+    if idle_last.sum() < 2:
+        return none
+    successors = roles.successors
+    about_step = missing[idle_last].all(axis=0) & ~missing[~idle].any(axis=0)
+    about_step &= [name not in successors for name in roles.features]
+    if about_step.all() or not about_step.any():
+        return none
+    names = list(compress(roles.features, about_step))
+    notes.warn(
+        f"{sheets.first.file}: left out, as empty in every final observation: {listing(names)}. "
+        "To confirm, set dataset.columns.ignore."
+    )
+    roles.leave_out(Role.FEATURE, names, Evidence(Basis.VALUES, "it is empty in every final observation"))
+    return about_step
+
+
+def _warn_of_blanks_in_final_rows(
+    sheets: Sheets, roles: Roles, order: RowOrder, missing: np.ndarray, idle_last: np.ndarray, notes: Notes
+) -> None:
+    """Warns of a feature that only final observations lack, since it may be about the step."""
+    if not idle_last.any():
+        return
+    suspect = missing & ~missing[~idle_last].any(axis=0) & ~missing.all(axis=1, keepdims=True)
+    if suspect.any():
+        row, feature = np.unravel_index(suspect.argmax(), suspect.shape)
+        name = roles.features[feature]
+        problem = (
+            " in a final observation, and in no step. If it describes the step, as the reward does, "
+            f"leave it out with dataset.columns.ignore=[{name}]."
+        )
+        notes.warn(str(sheets.error(order.rows[row], name, problem)))
