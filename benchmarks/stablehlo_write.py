@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import hvd_rl
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec

@@ -7,7 +7,7 @@ The names in `__all__`, here and in `agents`, are the public API. They load on f
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "load_config": "hvd_rl.loading",

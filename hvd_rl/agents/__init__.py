@@ -1,4 +1,4 @@
-"""One file for each algorithm, named as `agent.name` names it. Only the names in `__all__` are public."""
+"""The algorithms, one file each, and what they have in common. Only the names in `__all__` are public."""
 
 from hvd_rl.agents.agent import Agent, Loss, Objective
 from hvd_rl.networks.outputs import Decision

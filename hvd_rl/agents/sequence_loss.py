@@ -1,4 +1,4 @@
-"""Makes a loss on steps one on sequences, so that every agent's own loss serves with memory too."""
+"""Turns a loss on steps into one on sequences, so that every agent's loss also trains a recurrent network."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch
 
-_SHARE_OF_MAXIMUM = 0.9  # in a sequence's priority; the rest is its steps' mean (Kapturowski et al., 2019)
+# A sequence's priority mixes its steps' largest error with their mean (Kapturowski et al., 2019).
+_SHARE_OF_MAXIMUM = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
 class _StepKey(Key):
-    """Draws for each step of each sample."""
+    """A key whose draws per sample have a row for each step of each sequence."""
 
     _steps: int = 1
 
@@ -27,44 +28,38 @@ class _StepKey(Key):
         return tf.reshape(super().normal_per_sample(self._steps * count), [-1, count])
 
 
-class _OnSteps(Networks):
-    """What a loss gets. This is no field, so that a loss can still unpack the three."""
-
-    share: tf.Tensor  # [batch * steps]
-
-    def batch_mean(self, values: tf.Tensor) -> tf.Tensor:
-        """Leaves out the places that hold no step."""
-        share = tf.reshape(self.share, [-1] + [1] * (values.shape.rank - 1))
-        weighted = tf.where(share > 0, share * tf.cast(values, tf.float32), 0.0)
-        return tf.math.divide_no_nan(super().batch_mean(weighted), super().batch_mean(self.share))
-
-
 def over_sequences(loss: LossFunction) -> LossFunction:
-    """A sequence's loss is the sum of its steps' by their `share`, and its metrics are their means."""
+    """Returns a loss on sequences: the weighted sum of `loss` over their steps. Its metrics are the steps' means."""
 
     def sequence_loss(networks: Networks, batch: Any, key: Key) -> Loss:
-        from hvd_rl.networks.recurrent.unrolling import recalled_steps
+        step_weights = batch.share  # [sequences, steps]
+        steps = _steps_of(networks, batch)
+        step_networks = dataclasses.replace(
+            networks, target=networks.target.as_target(), step_weights=tf.reshape(step_weights, [-1])
+        )
+        of_steps = loss(step_networks, steps, _StepKey(**vars(key), _steps=step_weights.shape[1]))
 
-        online, share = networks.online, batch.share
-        columns = recalled_steps(online, networks.target if online.agent.has_target else None, batch)
-        usual = (RolloutBatch if online.agent.sampler.on_policy else Batch)._fields
-        steps = collections.namedtuple("Batch", [*usual, *sorted(columns.keys() - usual)])(**columns)
-        offered = _OnSteps(online, networks.target.as_target(), networks.settings)
-        offered.share = tf.reshape(share, [-1])
-        own = {field.name: getattr(key, field.name) for field in dataclasses.fields(key)}
-        result = loss(offered, steps, _StepKey(**own, _steps=share.shape[1]))
-
-        def counted(values: tf.Tensor) -> tf.Tensor:
-            return tf.where(share > 0, tf.reshape(values, share.shape), 0.0)
+        def without_padding(values: tf.Tensor) -> tf.Tensor:
+            return tf.where(step_weights > 0, tf.reshape(values, step_weights.shape), 0.0)
 
         def mean(values: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_sum(counted(values), 1) / tf.maximum(tf.reduce_sum(tf.sign(share), 1), 1)
+            total = tf.reduce_sum(without_padding(values), 1)
+            return total / tf.maximum(tf.reduce_sum(tf.sign(step_weights), 1), 1)
 
-        errors = tf.abs(result.priorities)
-        priorities = _SHARE_OF_MAXIMUM * tf.reduce_max(counted(errors), 1) + (1 - _SHARE_OF_MAXIMUM) * mean(
-            errors
-        )
-        losses = tf.reduce_sum(share * counted(result.losses), 1)
-        return Loss(losses, priorities, {name: mean(own) for name, own in result.metrics.items()})
+        errors = tf.abs(of_steps.priorities)
+        largest_error = tf.reduce_max(without_padding(errors), 1)
+        priorities = _SHARE_OF_MAXIMUM * largest_error + (1 - _SHARE_OF_MAXIMUM) * mean(errors)
+        losses = tf.reduce_sum(step_weights * without_padding(of_steps.losses), 1)
+        return Loss(losses, priorities, {name: mean(values) for name, values in of_steps.metrics.items()})
 
     return sequence_loss
+
+
+def _steps_of(networks: Networks, batch: Any) -> Any:
+    """Unrolls the networks, and returns the sequences' steps as an ordinary batch."""
+    from hvd_rl.networks.recurrent.unrolling import recalled_steps
+
+    agent = networks.online.agent
+    columns = recalled_steps(networks.online, networks.target if agent.has_target else None, batch)
+    usual = RolloutBatch._fields if agent.sampler.on_policy else Batch._fields
+    return collections.namedtuple("Batch", [*usual, *sorted(columns.keys() - usual)])(**columns)

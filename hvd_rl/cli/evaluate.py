@@ -40,7 +40,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Score a run's policy in its env, or judge it from a log."""
-    from hvd_rl.runs.run_files import is_run, read_config
+    from hvd_rl.runs.config_file import is_run, read_config
     from hvd_rl.serving.saved_run import local_run, open_run
 
     require_one_process("evaluate")

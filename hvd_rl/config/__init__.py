@@ -1,1 +1,1 @@
-"""Typed settings, presets and overrides. Internal."""
+"""What a config is made of: typed settings, dotted keys, layers and YAML. `hvd_rl/loading.py` builds one."""

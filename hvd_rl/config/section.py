@@ -1,19 +1,28 @@
 """What every group of settings has in common."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+MAX_COUNT = 10**15
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
 
 
 class Section(BaseModel):
-    """Unknown keys and non-finite numbers are refused; a key's docstring is its line in the reference."""
+    """A group of settings. It refuses unknown keys and non-finite numbers.
+
+    The docstring under a key is its line in the reference.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = str(cls.model_fields[info.field_name or ""].annotation)
-        if isinstance(value, bool) and "bool" not in annotation:
+        field = cls.model_fields.get(info.field_name or "")
+        if field and isinstance(value, bool) and "bool" not in str(field.annotation):
             raise ValueError(f"{str(value).lower()} is not a value for this key")
         return value

@@ -1,18 +1,14 @@
-"""Every setting, with its default, its range and its meaning. All counts are for the whole job."""
+"""A config's sections, with each key's default, range and meaning. All counts are for the whole job."""
 
 import operator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PrivateAttr, field_validator
+from pydantic import Field, JsonValue, PrivateAttr, SerializeAsAny, field_validator
 
+from hvd_rl.config.agent_settings import AgentSettings
+from hvd_rl.config.provenance import Provenance
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.config.section import Section
-
-MAX_COUNT = 10**15
-Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-Width = Annotated[int, Field(ge=1, le=65_536)]
+from hvd_rl.config.section import MAX_COUNT, Count, Fraction, NonNegative, Positive, Section
 
 
 class EnvSettings(Section):
@@ -41,11 +37,13 @@ class EnvSettings(Section):
 
     @property
     def wrapper_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each wrapper's reference, with its keyword arguments."""
         items = [{item: None} if isinstance(item, str) else item for item in self.wrappers]
         return [(name, kwargs or {}) for item in items for name, kwargs in item.items()]
 
     @property
     def given(self) -> bool:
+        """Whether the config names an env. An offline run needs none."""
         return self.id is not None or self.factory is not None
 
 
@@ -62,122 +60,6 @@ class ActorSettings(Section):
     """An actor counts as hung when one env step takes longer. Starting up may take five times this."""
     max_restarts: Annotated[int, Field(ge=0)] = 10
     """Actor restarts that each rank allows in one job."""
-
-
-class AgentSettings(Section):
-    name: str = "dqn"
-    """The algorithm, which sets the parts below; see [agents](agents.md)."""
-    kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Settings of an agent of your own."""
-    gamma: Fraction = 0.99
-    """Discount per step."""
-    n_step: Annotated[int, Field(ge=1, le=200)] = 1
-    """Rewards summed before bootstrapping."""
-    double: bool = False
-    """Double Q-learning: the online network chooses the next action, and the target network scores it."""
-    reward_clip: Positive | None = None
-    """Training clips each reward to plus or minus this. Reported returns are never clipped."""
-    normalize_rewards: bool = False
-    """Online training divides rewards by the running deviation of discounted returns, before any clipping."""
-    scale_rewards: bool = False
-    """Offline Q-learning measures errors in the log's own reward deviation. Q-values keep the rewards' unit."""
-    value_rescaling: bool = False
-    """Q-learning learns about the square root of returns, so rewards need no clipping. Q-values keep their unit."""
-    huber_delta: Positive | None = 1.0
-    """Errors beyond this count linearly. `null`: half the squared error, or the plain quantile loss."""
-    target_period_updates: Count = 1000
-    """Updates between moves of the target network."""
-    target_step: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """How far each move goes: 1 is a copy; a small value with a period of 1 is a soft target."""
-    head: Literal["scalar", "categorical", "quantile", "implicit", "ensemble"] = "scalar"
-    """How an action's value is represented."""
-    atoms: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Atoms (default 51), quantiles (200), sampled fractions (64) or ensemble members (200)."""
-    value_min: float = -10.0
-    """The lowest return that the categorical head can represent."""
-    value_max: float = 10.0
-    """The highest."""
-    dueling: bool = False
-    """Separate streams for the state's value and the actions' advantages."""
-    noisy: bool = False
-    """Factorised Gaussian noise in the head's layers."""
-    munchausen_scale: Fraction = 0.0
-    """Weight of the log-policy bonus (alpha); 0 turns Munchausen off."""
-    munchausen_temperature: Positive = 0.03
-    """Temperature of the Munchausen policy (tau)."""
-    cql_weight: Annotated[float, Field(ge=0)] = 0.0
-    """Weight of the conservative penalty; 0 turns it off."""
-    bcq_threshold: Fraction = 0.3
-    """BCQ considers actions at least this likely, relative to the likeliest, under the logging policy."""
-    behaviour_weight: Annotated[float, Field(ge=0)] | None = None
-    """How conservative `brq` is, in reward deviations. Default: it learns several, for `train.pick_policy`."""
-    trace_lambda: Fraction = 0.95
-    """Decay of the traces in Q(lambda), GAE and V-trace."""
-    target_network: bool = True
-    """Bootstrap from a target network. Only `pqn` can do without."""
-    clip_range: Positive = 0.2
-    """PPO clips the probability ratio to 1 plus or minus this."""
-    max_kl: Positive | None = None
-    """A round's updates end once the policy is this far from the one that acted."""
-    entropy_weight: Annotated[float, Field(ge=0)] = 0.01
-    """Weight of the entropy bonus in `ppo` and `impala`."""
-    value_weight: Positive = 0.5
-    """Weight of their value loss, which is half the squared error."""
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    """Weight of the entropy in `sac`. Default: it is tuned to reach `target_entropy`."""
-    target_entropy: float | None = None
-    """Of `sac`'s actions, rescaled to [-1, 1]. Default: -1 for each element of an action."""
-    action_noise: Annotated[float, Field(ge=0)] = 0.1
-    """Deviation of the noise with which `td3` explores, as a share of half the action's range."""
-    target_noise: Annotated[float, Field(ge=0)] = 0.2
-    """The same for the next action in the target of `td3` and `td3_bc`. It is cut at 2.5 deviations."""
-    actor_period_updates: Count = 2
-    """Updates between steps of their actor."""
-    q_weight: Annotated[float, Field(ge=0)] = 2.5
-    """How much `td3_bc` follows its critic rather than the logged actions (alpha); 0 only copies them."""
-    expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
-    """`iql` values a state at this expectile of the logged actions' values: 0.5 is their mean, near 1 the best."""
-    advantage_weight: Annotated[float, Field(ge=0)] = 3.0
-    """`iql` copies a logged action with the weight exp(this * advantage) (beta); 0 copies all alike."""
-    loss: str | None = None
-    """`module:callable` or `file.py:callable` that replaces the agent's loss."""
-    loss_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for that function or class."""
-    network: str = "auto"
-    """`auto`, `mlp`, `minatar`, `nature`, `small_cnn`, `impala`, `module:callable` or `file.py:callable`."""
-    network_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for a network of your own."""
-    shared_torso: bool | None = None
-    """Whether the actor and critic of `ppo` and `impala` share all hidden layers, or none. Default: for images."""
-    hidden_units: Annotated[list[Width], Field(max_length=32)] | None = None
-    """Widths of the dense layers. Default: the network's own."""
-    memory: Literal["none", "gru", "lstm"] = "none"
-    """A recurrent cell between the torso and the heads; see [memory](memory.md)."""
-    memory_units: Annotated[int, Field(ge=1, le=4096)] = 64
-    """Its width."""
-    memory_inputs: Annotated[list[Literal["action", "reward"]], Field(max_length=2)] = Field(
-        ["action", "reward"]
-    )
-    """What the cell is told of the last step, beside the observation."""
-    sequence_steps: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Consecutive steps that it learns from, and so the reach of a gradient. Default: up to 32, to fit the batch."""
-    burn_in_steps: Annotated[int, Field(ge=0, le=4096)] | None = None
-    """Steps before a replayed sequence that only bring its state up to date. Default: half a sequence."""
-    layer_norm: bool = False
-    """LayerNorm after each hidden dense layer."""
-    standardize: bool | None = None
-    """Standardise numeric features and images inside the model. Default: on for a table's columns, else off."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
-    initial_weights: str | None = None
-    """A run folder whose policy this run starts from."""
-    initial_policy: Literal["final", "best"] = "final"
-    """Which of that folder's policies."""
-
-    @property
-    def atom_count(self) -> int:
-        defaults = {"categorical": 51, "quantile": 200, "implicit": 64, "ensemble": 200}
-        return 1 if self.head == "scalar" else self.atoms or defaults[self.head]
 
 
 class ExplorationSettings(Section):
@@ -202,7 +84,7 @@ class OptimizerSettings(Section):
     """Added to the denominator. Both RMSProps are centred; `rmsprop` adds it inside the root, as Dopamine does."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to `final_learning_rate`."""
-    final_learning_rate: Annotated[float, Field(ge=0)] = 0.0
+    final_learning_rate: NonNegative = 0.0
     """Where a schedule ends."""
     decay_updates: Count | None = None
     """Length of a schedule. Default: the whole run, so raising the run's length stretches it."""
@@ -272,7 +154,7 @@ class TrainSettings(Section):
     pick_policy: bool = False
     """An offline run's policy is the one that held-out episodes favour, of all its evaluations, not the latest."""
     sync_period_updates: Annotated[int, Field(ge=1, le=1 << 20)] = 1
-    """Above 1, ranks learn apart and average their weights at least this often; see [scaling](scaling.md)."""
+    """Above 1, ranks learn apart and average their weights this often: [local SGD](scaling.md#local-sgd)."""
     stop_at_return: float | None = None
     """Stop, with a checkpoint, at the first evaluation whose mean return reaches this."""
     max_seconds: Positive | None = None
@@ -299,17 +181,17 @@ class EvaluationSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every_seconds: Annotated[float, Field(ge=0)] = 300
+    every_seconds: NonNegative = 300
     """Time between checkpoints; 0 takes one every round."""
     keep: Annotated[int, Field(ge=1, le=10_000)] = 2
     """Checkpoints kept. With 1 there is none to fall back on."""
     mirror: str | None = None
-    """A URL or a mounted folder that keeps a copy of the run, to resume from; see [storage](storage.md)."""
+    """A [URL](checkpoints.md#object-storage) or a mounted folder that keeps a copy of the run, to resume from."""
 
 
 class ClusterSettings(Section):
     replicas: Annotated[int, Field(ge=1, le=256)] = 1
-    """GPUs, TPU cores or logical CPUs that share each batch in one process; see [replicas](replicas.md)."""
+    """GPUs, TPU cores or logical CPUs that [share each batch in one process](scaling.md#ranks-or-replicas)."""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Arithmetic threads of each rank. Default: its share of the cores, or fewer where that is faster."""
     direct_sum: bool = True
@@ -338,7 +220,7 @@ class Config(Section):
     """Fixes every random draw."""
     env: EnvSettings = EnvSettings()
     actors: ActorSettings = ActorSettings()
-    agent: AgentSettings = AgentSettings()
+    agent: SerializeAsAny[AgentSettings] = AgentSettings()  # in fact of the agent's own `Settings` class
     exploration: ExplorationSettings = ExplorationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     replay: ReplaySettings = ReplaySettings()
@@ -349,26 +231,41 @@ class Config(Section):
     cluster: ClusterSettings = ClusterSettings()
     tracking: TrackingSettings = TrackingSettings()
 
-    _places: dict[str, str] = PrivateAttr(default_factory=dict)
+    _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.model_dump() == other.model_dump()
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def with_provenance(self, provenance: Provenance) -> Self:
+        copy = self.model_copy()
+        copy._provenance = provenance
+        return copy
 
     @property
     def online(self) -> bool:
         return self.train.env_steps is not None
 
     @property
+    def length_key(self) -> str:
+        """The key that sets how long this run is."""
+        return "train.env_steps" if self.online else "train.updates"
+
+    @property
     def wrapper_keys(self) -> tuple[str, ...]:
-        """For `value` and `place`, which take each wrapper's reference as a key of its own."""
+        """A key for each wrapper, which `value` and `place` take as they take any other."""
         return tuple(f"env.wrappers.{index}" for index in range(len(self.env.wrappers)))
 
     def value(self, key: str) -> Any:
         if key in self.wrapper_keys:
-            return self.env.wrapper_calls[self.wrapper_keys.index(key)][0]
+            reference, _ = self.env.wrapper_calls[self.wrapper_keys.index(key)]
+            return reference
         return operator.attrgetter(key)(self)
 
     def place(self, key: str) -> str:
-        """The key and where its value came from, to begin a message with."""
-        source = self._places.get("env.wrappers" if key in self.wrapper_keys else key)
+        """Returns the key and where its value came from, to begin a message with."""
+        source = self._provenance.places.get("env.wrappers" if key in self.wrapper_keys else key)
         return f"{source}: {key}" if source else key

@@ -4,10 +4,12 @@ It is the same on every device and at every rank count. `update.py` puts the ste
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -23,9 +25,17 @@ from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.training_mode import TrainingMode, running_in
 from hvd_rl.networks.user_layers import adapt_layers
+from hvd_rl.networks.weights import (
+    SavedVariable,
+    Weights,
+    assign_variables,
+    layer_weights,
+    read_variables,
+    under,
+    weights_sha256,
+)
 from hvd_rl.plugins.checks import own_code, refuse_unowned_weights, reviewed
 from hvd_rl.plugins.losses import checked_objectives, loss_layer, named_batch
-from hvd_rl.runs.policy_file import weights_sha256
 from hvd_rl.specs.randomness import seeds
 
 Columns = dict[str, Any]  # nested tensors of [samples, ...]
@@ -129,7 +139,7 @@ class Learner:
     def _differentiate(
         self, tape: tf.GradientTape, loss: tf.Tensor, variables: list[tf.Variable]
     ) -> list[tf.Tensor]:
-        known = {id(weight.value) for group in self._weight_groups().values() for weight in group}
+        known = {id(weight.value) for weight in self._all_weights().values()}
         unknown = [variable for variable in tape.watched_variables() if id(variable) not in known]
         gradients, gradients_of_unknown = tape.gradient(loss, (variables, unknown))
         refuse_unowned_weights(self.settings, unknown, gradients_of_unknown)
@@ -152,7 +162,7 @@ class Learner:
 
     def kl_exceeded(self, index: int, metrics: tf.Tensor) -> tf.Tensor:
         """Returns whether the whole batch's metrics show that the policy has passed `agent.max_kl`."""
-        names, limit = self.metric_names[index], self.settings.max_kl
+        names, limit = self.metric_names[index], self.network.agent.max_kl
         return metrics[names.index("kl")] > limit if limit and "kl" in names else tf.constant(False)
 
     def objective_due(self, index: int) -> tf.Tensor:
@@ -195,36 +205,33 @@ class Learner:
         )
 
     def weights_sha256(self) -> str:
-        return weights_sha256(self.network.arrays())
+        return weights_sha256(self.network.state_dict())
 
-    def state(self) -> dict[str, np.ndarray]:
-        """Returns what a checkpoint holds. All ranks call it together, since each may have a part of it."""
-        return {name: np.asarray(variable.numpy()) for name, variable in self._saved_variables().items()}
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Returns what a checkpoint holds of it. All ranks call this together, since each may have a part."""
+        return read_variables(self._saved_variables())
 
-    def restore(self, state: dict[str, np.ndarray], place: str) -> None:
-        variables = self._saved_variables()
-        wanted = {name: tuple(variable.shape) for name, variable in variables.items()}
-        if wanted != {name: array.shape for name, array in state.items()}:
-            raise InputError(
-                f"{place}: its weights do not fit this network. Has agent.network's code changed?"
-            )
-        for name, variable in variables.items():
-            variable.assign(state[name])
+    def load_state_dict(self, state: Weights, place: str) -> None:
+        refusal = f"{place}: its weights do not fit this network. Has agent.network's code changed?"
+        assign_variables(self._saved_variables(), state, refusal)
 
-    def _weight_groups(self) -> dict[str, list[Any]]:
-        return {
-            "online": self.network.weights,
-            "target": self.target.weights if self.target_network.exists else [],
-            "loss": self._loss_layer.weights if self._loss_layer else [],
-        }
+    @property
+    def state_names(self) -> list[str]:
+        """The keys of `state_dict`. Asking for them is no collective."""
+        return list(self._saved_variables())
 
-    def _saved_variables(self) -> dict[str, Any]:
-        groups = self._weight_groups()
+    def _saved_variables(self) -> dict[str, SavedVariable]:
+        trained = self.network.named_weights | self._loss_weights()
+        weight_names = defaultdict(lambda: "weight", {id(weight): name for name, weight in trained.items()})
+        variables: dict[str, SavedVariable] = dict(self._all_weights())
         for index, optimizer in enumerate(self.optimizers):
-            groups[f"optimizer{index or ''}"] = optimizer.saved_variables
-        groups["target_copies"] = [self.target_network.updates]
-        return {
-            f"{name}/{position}": variable
-            for name, group in groups.items()
-            for position, variable in enumerate(group)
-        }
+            variables |= under(f"optimizer_{index}", optimizer.saved_variables(weight_names))
+        variables["target_copies"] = self.target_network.updates
+        return variables
+
+    def _all_weights(self) -> dict[str, keras.Variable]:
+        target = under("target", self.target.named_weights) if self.target_network.exists else {}
+        return under("online", self.network.named_weights) | target | self._loss_weights()
+
+    def _loss_weights(self) -> dict[str, keras.Variable]:
+        return under("loss", layer_weights(self._loss_layer)) if self._loss_layer else {}

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ import tensorflow as tf
 from hvd_rl.agents.agent import Objective
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError, suggestion
+from hvd_rl.networks.weights import SavedVariable, made_unique, under, without_counter
 from hvd_rl.user_code import describe_exception, load_callable
 
 _RMSPROP_DECAY = 0.95
@@ -62,10 +64,36 @@ class Optimizer:
         """Those that a step changes, besides the weights."""
         return self.rule.variables
 
-    @property
-    def saved_variables(self) -> list[Any]:
-        """What a checkpoint holds. Each has `shape`, `numpy` and `assign`."""
-        return self.variables
+    def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
+        """Returns what a checkpoint holds of it. `weight_names` has each weight's name, by the weight's `id`."""
+        names = [weight_names[id(weight)] for weight in self.weights]
+        return name_variables(self.rule, self.weights, names)
+
+
+def name_variables(
+    rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable], weight_names: Sequence[str]
+) -> dict[str, keras.Variable]:
+    """Returns the variables of a rule that was built for `weights`, with names such as `WEIGHT/momentum`.
+
+    Keras calls a weight's moment by that weight's path, which counts the layers of the whole process. Two weights
+    may have the same path, and then their moments come in the same order as they do.
+    """
+    names_by_prefix = defaultdict(list)
+    for weight, name in zip(weights, weight_names, strict=True):
+        names_by_prefix[f"{weight.path.replace('/', '_')}_"].append(name)
+    repeats: Counter[str] = Counter()
+    names = []
+    for variable in rule.variables:
+        prefix = max(filter(variable.name.startswith, names_by_prefix), key=len, default=None)
+        if prefix is None:
+            names.append(without_counter(variable.name))
+        else:
+            owners = names_by_prefix[prefix]
+            names.append(
+                f"{owners[repeats[variable.name] % len(owners)]}/{variable.name.removeprefix(prefix)}"
+            )
+            repeats[variable.name] += 1
+    return dict(zip(made_unique(names), rule.variables, strict=True))
 
 
 MakeOptimizer = Callable[[keras.optimizers.Optimizer, Sequence[Any]], Optimizer]
@@ -94,6 +122,10 @@ class _TwoRates(Optimizer):
     @property
     def variables(self) -> list[Any]:
         return [*self._scheduled.variables, *self._constant.variables]
+
+    def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
+        undecayed = under("undecayed", self._constant.saved_variables(weight_names))
+        return self._scheduled.saved_variables(weight_names) | undecayed
 
 
 def _split(values: Sequence[Any], marks: Sequence[bool]) -> tuple[list[Any], list[Any]]:

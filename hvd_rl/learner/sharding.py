@@ -5,7 +5,7 @@ for them alone. The ranks then exchange the new rows in shared memory. A checkpo
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from hvd_rl.cluster.direct import DirectExchange
 from hvd_rl.learner.allreduce import DirectSum
-from hvd_rl.learner.optimizers import Optimizer, is_elementwise
+from hvd_rl.learner.optimizers import Optimizer, is_elementwise, name_variables
+from hvd_rl.networks.weights import SavedVariable
 
 _LARGE_FLOATS = 1 << 18  # below this, exchanging the rows costs as much as it saves
 
@@ -74,16 +75,16 @@ class _ShardedOptimizer(Optimizer):
             whole, rows = self.weights[place], self._stepped[place].value.read_value()
             whole.assign(self._exchange.join_rows(rows, whole.shape[0]))
 
-    @property
-    def saved_variables(self) -> list[Any]:
-        saved = {id(variable): variable for variable in self.variables}
+    def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
+        names = [weight_names[id(weight)] for weight in self.weights]
+        variables = name_variables(self.rule, self._stepped, names)
+        saved: dict[str, SavedVariable] = dict(variables)
         for place in self.sharded_places:
-            prefix = f"{self._stepped[place].name}_"
-            moments = [variable for variable in self.variables if variable.name.startswith(prefix)]
+            moments = [name for name in variables if name.rpartition("/")[0] == names[place]]
             assert moments, "Keras names an optimizer's moments after their weight"
-            for moment in moments:
-                saved[id(moment)] = _WholeMoment(moment, self.weights[place].shape, self._exchange)
-        return list(saved.values())
+            for name in moments:
+                saved[name] = _WholeMoment(variables[name], self.weights[place].shape, self._exchange)
+        return saved
 
 
 class _WholeMoment:

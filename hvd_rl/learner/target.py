@@ -14,8 +14,8 @@ class TargetNetwork:
         self._online = online
         self.exists = online.agent.has_target
         self.network = online.twin() if self.exists else online
-        self.period = online.settings.target_period_updates
-        self.step = online.settings.target_step
+        self.period = online.settings.target_period_updates if self.exists else 1
+        self.step = online.settings.target_step if self.exists else 1.0
         self.updates = tf.Variable(0, dtype=tf.int64)
 
     def variables(self) -> list[Any]:

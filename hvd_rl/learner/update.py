@@ -18,7 +18,6 @@ from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.learner.stats import ChunkRequest, LoopState, UpdateStats
 from hvd_rl.learner.xla_plan import XlaPlan, with_stacked_frames
 from hvd_rl.networks.compiling import compiled, has_long_backward_pass
-from hvd_rl.plugins.losses import has_own_loss
 
 # (a batch, the state before it, the packed ChunkRequest) -> the state after it
 UpdateFunction = Callable[[Columns, LoopState, tf.Tensor], LoopState]
@@ -137,7 +136,7 @@ class BranchingUpdate(Update):
 
     def _may_send_early(self) -> bool:
         # With a user's code a lone gradient may be constant, and TensorFlow could optimise its collective away.
-        return has_long_backward_pass(self._learner.network) and not has_own_loss(self._learner.settings)
+        return has_long_backward_pass(self._learner.network) and not self._learner.settings.has_user_loss
 
 
 class MaskedUpdate(Update):

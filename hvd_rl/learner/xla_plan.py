@@ -11,7 +11,6 @@ from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.networks.compiling import compiled, suits_xla
 from hvd_rl.networks.network import Network
-from hvd_rl.plugins.losses import has_own_loss
 
 _FRAMES = ("observation", "next_observation")
 
@@ -47,7 +46,7 @@ def plan_xla(
     placement = execution.placement
     if execution.eager or placement.on_tpu:  # a TPU compiles each update as a whole by itself
         return XlaPlan()
-    if has_own_loss(learner.settings) and not placement.on_gpu:
+    if learner.settings.has_user_loss and not placement.on_gpu:
         return XlaPlan(small_steps=True)
     probes = [_Probe(learner, index, part) for index in range(len(learner.objectives))]
     if not all(suits_xla(learner.network, placement.device, probe.gradient, [example]) for probe in probes):

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvd_rl.cluster.host import has_avx512
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.config.agent_settings import AgentSettings, QHeadSettings
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import hidden_units, network_name
 from hvd_rl.specs.spaces import ObservationSpec
@@ -47,7 +47,8 @@ def useful_threads(
     inputs = frame_stack * sum(math.prod(field.shape) for field in spec.fields)
     if name != "mlp":
         return 2 if name in _QUICK_ON_A_CPU and batch * inputs <= _SMALL_PIXELS else None
-    widths = [inputs, *hidden_units(settings, name), 8 * settings.atom_count]
+    atoms = settings.atom_count if isinstance(settings, QHeadSettings) else 1
+    widths = [inputs, *hidden_units(settings, name), 8 * atoms]
     product = batch * max(a * b for a, b in itertools.pairwise(widths))
     if product > _SMALL_PRODUCT:
         return None

@@ -53,11 +53,11 @@ class Standardize(keras.layers.Layer):
         super().__init__(dtype="float32")
         self.field, self._frame_stack = field, frame_stack
         shape = field.stacked_shape(frame_stack) or (1,)
-        self.shift = self.add_weight(shape=shape, initializer="zeros", trainable=False)
-        self.scale = self.add_weight(shape=shape, initializer="ones", trainable=False)
+        self.shift = self.add_weight(name="shift", shape=shape, initializer="zeros", trainable=False)
+        self.scale = self.add_weight(name="scale", shape=shape, initializer="ones", trainable=False)
         # Until there are statistics, nothing is clipped.
         unlimited = keras.initializers.Constant(np.finfo(np.float32).max)
-        self.limit = self.add_weight(shape=(), initializer=unlimited, trainable=False)
+        self.limit = self.add_weight(name="limit", shape=(), initializer=unlimited, trainable=False)
         self.built = True
 
     def call(self, values: tf.Tensor) -> tf.Tensor:

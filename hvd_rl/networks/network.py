@@ -14,18 +14,19 @@ import tensorflow as tf
 
 from hvd_rl.errors import InputError
 from hvd_rl.networks.layers import Standardize
-from hvd_rl.networks.outputs import ActingKey, Decision, FullValues, Recalled, Values
+from hvd_rl.networks.outputs import ActingKey, Decision, Recalled, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.recurrent.core import RecurrentCore
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
 from hvd_rl.networks.training_mode import TrainingMode
 from hvd_rl.networks.user_layers import adapt_layers
+from hvd_rl.networks.weights import Weights, assign_variables, layer_weights, read_variables, under
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.user_code import describe_exception, load_callable
 
 
 class Network:
-    """A head has `weights`. It contributes to the outputs by its `add_to`, or as a Keras layer that is named
+    """A head has `named_weights`. It contributes to the outputs by its `add_to`, or as a Keras layer that is named
     after one. Any other is called by its agent.
     """
 
@@ -54,9 +55,8 @@ class Network:
             self._torsos = (
                 [self._torso, torso()] if apart and self._torso.trainable_weights else [self._torso]
             )
-        # Checkpoints and policy files list the weights in this order.
-        parts = [self._torso, *filter(None, [self.recurrent]), *self.heads.values(), *self._torsos[1:]]
-        self.weights = [weight for part in parts for weight in part.weights]
+        self.named_weights = self._name_weights()
+        self.weights = list(self.named_weights.values())
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
         if len(set(map(id, self.trainable_weights))) < len(self.trainable_weights):
             raise self._reuses_layers("the critic's torso would be the actor's")
@@ -75,6 +75,18 @@ class Network:
         self.training: TrainingMode | None = None
         self.state_size = self.recurrent.state_size if self.recurrent else agent.state_size
         self._is_target = False
+
+    def _name_weights(self) -> dict[str, keras.Variable]:
+        named = under("torso", layer_weights(self._torso))
+        if self.recurrent:
+            named |= under("recurrent", self.recurrent.named_weights)
+        for name, head in self.heads.items():
+            named |= under(
+                f"heads/{name}", layer_weights(head) if name in self.layer_heads else head.named_weights
+            )
+        for torso in self._torsos[1:]:
+            named |= under("second_torso", layer_weights(torso))
+        return named
 
     def _build_heads(self, width: int) -> None:
         for name, head in self.layer_heads.items():
@@ -147,9 +159,8 @@ class Network:
                 values = values._replace(**{name: head(features)})
             elif name in self.layer_heads and name == "state_value":
                 values = values._replace(state_value=tf.squeeze(head(features), 1))
-        full = FullValues(*values)
-        full.features, full.extras = outputs[0]
-        return full
+        features, extras = outputs[0]
+        return values._replace(features=features, extras=extras)
 
     def act(
         self, observation: Any, mask: tf.Tensor, state: tf.Tensor = None, key: ActingKey | None = None
@@ -182,15 +193,12 @@ class Network:
         for own, other in zip(self.weights, source.weights, strict=True):
             own.value.assign(other.value)
 
-    def arrays(self) -> list[np.ndarray]:
-        return [np.asarray(weight.numpy()) for weight in self.weights]
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return read_variables(self.named_weights)
 
-    def load(self, arrays: list[np.ndarray], place: str) -> None:
-        shapes, wanted = [array.shape for array in arrays], [tuple(weight.shape) for weight in self.weights]
-        if shapes != wanted:
-            raise InputError(f"{place}: holds weights of shapes {shapes}, and this network needs {wanted}.")
-        for weight, array in zip(self.weights, arrays, strict=True):
-            weight.assign(array)
+    def load_state_dict(self, weights: Weights, place: str) -> None:
+        """Raises InputError, which begins with `place`, unless the weights have this network's names and shapes."""
+        assign_variables(self.named_weights, weights, f"{place}: its weights do not fit this network.")
 
 
 @contextlib.contextmanager

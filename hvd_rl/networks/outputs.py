@@ -18,13 +18,8 @@ class Values(NamedTuple):
     fractions: tf.Tensor = None  # [batch or 1, atoms]: where the quantiles lie
     policy: tf.Tensor = None  # [batch, width]: logits, or means and log deviations of continuous actions
     state_value: tf.Tensor = None  # [batch]
-
-
-class FullValues(Values):
-    """With what the torso computed on the way. These are no fields, so that a loss can still unpack the five."""
-
-    features: tf.Tensor  # [batch, width]: what the heads start from
-    extras: Mapping[str, tf.Tensor]  # the further outputs of a network of the user's
+    features: tf.Tensor = None  # [batch, width]: what the heads start from
+    extras: Mapping[str, tf.Tensor] | None = None  # the further outputs of a network of the user's
 
 
 @dataclass(frozen=True)

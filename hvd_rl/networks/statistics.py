@@ -35,8 +35,8 @@ class ObservationStatistics:
                 if np.any((moments := self._moments[layer.field.name]).size):
                     layer.set_statistics(moments.mean, moments.deviation)
 
-    def to_json(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {name: moments.to_json() for name, moments in self._moments.items()}
 
-    def load_json(self, data: dict[str, Any]) -> None:
-        self._moments = {name: Moments.from_json(moments) for name, moments in data.items()}
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._moments = {name: Moments.from_json(moments) for name, moments in state.items()}

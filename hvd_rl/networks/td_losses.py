@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.config.agent_settings import QHeadSettings
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.outputs import Values
 
@@ -28,14 +28,14 @@ def huber(error: tf.Tensor, delta: float | None) -> tf.Tensor:
     return within * (error - 0.5 * within)
 
 
-def rescaled(values: tf.Tensor, settings: AgentSettings) -> tf.Tensor:
+def rescaled(values: tf.Tensor, settings: QHeadSettings) -> tf.Tensor:
     """With `agent.value_rescaling`, sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al., 2018)."""
     if not settings.value_rescaling:
         return values
     return values / (tf.sqrt(tf.abs(values) + 1) + 1) + _SLOPE * values
 
 
-def unscaled(atoms: tf.Tensor, settings: AgentSettings) -> tf.Tensor:
+def unscaled(atoms: tf.Tensor, settings: QHeadSettings) -> tf.Tensor:
     """The inverse of `rescaled`. The usual formula subtracts near equals, and loses three digits in float32."""
     if not settings.value_rescaling:
         return atoms
@@ -48,18 +48,18 @@ def _expected(atoms: tf.Tensor, policy: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(atoms * policy[:, :, None], axis=1)
 
 
-def _target_atoms(target: Target, settings: AgentSettings) -> tf.Tensor:
+def _target_atoms(target: Target, settings: QHeadSettings) -> tf.Tensor:
     following = _expected(unscaled(target.values.atoms, settings), target.policy)
     return tf.stop_gradient(rescaled(target.reward[:, None] + target.discount[:, None] * following, settings))
 
 
-def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
     """Each `*_td` returns losses and priorities, both [batch]."""
     error = (_target_atoms(target, settings) - of_action(values.atoms, action))[:, 0]
     return huber(error, settings.huber_delta), tf.abs(error)
 
 
-def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
     """Cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
     support = atom_support(settings)
     moved = rescaled(
@@ -74,7 +74,7 @@ def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: 
     return loss, loss
 
 
-def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: AgentSettings) -> tuple:
+def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
     """Quantile regression, summed over quantiles and averaged over targets (Dabney et al., 2018)."""
     error = _target_atoms(target, settings)[:, None, :] - of_action(values.atoms, action)[:, :, None]
     tilt = tf.abs(values.fractions[:, :, None] - tf.cast(error < 0, tf.float32))
@@ -93,7 +93,7 @@ TD_LOSSES = {
 }
 
 
-def atom_support(settings: AgentSettings) -> tf.Tensor:
+def atom_support(settings: QHeadSettings) -> tf.Tensor:
     return tf.linspace(float(settings.value_min), float(settings.value_max), settings.atom_count)
 
 

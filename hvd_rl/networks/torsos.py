@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks.layers import (
     Encode,

@@ -32,7 +32,7 @@ _EVIDENCE = (1.0, 2.0)
 
 
 class Pick(NamedTuple):
-    weights: list[np.ndarray]
+    weights: dict[str, np.ndarray]
     facts: dict[str, Any]
 
 
@@ -67,22 +67,22 @@ class PolicySelector:
         with contextlib.suppress(InputError):
             if (policy := read_policy(file)).picked:
                 facts = np.frombuffer(json.dumps(policy.picked).encode(), np.uint8)
-                arrays = {"facts": facts} | {str(index): own for index, own in enumerate(policy.weights)}
+                arrays = {"facts": facts} | dict(policy.weights_for(self._network))
         if arrays := unpack(self._coordinator.ranks.broadcast(pack(arrays))):
             picked = json.loads(arrays.pop("facts").tobytes())
-            self.best = Pick([arrays[str(index)] for index in range(len(arrays))], picked)
+            self.best = Pick(arrays, picked)
 
     @contextlib.contextmanager
     def holding(self, pick: Pick | None) -> Iterator[None]:
         if pick is None:
             yield
             return
-        own, self.held = self._network.arrays(), pick
+        own, self.held = self._network.state_dict(), pick
         try:
-            self._network.load(pick.weights, "policy.npz")
+            self._network.load_state_dict(pick.weights, "policy.npz")
             yield
         finally:
-            self._network.load(own, "policy.npz")
+            self._network.load_state_dict(own, "policy.npz")
             self.held = None
 
     def consider(self, updates: int) -> Pick | None:
@@ -130,9 +130,9 @@ class PolicySelector:
         return not self._obstacle
 
     def _candidate(self, index: int, updates: int) -> Pick:
-        network, arrays = self._network, self._network.arrays()
+        arrays = self._network.state_dict()
         if len(self._ladder) > 1:
-            arrays[list(map(id, network.weights)).index(id(network.heads["q"].choice))] = np.array(index, "f")
+            arrays["heads/q/choice"] = np.array(index, np.float32)
         return Pick(arrays, {"updates": updates, "behaviour_weight": self._ladder[index]})
 
     def _gathered(self, picks: list[Pick]) -> Rows:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.config.settings import Config
 from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.specs.spaces import TaskSpec
@@ -46,7 +46,7 @@ def warnings_about(report: Report, task: TaskSpec, config: Config) -> Iterator[s
             f"Use the preset {presets_for(task.action, online=config.online)}."
         )
     elif config.online:
-        caution = agent._action_caution(task.action)
+        caution = agent.action_caution(task.action)
         if caution:
             yield caution
     if not report["episodes"]:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.actors.latest import Latest
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.settings import Config

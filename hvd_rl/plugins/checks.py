@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from hvd_rl.agents.agent import Loss, LossFunction, Networks, Objective
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.training_mode import TrainingMode, running_in
-from hvd_rl.plugins.losses import has_own_loss, made_up_batch
+from hvd_rl.plugins.losses import made_up_batch
 
 _TRIAL_BATCH, _TRIAL_SHARES = range(7), (range(3), range(3, 7))
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
@@ -69,7 +69,7 @@ def reviewed(
 
 def _untrained(objectives: list[Objective], network: Network) -> Iterator[str]:
     settings = network.settings
-    if network.extra_outputs and not has_own_loss(settings):
+    if network.extra_outputs and not settings.has_user_loss:
         yield (
             f"agent.network: nothing reads the output {network.extra_outputs[0]} of {settings.network}, so the "
             "layers that only lead to it are not trained. An agent.loss finds it in `extras`."
@@ -142,7 +142,9 @@ class _Trial:
         key = Key(tf.zeros(2, tf.int64), samples, size)
         mode = _FixedMeans(key, samples, size, tf.fill([len(samples)], 1 / size), None)
         with keras.StatelessScope(self._start, collect_losses=True), running_in(mode):
-            result = self._loss(self._networks._replace(online=online.in_training(mode)), batch, key)
+            result = self._loss(
+                dataclasses.replace(self._networks, online=online.in_training(mode)), batch, key
+            )
             state = [np.asarray(weight.value) for weight in self._own if not weight.trainable]
         penalty = sum(float(own) for part in mode.penalties.values() for own in part)
         return np.array(tf.nest.flatten(result)), penalty, state

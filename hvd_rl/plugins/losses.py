@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,8 @@ import numpy as np
 from hvd_rl.agents.agent import Agent, Loss, LossFunction, Networks, Objective
 from hvd_rl.agents.sequence_loss import over_sequences
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.settings import AgentSettings, OptimizerSettings
+from hvd_rl.config.agent_settings import AgentSettings
+from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, Column, RolloutBatch, last_steps
@@ -23,17 +25,6 @@ if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
 MAX_METRICS = 24
-
-
-def has_own_loss(settings: AgentSettings) -> bool:
-    return bool(settings.loss) or ":" in settings.name
-
-
-class _WithAgentLoss(Networks):
-    """What `agent.loss` gets. This is no field, so that a loss can still unpack the three."""
-
-    agent_loss: Callable[[Any, Key], Loss]  # the one that it replaces
-    batch_mean: Callable[[Any], Any]  # type: ignore[assignment]
 
 
 def loss_layer(network: Network, seed: int) -> Any:
@@ -98,7 +89,7 @@ def made_up_batch(network: Network, size: int) -> Any:
     # Sequences of one step.
     replayed = not agent.sampler.on_policy
     names = [name for name in (Batch if replayed else RolloutBatch)._fields if "observation" not in name]
-    time = 1 + network.settings.n_step * replayed
+    time = 1 + network.settings.n_step if replayed else 1
     last = last_steps(column("action").numpy(), generator.random(size), np.ones(size, bool))
     history = {
         "frames": tuple(
@@ -152,9 +143,7 @@ def _on_batches(settings: AgentSettings, loss: LossFunction) -> LossFunction:
 
 def _in_place_of(usual: LossFunction, own: Callable[..., Any]) -> Callable[..., Any]:
     def loss(networks: Networks, batch: Any, key: Key) -> Any:
-        offered = _WithAgentLoss(*networks)
-        offered.agent_loss, offered.batch_mean = functools.partial(usual, networks), networks.batch_mean
-        return own(offered, batch, key)
+        return own(dataclasses.replace(networks, agent_loss=functools.partial(usual, networks)), batch, key)
 
     return loss
 

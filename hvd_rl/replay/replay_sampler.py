@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.config.agent_settings import OffPolicySettings
 from hvd_rl.config.settings import Config
 from hvd_rl.replay.buffer import ReplayBuffer, Transitions
 from hvd_rl.replay.priorities import Priorities
@@ -86,6 +87,7 @@ class ReplaySampler(Sampler):
 
     def _cut(self, streams: np.ndarray, positions: np.ndarray) -> Transitions:
         agent = self._config.agent
+        assert isinstance(agent, OffPolicySettings)
         return self.buffer.transitions(streams, positions, agent.gamma, agent.n_step, agent.reward_clip)
 
     def _blank(self, shape: tuple[int, ...]) -> Transitions:

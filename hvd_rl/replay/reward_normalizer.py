@@ -37,8 +37,8 @@ class RewardNormalizer:
         self._moments, size, deviation = moments, abs(float(moments.mean)), float(moments.deviation)
         self._buffer.reward_scale = 1 / (deviation if deviation > 1e-6 * size else size or 1)
 
-    def to_json(self) -> list[Any]:
-        return self._moments.to_json()
+    def state_dict(self) -> dict[str, Any]:
+        return {"returns": self._moments.to_json()}
 
-    def load_json(self, data: list[Any]) -> None:
-        self._use(Moments.from_json(data))
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._use(Moments.from_json(state["returns"]))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.config.agent_settings import OffPolicySettings
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.replay.buffer import ReplayBuffer, Transitions
@@ -35,6 +36,7 @@ class Windows:
     @classmethod
     def of(cls, buffer: ReplayBuffer, config: Config, state_size: int) -> "Windows":
         agent, steps = config.agent, sequence_steps(config)
+        assert isinstance(agent, OffPolicySettings)
         burn_in = steps // 2 if agent.burn_in_steps is None else agent.burn_in_steps
         return cls(buffer, steps, burn_in, state_size, agent.gamma, agent.n_step, agent.reward_clip)
 

@@ -1,1 +1,1 @@
-"""A run folder: its lock, config, summary, metrics and policy files. Internal."""
+"""A run folder: its lock, config, summary, metrics, policies and checkpoints, and how a job resumes in it."""

@@ -12,8 +12,9 @@ from hvd_rl.atomic import remove_abandoned_drafts
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import host_identity
 from hvd_rl.errors import InputError
+from hvd_rl.runs import migrations
+from hvd_rl.runs.config_file import is_run
 from hvd_rl.runs.rank_marks import JOB_FOLDER, JOB_ID_LENGTH, RankMarks
-from hvd_rl.runs.run_files import is_run
 
 _LOCK_WAIT_SECONDS = 2.0
 
@@ -82,6 +83,7 @@ class RunFolder:
 
     def _clean_up_after_earlier_jobs(self) -> None:
         remove_abandoned_drafts(self.path)
+        migrations.remove_drafts(self.path)
         self.marks.remove_those_of_other_jobs()
         # Outside a run, a STOP file with contents is the user's own, and no request to an earlier job.
         stop_file = self.path / "STOP"

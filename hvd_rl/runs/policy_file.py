@@ -1,28 +1,35 @@
-"""`policy.npz`: weights, and all that is needed to rebuild their network."""
+"""`policy.npz` and `best_policy.npz`: a network's weights by name, and the task that it was built for."""
 
-import hashlib
+from __future__ import annotations
+
 import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from hvd_rl.atomic import write_whole
 from hvd_rl.errors import InputError
+from hvd_rl.networks.weights import Weights, under, weights_sha256
+from hvd_rl.runs import migrations
 from hvd_rl.runs.array_files import pack, unpack
+from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
 from hvd_rl.specs.spaces import TaskSpec
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from hvd_rl.networks.network import Network
+
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile)
 
 
 class PolicyFile(NamedTuple):
     task: TaskSpec
     frame_stack: int
-    weights: list[np.ndarray]
+    weights: Weights
     updates: int
-    score: float | None = None
+    score: float | None = None  # of the best policy, in its evaluation
     code: Mapping[str, str] = {}  # digests of the user's code, by the key that names it
     picked: dict[str, Any] | None = None  # what held-out episodes chose, if they chose this policy
 
@@ -30,9 +37,9 @@ class PolicyFile(NamedTuple):
     def digest(self) -> str:
         return weights_sha256(self.weights)
 
-
-def weights_sha256(arrays: list[np.ndarray]) -> str:
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    def weights_for(self, network: Network) -> Weights:
+        """Returns the weights to load into a network that was built from this policy's own config."""
+        return migrations.policy_weights(self.weights, network)
 
 
 def policy_path(run: Path, *, best: bool = False) -> Path:
@@ -40,10 +47,18 @@ def policy_path(run: Path, *, best: bool = False) -> Path:
 
 
 def write_policy(file: Path, policy: PolicyFile) -> None:
-    facts: dict[str, Any] = policy._asdict() | {"task": policy.task.to_json(), "weights": len(policy.weights)}
-    text = json.dumps({"format_version": FORMAT_VERSION} | facts)
-    arrays = {f"weight/{index}": array for index, array in enumerate(policy.weights)}
-    write_whole(file, pack({"facts": np.frombuffer(text.encode(), np.uint8)} | arrays))
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "task": policy.task.to_json(),
+        "frame_stack": policy.frame_stack,
+        "updates": policy.updates,
+        "score": policy.score,
+        "code": dict(policy.code),
+        "picked": policy.picked,
+        "weights": list(policy.weights),
+    }
+    facts_array = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+    write_whole(file, pack({"facts": facts_array} | under("weight", policy.weights)))
 
 
 def read_policy(file: Path) -> PolicyFile:
@@ -53,13 +68,16 @@ def read_policy(file: Path) -> PolicyFile:
     try:
         arrays = unpack(file.read_bytes())
         facts = json.loads(arrays["facts"].tobytes())
-        if facts["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{file}: has format version {facts['format_version']}. Upgrade hvd_rl to read it."
-            )
-        weights = [arrays[f"weight/{index}"] for index in range(facts["weights"])]
-        task = TaskSpec.from_json(facts["task"])
-        later = dict(facts.get("code", {})), facts.get("picked")
-        return PolicyFile(task, facts["frame_stack"], weights, facts["updates"], facts["score"], *later)
-    except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+        require_readable(file, facts["format_version"])
+        facts = migrations.policy_facts(facts)
+        return PolicyFile(
+            task=TaskSpec.from_json(facts["task"]),
+            frame_stack=facts["frame_stack"],
+            weights={name: arrays[f"weight/{name}"] for name in facts["weights"]},
+            updates=facts["updates"],
+            score=facts["score"],
+            code=dict(facts["code"]),
+            picked=facts["picked"],
+        )
+    except _DAMAGE as error:
         raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None

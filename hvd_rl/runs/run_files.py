@@ -1,4 +1,4 @@
-"""A run's `config.yaml` and `summary.json`."""
+"""A run's `summary.json`, which says how its latest job ended. It is absent while a job trains."""
 
 import json
 import platform
@@ -7,42 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl import __version__
-from hvd_rl.atomic import write_whole
-from hvd_rl.config.origin import RUN_MARK, stored_text
-from hvd_rl.config.settings import Config
-from hvd_rl.config.yaml_text import read_yaml
-from hvd_rl.errors import InputError
-from hvd_rl.loading import config_from_data
 
-FORMAT_VERSION = 1
-REACHED = "train.stop_at_return"  # a `stop_reason`
+Summary = dict[str, Any]
+REACHED = "train.stop_at_return"  # the `stop_reason` of a run that has reached its goal
 _PACKAGES = ("tensorflow", "tensorflow-tpu", "keras", "horovod", "numpy", "gymnasium", "ale-py", "minatar")
 
 
-def write_config(run: Path, config: Config) -> None:
-    write_whole(run / "config.yaml", stored_text(f"{RUN_MARK}{FORMAT_VERSION}", config))
-
-
-def is_run(run: Path) -> bool:
-    try:
-        with (run / "config.yaml").open("rb") as file:
-            return RUN_MARK.encode() in file.readline(200)
-    except OSError:
-        return False
-
-
-def read_config(run: Path) -> Config:
-    file = run / "config.yaml"
-    if not (is_run(run) or (file.is_file() and (run / "checkpoints").is_dir())):
-        raise InputError(f"{run}: is not a run folder. `hvd-rl train` writes one, with a config.yaml in it.")
-    data = read_yaml(file)
-    if not isinstance(data, dict):
-        raise InputError(f"{file}: holds no settings.")
-    return config_from_data(data, str(file))
-
-
-def read_summary(run: Path) -> dict[str, Any] | None:
-    """None while a job is training, and after one that had no time to write it."""
+def read_summary(run: Path) -> Summary | None:
+    """Returns None while a job is training, and after one that had no time to write a summary."""
     try:
         summary = json.loads((run / "summary.json").read_bytes())
     except (OSError, ValueError):
@@ -50,16 +22,16 @@ def read_summary(run: Path) -> dict[str, Any] | None:
     return summary if isinstance(summary, dict) and "status" in summary else None
 
 
-def reached_its_return(summary: dict[str, Any]) -> bool:
-    """Such a run is stopped, and has no more to do."""
+def reached_its_return(summary: Summary) -> bool:
+    """Returns whether the run stopped at `train.stop_at_return`, and so has no more to do."""
     return summary["status"] == "stopped" and summary.get("stop_reason") == REACHED
 
 
 def versions() -> dict[str, str]:
-    found = {"hvd_rl": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
+    installed = {"hvd_rl": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
         try:
-            found[name] = metadata.version(name)
+            installed[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    return found
+    return installed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import local_rank
@@ -16,8 +16,8 @@ from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError
 from hvd_rl.loading import override
 from hvd_rl.runs.code import FOLDER, in_copy, preferring, read_code
+from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
-from hvd_rl.runs.run_files import read_config
 from hvd_rl.storage.downloads import Downloads
 from hvd_rl.urls import url_of
 
@@ -54,7 +54,7 @@ class SavedRun:
             network = agent.network(self.policy.task, self.policy.frame_stack)
         if copies:  # a layer may import when it is called
             network.features = preferring(list(copies.values()))(network.features)  # type: ignore[method-assign]
-        network.load(self.policy.weights, str(self.path))
+        network.load_state_dict(self.policy.weights_for(network), str(self.path))
         return network
 
     def recipe(self, *, in_actors: bool = True) -> EnvRecipe:

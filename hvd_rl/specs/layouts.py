@@ -43,10 +43,3 @@ def is_ambiguous(shape: tuple[int, ...]) -> bool:
         return False
     square = side == middle != channels
     return not (square and (channels < side or layout.endswith("HWC")))
-
-
-def unrecorded_layout(shape: tuple[int, ...]) -> Layout:
-    """How a run that stores no layout read this shape, which its weights depend on."""
-    if len(shape) == 3:
-        return "CH(FW)" if shape[1] >= 36 and shape[0] < 17 < shape[2] else "HWC"
-    return "HW" if len(shape) == 2 else "none"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.errors import InputError
-from hvd_rl.specs.layouts import Layout, is_ambiguous, layout_of, unrecorded_layout
+from hvd_rl.specs.layouts import Layout, is_ambiguous, layout_of
 
 # An observation, flattened: one array per field of its spec, in the spec's order.
 Leaves = tuple[np.ndarray, ...]
@@ -195,6 +195,10 @@ class ActionSpec:
         return not (self.counts or self.low)
 
     @property
+    def continuous(self) -> bool:
+        return bool(self.low)
+
+    @property
     def field(self) -> Field:
         """An action as networks and the store have it."""
         shape = () if self.discrete else (len(self.counts or self.low),)
@@ -279,16 +283,19 @@ class TaskSpec:
 
     def to_json(self) -> dict[str, Any]:
         layouts = [field.layout for field in self.observation.fields]
-        own = {name: value for name, value in asdict(self).items() if value or name != "row_order"}
-        return own | {"observation": self.observation.to_json(), "layouts": layouts}
+        return asdict(self) | {"observation": self.observation.to_json(), "layouts": layouts}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "TaskSpec":
-        spec = ObservationSpec.from_json(data["observation"])
-        layouts = data.get("layouts") or [unrecorded_layout(field.shape) for field in spec.fields]
-        spec = replace(spec, fields=tuple(map(Field.with_layout, spec.fields, layouts)))
-        columns = data.get("allowed_column", ""), data.get("row_order", {})
-        return cls(spec, ActionSpec.from_json(data["action"]), data["masked"], *columns)
+        observation = ObservationSpec.from_json(data["observation"])
+        fields = tuple(map(Field.with_layout, observation.fields, data["layouts"]))
+        return cls(
+            replace(observation, fields=fields),
+            ActionSpec.from_json(data["action"]),
+            data["masked"],
+            data["allowed_column"],
+            data["row_order"],
+        )
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:

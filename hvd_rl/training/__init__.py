@@ -1,1 +1,1 @@
-"""The round loop, the learner, evaluation, checkpoints and the run folder. Internal."""
+"""A training job, from `launch.py`, which joins the ranks, to `rounds.py`, which has the loop."""

@@ -1,7 +1,5 @@
-"""A run's evaluations, and the policies that it keeps: the latest and the best."""
+"""A run's evaluations, and the two policies that it keeps: the latest and the best."""
 
-import contextlib
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,125 +10,198 @@ from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.ope.policy_selection import PolicySelector
-from hvd_rl.runs.checkpoints.manifests import Progress
+from hvd_rl.runs.checkpoints.manifests import Change
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
+from hvd_rl.runs.resume.changes import env_changed_since
+from hvd_rl.runs.run_files import Summary, read_summary
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.state import TrainerState
 
 
-@dataclass
 class Evaluator:
-    config: Config
-    replica: TrainerState
-    progress: Progress
-    acting: Acting
-    folder: RunFolder
-    reporter: Reporter
-    coordinator: Coordinator
-    console: Console
-    code: dict[str, str]  # the digests that its policies are saved with
-    best_score: float | None = None
-    final: dict[str, Any] = field(default_factory=dict)  # the latest, for the summary
+    """All ranks make every call together, except `summary`."""
 
-    def __post_init__(self) -> None:
-        validation = self.replica.validation
-        held_out = validation.held_out if validation else None
-        self._picker = PolicySelector(self.config, self.replica.learner.network, held_out, self.coordinator)
+    def __init__(
+        self,
+        config: Config,
+        state: TrainerState,
+        acting: Acting,
+        folder: RunFolder,
+        reporter: Reporter,
+        coordinator: Coordinator,
+        console: Console,
+        code_digests: dict[str, str],
+    ) -> None:
+        self._config = config
+        self._state = state
+        self._acting = acting
+        self._folder = folder
+        self._reporter = reporter
+        self._coordinator = coordinator
+        self._console = console
+        self._code_digests = code_digests
+        self._progress = reporter.progress
+        self._schedule = Schedule(config)
+        self._plays = config.env.given and config.evaluation.episodes > 0
+        held_out = state.validation.held_out if state.validation else None
+        self._selector = PolicySelector(config, state.learner.network, held_out, coordinator)
 
-    def recall_best(self) -> None:
-        """The file is the record: it may be newer than the checkpoint."""
-        if self.progress.updates:
-            self._picker.recall(policy_path(self.folder.path))
-        with contextlib.suppress(InputError):
-            best = read_policy(policy_path(self.folder.path, best=True))
-            same_env = all(
-                best.code.get(key, own) == own for key, own in self.code.items() if key.startswith("env.")
-            )
-            self.best_score = best.score if same_env else None  # another env's scores do not compare
+        self.evaluated_at = 0  # in the unit of the run's length
+        self._latest: Summary = {}  # the latest evaluation, as the summary has it
+        self._best_score: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluated_at": self.evaluated_at, "latest": self._latest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.evaluated_at = state["evaluated_at"]
+        self._latest = state["latest"]
+
+    # An evaluation may come after the checkpoint that a job resumes from. Its results are in the files that it wrote,
+    # and taking the checkpoint's word instead would let a worse policy overwrite a better one.
+
+    def recall_policies(self, changes: list[Change]) -> None:
+        """Takes the best score from `best_policy.npz`, and an offline run's pick from `policy.npz`."""
+        if self._progress.updates:
+            self._selector.recall(policy_path(self._folder.path))
+        try:
+            best = read_policy(policy_path(self._folder.path, best=True))
+        except InputError:
+            return
+        env_code_changed = any(
+            key.startswith("env.") and best.code.get(key, digest) != digest
+            for key, digest in self._code_digests.items()
+        )
+        if not env_code_changed and not env_changed_since(
+            best.updates, changes
+        ):  # or the scores do not compare
+            self._best_score = best.score
+
+    def recall_final_evaluation(self) -> None:
+        """Takes a finished run's final evaluation from `summary.json`, when that run is made longer."""
+        summary = self._coordinator.ranks.gather(read_summary(self._folder.path))[0]
+        if not summary or summary["status"] != "finished":
+            return
+        if (summary["env_steps"], summary["updates"]) == (self._progress.env_steps, self._progress.updates):
+            results = {key: summary.get(key) for key in ("eval_return", "eval_returns", "validation")}
+            self._latest = results | self._where()
+
+    def summary(self) -> Summary:
+        return {"best_eval_return": self._best_score} | self._latest
+
+    def is_due(self) -> bool:
+        return self._schedule.evaluation_due(self._progress, self.evaluated_at)
+
+    @property
+    def reached_goal(self) -> bool:
+        """Whether the latest evaluation reached `train.stop_at_return`."""
+        goal = self._config.train.stop_at_return
+        score = self._latest.get("eval_return")
+        return goal is not None and score is not None and score >= goal
 
     def evaluate(self, *, final: bool = False) -> None:
-        with self.reporter.timing("evaluating"):
-            latest = self._picker.consider(self.progress.updates)
-            with self._picker.holding(self._picker.best if final else latest):
+        """Plays episodes in the env and validates on held-out ones, as far as the run has either."""
+        selector = self._selector
+        with self._reporter.timing("evaluating"):
+            latest_pick = selector.consider(self._progress.updates)
+            with selector.holding(selector.best if final else latest_pick):
                 played, scores = self._play()
-            with self._picker.holding(latest):
+            with selector.holding(latest_pick):
                 validated = self._validate()
-        if latest:
+        if latest_pick:
             self.save_policy()
-        self.progress.evaluated_at = position = Schedule(self.config).position(self.progress)
-        self.final = {"eval_return": played.get("return"), "eval_returns": scores, "validation": validated}
-        if best := self._picker.best:
-            self.final["picked"] = best.facts
-        values = {f"eval/{k}": v for k, v in played.items()} | {
-            f"validation/{k}": v for k, v in validated.items()
-        }
+
+        self.evaluated_at = self._schedule.position(self._progress)
+        self._latest = {"eval_return": played.get("return"), "eval_returns": scores, "validation": validated}
+        if selector.best:
+            self._latest["picked"] = selector.best.facts
+        self._latest |= self._where()
+
         if final and played:
             self._warn_of_a_poor_greedy_policy(played["return"])
-        if not values:
+        if played or validated:
+            metrics = {f"eval/{name}": value for name, value in played.items()}
+            metrics |= {f"validation/{name}": value for name, value in validated.items()}
+            self._reporter.write(metrics)
+            self._say(played, len(scores), validated, final=final)
+
+    def save_policy(self) -> None:
+        """Writes `policy.npz`. Without an env to score policies in, the picked one is also the best."""
+        with self._selector.holding(self._selector.best):
+            self._coordinator.each(lambda: self._write_policy(best=False))
+            if self._selector.best and not self._plays:
+                self._coordinator.each(lambda: self._write_policy(best=True))
+
+    def _where(self) -> Summary:
+        return {"eval_env_steps": self._progress.env_steps, "eval_updates": self._progress.updates}
+
+    def _play(self) -> tuple[dict[str, float], list[float]]:
+        """Returns the episodes' statistics and their scores, and keeps the policy if it is the best so far."""
+        if not self._plays:
+            return {}, []
+        episodes = self._acting.play()
+        statistics = episode_statistics(episodes, self._config.env.info_metrics)
+        is_best = self._best_score is None or statistics["return"] >= self._best_score
+        if is_best:
+            self._best_score = statistics["return"]
+
+        def keep_if_best() -> (
+            None
+        ):  # every rank takes part, though only a folder's owner knows its best score
+            if is_best:
+                self._write_policy(best=True)
+
+        self._coordinator.each(keep_if_best)
+        return statistics, [episode.score for episode in episodes]
+
+    def _validate(self) -> dict[str, float]:
+        validation = self._state.validation
+        if validation is None:
+            return {}
+        measured = validation.measure()
+        if warning := validation.warning(measured):
+            self._console.warn(warning, once_for="diverging")
+        return measured
+
+    def _write_policy(self, *, best: bool) -> None:
+        if not self._folder.owner:
             return
-        self.reporter.write(values)
-        words = [f"{name.replace('_', ' ')} {value:.3g}" for name, value in validated.items()]
+        picked = self._selector.held.facts if self._selector.held else None
+        policy = PolicyFile(
+            task=self._state.task,
+            frame_stack=self._state.frame_stack,
+            weights=self._state.learner.network.state_dict(),
+            updates=picked["updates"] if picked else self._progress.updates,
+            score=self._best_score if best else None,
+            code=self._code_digests,
+            picked=picked,
+        )
+        write_policy(policy_path(self._folder.path, best=best), policy)
+
+    def _say(
+        self, played: dict[str, float], episodes: int, validated: dict[str, float], *, final: bool
+    ) -> None:
+        results = []
         if played:
             capped = f", {played['capped']} cut at evaluation.max_episode_steps" if played["capped"] else ""
-            words.insert(
-                0,
-                f"return {played['return']:.5g} ± {played['return_std']:.3g} ({len(scores)} episodes{capped})",
+            results.append(
+                f"return {played['return']:.5g} ± {played['return_std']:.3g} ({episodes} episodes{capped})"
             )
-        where = f"at {position:,} {'steps' if self.config.online else 'updates'}"
-        self.console.say(f"{'final evaluation' if final else 'evaluation'} {where}: {', '.join(words)}")
-        if final and (text := self._picker.describe()):
-            self.console.say(text)
+        results += [f"{name.replace('_', ' ')} {value:.3g}" for name, value in validated.items()]
+        title = "final evaluation" if final else "evaluation"
+        unit = "steps" if self._config.online else "updates"
+        self._console.say(f"{title} at {self.evaluated_at:,} {unit}: {', '.join(results)}")
+        if final and (pick := self._selector.describe()):
+            self._console.say(pick)
 
     def _warn_of_a_poor_greedy_policy(self, score: float) -> None:
-        config, recent = self.config, self.progress.recent_returns
-        could_sample = "evaluation.sample" in self.replica.learner.network.agent.used_keys(config)
-        if could_sample and not config.evaluation.sample and recent and score < np.quantile(recent, 0.1):
-            self.console.warn(
+        recent = self._reporter.recent_returns
+        could_sample = self._state.learner.network.agent.can_sample and not self._config.evaluation.sample
+        if could_sample and recent and score < np.quantile(recent, 0.1):
+            self._console.warn(
                 f"The likeliest actions score {score:.4g}, and the sampled ones of training {np.mean(recent):.4g}. To "
                 "sample, evaluate with evaluation.sample=true, and call act with deterministic=False."
             )
-
-    @property
-    def _plays(self) -> bool:
-        return bool(self.config.env.given and self.config.evaluation.episodes)
-
-    def _play(self) -> tuple[dict[str, float], list[float]]:
-        if not self._plays:
-            return {}, []
-        episodes = self.acting.play()
-        played = episode_statistics(episodes, self.config.env.info_metrics)
-        better = self.best_score is None or played["return"] >= self.best_score
-        self.best_score = played["return"] if better else self.best_score
-        self.coordinator.each(lambda: self._write(best=True) if better else None)
-        return played, [episode.score for episode in episodes]
-
-    def _validate(self) -> dict[str, float]:
-        validation = self.replica.validation
-        measured = validation.measure() if validation else {}
-        if validation and (warning := validation.warning(measured)):
-            self.console.warn(warning, once_for="diverging")
-        return measured
-
-    def save_policy(self) -> None:
-        with self._picker.holding(self._picker.best):
-            self.coordinator.each(lambda: self._write(best=False))
-            if self._picker.best and not self._plays:
-                self.coordinator.each(lambda: self._write(best=True))
-
-    def _write(self, *, best: bool) -> None:
-        if self.folder.owner:
-            replica, score = self.replica, self.best_score if best else None
-            picked = self._picker.held.facts if self._picker.held else None
-            policy = PolicyFile(
-                replica.task,
-                replica.frame_stack,
-                replica.learner.network.arrays(),
-                picked["updates"] if picked else self.progress.updates,
-                score,
-                self.code,
-                picked,
-            )
-            write_policy(policy_path(self.folder.path, best=best), policy)

@@ -5,44 +5,40 @@ import math
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from hvd_rl import __version__
 from hvd_rl.atomic import write_json
+from hvd_rl.cluster.agreement import require_agreement
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError, describe_failure
 from hvd_rl.cluster.devices import Placement, claim_for_training
 from hvd_rl.cluster.host import cores_per_rank
-from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.cluster.launcher import Launcher, detect_launcher
 from hvd_rl.cluster.scheduling import batch_scheduling
 from hvd_rl.cluster.stopping import StopRequests
 from hvd_rl.cluster.watchdog import Watchdog
 from hvd_rl.config.comparing import job_settings
-from hvd_rl.config.keeping import Stored, describe_kept
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
 from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError, StoppedByCtrlC
-from hvd_rl.runs import run_files
+from hvd_rl.runs import config_file
 from hvd_rl.runs.folder import RunFolder
+from hvd_rl.runs.format_version import FORMAT_VERSION
 from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
+from hvd_rl.runs.resume.settling import describe_kept
+from hvd_rl.runs.resume.stored import config_of_begun_run
+from hvd_rl.runs.run_files import REACHED, Summary, reached_its_return, versions
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
-from hvd_rl.training.compatibility import finished_summary, require_agreement
-from hvd_rl.training.continuing import as_it_began, begun_in
 from hvd_rl.training.envs import Envs, takes_turns
+from hvd_rl.training.resuming import finished_summary, request_of, settled_config
 from hvd_rl.training.tracking.tracker import Tracker
 from hvd_rl.urls import require_local_run
 
 if TYPE_CHECKING:
     from hvd_rl.training.job import Job
-
-Summary = dict[str, Any]
-
-
-class _Options(NamedTuple):
-    callbacks: list[Any]
-    allow_changes: bool
-    profile: bool
 
 
 def train(
@@ -65,33 +61,22 @@ def train(
     if not isinstance(config, Config):
         raise InputError(f"train takes what hvd_rl.load_config returns, not a {type(config).__name__}.")
     require_local_run(run)
-    listeners = checked_callbacks(() if callbacks is None else callbacks)
-    path, launcher = Path(run).expanduser(), detect_launcher()
-    given, config = config, as_it_began(config, begun_in(path))
-    if launcher and launcher.tasks > 1 and config.cluster.replicas > 1:
-        raise InputError(
-            f"{config.place('cluster.replicas')}: replicas share one process, and {launcher.name} started "
-            f"{launcher.tasks}. Start the job without {launcher.name}, or set cluster.replicas=1."
-        )
+    options = _Options(checked_callbacks(() if callbacks is None else callbacks), allow_changes, profile)
+    path = Path(run).expanduser()
+    launcher = detect_launcher()
+    _require_one_process_for_replicas(config, launcher)
+
     requests = StopRequests(path, config.train.max_seconds)
     with contextlib.ExitStack() as held:
         held.enter_context(requests.catching_signals())
-        envs = None
-        if launcher is None or launcher.local_tasks:
-            place = (launcher.rank, launcher.tasks, launcher.local_tasks or 1) if launcher else (0, 1, 1)
-            with contextlib.suppress(InputError):  # it is raised again below, on all ranks together
-                envs = held.enter_context(Envs(config, *place))
-        timeline = path / "horovod_timeline.json" if profile else None
-        if timeline and timeline.exists() and not run_files.is_run(path):
-            raise InputError(
-                f"{path}: is not a run folder, and --profile would overwrite its {timeline.name}."
-            )
+        early_envs = _start_envs_early(config, launcher, held)
+        timeline = _timeline_file(path) if profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
         )
-        launch = _Launch(config, RunFolder(path), Coordinator(ranks, requests), held)
-        summary = launch.run(given, envs, _Options(listeners, allow_changes, profile))
-    summary |= {"rank": ranks.rank}
+        launch = _Launch(config, options, RunFolder(path), Coordinator(ranks, requests), held)
+        summary = launch.run(early_envs) | {"rank": ranks.rank}
+
     if summary.get("stop_reason") == "SIGINT":
         interruption = StoppedByCtrlC()
         interruption.summary = summary
@@ -99,214 +84,303 @@ def train(
     return summary
 
 
+@dataclass(frozen=True)
+class _Options:
+    callbacks: list[Any]
+    allow_changes: bool
+    profile: bool
+
+
+def _require_one_process_for_replicas(config: Config, launcher: Launcher | None) -> None:
+    if launcher and launcher.tasks > 1 and config.cluster.replicas > 1:
+        raise InputError(
+            f"{config.place('cluster.replicas')}: replicas share one process, and {launcher.name} started "
+            f"{launcher.tasks}. Start the job without {launcher.name}, or set cluster.replicas=1."
+        )
+
+
+def _start_envs_early(config: Config, launcher: Launcher | None, held: contextlib.ExitStack) -> Envs | None:
+    """Starts the actors while TensorFlow loads, if the launcher has already said where this rank is."""
+    try:
+        if launcher is None:
+            return held.enter_context(Envs(config, rank=0, size=1, local_size=1))
+        if launcher.local_tasks:
+            return held.enter_context(Envs(config, launcher.rank, launcher.tasks, launcher.local_tasks))
+    except InputError:
+        pass  # it is raised again later, on all ranks together
+    return None
+
+
+def _timeline_file(run: Path) -> Path:
+    timeline = run / "horovod_timeline.json"
+    if timeline.exists() and not config_file.is_run(run):
+        raise InputError(f"{run}: is not a run folder, and --profile would overwrite its {timeline.name}.")
+    return timeline
+
+
 class _Launch:
+    """One rank's way from joining the job to its summary. `held` releases what it takes, however it ends."""
+
     def __init__(
-        self, config: Config, folder: RunFolder, coordinator: Coordinator, held: contextlib.ExitStack
+        self,
+        given: Config,
+        options: _Options,
+        folder: RunFolder,
+        coordinator: Coordinator,
+        held: contextlib.ExitStack,
     ) -> None:
-        self._config, self._folder, self._coordinator, self._held = config, folder, coordinator, held
+        self._config = given  # until it is settled
+        self._options = options
+        self._folder = folder
+        self._coordinator = coordinator
+        self._ranks = coordinator.ranks
+        self._held = held
         self._console = Console(speaks=coordinator.ranks.rank == 0)
         self._job: Job | None = None
         self._callbacks: Callbacks | None = None
         self._tracker: Tracker | None = None  # on rank 0
-        self._mirror: RemoteSync | None = None
-        self._began = False  # from then on the folder is this job's, and a failure belongs in its summary
+        self._remote_sync: RemoteSync | None = None
+        self._is_training = False  # meanwhile the folder is this job's, and a failure belongs in its summary
 
-    def run(self, given: Config, envs: Envs | None, options: _Options) -> Summary:
-        config, coordinator = self._config, self._coordinator
-        limit = math.inf if config.train.eager else config.cluster.stall_seconds  # a breakpoint is no stall
-        watchdog = Watchdog(
-            coordinator, limit, self._folder.pulse, self._folder.killed_rank, self._report_at_once
-        )
-        coordinator.heartbeat = watchdog.heartbeat
-        for undo in (self._folder.release, watchdog.close, coordinator.cancel.set):
-            self._held.callback(undo)
+    def run(self, early_envs: Envs | None) -> Summary:
+        self._start_watchdog()
         try:
-            placement = self._claim_devices()
-            try:
-                self._mirror = open_mirror(config, self._folder, coordinator, self._console, self._held)
-            except StoppedError as reason:
-                return self._end("stopped", {"stop_reason": str(reason)})
-            return self._train(placement, self._settle_config(given, envs), options)
+            return self._run(early_envs)
         except Exception as error:
-            failure = self._failed(error)
+            failure = self._agree_on_failure(error)
             if self._tracker:
                 self._tracker.close("failed")
-            raise failure from self._callbacks.error if self._callbacks else None
+            cause = self._callbacks.error if self._callbacks else None
+            raise failure from cause
+
+    def _run(self, early_envs: Envs | None) -> Summary:
+        given = self._config
+        placement = self._claim_devices()
+        try:
+            self._remote_sync = open_mirror(given, self._folder, self._coordinator, self._console, self._held)
+        except StoppedError as reason:
+            return self._end("stopped", {"stop_reason": str(reason)})
+
+        self._config = config = self._settle_config(given)
+        if early_envs and config != given:
+            early_envs.close()
+            early_envs = None
+        require_agreement(self._coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
+
+        summary = self._claim_folder()
+        if summary:
+            return summary
+        try:
+            self._train(placement, early_envs)
+        except StoppedError as reason:
+            return self._end("stopped", {"stop_reason": str(reason)})
+        return self._end("finished", {})
+
+    def _start_watchdog(self) -> None:
+        config = self._config
+        folder = self._folder
+        stall_seconds = (
+            math.inf if config.train.eager else config.cluster.stall_seconds
+        )  # a breakpoint is no stall
+        watchdog = Watchdog(
+            self._coordinator, stall_seconds, folder.pulse, folder.killed_rank, self._report_at_once
+        )
+        self._coordinator.heartbeat = watchdog.heartbeat
+        self._held.callback(folder.release)
+        self._held.callback(watchdog.close)
+        self._held.callback(self._coordinator.cancel.set)
 
     def _claim_devices(self) -> Placement:
-        """Before the first collective, at which TensorFlow takes its devices."""
-        cluster, ranks = self._config.cluster, self._coordinator.ranks
-        threads = cluster.threads or cores_per_rank(ranks.local_size)
+        """This comes before the first collective, at which TensorFlow takes its devices."""
+        cluster = self._config.cluster
+        ranks = self._ranks
         return claim_for_training(
             ranks.size,
             ranks.local_rank,
             cluster.replicas,
-            threads,
+            cluster.threads or cores_per_rank(ranks.local_size),
             deterministic=cluster.deterministic,
             takes_turns=takes_turns(self._config, ranks.local_size),
         )
 
-    def _settle_config(self, given: Config, envs: Envs | None) -> Envs | None:
-        """A host that is new to the run has no folder of it. Returns the envs, if they still fit."""
-        found = self._coordinator.ranks.gather(begun_in(self._folder.path))
-        found.append(self._mirror.restorer.stored if self._mirror else None)
-        config = as_it_began(given, next((Stored(*own) for own in found if own), None))
-        if envs and config != self._config:
-            envs.close()
-            envs = None
-        self._config = config
+    def _settle_config(self, given: Config) -> Config:
+        """A host that is new to the run has no folder of it, so the first rank that has one counts, or the mirror."""
+        here = config_of_begun_run(self._folder.path)
+        stored = self._ranks.gather(config_file.to_data(here) if here else None)
+        if self._remote_sync:
+            stored.append(self._remote_sync.restorer.stored_config)
+        begun = next((config_file.from_data(data, "the run's config.yaml") for data in stored if data), None)
+        config = settled_config(given, begun)
         if kept := describe_kept(given, config):
-            whose = "this run began with" if any(found) else "agent.initial_weights was trained with"
+            whose = "this run began with" if begun else "agent.initial_weights was trained with"
             self._console.say(f"keeping what {whose}, in place of today's preset and defaults: {kept}")
-        return envs
+        return config
 
-    def _train(self, placement: Placement, envs: Envs | None, options: _Options) -> Summary:
-        config, coordinator, folder, ranks = (
-            self._config,
-            self._coordinator,
-            self._folder,
-            self._coordinator.ranks,
-        )
-        require_agreement(coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
-        folder.claim(coordinator)
-        if self._mirror:
-            self._mirror.restore(config, options.allow_changes)
-        own = coordinator.together(
-            lambda: finished_summary(folder.path, config, options.allow_changes) if folder.owner else None,
-            stoppable=False,
-        )
+    def _claim_folder(self) -> Summary | None:
+        """Locks the folder, and brings it up to its mirror. Returns the summary if the run is already finished."""
+        config = self._config
+        folder = self._folder
+        allow_changes = self._options.allow_changes
+
+        def check_folder() -> Summary | None:
+            return finished_summary(folder.path, config, allow_changes) if folder.owner else None
+
+        def make_tracker() -> Tracker | None:
+            return Tracker(config, folder.path, self._console.warn) if self._ranks.rank == 0 else None
+
+        folder.claim(self._coordinator)
+        if self._remote_sync:
+            self._remote_sync.restore(request_of(config, allow_changes), check_folder)
+        summary_here = self._coordinator.together(check_folder, stoppable=False)
         if config.tracking.backend != "none":
-            self._tracker = coordinator.each(
-                lambda: Tracker(config, folder.path, self._console.warn) if ranks.rank == 0 else None
-            )
-        if summary := next(filter(None, ranks.gather(own)), None):
-            key = "train.env_steps" if config.online else "train.updates"
-            key = run_files.REACHED if run_files.reached_its_return(summary) else key
+            self._tracker = self._coordinator.each(make_tracker)
+        summary = next(filter(None, self._ranks.gather(summary_here)), None)
+        if summary:
+            key = REACHED if reached_its_return(summary) else config.length_key
             self._console.say(f"{folder.path} is already finished. Raise {key} to continue it.")
-            if self._mirror:
-                self._mirror.complete(own)
+            if self._remote_sync:
+                self._remote_sync.complete(config, summary_here)
             self._publish(None)
             self._close_tracker("finished")
-            return summary
-        coordinator.requests.watch_file()
-        place = ranks.rank, ranks.size, ranks.local_size
-        started = coordinator.each(lambda: envs or self._held.enter_context(Envs(config, *place)))
-        if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn
-            self._held.enter_context(batch_scheduling(started.pids))
+        return summary
+
+    def _train(self, placement: Placement, early_envs: Envs | None) -> None:
         from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
 
-        try:
-            self._job = Job(
-                config,
-                folder,
-                started,
-                placement,
-                coordinator,
-                self._console,
-                options.allow_changes,
-                self._mirror,
+        config = self._config
+        coordinator = self._coordinator
+        ranks = self._ranks
+        coordinator.requests.watch_file()
+        envs = coordinator.each(
+            lambda: (
+                early_envs or self._held.enter_context(Envs(config, ranks.rank, ranks.size, ranks.local_size))
             )
-            self._began, self._callbacks = True, Callbacks(options.callbacks, coordinator)
-            self._job.train(self._callbacks, self._publish, profile=options.profile)
-        except StoppedError as reason:
-            return self._end("stopped", {"stop_reason": str(reason)})
-        return self._end("finished", {})
+        )
+        if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn
+            self._held.enter_context(batch_scheduling(envs.pids))
+        self._callbacks = Callbacks(self._options.callbacks, coordinator)
+        self._job = Job(
+            config,
+            self._folder,
+            envs,
+            placement,
+            coordinator,
+            self._console,
+            self._callbacks,
+            self._remote_sync,
+            allow_changes=self._options.allow_changes,
+        )
+        self._is_training = True
+        self._job.train(self._publish, profile=self._options.profile)
 
     def _publish(self, lines: int | None) -> None:
         if self._tracker:
             self._tracker.publish(lines)
 
     def _close_tracker(self, status: str) -> None:
-        if self._config.tracking.backend != "none":
-            self._coordinator.together(
-                lambda: self._tracker.close(status) if self._tracker else None, stoppable=False
-            )
+        def close() -> None:
+            if self._tracker:
+                self._tracker.close(status)
 
-    def _end(self, status: str, facts: Summary) -> Summary:
-        folder, coordinator = self._folder, self._coordinator
-        summary = coordinator.ranks.gather(
-            self._summary(status, facts | (self._job.joint_facts() if self._job else {}))
-        )[0]
+        if self._config.tracking.backend != "none":
+            self._coordinator.together(close, stoppable=False)
+
+    # Endings
+
+    def _end(self, status: str, details: Summary) -> Summary:
+        """Writes the summary of a job that has finished or was stopped, and waits for the mirror and the tracker."""
+        if self._job:
+            details = details | self._job.summary_of_ranks()
+        summary = self._ranks.gather(self._summary(status, details))[0]
 
         def record() -> None:
-            if folder.owner:
-                coordinator.requests.file.unlink(missing_ok=True)
-                if self._began or not run_files.is_run(folder.path):
-                    self._write(summary)
-            if status == "finished":
-                self._console.say(f"finished in {clock_text(summary['seconds'])}: {folder.path}")
-            elif run_files.reached_its_return(summary):
-                self._console.say(
-                    f"reached train.stop_at_return in {clock_text(summary['seconds'])}: {folder.path}"
-                )
-            else:
-                where = f"at update {summary['updates']:,}" if self._began else "before training"
-                cause = facts["stop_reason"].removesuffix(" is spent")
-                self._console.say(f"stopped by {cause} {where}. The same command resumes it.")
+            if self._folder.owner:
+                self._coordinator.requests.file.unlink(missing_ok=True)
+                if self._is_training or not config_file.is_run(self._folder.path):
+                    self._write_summary(summary)
+            self._console.say(self._last_words(summary))
 
-        coordinator.each(record)  # no rank exits before this is done, or the launcher would end the others
-        self._began = False  # the summary stands, whatever happens now
-        if self._mirror:
-            self._mirror.finish()
-        self._close_tracker("finished" if run_files.reached_its_return(summary) else status)
+        self._coordinator.each(
+            record
+        )  # no rank exits before this is done, or the launcher would end the others
+        self._is_training = False  # the summary stands, whatever happens now
+        if self._remote_sync:
+            self._remote_sync.finish()
+        self._close_tracker("finished" if reached_its_return(summary) else status)
         return summary
 
-    def _summary(self, status: str, facts: Summary) -> Summary:
-        blank = dict.fromkeys(["env_steps", "updates", "resumed_from_updates", "replay_restored"], 0)
-        return (
-            {
-                "format_version": run_files.FORMAT_VERSION,
-                "rank": 0,
-                "status": status,
-                "world_size": self._coordinator.ranks.size,
-                "replicas": self._config.cluster.replicas,
-            }
-            | blank
-            | {"eval_return": None, "weights_sha256": []}
-            | (self._job.facts() if self._job else {})
-            | facts
-            | {"versions": run_files.versions()}
-        )
+    def _last_words(self, summary: Summary) -> str:
+        if summary["status"] == "finished":
+            return f"finished in {clock_text(summary['seconds'])}: {self._folder.path}"
+        if reached_its_return(summary):
+            return f"reached train.stop_at_return in {clock_text(summary['seconds'])}: {self._folder.path}"
+        where = f"at update {summary['updates']:,}" if self._is_training else "before training"
+        cause = summary["stop_reason"].removesuffix(" is spent")
+        return f"stopped by {cause} {where}. The same command resumes it."
 
-    def _write(self, summary: Summary) -> None:
-        if not self._began:
-            run_files.write_config(self._folder.path, self._config)
+    def _summary(self, status: str, details: Summary) -> Summary:
+        return {
+            "format_version": FORMAT_VERSION,
+            "rank": 0,
+            "status": status,
+            "world_size": self._ranks.size,
+            "replicas": self._config.cluster.replicas,
+            # These stand for a job that ended before it was built.
+            "env_steps": 0,
+            "updates": 0,
+            "resumed_from_updates": 0,
+            "replay_restored": 0,
+            "eval_return": None,
+            "weights_sha256": [],
+            **(self._job.summary() if self._job else {}),
+            **details,
+            "versions": versions(),
+        }
+
+    def _write_summary(self, summary: Summary) -> None:
+        if not self._is_training:
+            config_file.write_config(self._folder.path, self._config)
         write_json(self._folder.path / "summary.json", summary)
 
-    def _failed(self, error: Exception) -> ReportedError:
-        """The error to raise on this rank. Only the first cause is shown and written down."""
-        coordinator = self._coordinator
-        if error is coordinator.failure:
-            if self._folder.owner and self._folder.first_to_fail():
-                self._record_failure(str(error))
-            with contextlib.suppress(PeerLostError):
-                coordinator.ranks.gather(None)
-                if self._mirror:
-                    self._mirror.finish()
-            return coordinator.failure
-        if isinstance(error, PeerLostError):
-            reported: ReportedError = PeerLostError(self._folder.lost_rank() or str(error))
+    def _agree_on_failure(self, error: Exception) -> ReportedError:
+        """Returns the error to raise on this rank. Only the job's first cause is shown and written down."""
+        if error is self._coordinator.failure:
+            return self._end_in_joint_failure(self._coordinator.failure)
+        lost_peer = isinstance(error, PeerLostError)
+        failure: ReportedError
+        if lost_peer:
+            failure = PeerLostError(self._folder.lost_rank() or str(error))
+        elif isinstance(error, InputError):
+            failure = error
         else:
-            reported = (
-                error
-                if isinstance(error, InputError)
-                else JobError(describe_failure(error, coordinator.ranks))
-            )
-        first, reported.alone = self._folder.first_to_fail(), True
-        if first:
-            self._record_failure(str(reported))
-        elif coordinator.ranks.rank == 0 and self._folder.first_failed_elsewhere():
-            reported.shown_elsewhere = not isinstance(error, PeerLostError)
+            failure = JobError(describe_failure(error, self._ranks))
+        failure.alone = True
+        if self._folder.first_to_fail():
+            self._record_failure(str(failure))
+        elif self._ranks.rank == 0 and self._folder.first_failed_elsewhere():
+            # The other host's output may have been cut off along with its link.
+            failure.shown_elsewhere = not lost_peer
         else:
-            reported.shown_elsewhere = True
-        return reported
+            failure.shown_elsewhere = True
+        return failure
+
+    def _end_in_joint_failure(self, failure: ReportedError) -> ReportedError:
+        """All ranks have raised this, so they can still send the run to its mirror."""
+        if self._folder.owner and self._folder.first_to_fail():
+            self._record_failure(str(failure))
+        with contextlib.suppress(PeerLostError):
+            self._ranks.gather(None)  # waits for the summary to be written
+            if self._remote_sync:
+                self._remote_sync.finish()
+        return failure
 
     def _report_at_once(self, cause: str) -> None:
+        """The watchdog calls this, and then ends the process."""
         if self._folder.first_to_fail():
             self._record_failure(cause)
             print(f"error: {cause}", file=sys.stderr, flush=True)
 
     def _record_failure(self, cause: str) -> None:
-        if self._began:
+        if self._is_training:
             with contextlib.suppress(OSError):  # the disk may be full; the cause is still shown
-                self._write(self._summary("failed", {"error": cause}))
+                self._write_summary(self._summary("failed", {"error": cause}))

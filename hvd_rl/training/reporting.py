@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.stats import ChunkResult
 from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.runs.metrics import MetricsLog
+from hvd_rl.runs.run_files import Summary
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.envs import takes_turns
 from hvd_rl.training.schedule import Schedule
@@ -30,6 +31,12 @@ _ADVICE_AFTER_SECONDS = 20
 _ESTIMATE_AFTER_SECONDS = 2
 
 
+class _Moment(NamedTuple):
+    seconds: float
+    env_steps: int
+    updates: int
+
+
 class Reporter:
     def __init__(
         self,
@@ -38,31 +45,80 @@ class Reporter:
         learner: Learner,
         coordinator: Coordinator,
         console: Console,
-        log: MetricsLog | None,
         callbacks: Callbacks,
     ) -> None:
-        self._config, self._progress, self._learner, self._coordinator = (
-            config,
-            progress,
-            learner,
-            coordinator,
-        )
-        self._console, self._log, self._schedule = console, log, Schedule(config)
-        self._began = time.monotonic() - progress.seconds
-        self._callbacks, self._agent = callbacks, learner.network.agent
-        self._explores = config.online and any(
-            k.startswith("exploration.") for k in self._agent.used_keys(config)
-        )
-        self._pace, self._pace_of_learning = Pace(self._schedule.position(progress)), False
-        self._at_last_line = (progress.seconds, progress.env_steps, progress.updates)
-        self._sums: Counter[str] = Counter()
-        self._episodes: list[FinishedEpisode] = []
-        self._latest: dict[str, float] = {}
-        self.spent: dict[str, float] = dict.fromkeys(PHASES, 0.0) | progress.phase_seconds
-        self._when_learning_began: dict[str, float] | None = None
+        self.progress = progress
+        self._config = config
+        self._learner = learner
+        self._agent = learner.network.agent
+        self._coordinator = coordinator
+        self._console = console
+        self._callbacks = callbacks
+        self._schedule = Schedule(config)
+        self._log: MetricsLog | None = None
+
+        # These are saved with a checkpoint.
+        self._episode_count = 0
+        self.recent_returns: list[float] = []
+        self._logged_at = 0  # in the unit of the run's length
+        self._seconds_before = 0.0  # spent training before the clock was last started, in all jobs of the run
+        self.spent: dict[str, float] = dict.fromkeys(PHASES, 0.0)  # seconds, by phase
+
+        self._clock_started: float | None = None
+        self._metric_sums: Counter[str] = Counter()  # over the updates since the last line
+        self._new_episodes: list[FinishedEpisode] = []
+        self._latest_metrics: dict[str, float] = {}
+        self._spent_before_learning: dict[str, float] | None = None
+        self._paces_learning = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "episodes": self._episode_count,
+            "recent_returns": self.recent_returns,
+            "logged_at": self._logged_at,
+            "seconds": self._seconds(),
+            "phase_seconds": dict(self.spent),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._episode_count = state["episodes"]
+        self.recent_returns = state["recent_returns"]
+        self._logged_at = state["logged_at"]
+        self._seconds_before = state["seconds"]
+        self.spent |= state["phase_seconds"]
+
+    def summary(self) -> Summary:
+        return {
+            "episodes": self._episode_count,
+            "train_return": sum(self.recent_returns) / len(self.recent_returns)
+            if self.recent_returns
+            else None,
+            "seconds": round(self._seconds(), 3),
+            "phase_seconds": {phase: round(seconds, 3) for phase, seconds in self.spent.items()},
+        }
+
+    def start(self, log: MetricsLog | None) -> None:
+        """Starts the clock. Only rank 0 has a log."""
+        self._log = log
+        self._clock_started = time.monotonic()
+        self._last_line = self._now()
+        self._pace = Pace(self._schedule.position(self.progress))
+
+    def stop_clock(self) -> None:
+        self._seconds_before = self._seconds()
+        self._clock_started = None
+
+    def _seconds(self) -> float:
+        if self._clock_started is None:
+            return self._seconds_before
+        return self._seconds_before + time.monotonic() - self._clock_started
+
+    def _now(self) -> _Moment:
+        return _Moment(self._seconds(), self.progress.env_steps, self.progress.updates)
 
     @property
     def lines(self) -> int:
+        """The number of lines in `metrics.jsonl`, on rank 0."""
         return self._log.lines if self._log else 0
 
     @contextlib.contextmanager
@@ -74,126 +130,138 @@ class Reporter:
             self.spent[phase] += time.monotonic() - began
 
     def learned(self, result: ChunkResult) -> None:
-        self._sums.update(result.metrics)
+        self._metric_sums.update(result.metrics)
         self.spent["allreduce"] += result.allreduce_seconds
-        self._when_learning_began = self._when_learning_began or dict(self.spent)
+        if self._spent_before_learning is None:
+            self._spent_before_learning = dict(self.spent)
 
     def collected(self, episodes: list[FinishedEpisode]) -> None:
-        self._episodes += episodes
+        self._new_episodes += episodes
 
-    def tick(self) -> None:
-        self._progress.seconds, self._progress.phase_seconds = (
-            time.monotonic() - self._began,
-            dict(self.spent),
-        )
-
-    def show(self, bar: Callable[..., None]) -> None:
-        position, length = self._schedule.position(self._progress), self._schedule.length
-        if self._when_learning_began and not self._pace_of_learning:
+    def show(self, show_progress: Callable[[float, str], None]) -> None:
+        position = self._schedule.position(self.progress)
+        length = self._schedule.length
+        if self._spent_before_learning and not self._paces_learning:
             # Neither the warm-up nor the round that compiles says how long the rest will take.
-            self._pace, self._pace_of_learning = Pace(position), True
-        unit, rate = "steps" if self._config.online else "updates", self._pace.rate(position)
-        shown = {"return": "exploring return", "epsilon": "epsilon", "loss": "loss"}
-        if not self._latest.get("train/epsilon"):  # after the warm-up of an agent that explores otherwise
-            del shown["epsilon"]
+            self._pace = Pace(position)
+            self._paces_learning = True
+        unit = "steps" if self._config.online else "updates"
+        latest = self._latest_metrics
         parts = [f"{position:,}/{length:,} {unit}"]
-        parts += [
-            f"{label} {self._latest[key]:.{4 if name == 'return' else 3}g}"
-            for name, label in shown.items()
-            if (key := f"train/{name}") in self._latest
-        ]
-        parts += [f"{rate:,.0f} {unit}/s"] * bool(rate)
-        if rate and self._pace_of_learning and self._pace.seconds >= _ESTIMATE_AFTER_SECONDS:
-            parts.append(f"{clock_text((length - position) / rate)} left")
-        bar(position / length, "  ".join(parts))
+        if "return" in latest:
+            parts.append(f"exploring return {latest['return']:.4g}")
+        if latest.get("epsilon"):  # it is 0 after the warm-up of an agent that explores otherwise
+            parts.append(f"epsilon {latest['epsilon']:.3g}")
+        if "loss" in latest:
+            parts.append(f"loss {latest['loss']:.3g}")
+        if rate := self._pace.rate(position):
+            parts.append(f"{rate:,.0f} {unit}/s")
+            if self._paces_learning and self._pace.seconds >= _ESTIMATE_AFTER_SECONDS:
+                parts.append(f"{clock_text((length - position) / rate)} left")
+        show_progress(position / length, "  ".join(parts))
+
+    def is_due(self) -> bool:
+        return self._schedule.log_due(self.progress, self._logged_at)
 
     def log_training(self) -> None:
-        """One line for all since the last. A collective."""
-        progress, config = self._progress, self._config
-        self.tick()
-        now = progress.seconds, progress.env_steps, progress.updates
-        seconds, steps, updates = np.subtract(now, self._at_last_line).tolist()
+        """Writes one line of metrics for all that happened since the last. All ranks call it together."""
+        config = self._config
+        now = self._now()
+        seconds = now.seconds - self._last_line.seconds
+        steps = now.env_steps - self._last_line.env_steps
+        updates = now.updates - self._last_line.updates
         if not steps and not updates:
             return
-        self._at_last_line, progress.logged_at = now, self._schedule.position(progress)
-        values = self._episode_values() | {name: total / updates for name, total in self._sums.items()}
-        self._sums.clear()
-        values |= {"learning_rate": self._learner.learning_rate, "updates_per_second": updates / seconds}
-        values |= self._agent.round_metrics if updates else {}
+        self._last_line = now
+        self._logged_at = self._schedule.position(self.progress)
+
+        metrics = self._episode_metrics()
+        metrics |= {name: total / updates for name, total in self._metric_sums.items()}
+        self._metric_sums.clear()
+        metrics["learning_rate"] = self._learner.learning_rate
+        metrics["updates_per_second"] = updates / seconds
+        if updates:
+            metrics |= self._agent.round_metrics
         if config.online:
-            values["steps_per_second"] = steps / seconds
-        if self._explores:
-            upcoming = progress.env_steps + np.arange(config.actors.envs if config.exploration.ladder else 1)
-            values["epsilon"] = float(self._agent.epsilon(config, upcoming).mean())
+            metrics["steps_per_second"] = steps / seconds
+        if config.online and self._agent.epsilon_greedy:
+            # On the ladder each env has its own rate, and one step of each shows them all.
+            next_steps = now.env_steps + np.arange(config.actors.envs if config.exploration.ladder else 1)
+            metrics["epsilon"] = float(self._agent.epsilon(config, next_steps).mean())
         if self._agent.has_target:
-            values["target_copies"] = self._learner.target_copies
-        self._latest |= (line := {f"train/{name}": value for name, value in values.items()})
-        self.write(line | {f"time/{phase}_seconds": round(spent, 3) for phase, spent in self.spent.items()})
+            metrics["target_copies"] = self._learner.target_copies
+        self._latest_metrics |= metrics
+
+        line = {f"train/{name}": value for name, value in metrics.items()}
+        line |= {f"time/{phase}_seconds": round(spent, 3) for phase, spent in self.spent.items()}
+        self.write(line)
         self._advise()
 
-    def _episode_values(self) -> dict[str, float]:
-        """They travel as columns, since vector envs may finish thousands in a round."""
-        progress, by_rank = (
-            self._progress,
-            self._coordinator.ranks.gather(list(zip(*self._episodes, strict=True))),
-        )
-        self._episodes = []
-        if not any(by_rank):
+    def _episode_metrics(self) -> dict[str, float]:
+        """Gathers all ranks' new episodes. They travel as columns, as vector envs may finish thousands in a round."""
+        columns_by_rank = self._coordinator.ranks.gather(list(zip(*self._new_episodes, strict=True)))
+        self._new_episodes = []
+        if not any(columns_by_rank):
             return {}
-        steps, scores, lengths, infos = map(np.concatenate, zip(*filter(None, by_rank), strict=True))
+        steps, scores, lengths, infos = map(np.concatenate, zip(*filter(None, columns_by_rank), strict=True))
         order = steps.argsort()
-        progress.episodes += len(order)
-        progress.recent_returns = (progress.recent_returns + scores[order].tolist())[-_RECENT_EPISODES:]
+        self._episode_count += len(order)
+        self.recent_returns = (self.recent_returns + scores[order].tolist())[-_RECENT_EPISODES:]
         return {
-            "return": float(np.mean(progress.recent_returns)),
+            "return": float(np.mean(self.recent_returns)),
             "new_return": float(scores[order].mean()),
             "episode_length": float(lengths.mean()),
-            "episodes": progress.episodes,
-        } | info_column_means(infos[order], self._config.env.info_metrics)
-
-    def write(self, values: dict[str, Any]) -> None:
-        self.tick()
-        progress = self._progress
-        place = {
-            "env_steps": progress.env_steps,
-            "updates": progress.updates,
-            "seconds": round(progress.seconds, 3),
+            "episodes": self._episode_count,
+            **info_column_means(infos[order], self._config.env.info_metrics),
         }
-        line = {name: value for name, value in (place | values).items() if math.isfinite(value)}
-        self._coordinator.each(
-            lambda: self._log.write(self._schedule.position(progress), line) if self._log else None
-        )
-        training = any(name.startswith("train/") for name in values)
-        self._callbacks.note("on_metrics" if training else "on_evaluation", line)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        """Adds a line to the log, and notes it for the callbacks. All ranks call it together."""
+        now = self._now()
+        line = {"env_steps": now.env_steps, "updates": now.updates, "seconds": round(now.seconds, 3)}
+        line |= {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+        def append() -> None:
+            if self._log:
+                self._log.write(self._schedule.position(self.progress), line)
+
+        self._coordinator.each(append)
+        is_training = any(name.startswith("train/") for name in metrics)
+        self._callbacks.note("on_metrics" if is_training else "on_evaluation", line)
 
     def _advise(self) -> None:
-        if self._when_learning_began is None:
+        """Warns once if most of the time since learning began goes to the allreduce, or to waiting for the envs."""
+        if self._spent_before_learning is None:
             return
-        spent = {phase: self.spent[phase] - self._when_learning_began[phase] for phase in PHASES}
+        spent = {phase: self.spent[phase] - self._spent_before_learning[phase] for phase in PHASES}
         total = spent["sampling"] + spent["learning"] + spent["waiting"]
         if total < _ADVICE_AFTER_SECONDS:
             return
         if spent["allreduce"] > total / 2:
-            period = self._config.train.sync_period_updates
-            averaging = "a longer" if period > 1 else "periodic averaging, with a"
-            cure = (
-                f"Fewer ranks would be faster, or a larger train.batch_size with fewer updates, or {averaging} "
-                f"train.sync_period_updates such as {max(2 * period, 32)}."
-            )
-            if core_share(self._coordinator.ranks.local_size) < 1:
-                cure = "This host has more ranks than cores, so they wait for each other's turn. Start fewer."
             self._console.warn(
-                f"{spent['allreduce'] / total:.0%} of the time goes to the allreduce. {cure}",
+                f"{spent['allreduce'] / total:.0%} of the time goes to the allreduce. {self._allreduce_cure()}",
                 once_for="allreduce",
             )
         if spent["waiting"] > total / 2 and self._config.online:
-            cure = (
-                "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "
-                "`hvd-rl check-env` suggests values."
-            )
-            if takes_turns(self._config, self._coordinator.ranks.local_size):
-                cure = "They share this rank's one core with it, so only more cores would help."
             self._console.warn(
-                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. {cure}",
+                f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. {self._waiting_cure()}",
                 once_for="waiting",
             )
+
+    def _allreduce_cure(self) -> str:
+        if core_share(self._coordinator.ranks.local_size) < 1:
+            return "This host has more ranks than cores, so they wait for each other's turn. Start fewer."
+        period = self._config.train.sync_period_updates
+        averaging = "a longer" if period > 1 else "periodic averaging, with a"
+        return (
+            f"Fewer ranks would be faster, or a larger train.batch_size with fewer updates, or {averaging} "
+            f"train.sync_period_updates such as {max(2 * period, 32)}."
+        )
+
+    def _waiting_cure(self) -> str:
+        if takes_turns(self._config, self._coordinator.ranks.local_size):
+            return "They share this rank's one core with it, so only more cores would help."
+        return (
+            "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "
+            "`hvd-rl check-env` suggests values."
+        )

@@ -1,73 +1,86 @@
-"""Puts a checkpoint's state back, after making sure that it belongs to this experiment."""
+"""Gathers what `plan_resume` needs to know of this command, and raises its refusals. Nothing is decided here."""
 
-import copy
+from dataclasses import replace
 from pathlib import Path
 
-from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console
+from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
-from hvd_rl.runs.array_files import pack, unpack
-from hvd_rl.runs.checkpoints.manifests import Manifest, Progress, folder_name
-from hvd_rl.runs.checkpoints.recovery import Candidate, Recovery
-from hvd_rl.runs.checkpoints.writing import Checkpoints
-from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.training.compatibility import require_length, require_same_data
+from hvd_rl.runs import migrations
+from hvd_rl.runs.checkpoints.manifests import Manifest
+from hvd_rl.runs.code import digests, named_code
+from hvd_rl.runs.policy_file import policy_path, read_policy
+from hvd_rl.runs.resume.plan import Finished, Plan, Refusal, Request, Resume, Sources, Spaces, plan_resume
+from hvd_rl.runs.resume.settling import settle_config
+from hvd_rl.runs.resume.stored import config_of_begun_run, read_stored_run, stored_checkpoint
+from hvd_rl.runs.run_files import Summary
 from hvd_rl.training.schedule import Schedule
-from hvd_rl.training.state import TrainerState
+from hvd_rl.training.warm_start import starting_digest
 
 
-def start_afresh(replica: TrainerState, coordinator: Coordinator) -> None:
-    """A user's network may ignore the seed, so every rank takes rank 0's weights."""
-    if coordinator.ranks.size > 1:
-        replica.learner.restore(unpack(coordinator.ranks.broadcast(pack(replica.learner.state()))), "rank 0")
+def settled_config(given: Config, begun: Config | None) -> Config:
+    """Returns the config to run with. `begun` is the stored config of the run, if it goes on."""
+    source = given.agent.initial_weights
+    warm_start = config_of_begun_run(Path(source)) if source and not begun else None
+    return settle_config(given, begun, warm_start)
 
 
-def resume(
-    chosen: Candidate,
+def request_of(config: Config, allow_changes: bool | None) -> Request:
+    return Request(config, Schedule(config).length, allow_changes)
+
+
+def finished_summary(run: Path, config: Config, allow_changes: bool | None = None) -> Summary | None:
+    """Returns the summary of a run that needs no more training. Refuses a folder that holds something else."""
+    stored = read_stored_run(run)
+    request = request_of(config, allow_changes)
+    plan = plan_resume(stored, request)
+    if isinstance(plan, Finished):  # only now is it worth reading the data
+        sources = _sources(config, _open_dataset(run, config), plan.summary.get("dataset_fingerprint"))
+        plan = plan_resume(stored, replace(request, sources=sources))
+    _raise_refusal(plan)
+    return plan.summary if isinstance(plan, Finished) else None
+
+
+def require_same_experiment(run: Path, manifest: Manifest, config: Config) -> None:
+    """Refuses a checkpoint of other settings, without opening the env or the data."""
+    stored = stored_checkpoint(run, manifest, online=config.online)
+    _raise_refusal(plan_resume(stored, request_of(config, allow_changes=None)))
+
+
+def plan_from_checkpoint(
+    run: Path,
+    manifest: Manifest,
     config: Config,
-    replica: TrainerState,
-    recovery: Recovery,
-    checkpoints: Checkpoints,
-    coordinator: Coordinator,
-    console: Console,
-) -> tuple[Progress, int]:
-    """The counters, and the number of transitions that came back."""
-    manifest, run = chosen.manifest, recovery.run
-    progress, name = copy.deepcopy(manifest.progress), f"checkpoints/{folder_name(manifest.number)}"
-    coordinator.each(lambda: _require_same_run(run, manifest, config, replica, progress))
-    coordinator.each(lambda: replica.learner.restore(chosen.learner, str(run / name)))
-    replica.statistics.load_json(manifest.statistics)
-    if replica.rewards and manifest.return_statistics:
-        replica.rewards.load_json(manifest.return_statistics)
-    fixed = sum(coordinator.ranks.gather(len(replica.sampler.buffer)))  # a dataset's
-    recovery.load_replay(manifest, checkpoints)
-    held = sum(coordinator.ranks.gather(len(replica.sampler.buffer)))
-    restored = held - fixed
-    steps = f"{progress.env_steps:,} steps, " * config.online
-    replay = f", {restored:,} transitions of replay" * config.online
-    console.say(
-        f"resumed from {name} (world size {manifest.world_size}): {steps}{progress.updates:,} updates{replay}"
-    )
-    if setback := replica.sampler.setback(manifest.transitions, held, manifest.replay_complete):
-        progress.skipped_updates += len(Schedule(config).next_updates(progress)) * setback.skips_round
-        if setback.pause_steps:
-            progress.refill_until = max(progress.refill_until, progress.env_steps + setback.pause_steps)
-        console.warn(setback.warning)
-    replica.learner.skip_to(progress.skipped_updates)
-    replica.learner.count_as(progress.updates)
-    return progress, restored
+    allow_changes: bool,
+    dataset: Dataset | None,
+    spaces: Spaces,
+) -> Resume:
+    """Returns how a job that has opened this dataset and has these spaces goes on from the checkpoint."""
+    sources = _sources(config, dataset, manifest.dataset_fingerprint)
+    request = replace(request_of(config, allow_changes), sources=sources, spaces=spaces)
+    plan = plan_resume(stored_checkpoint(run, manifest, online=config.online), request)
+    _raise_refusal(plan)
+    assert isinstance(plan, Resume)
+    return plan
 
 
-def _require_same_run(
-    run: Path, manifest: Manifest, config: Config, replica: TrainerState, progress: Progress
-) -> None:
-    require_length(run, config, Schedule(config).position(progress))
-    require_same_data(run, config, replica.dataset, manifest.dataset_fingerprint)
-    before = TaskSpec.from_json(manifest.task)
-    if (before, manifest.frame_stack) != (replica.task, replica.frame_stack):
-        raise InputError(
-            f"{run}: the env's spaces have changed. It was trained on {before.observation.describe()} with "
-            f"{before.action.count} actions, and now gets {replica.task.observation.describe()} with "
-            f"{replica.task.action.count}."
-        )
+def _raise_refusal(plan: Plan) -> None:
+    if isinstance(plan, Refusal):
+        raise InputError(plan.reason)
+
+
+def _open_dataset(run: Path, config: Config) -> Dataset | None:
+    """Opens the dataset with the columns and categories that the run's policy has."""
+    if not config.dataset.paths:
+        return None
+    task = read_policy(policy_path(run)).task if policy_path(run).exists() else None
+    return open_with(config.dataset.paths, config.dataset, task=task)
+
+
+def _sources(config: Config, dataset: Dataset | None, stored_fingerprint: str | None) -> Sources:
+    fingerprint = None
+    if dataset:
+        is_same = migrations.has_fingerprint(dataset, stored_fingerprint)
+        fingerprint = stored_fingerprint if is_same else dataset.fingerprint
+    return Sources(digests(named_code(config)), fingerprint, starting_digest(config))

@@ -24,32 +24,30 @@ from hvd_rl.training.state import TrainerState
 class Rounds:
     schedule: Schedule
     progress: Progress
-    replica: TrainerState
+    state: TrainerState
     acting: Acting
     reporter: Reporter
     coordinator: Coordinator
 
     def __iter__(self) -> Iterator[int]:
-        """Yields each round's number of steps, while nothing runs. A request to stop raises StoppedError."""
+        """Runs a round, and yields its number of env steps while nothing runs. A stop raises StoppedError."""
         if not (self.progress.updates or self.progress.env_steps):
-            self._note_rewards(self.replica.sampler.buffer.arrays)  # a dataset's
+            self._note_rewards(self.state.sampler.buffer.arrays)  # those of a dataset
         while not self.schedule.finished(self.progress):
-            steps, updates = (
-                self.schedule.next_steps(self.progress),
-                self.schedule.next_updates(self.progress),
-            )
-            if updates and self.progress.updates == 0 and not self.replica.sampler.rescales_inputs:
-                self._standardize()
+            steps = self.schedule.next_steps(self.progress)
+            updates = self.schedule.next_updates(self.progress)
+            if updates and self.progress.updates == 0 and not self.state.sampler.rescales_inputs:
+                self._standardize_inputs()
             collecting = self._act_and_learn(steps, updates)
             with self.reporter.timing("waiting"):
-                collection = self.coordinator.wait(collecting, supervised=False)
-            if collection:
-                self._buffer(collection)
+                collected = self.coordinator.wait(collecting, supervised=False)
+            if collected:
+                self._add_to_buffer(collected)
                 self.progress.env_steps = steps.stop
             yield len(steps)
 
     def _act_and_learn(self, steps: range, updates: range) -> Future[Collector | None]:
-        """The actors take the steps with the weights as they are now, whether during the updates or after them."""
+        """Runs the updates, and has the actors take the steps with the weights as they were before those."""
 
         def collect() -> Collector | None:
             with self.reporter.timing("acting"):
@@ -57,55 +55,66 @@ class Rounds:
 
         if steps:
             self.acting.refresh()
-        collecting = None if self.acting.takes_turns else self.coordinator.start(collect)
-        if updates:
+        if self.acting.takes_turns:
             self._learn(updates)
-        return collecting or self.coordinator.start(collect)
+            return self.coordinator.start(collect)
+        collecting = self.coordinator.start(collect)
+        self._learn(updates)
+        return collecting
 
-    def _buffer(self, collection: Collector) -> None:
+    def _add_to_buffer(self, collected: Collector) -> None:
+        state = self.state
         with self.reporter.timing("sampling"):
-            ids, rows = collection.rows()
-            self.replica.sampler.add(ids - self.acting.envs.ids.start, rows)
-            if self.replica.rewards:
-                self.replica.rewards.observe(ids, rows)
+            env_ids, rows = collected.rows()
+            state.sampler.add(env_ids - self.acting.envs.ids.start, rows)
+            if state.reward_normalizer:
+                state.reward_normalizer.observe(env_ids, rows)
             self._note_rewards(rows)
-        self.reporter.collected(collection.episodes)
-        if self.progress.updates == 0 or self.replica.sampler.rescales_inputs:
-            self.replica.statistics.observe(rows)
+        self.reporter.collected(collected.episodes)
+        if self.progress.updates == 0 or state.sampler.rescales_inputs:
+            state.observation_statistics.observe(rows)
 
     def _note_rewards(self, rows: Rows) -> None:
-        if memory := self.replica.learner.network.recurrent:
-            memory.note_rewards(rows, self.coordinator.ranks)
+        """A recurrent network keeps the statistics of the rewards that it is told."""
+        if recurrent := self.state.learner.network.recurrent:
+            recurrent.note_rewards(rows, self.coordinator.ranks)
 
-    def _standardize(self) -> None:
-        learner = self.replica.learner
+    def _standardize_inputs(self) -> None:
+        """A warm start keeps the statistics that its weights were trained with."""
+        learner = self.state.learner
         if learner.network.settings.initial_weights is None:
-            self.replica.statistics.apply(learner.network, learner.target)
+            self.state.observation_statistics.apply(learner.network, learner.target)
 
     def _learn(self, updates: range) -> None:
-        progress, sampler = self.progress, self.replica.sampler
+        if not updates:
+            return
+        progress = self.progress
+        sampler = self.state.sampler
         with self.reporter.timing("sampling"):
-            if device_cache := self.replica.pipeline.device_cache:
+            if device_cache := self.state.pipeline.device_cache:
                 device_cache.catch_up(self.coordinator.heartbeat)
-            drawn = None if progress.env_steps < progress.refill_until else sampler.draw(updates)
-        if drawn is None or self._run_updates(drawn):
+            is_refilling = progress.env_steps < progress.refill_until
+            drawn = None if is_refilling else sampler.draw(updates)
+        round_is_over = drawn is None or self._run_updates(drawn)
+        if round_is_over:  # the updates that have not run by now never will
             progress.skipped_updates = updates.stop - progress.updates
-            self.replica.learner.skip_to(progress.skipped_updates)
+            self.state.learner.skip_to(progress.skipped_updates)
             if sampler.rescales_inputs:
-                self._standardize()
+                self._standardize_inputs()
 
     def _run_updates(self, drawn: Transitions) -> bool:
-        """False if a stop left some of them for later."""
-        sampler, reporter, coordinator, priorities = self.replica.sampler, self.reporter, self.coordinator, []
-        loop = self.replica.update_loop
+        """Runs the drawn updates, a chunk at a time. Returns False if a stop left some of them for later."""
+        reporter = self.reporter
+        coordinator = self.coordinator
+        loop = self.state.update_loop
+        priorities = []
         batches = loop.begin_round(drawn, self.progress.updates)
-        with contextlib.closing(self.replica.pipeline.chunks(batches)) as chunks:
-            asked = time.monotonic()
+        with contextlib.closing(self.state.pipeline.chunks(batches)) as chunks:
+            asked_at = time.monotonic()
             for chunk, count in chunks:
-                reporter.spent["sampling"] += time.monotonic() - asked
+                reporter.spent["sampling"] += time.monotonic() - asked_at
                 with reporter.timing("learning"), coordinator.ranks.naming_lost_peers():
-                    stop = coordinator.requests.reason() is not None
-                    result = loop.run(chunk, count, stop)
+                    result = loop.run(chunk, count, stop=coordinator.requests.reason() is not None)
                 coordinator.heartbeat()
                 self.progress.updates += result.updates
                 if result.not_finite:
@@ -119,8 +128,9 @@ class Rounds:
                 priorities.append(result.priorities)
                 if result.stop or result.kl_exceeded:
                     break
-                asked = time.monotonic()
-        whole = result.kl_exceeded or sum(map(len, priorities)) == len(drawn.columns["weight"])
+                asked_at = time.monotonic()
+        ran_all = sum(map(len, priorities)) == len(drawn.columns["weight"])
+        round_is_over = ran_all or result.kl_exceeded
         with reporter.timing("sampling"):
-            sampler.learned(np.concatenate(priorities), whole)
-        return whole
+            self.state.sampler.learned(np.concatenate(priorities), round_is_over)
+        return round_is_over

@@ -12,7 +12,8 @@ import tensorflow as tf
 from gymnasium import spaces
 
 import hvd_rl
-from hvd_rl.agents.agent import Networks, make_agent
+from hvd_rl.agents.agent import Networks
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.specs.rows import Batch
 from tests.experiments.made_up import task_of

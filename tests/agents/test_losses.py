@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.agents.agent import Networks, make_agent
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.agents.agent import Networks
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.networks.heads.q_head import QHead
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch, RolloutBatch
 from hvd_rl.specs.spaces import ActionSpec
+from tests.support.networks import agent_settings
 
 KEY = Key(tf.constant([1, 2], tf.int64), range(1), 1)
 LOG2, LOG3 = math.log(2), math.log(3)
@@ -39,7 +40,7 @@ def scalar(q, **more):
 
 
 def loss_of(agent, online, target, batch, action=None, **settings):
-    settings, action = AgentSettings(**{"name": agent} | settings), action or ActionSpec(2)
+    settings, action = agent_settings(**{"name": agent} | settings), action or ActionSpec(2)
     networks = Networks(Table(settings, online, action), Table(settings, target, action), settings)
     return float(make_agent(settings).loss(networks, batch, KEY).losses[0])
 
@@ -105,7 +106,7 @@ def test_quantile_regression_tilts_each_error_by_its_fraction(head, fractions, d
 
 
 def test_rem_trains_one_convex_mixture_shared_by_both_networks_and_acts_on_the_mean():
-    head = QHead(AgentSettings(head="ensemble", atoms=2), [1], 2)
+    head = QHead(agent_settings(head="ensemble", atoms=2), [1], 2)
     head.weights[0].assign([[0, 1, 10, 20]])
     head.weights[1].assign([0, 0, 0, 0])
     online, target = (head(tf.ones((1, 1)), KEY.fold(name)).q.numpy()[0] for name in ("online", "target"))
@@ -116,7 +117,7 @@ def test_rem_trains_one_convex_mixture_shared_by_both_networks_and_acts_on_the_m
 
 
 def test_dueling_adds_centred_advantages_to_the_value():
-    head = QHead(AgentSettings(dueling=True), [1], 2)
+    head = QHead(agent_settings(dueling=True), [1], 2)
     for weight, value in zip(head.weights, [[[1, 5]], [0, 0], [[10]], [0]], strict=True):
         weight.assign(value)
     assert head(tf.ones((1, 1)), None).q.numpy()[0] == pytest.approx([8, 12])

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import hvd_rl
+from hvd_rl.agents.registry import built_in_agents
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.config.agent_names import built_in_agents
 from hvd_rl.runs.array_files import unpack
-from hvd_rl.runs.run_files import read_config
+from hvd_rl.runs.config_file import read_config
 from hvd_rl.serving.export import export_saved_model
 from hvd_rl.serving.saved_run import open_run
 from tests.support.agents import AGENTS, BOX_AGENTS
@@ -33,7 +33,7 @@ def test_an_agent_with_two_objectives_trains_resumes_on_other_ranks_and_exports(
         600,
     )
     state = unpack(max(folder.glob("checkpoints/*/learner.npz")).read_bytes())
-    assert (state["optimizer/0"], state["optimizer1/0"]) == (600, 300)
+    assert (state["optimizer_0/iteration"], state["optimizer_1/iteration"]) == (600, 300)
     lines = [line for line in metrics_of(folder) if "train/actor_loss" in line]
     assert lines[0]["train/critic_acted_probability"] == pytest.approx(0.5, abs=0.1)
     assert lines[-1]["train/actor_loss"] < -1
@@ -62,13 +62,55 @@ def test_the_settings_of_every_agent_load_without_tensorflow():
     assert run("-c", program, program="python").out == "False\n"
 
 
-def test_only_agents_and_config_tell_agents_apart():
-    asking = re.compile(
-        r"replay_free|actor_critic|(agent|settings)\.name (==|!=|in|not in) |import (DQN|PPO|Rollouts)\b"
+def test_a_config_imports_no_agent_but_its_own():
+    program = "import sys, hvd_rl; hvd_rl.load_config('cartpole-ppo'); print(*sys.modules)"
+    imported = {module.rpartition(".")[2] for module in run("-c", program, program="python").out.split()}
+    assert imported & built_in_agents().keys() == {"ppo", "dqn"}  # dqn is what a config begins with
+
+
+SHIFTED = '''
+from hvd_rl.agents.q_learning.dqn import DQN
+
+
+class Shifted(DQN):
+    name = "shifted"
+
+    class Settings(DQN.Settings):
+        bonus: float = 0.0
+        """Added to every reward."""
+
+    def loss(self, networks, batch, key):
+        return super().loss(networks, batch._replace(reward=batch.reward + self.settings.bonus), key)
+'''
+
+
+def test_a_new_agent_with_a_setting_of_its_own_is_one_file_and_one_preset(tmp_path):
+    for folder in ("hvd_rl", "configs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "hvd_rl/agents/q_learning/shifted.py").write_text(SHIFTED)
+    (tmp_path / "configs/shifted.yaml").write_text(
+        "# A test\nextends: cartpole\nagent: {name: shifted, bonus: 3}"
     )
-    files = [file for file in (ROOT / "hvd_rl").rglob("*.py") if file.parent.name not in ("agents", "config")]
-    # A sampler may extend another.
-    assert [file.name for file in files if asking.search(file.read_text())] == ["sequence_rollouts.py"]
+    options = {"env": {"PYTHONPATH": f"{tmp_path}:{ROOT}"}, "cwd": tmp_path}
+    settings = [*AGENTS["dqn"][1], "agent.name=shifted", "agent.gamma=0"]
+
+    run("train", "shifted", "--run", "run", *settings, **options)
+    program = "import hvd_rl; print(hvd_rl.load_policy('run').q_values([0, 1]).min())"
+    assert float(run("-c", program, program="python", **options).out) == pytest.approx(3, abs=0.1)  # not 0
+
+    refused = run("train", "shifted", "--run", "run", *settings, "agent.bonus=4", status=2, **options)
+    assert "agent.bonus: 3.0 there, 4.0 now" in refused.err
+    assert "agent.bonus: should be" in run("train", "shifted", "agent.bonus=x", status=2, **options).err
+    reference = run("-m", "hvd_rl.config.reference", program="python", **options).out
+    assert "| `agent.bonus` | `0.0` | Added to every reward. | shifted |" in reference
+
+
+def test_only_the_agents_tell_agents_apart():
+    asking = re.compile(
+        r"(agent|settings)\.name (==|!=|in|not in) |agents\.(q_learning|offline|on_policy|continuous)"
+    )
+    files = [file for file in (ROOT / "hvd_rl").rglob("*.py") if "agents" not in file.relative_to(ROOT).parts]
+    assert [file.name for file in files if asking.search(file.read_text())] == ["migrations.py"]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,17 @@
 import tensorflow as tf
 
 from hvd_rl.agents.agent import Agent, Loss, Objective
-from hvd_rl.networks.heads.q_head import PolicyHead, QHead
+from hvd_rl.config.agent_settings import QHeadSettings
+from hvd_rl.networks.heads.policy_heads import PolicyHead
+from hvd_rl.networks.heads.q_head import QHead
 from hvd_rl.networks.masking import of_action
 from hvd_rl.specs.rows import Column
 
 
 class ActorAndCritic(Agent):
+    class Settings(QHeadSettings, Agent.Settings):
+        actor_period: int = 2
+
     has_target = True
     defaults = {"agent.n_step": 1, "agent.dueling": False}  # noqa: RUF012
     columns = {"log_prob": Column((), "float32")}  # noqa: RUF012
@@ -28,7 +33,13 @@ class ActorAndCritic(Agent):
         )
         return [
             Objective(self.critic_loss, network.heads["q"].weights, optimizer, name="critic"),
-            Objective(self.actor_loss, network.heads["policy"].weights, slower, period=2, name="actor"),
+            Objective(
+                self.actor_loss,
+                network.heads["policy"].weights,
+                slower,
+                period=self.settings.actor_period,
+                name="actor",
+            ),
         ]
 
     def critic_loss(self, networks, batch, key):

@@ -3,13 +3,11 @@ import time
 import pytest
 
 import hvd_rl
-from hvd_rl.config.agent_names import built_in_agents
-from hvd_rl.config.comparing import experiment_settings
-from hvd_rl.config.keys import comparable
+from hvd_rl.agents.registry import built_in_agents, built_in_settings
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.reference import tables
-from hvd_rl.loading import config_from_data
-from hvd_rl.runs.run_files import read_config, write_config
+from hvd_rl.config.yaml_text import read_yaml
+from hvd_rl.runs.config_file import from_data, read_config, write_config
 from tests.support.jobs import ROOT
 from tests.support.presets import env_for
 
@@ -73,6 +71,43 @@ def test_a_dueling_head_needs_q_values_and_no_replay():
         hvd_rl.load_config("cartpole-ppo", ["agent.dueling=true"])
 
 
+def test_a_config_has_only_its_agents_keys_and_checks_the_others():
+    config = hvd_rl.load_config("cartpole", ["agent.name=ppo", "agent.expectile=0.9"])
+    assert config.agent.clip_range == 0.2
+    assert not {"double", "expectile", "n_step"} & config.model_dump()["agent"].keys()
+    with pytest.raises(hvd_rl.InputError, match=r"command line: agent\.expectile: should be less than 1"):
+        hvd_rl.load_config("cartpole", ["agent.expectile=2"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "setting", "message"),
+    [
+        ("cartpole-ppo", "agent.n_step=3", "ppo has no replay"),
+        ("cartpole-pqn", "agent.noisy=true", "pqn has no replay"),
+        ("cartpole-pqn", "replay.prioritized=true", "pqn has no replay"),
+        ("cartpole", "agent.max_kl=0.1", "dqn has no action probabilities"),
+        ("cartpole", "agent.target_network=false", "only pqn can do without"),
+        ("offline-continuous", "agent.value_rescaling=true", "not of iql"),
+    ],
+)
+def test_a_part_that_the_agent_lacks_is_refused(preset, setting, message):
+    with pytest.raises(hvd_rl.InputError, match=f"command line: {setting.partition('=')[0]}: .*{message}"):
+        hvd_rl.load_config(preset, [setting])
+
+
+def test_a_loss_of_ones_own_can_read_every_agents_keys():
+    settings = hvd_rl.load_config(
+        "cartpole", ["agent.name=ppo", "agent.loss=mine:loss", "agent.expectile=0.9"]
+    ).agent
+    assert (settings.expectile, settings.value_max, settings.huber_delta) == (0.9, 100, 1)
+    assert (settings.double, settings.n_step) == (False, 1)  # the preset's are DQN's parts
+
+
+def test_a_runs_config_loads_as_a_dict_too(tmp_path):
+    write_config(tmp_path, config := hvd_rl.load_config("cartpole-ppo", ["seed=3"]))
+    assert hvd_rl.load_config(read_yaml(tmp_path / "config.yaml")) == config
+
+
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
 
 
@@ -124,7 +159,7 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
 
 
 def test_the_reference_in_the_docs_is_current():
-    assert (ROOT / "docs/config.md").read_text().endswith(tables())
+    assert (ROOT / "docs/config.md").read_text().endswith(tables(built_in_settings()))
 
 
 @pytest.mark.parametrize("text", ["%d/%m/%Y %H:%M", "2024", "no", "a: b #1"])
@@ -139,7 +174,7 @@ def test_a_text_key_takes_the_command_lines_text_as_it_is(text):
     "text", ["net\xa0profit", "\xa0", "a\x85b", "a \nb\r", "a\u2028b", "0x10", "None", "="]
 )
 def test_stored_text_reads_back_letter_for_letter(tmp_path, text):
-    config = config_from_data({"env": {"id": "A-v0", "kwargs": {text: [text]}}, "train.env_steps": 9}, "test")
+    config = from_data({"env": {"id": "A-v0", "kwargs": {text: [text]}}, "train.env_steps": 9}, "test")
     write_config(tmp_path, config)
     assert read_config(tmp_path).env.kwargs == {text: [text]}
 
@@ -177,11 +212,3 @@ def test_a_dotted_key_for_evaluation_keeps_the_rest_of_the_envs_mapping(tmp_path
 def test_a_name_with_a_dot_inside_the_mapping_stays_a_name(tmp_path):
     text = "extends: cartpole\nenv: {kwargs: {a.b: 1, c.d: 2}}"
     assert load(tmp_path, text, "env.kwargs.a.b=3").env.kwargs == {"a.b": 3, "c.d": 2}
-
-
-def test_a_run_that_stored_a_dotted_name_compares_equal_to_the_command_that_began_it(tmp_path):
-    stored = load(tmp_path, NESTED + "    config.x: 5\n")
-    same, other = (load(tmp_path, NESTED, f"env.kwargs.config.x={x}") for x in (5, 6))
-    assert stored.env.kwargs["config.x"] == 5
-    stored, same, other = (comparable(experiment_settings(config)) for config in (stored, same, other))
-    assert stored == same != other

@@ -8,9 +8,10 @@ from typer.testing import CliRunner
 import hvd_rl
 from hvd_rl.cli.main import app
 from hvd_rl.envs.space_reading import action_spec, observation_spec
+from hvd_rl.runs.config_file import write_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, write_policy
-from hvd_rl.runs.run_files import write_config
 from hvd_rl.specs.spaces import TaskSpec
+from tests.support.networks import arrays_of, network_of
 
 
 def command(*words):
@@ -25,19 +26,18 @@ def task_of(observations, actions, *, masked=False):
 
 def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     """Every weight is random and large enough for the action to depend on the observation."""
-    from tests.support.networks import network_of
-
     config, generator = hvd_rl.load_config(preset, overrides), np.random.default_rng(int(best))
     network = network_of(config.agent, task, frames)
     weights = [
         generator.normal(0, 1.5 / np.sqrt(np.prod(w.shape[:-1])) if w.ndim > 1 else 0.1, w.shape) + (w == 1)
         if w.ndim
         else np.array(2.0)  # the limit of a standardised feature
-        for w in network.arrays()
+        for w in arrays_of(network)
     ]
     run.mkdir(parents=True, exist_ok=True)
     write_config(run, config)
-    write_policy(policy_path(run, best=best), PolicyFile(task, frames, [np.float32(w) for w in weights], 7))
+    named = dict(zip(network.named_weights, map(np.float32, weights), strict=True))
+    write_policy(policy_path(run, best=best), PolicyFile(task, frames, named, 7))
     return run
 
 

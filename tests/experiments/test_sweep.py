@@ -7,7 +7,7 @@ import pytest
 
 from hvd_rl.experiments.sweep.attempt import claim
 from hvd_rl.experiments.sweep_files import read_failure
-from hvd_rl.runs.run_files import read_config
+from hvd_rl.runs.config_file import read_config
 from tests.experiments.made_up import command
 from tests.support.envs import TwoRooms
 from tests.support.jobs import QUICK, Job, factory, run, summary_of, the_error, train, wait_for

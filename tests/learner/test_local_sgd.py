@@ -32,7 +32,7 @@ def test_ranks_end_a_period_at_the_mean_of_what_each_learns_alone_weighted_by_it
     for rank in ranks:
         wanted = online + (1 - TARGET_STEP) ** 3 * (before - online)
         np.testing.assert_allclose(group(rank["together"], "target"), wanted, atol=1e-6)
-        assert rank["together"]["target_copies/0"] == 3
+        assert rank["together"]["target_copies"] == 3
         assert rank["rate"] == pytest.approx(1e-3 * (1 - 3 / 100))
 
         # Each sample's priority returns to where it was drawn.

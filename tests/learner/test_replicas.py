@@ -201,7 +201,7 @@ def test_a_run_moves_from_ranks_to_replicas_and_back_with_its_replay(tmp_path):
         assert (summary["world_size"], summary["replicas"]) == (ranks, replicas)
         assert (summary["updates"], summary["replay_restored"]) == (32 * stage + 16, 512 * stage)
         assert len(set(summary["weights_sha256"])) == 1
-        assert latest_state(tmp_path)["optimizer/0"] == summary["updates"]
+        assert latest_state(tmp_path)["optimizer_0/iteration"] == summary["updates"]
 
 
 @pytest.mark.slow

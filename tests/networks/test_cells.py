@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.config.settings import AgentSettings
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.recurrent.cells import CELLS
 from hvd_rl.networks.td_losses import Target, rescaled, scalar_td, unscaled
+from tests.support.networks import agent_settings
 
 TIME, BATCH, INPUTS, UNITS, BURN_IN = 6, 3, 4, 5, 2
 
@@ -50,7 +50,7 @@ def test_states_and_gradients_are_those_of_keras(name):
 
 def test_values_are_rescaled_as_in_the_paper_and_back():
     settings, values = (
-        AgentSettings(value_rescaling=True, huber_delta=None),
+        agent_settings(value_rescaling=True, huber_delta=None),
         np.float32([-99, 0, 1e-4, 3, 1e6 - 1]),
     )
     small = rescaled(tf.constant(values), settings)

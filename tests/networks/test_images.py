@@ -7,21 +7,20 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.config.settings import AgentSettings
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from tests.actors.simulators import Planes
 from tests.actors.stepping import stepper_of
 from tests.experiments.made_up import command, policy_run
 from tests.support.jobs import ROOT, train
 from tests.support.marks import slow
-from tests.support.networks import network_of
+from tests.support.networks import agent_settings, network_of
 
 
 def q_values(frames):
     """`frames` is [batch, frames, *shape]."""
     field = Field((), frames.shape[2:], "uint8")
     task = TaskSpec(ObservationSpec((field,)), ActionSpec(3))
-    return network_of(AgentSettings(hidden_units=[8]), task, frames.shape[1])(
+    return network_of(agent_settings(hidden_units=[8]), task, frames.shape[1])(
         field.join_frames(frames)
     ).q.numpy()
 

@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 from hvd_rl.actors.latest import Latest
-from hvd_rl.config.settings import AgentSettings, OptimizerSettings
+from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import build_optimizer
 from hvd_rl.networks.acting.policy import ActingPolicy
 from hvd_rl.networks.layers import PatchConv
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from tests.support.networks import network_of
+from tests.support.networks import agent_settings, arrays_of, network_of, set_arrays
 
 
 def task_of(shape, dtype="uint8", actions=6):
@@ -28,18 +28,18 @@ def task_of(shape, dtype="uint8", actions=6):
     ],
 )
 def test_the_network_follows_from_the_space(task, frames, name, weights):
-    network = network_of(AgentSettings(), task, frames)
-    assert (network.name, sum(array.size for array in network.arrays())) == (name, weights)
+    network = network_of(agent_settings(), task, frames)
+    assert (network.name, sum(array.size for array in arrays_of(network))) == (name, weights)
 
 
 @pytest.mark.parametrize("name", ["small_cnn", "impala"])
 def test_bfloat16_keeps_float32_weights_and_nearly_the_same_values(name):
     frames = np.random.default_rng(0).integers(0, 256, (2, 42, 42, 2), np.uint8)
     exact, rough = (
-        network_of(AgentSettings(network=name, precision=precision), task_of((42, 42)), 2)
+        network_of(agent_settings(network=name, precision=precision), task_of((42, 42)), 2)
         for precision in ("float32", "bfloat16")
     )
-    assert {array.dtype for array in rough.arrays()} == {np.dtype("float32")}
+    assert {array.dtype for array in arrays_of(rough)} == {np.dtype("float32")}
     assert 0 < np.abs(rough(frames).q - exact(frames).q).max() < 0.02
 
 
@@ -52,7 +52,7 @@ def test_the_patch_convolution_is_a_convolution(size, stride):
 
 
 def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
-    (layer,) = network_of(AgentSettings(network="mlp", standardize=True), task_of((2, 2)), 1).standardizers
+    (layer,) = network_of(agent_settings(network="mlp", standardize=True), task_of((2, 2)), 1).standardizers
     layer.set_statistics(np.array([[10.0, 20], [30, 40]]), np.array([[0.0, 0], [6, 8]]))  # 5 over all
     frame = np.array([[[15, 20], [20, 255]]], "f") / 255
     assert layer(frame).numpy()[0] == pytest.approx(np.array([[1, 0], [-2, 10]]), abs=1e-5)
@@ -60,8 +60,8 @@ def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
 
 @pytest.mark.parametrize("epsilon", [0, 1])
 def test_an_illegal_action_with_a_huge_value_is_never_taken(epsilon):
-    network = network_of(AgentSettings(hidden_units=[]), task_of((1,), "float32", 3), 1)
-    network.load([np.zeros((1, 3), "f"), np.array([1, 1e9, 2], "f")], "test")
+    network = network_of(agent_settings(hidden_units=[]), task_of((1,), "float32", 3), 1)
+    set_arrays(network, [np.zeros((1, 3), "f"), np.array([1, 1e9, 2], "f")])
     draws = np.linspace(0, 1, 100, dtype="f")[:, None].repeat(2, 1)
     mask, rates = np.tile([True, False, True], (100, 1)), np.full(100, epsilon, "f")
     latest = Latest(100, network.task, 1)
@@ -104,4 +104,4 @@ def test_a_plug_in_network_that_would_mislead_is_refused(tmp_path, body, message
         f"import keras\nSHARED = keras.layers.Dense(2)\ndef build(x):\n    {body}\n"
     )
     with pytest.raises(InputError, match=message):
-        network_of(AgentSettings(network=f"{tmp_path}/net.py:build"), task_of((4,), "float32"), 1).twin()
+        network_of(agent_settings(network=f"{tmp_path}/net.py:build"), task_of((4,), "float32"), 1).twin()

@@ -106,7 +106,7 @@ def test_runs_of_different_discounts_are_not_ranked(loans, tmp_path, capsys):
 
 @pytest.mark.parametrize("more", [[], ["agent.name=dqn"], ["agent.name=dqn", "agent.scale_rewards=false"]])
 def test_q_values_carry_over_to_another_agent(loans, more):
-    from hvd_rl.agents.agent import make_agent
+    from hvd_rl.agents.registry import make_agent
 
     saved = read_policy(policy_path(loans[0] / "<b>run"))
     agent = make_agent(hvd_rl.load_config("offline", [*SMALL, "agent.behaviour_weight=1", *more]).agent)

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.config.settings import AgentSettings, OptimizerSettings
+from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import build_optimizer
 from hvd_rl.replay.returns import Sequences
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 from tests.support.jobs import SUPPORT
-from tests.support.networks import network_of
+from tests.support.networks import agent_settings, arrays_of, network_of, set_arrays
 from tests.support.one_batch import TASK, batches
 from tests.support.own_batch import learn, learner_with, own
 
@@ -31,21 +31,21 @@ NO_LOSS, SHOWN = own("loss", "no_loss"), own("loss", "shown_features")
 )
 def test_a_key_says_whether_actor_and_critic_share_a_torso(network, shared, weights):
     name = network if network == "mlp" else f"{SUPPORT / 'own_code.py'}:{network}"
-    settings = AgentSettings(name="ppo", network=name, hidden_units=[64, 64], shared_torso=shared)
-    arrays = network_of(settings, TaskSpec(TASK.observation, ActionSpec(2)), 1).arrays()
+    settings = agent_settings(name="ppo", network=name, hidden_units=[64, 64], shared_torso=shared)
+    arrays = arrays_of(network_of(settings, TaskSpec(TASK.observation, ActionSpec(2)), 1))
     assert sum(array.size for array in arrays) == weights
 
 
 def test_a_kernels_regulariser_shrinks_it_by_its_gradient():
     learner = learner_with(*own("network", "dense", l2=2), *NO_LOSS)
-    kernel = learner.network.arrays()[0]
+    kernel = arrays_of(learner.network)[0]
     assert learn(learner)["regularization"] == pytest.approx(2 * np.sum(kernel**2))
-    assert learner.network.arrays()[0] == pytest.approx(kernel * (1 - 0.1 * 2 * 2))
+    assert arrays_of(learner.network)[0] == pytest.approx(kernel * (1 - 0.1 * 2 * 2))
 
 
 def test_an_activity_regulariser_is_a_mean_over_the_batch():
     learner = learner_with(*own("network", "dense", activity=3), *NO_LOSS)
-    outputs = X @ learner.network.arrays()[0]
+    outputs = X @ arrays_of(learner.network)[0]
     assert learn(learner)["loss"] == pytest.approx(3 * np.mean(np.sum(outputs**2, 1)), rel=1e-5)
 
 
@@ -89,13 +89,13 @@ def test_batch_normalization_has_the_gradient_of_keras_own():
     learner = learner_with(
         *own("network", "one_layer", name="BatchNormalization"), *own("loss", "centred", job_wide=True)
     )
-    gamma, _, _, _, kernel, bias = learner.network.arrays()
+    gamma, _, _, _, kernel, bias = arrays_of(learner.network)
     plain = keras.layers.BatchNormalization()
     with tf.GradientTape() as tape:
         q = (plain(X, training=True) @ kernel + bias)[:, 0]
         loss = tf.reduce_mean(tf.square(q - tf.reduce_mean(q) - BATCHES["discount"][0]))
     learn(learner)
-    assert learner.network.arrays()[0] == pytest.approx(
+    assert arrays_of(learner.network)[0] == pytest.approx(
         gamma - 0.1 * tape.gradient(loss, plain.gamma), abs=1e-6
     )
 
@@ -114,9 +114,9 @@ def test_a_loss_owns_weights_that_are_trained_and_restored():
     learner = learner_with(*own("loss", "Regression", l2=0.5))
     assert learn(learner)["regularization"] == pytest.approx(2)
     gradient = X.T @ (X.sum(1) - REWARD) / len(X) + 1
-    assert learner.state()["loss/0"][:, 0] == pytest.approx(1 - 0.1 * gradient, abs=1e-5)
+    assert learner.state_dict()["loss/dense_0/kernel"][:, 0] == pytest.approx(1 - 0.1 * gradient, abs=1e-5)
     resumed = learner_with(*own("loss", "Regression", l2=0.5))
-    resumed.restore(learner.state(), "checkpoint")
+    resumed.load_state_dict(learner.state_dict(), "checkpoint")
     assert learn(resumed) == learn(learner)
 
 
@@ -192,7 +192,9 @@ def test_two_steps_of_a_keras_optimizer_with_its_arguments(name, kwargs, after):
 
 def test_ppo_reports_its_policy_loss_and_the_share_of_clipped_ratios():
     learner = learner_with(preset="cartpole-ppo")
-    learner.network.load([np.zeros_like(array) for array in learner.network.arrays()], "a uniform policy")
+    set_arrays(
+        learner.network, [np.zeros_like(array) for array in arrays_of(learner.network)]
+    )  # a uniform policy
     batch, metrics = batches(replay_free=True), learn(learner)
     ratio, advantage = 1 / 3 / np.exp(batch["log_prob"][0]), batch["advantage"][0]
     assert 0 < metrics["clip_fraction"] == np.mean(np.abs(ratio - 1) > 0.2) < 1

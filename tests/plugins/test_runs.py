@@ -33,7 +33,7 @@ def test_the_auxiliary_example_resumes_on_other_ranks_learns_and_exports(tmp_pat
     summary = train(tmp_path, *settings, "train.env_steps=1500")
     after = unpack(max(tmp_path.glob("checkpoints/*/learner.npz")).read_bytes())
     assert (summary["resumed_from_updates"], summary["updates"]) == (150, 1200)
-    assert not np.allclose(before["loss/0"], after["loss/0"])
+    assert not np.allclose(before["loss/dense_0/kernel"], after["loss/dense_0/kernel"])
     last = [line for line in metrics_of(tmp_path) if "train/end_loss" in line][-1]
     assert last["train/end_loss"] == pytest.approx(2 / 3 * np.log(2), abs=0.05)  # a coin decides in room 0
     assert last["train/reward_loss"] < 0.02

@@ -42,7 +42,7 @@ def test_returns_that_never_vary_are_not_blown_up(reward, scale):
 
 def saved(run):
     manifest = json.loads(max(run.glob("checkpoints/*/manifest.json")).read_text())
-    return manifest["checkpoint"]["return_statistics"]
+    return manifest["checkpoint"]["parts"]["reward_normalizer"]["returns"]
 
 
 def test_a_resumed_run_draws_rewards_at_the_scale_of_all_its_steps(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import tensorflow as tf
 import hvd_rl
 from hvd_rl.actors.collector import Collector
 from hvd_rl.actors.pool import ActorPool
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.networks.acting.policy import ActingPolicy

@@ -5,12 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from hvd_rl.training.compatibility import finished_summary
+from hvd_rl.training.continuing import as_it_began, begun_in
 
 import hvd_rl
 from hvd_rl.runs.code import read_code
-from hvd_rl.runs.run_files import write_config
-from hvd_rl.training.compatibility import finished_summary
-from hvd_rl.training.continuing import as_it_began, begun_in
+from hvd_rl.runs.config_file import write_config
 from hvd_rl.user_code import load_callable
 from tests.support.jobs import TINY, run, train
 

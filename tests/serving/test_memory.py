@@ -33,7 +33,7 @@ def memory_run(run, task, *overrides, preset="r2d2", rewards=(9, 0.25, -1, 1), f
         run, task, "agent.memory_units=7", "agent.standardize=false", *overrides, preset=preset, frames=frames
     )
     policy = read_policy(policy_path(run))
-    next(own for own in policy.weights if own.shape == (4,))[:] = rewards
+    policy.weights["recurrent/reward_statistics"][:] = rewards
     write_policy(policy_path(run), policy)
     return run
 

@@ -45,7 +45,7 @@ def alone(config, rank):
 
 
 def numbers(learner, outcome):
-    state = {name: array.tolist() for name, array in learner.state().items()}
+    state = {name: array.tolist() for name, array in learner.state_dict().items()}
     return state | {"loss": outcome.metrics["loss"], "priorities": outcome.priorities.tolist()}
 
 
@@ -66,7 +66,7 @@ if __name__ == "__main__":
 
     config = hvd_rl.load_config("cartpole", SETTINGS)
     learner, loop = learner_of(config, TASK, LocalSgdStrategy(Execution(CPU), ranks, 4, UPDATES), range(HALF))
-    before = {name: array.tolist() for name, array in learner.state().items()}
+    before = {name: array.tolist() for name, array in learner.state_dict().items()}
     first, second = averaged(loop, own_draw(ranks.rank), stop=ranks.rank == 1)
     found = {
         "before": before,

@@ -40,7 +40,7 @@ def outcomes(name, ranks, masked, eager=False, strategy=None):
             columns[spoiled][1, -1] = np.nan if spoiled == "reward" else -9
         chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
         outcome = loop.run(chunk, count, stop and last)
-        numbers = [*learner.state().values(), outcome.priorities, list(outcome.metrics.values())]
+        numbers = [*learner.state_dict().values(), outcome.priorities, list(outcome.metrics.values())]
         flat = np.concatenate([np.ravel(array) for array in numbers]).tolist()
         found.append(
             [

@@ -1,5 +1,17 @@
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import agent_class, make_agent
+
+
+def agent_settings(name="dqn", **values):
+    return agent_class(name).Settings(name=name, **values)
 
 
 def network_of(settings, task, frames):
     return make_agent(settings).network(task, frames)
+
+
+def arrays_of(network):
+    return list(network.state_dict().values())
+
+
+def set_arrays(network, arrays):
+    network.load_state_dict(dict(zip(network.named_weights, arrays, strict=True)), "test")

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import hvd_rl
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.launcher import detect_launcher
@@ -14,6 +14,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from tests.support.agents import AGENTS
+from tests.support.networks import arrays_of
 from tests.support.result import hand_over
 
 CPU = Placement("/CPU:0", "CPU", 1)
@@ -73,7 +74,7 @@ def updated(name, ranks, eager, masked=False):
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
     own = share(BATCH, ranks.size, ranks.rank)
     learner, loop = learner_of(config, task, strategy_of(config, ranks, masked), own)
-    before = learner.network.arrays()
+    before = arrays_of(learner.network)
     chunk = tf.nest.map_structure(
         lambda a: tf.constant(a[:, own.start : own.stop]),
         batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
@@ -84,7 +85,7 @@ def updated(name, ranks, eager, masked=False):
     elif ranks.size > 1:
         assert len(loop._allreduce._bucket_sizes) == 1 + (name == CNN and not masked)
     change = np.concatenate(
-        [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
+        [(new - old).ravel() for new, old in zip(arrays_of(learner.network), before, strict=True)]
     )
     return change.tolist(), outcome.metrics["gradient_norm"] / UPDATES, ranks.gather(learner.weights_sha256())
 

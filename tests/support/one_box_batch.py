@@ -13,6 +13,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 from tests.support.agents import BOX_AGENTS
+from tests.support.networks import arrays_of
 from tests.support.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
 from tests.support.result import hand_over
 
@@ -45,7 +46,7 @@ def updated(name, ranks, eager, *settings):
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more, *settings])
     own = SHARES[ranks.rank] if ranks.size > 1 else range(BATCH)
     learner, loop = learner_of(config, BOX_TASK, strategy_of(config, ranks), own)
-    before = learner.network.arrays()
+    before = arrays_of(learner.network)
     learner.network.agent.fit_to_data([learner.network, learner.target], log_of(own), ranks)
     generator = np.random.default_rng(1)
     columns = batches(False) | {
@@ -55,7 +56,9 @@ def updated(name, ranks, eager, *settings):
     columns["observation"][0][:, :5] *= 5  # so that the shares' own means of Q differ
     chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
     loop.run(chunk, UPDATES, False)
-    change = [(new - old).ravel().tolist() for new, old in zip(learner.network.arrays(), before, strict=True)]
+    change = [
+        (new - old).ravel().tolist() for new, old in zip(arrays_of(learner.network), before, strict=True)
+    ]
     steps = [
         max(map(abs, moved))
         for moved, weight in zip(change, learner.network.weights, strict=True)

@@ -16,6 +16,7 @@ from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
 from tests.support.jobs import SUPPORT
 from tests.support.memory import store_of
+from tests.support.networks import arrays_of
 from tests.support.one_batch import CNN_TASK, TASK, learner_of, strategy_of
 from tests.support.result import hand_over
 
@@ -53,9 +54,9 @@ def updated(name, ranks, eager):
     columns, frames = Windows.of(buffer, config, size).cut(0 * positions, positions)
     columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, own.start : own.stop]
     columns["frames"] = buffer.observations(["observation"], frames["frames"])
-    before = learner.network.arrays()
+    before = arrays_of(learner.network)
     outcome = loop.run(tf.nest.map_structure(tf.constant, columns), 1, False)
-    change = [(new - old).ravel() for new, old in zip(learner.network.arrays(), before, strict=True)]
+    change = [(new - old).ravel() for new, old in zip(arrays_of(learner.network), before, strict=True)]
     return np.concatenate(change).tolist(), np.concatenate(
         ranks.gather(outcome.priorities[0].tolist())
     ).tolist()

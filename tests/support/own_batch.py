@@ -57,7 +57,9 @@ def after_two_updates(overrides, ranks, masked=False):
     )
     warnings = learner.review_own_code(ranks if ranks.size > 1 else None)
     metrics = learn(learner, 2)
-    state = [value for array in learner.state().values() for value in array.astype(float).ravel().tolist()]
+    state = [
+        value for array in learner.state_dict().values() for value in array.astype(float).ravel().tolist()
+    ]
     return {"states": ranks.gather(state), "metrics": metrics, "warnings": warnings}
 
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import hvd_rl
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_replicas
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
@@ -49,14 +49,17 @@ def chunk_for(config, size):
 def updated(config, strategy, size):
     chunk, task = chunk_for(config, size)
     learner, loop = learner_of(config, task, strategy, range(size), size)
-    warnings, before = learner.review_own_code(Ranks() if strategy.splits_batches else None), learner.state()
+    warnings, before = (
+        learner.review_own_code(Ranks() if strategy.splits_batches else None),
+        learner.state_dict(),
+    )
     outcome = loop.run(chunk, UPDATES, False)
     variables = [
         own.value for own in [*learner.network.weights, *learner.target.weights, *learner.learned_weights()]
     ]
     copies = [getattr(own, "values", [own]) for own in variables]
     return {
-        "change": {name: (new - before[name]).ravel().tolist() for name, new in learner.state().items()},
+        "change": {name: (new - before[name]).ravel().tolist() for name, new in learner.state_dict().items()},
         "priorities": outcome.priorities.tolist(),
         "metrics": outcome.metrics,
         "warnings": warnings,

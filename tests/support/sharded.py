@@ -38,14 +38,16 @@ def updated(name, ranks=None):
     (first, first_loop), (learner, loop) = (
         learner_of(config, TASK, strategy_of(config, ranks), own) for _ in range(2)
     )
-    before = first.state()
+    before = first.state_dict()
     first_loop.run(chunk, UPDATES, False)
-    learner.restore(first.state(), "the first")
+    learner.load_state_dict(first.state_dict(), "the first")
     result = loop.run(chunk, UPDATES, False)
     return {
         "sharded": bool(getattr(learner.optimizers[0], "sharded_places", None)),
         "norm": result.metrics["gradient_norm"],
-        "change": {key: np.ravel(new - before[key])[::37].tolist() for key, new in learner.state().items()},
+        "change": {
+            key: np.ravel(new - before[key])[::37].tolist() for key, new in learner.state_dict().items()
+        },
         "digests": ranks.gather(learner.weights_sha256()),
     }
 

@@ -12,6 +12,7 @@ from tests.support.box_envs import BEST, HIGH, LOW, RADIUS, OpenKnobs, TwoKnobs
 from tests.support.jobs import run_script, train, train_each
 from tests.support.logs import write_log
 from tests.support.marks import slow
+from tests.support.networks import arrays_of
 from tests.support.one_box_batch import updated
 
 ROOMS = np.arange(2)
@@ -144,7 +145,7 @@ def test_an_online_agent_starts_from_an_offline_ones_actor_and_critics(tmp_path)
         if then == "sac":
             explored = policies[1].act(np.zeros(500, int), deterministic=False)
             assert 0.05 < np.std(explored / RADIUS, axis=0).max() < 0.25
-            assert np.exp(policies[1]._network.arrays()[-1]) == pytest.approx(0.01)
+            assert np.exp(arrays_of(policies[1]._network)[-1]) == pytest.approx(0.01)
         if first != "bc":
             old, new = (
                 p._network.agent.action_value(p._network, ROOMS, np.float32(BEST[:, :, 0])) for p in policies

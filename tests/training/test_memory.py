@@ -7,10 +7,10 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+from hvd_rl.config.effects import ineffective_settings
 
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.config.effects import ineffective_settings
 from hvd_rl.envs.memory_tasks import Cue
 from hvd_rl.runs.policy_file import policy_path, read_policy
 from tests.experiments.made_up import command

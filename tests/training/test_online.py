@@ -226,7 +226,7 @@ def test_actors_are_light_seeded_and_free_to_print(tmp_path, ranks):
 
 
 def test_the_ladder_gives_each_env_of_the_job_its_own_rate():
-    from hvd_rl.agents.agent import make_agent
+    from hvd_rl.agents.registry import make_agent
 
     config = hvd_rl.load_config("cartpole", ["exploration.ladder=true", "actors.envs=8"])
     assert make_agent(config.agent).epsilon(config, np.arange(8000, 8016)) == pytest.approx(

@@ -6,7 +6,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl import console
-from hvd_rl.agents.agent import make_agent
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.runs.checkpoints.manifests import Progress
@@ -19,9 +19,9 @@ def make_reporter(config, progress):
     coordinator = Coordinator(Ranks(None))
     network = SimpleNamespace(agent=make_agent(config.agent))
     learner = SimpleNamespace(network=network, learning_rate=1, target_copies=0)
-    return Reporter(
-        config, progress, learner, coordinator, console.Console(), None, Callbacks([], coordinator)
-    )
+    reporter = Reporter(config, progress, learner, coordinator, console.Console(), Callbacks([], coordinator))
+    reporter.start(None)
+    return reporter
 
 
 def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):

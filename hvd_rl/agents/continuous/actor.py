@@ -1,9 +1,8 @@
-"""What the agents for Box actions share: an actor in the units of the bounds, and twin critics."""
+"""What the off-policy agents for Box actions share: an actor in the units of the bounds, and twin critics."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,27 +10,34 @@ import numpy as np
 from hvd_rl.agents.agent import Agent, Loss
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.agent_settings import HuberSettings, OffPolicySettings, TargetSettings
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import Problem
 from hvd_rl.datasets.spaces.task_matching import describe_actions
 from hvd_rl.networks.distributions import Gaussian
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.td_losses import huber
+from hvd_rl.networks.weights import Weights, head_names, head_of
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import reward_scale
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
 
 if TYPE_CHECKING:
+    from hvd_rl.networks.heads.critics import Critics
     from hvd_rl.networks.network import Network
 
-_HEAD_UNITS = [256, 256]
-LOG_DEVIATIONS = -5.0, 2.0
-_REACH = 2.0  # from one bound to the other, in `ActionUnits`
-_WARM_LOG_DEVIATION = -1.6  # of a SAC that starts from an actor which has none: 0.2 in every state
+LOG_DEVIATION_RANGE = (-5.0, 2.0)
+_DEFAULT_HEAD_WIDTHS = [256, 256]
+_WIDTH_OF_BOUNDS = 2.0  # in `ActionUnits`
+_WARM_LOG_DEVIATION = -1.6  # a SAC that starts from an actor without deviations has 0.2 in every state
 
 
 class Actor(Agent):
-    """Its weights begin with the torso's, `units` and `policy`, so that each of its kind can start from another."""
+    """An agent whose head `policy` acts in the `ActionUnits` of its head `units`.
+
+    They all have these two heads, so each can start from another's weights.
+    """
 
     policy_outputs = 1  # for each element of an action
 
@@ -40,9 +46,9 @@ class Actor(Agent):
         return True
 
     def takes(self, action: ActionSpec) -> bool:
-        return bool(action.low)
+        return action.continuous
 
-    def _action_caution(self, action: ActionSpec) -> str | None:
+    def action_caution(self, action: ActionSpec) -> str | None:
         if not action.open_sides.any():
             return None
         return (
@@ -50,51 +56,50 @@ class Actor(Agent):
             f"smaller ones badly. The env has {describe_actions(action)}. Give its action space finite bounds."
         )
 
-    def used_keys(self, config: Config) -> set[str]:
-        return super().used_keys(config) | {"evaluation.sample"}
-
     def shared_layers(self, torso: str, hidden: int) -> int:
-        """Nothing of an MLP is shared, and all of any other network."""
+        """Shares nothing of an MLP, and all of any other network."""
         return 0 if torso == "mlp" else hidden
 
     def head_widths(self, widths: list[int]) -> list[int]:
-        """A critic without hidden layers would be linear in the action."""
-        return [widths[0], *(widths[1:] or _HEAD_UNITS)]
+        """Returns widths that include hidden layers, without which a critic would be linear in the action."""
+        features, *hidden = widths
+        return [features, *(hidden or _DEFAULT_HEAD_WIDTHS)]
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.action_units import ActionUnits
-        from hvd_rl.networks.heads.q_head import PolicyHead
+        from hvd_rl.networks.heads.policy_heads import PolicyHead
 
-        widths = [*self.head_widths(widths), self.policy_outputs * action.count]
-        units = {"units": ActionUnits(action)} if action.low else {}
-        return units | {"policy": PolicyHead(widths, layer_norm=self.settings.layer_norm)}
+        heads: dict[str, Any] = {"units": ActionUnits(action)} if action.continuous else {}
+        policy_widths = [*self.head_widths(widths), self.policy_outputs * action.count]
+        heads["policy"] = PolicyHead(policy_widths, layer_norm=self.settings.layer_norm)
+        return heads
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
-        if "units" in networks[0].heads:
-            actions = buffer.arrays["action"][buffer.usable_slots()]
-            own = [actions.min(0).tolist(), actions.max(0).tolist()] if len(actions) else []
-            extremes = np.array([row for rows in ranks.gather(own) for row in rows])
-            for network in networks:
-                network.heads["units"].fit(extremes.min(0), extremes.max(0))
+        if "units" not in networks[0].heads:
+            return
+        actions = buffer.arrays["action"][buffer.usable_slots()]
+        shard_extremes = [actions.min(0).tolist(), actions.max(0).tolist()] if len(actions) else []
+        extremes = np.array([row for rows in ranks.gather(shard_extremes) for row in rows])
+        for network in networks:
+            network.heads["units"].fit(extremes.min(0), extremes.max(0))
 
-    def warm_start(self, network: Network, arrays: list[np.ndarray], place: str) -> None:
-        """From another agent it takes the actor, and the critics if both have them. The rest starts afresh."""
-        own, count = network.arrays(), network.task.action.count
-
-        def fits(pair: tuple[np.ndarray, np.ndarray]) -> bool:
-            """SAC's actor has deviations after its means."""
-            new, old = (array.shape for array in pair)
-            return new == old or (new[:-1] == old[:-1] and {new[-1:], old[-1:]} == {(count,), (2 * count,)})
-
-        shared = list(itertools.takewhile(fits, zip(own, arrays, strict=False)))
-        of_actor = list(map(id, network.weights)).index(id(network.heads["policy"].weights[-1]))
-        if "units" in network.heads and len(shared) > of_actor:
-            for index, (new, old) in enumerate(shared):
-                overlap = tuple(map(slice, np.minimum(new.shape, old.shape).astype(int)))
-                own[index] = np.full_like(new, _WARM_LOG_DEVIATION if new.ndim == 1 else 0)
-                own[index][overlap] = old[overlap]
-            arrays = own
-        network.load(arrays, place)
+    def warm_start(self, network: Network, weights: Weights, place: str) -> None:
+        """Takes another agent's torso and actor, and its critics if both have them. The rest starts afresh."""
+        source_heads = head_names(weights)
+        if "units" in network.heads and source_heads != list(network.heads):
+            taken_heads = [None, "units", "policy"]  # None stands for the torso
+            if "critics" in network.heads and "critics" in source_heads:
+                taken_heads.append("critics")
+            fresh = network.state_dict()
+            taken = {name: array for name, array in weights.items() if head_of(name) in taken_heads}
+            for name in network.heads["policy"].output_names:
+                name = f"heads/policy/{name}"
+                if name in taken:
+                    taken[name] = _with_policy_outputs(taken[name], fresh[name].shape[-1])
+            weights = {
+                name: array for name, array in fresh.items() if head_of(name) not in taken_heads
+            } | taken
+        network.load_state_dict(weights, place)
 
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
@@ -103,22 +108,35 @@ class Actor(Agent):
         return Decision(network.heads["units"].to_env(action), Values())
 
     def choose(self, network: Network, features: tf.Tensor, draws: tf.Tensor | None = None) -> tf.Tensor:
-        """An action in `ActionUnits`: the best, or one that explores by uniform `draws`."""
+        """Returns an action in `ActionUnits`: the best, or one that explores by uniform `draws`."""
         policy = self.gaussian(network, features)
         return policy.mode() if draws is None else policy.sample(draws)
 
     def gaussian(self, network: Network, features: tf.Tensor) -> Gaussian:
-        """Only its mean is squashed, so a logged action on a bound has a finite log-probability."""
+        """Returns the policy. Only its mean is squashed, so a logged action on a bound has a finite density."""
         heads = network.heads
         mean = heads["units"].squash(heads["policy"](features, None))
-        log_deviation = tf.clip_by_value(heads["log_deviation"].weights[0], *LOG_DEVIATIONS)
+        log_deviation = tf.clip_by_value(heads["log_deviation"].value, *LOG_DEVIATION_RANGE)
         return Gaussian(tf.concat([mean, tf.zeros_like(mean) + log_deviation], -1))
 
 
-class ActorWithCritics(Actor):
-    """Only the critics train the torso, whose features an actor's loss would pull away from them."""
+def _with_policy_outputs(array: np.ndarray, outputs: int) -> np.ndarray:
+    """Returns an output layer's kernel or bias with SAC's log deviations, which follow the means, cut or added."""
+    if array.shape[-1] == 2 * outputs:
+        return array[..., :outputs]
+    if 2 * array.shape[-1] == outputs:
+        is_bias = array.ndim == 1
+        return np.concatenate([array, np.full_like(array, _WARM_LOG_DEVIATION if is_bias else 0)], -1)
+    return array
 
-    has_target = True
+
+class ActorWithCritics(Actor):
+    """An actor with twin critics. Only the critics train the torso, whose features an actor's loss would distort."""
+
+    class Settings(HuberSettings, TargetSettings, OffPolicySettings):
+        pass
+
+    settings: Settings
     defaults: ClassVar[Mapping[str, Any]] = {
         "agent.huber_delta": None,
         "agent.target_period_updates": 1,
@@ -127,20 +145,33 @@ class ActorWithCritics(Actor):
         "exploration.final_epsilon": 0.0,
         "optimizer.max_gradient_norm": None,
     }
+    has_target = True
+    offline_alternatives: ClassVar[str | None] = (
+        None  # the agents to suggest, if this one is unfit for a dataset
+    )
 
-    def used_keys(self, config: Config) -> set[str]:
-        return super().used_keys(config) | {"agent.huber_delta"}
+    def cautions(self, config: Config) -> Iterator[Problem]:
+        if self.offline_alternatives and not config.online:
+            yield Problem(
+                "agent.name",
+                f"offline, {self.name} favours actions that the log says nothing of. "
+                f"Use {self.offline_alternatives}.",
+            )
+        yield from super().cautions(config)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.critics import Critics, DiscreteCritics
 
-        heads, layer_norm = super().heads(widths, action), self.settings.layer_norm
-        inputs, *hidden = self.head_widths(widths)
+        heads = super().heads(widths, action)
+        features, *hidden = self.head_widths(widths)
+        layer_norm = self.settings.layer_norm
         if action.discrete:
-            return heads | {"q": DiscreteCritics([inputs, *hidden, action.count], layer_norm=layer_norm)}
-        return heads | {"critics": Critics([inputs + action.count, *hidden, 1], layer_norm=layer_norm)}
+            heads["q"] = DiscreteCritics([features, *hidden, action.count], layer_norm=layer_norm)
+        else:
+            heads["critics"] = Critics([features + action.count, *hidden, 1], layer_norm=layer_norm)
+        return heads
 
-    def critics(self, network: Network) -> Any:
+    def critics(self, network: Network) -> Critics:
         return network.heads["q" if network.has_q_values else "critics"]
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
@@ -150,30 +181,30 @@ class ActorWithCritics(Actor):
             self.critics(network).reward_scale.assign(scale)
 
     def in_units(self, network: Network, action: tf.Tensor) -> tf.Tensor:
-        """A stored action, as actors and critics have it."""
+        """Returns a stored action as actors and critics have it."""
         return network.heads["units"].from_env(action) if "units" in network.heads else action
 
     def within_reach(self, network: Network, features: tf.Tensor, batch: Batch) -> tf.Tensor | float:
-        """[batch]: 0 where the actor is further from the stored action than two bounds could be, else 1.
+        """Returns 1 for each sample, but 0 where the actor is further from the stored action than bounds could be.
 
         Beyond their data critics may rise without end, and an actor that nothing bounds would follow them.
         """
         if not network.task.action.open_sides.any():
             return 1.0
         distance = tf.abs(self.choose(network, features) - self.in_units(network, batch.action))
-        return tf.cast(tf.reduce_all(distance <= _REACH, axis=-1), tf.float32)
+        return tf.cast(tf.reduce_all(distance <= _WIDTH_OF_BOUNDS, axis=-1), tf.float32)
 
     def action_value(self, network: Network, observation: Any, action: tf.Tensor) -> tf.Tensor:
-        """[batch]: the lower critic's, of actions as the store has them, in the rewards' own unit."""
+        """Returns the lower critic's value of stored actions, in the rewards' own unit."""
         critics = self.critics(network)
-        lower = critics.lower(network.features(observation), self.in_units(network, action))
-        return lower / critics.reward_scale
+        lower_q = critics.lower(network.features(observation), self.in_units(network, action))
+        return lower_q / critics.reward_scale
 
-    def critic_loss(self, network: Network, features: tf.Tensor, batch: Batch, following: tf.Tensor) -> Loss:
-        """Both critics learn the reward and the discounted value `following` it."""
+    def critic_loss(self, network: Network, features: tf.Tensor, batch: Batch, next_value: tf.Tensor) -> Loss:
+        """Returns the loss by which both critics learn reward + discount * next_value."""
         critics = self.critics(network)
-        target = tf.stop_gradient(critics.reward_scale * batch.reward + batch.discount * following)
-        values = tf.stack(critics(features, self.in_units(network, batch.action)))
-        losses = tf.reduce_sum(huber(target - values, self.settings.huber_delta), axis=0)
-        metrics = {"td_loss": losses, "q_mean": tf.reduce_mean(values, axis=0) / critics.reward_scale}
-        return Loss(losses, tf.reduce_mean(tf.abs(target - values), axis=0), metrics)
+        target = tf.stop_gradient(critics.reward_scale * batch.reward + batch.discount * next_value)
+        q = tf.stack(critics(features, self.in_units(network, batch.action)))  # [2, batch]
+        losses = tf.reduce_sum(huber(target - q, self.settings.huber_delta), axis=0)
+        metrics = {"td_loss": losses, "q_mean": tf.reduce_mean(q, axis=0) / critics.reward_scale}
+        return Loss(losses, tf.reduce_mean(tf.abs(target - q), axis=0), metrics)

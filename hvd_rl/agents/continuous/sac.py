@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from hvd_rl.agents.agent import Loss, Networks, Problems
-from hvd_rl.agents.continuous.actor import LOG_DEVIATIONS, ActorWithCritics
+from hvd_rl.agents.agent import Loss, Networks
+from hvd_rl.agents.continuous.actor import LOG_DEVIATION_RANGE, ActorWithCritics
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.settings import Config
+from hvd_rl.config.section import NonNegative
 from hvd_rl.networks.distributions import Gaussian
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.weights import Weights
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -24,65 +23,78 @@ _UNBOUNDED_TEMPERATURE = 0.2  # without bounds, 1 pays for very wide draws, and 
 
 
 class SAC(ActorWithCritics):
-    name, policy_outputs = "sac", 2
+    name = "sac"
 
-    def cautions(self, config: Config) -> Problems:
-        if not config.online:
-            yield (
-                "agent.name",
-                "offline, sac favours actions that the log says nothing of. Use iql or td3_bc.",
-            )
-        yield from super().cautions(config)
+    class Settings(ActorWithCritics.Settings):
+        temperature: NonNegative | None = None
+        """Weight of the entropy. Default: it is tuned to reach `target_entropy`."""
+        target_entropy: float | None = None
+        """Entropy of the actions, rescaled to [-1, 1]. Default: -1 for each element of an action."""
 
-    def used_keys(self, config: Config) -> set[str]:
-        tuned = self.settings.temperature is None
-        return super().used_keys(config) | {"agent.temperature", *["agent.target_entropy"] * tuned}
+    settings: Settings
+    policy_outputs = 2  # a mean and a log deviation
+    offline_alternatives = "iql or td3_bc"
+
+    def unused_keys(self) -> dict[str, str]:
+        if self.settings.temperature is None:
+            return {}
+        return {"agent.target_entropy": "with a fixed agent.temperature"}
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.critics import Scalar
 
-        start = math.log(_UNBOUNDED_TEMPERATURE if action.open_sides.any() else 1)
-        return super().heads(widths, action) | {"log_temperature": Scalar(start, trainable=True)}
+        temperature = _UNBOUNDED_TEMPERATURE if action.open_sides.any() else 1
+        return super().heads(widths, action) | {
+            "log_temperature": Scalar(math.log(temperature), trainable=True)
+        }
 
-    def warm_start(self, network: Network, arrays: list[np.ndarray], place: str) -> None:
-        """Other agents have no temperature to hand on, and one of 1 would undo their trained actor."""
+    def warm_start(self, network: Network, weights: Weights, place: str) -> None:
+        """Begins with a low temperature where the other agent has none, since 1 would undo its trained actor."""
         network.heads["log_temperature"].value.assign(math.log(_WARM_TEMPERATURE))
-        super().warm_start(network, arrays, place)
+        super().warm_start(network, weights, place)
 
     def choose(self, network: Network, features: tf.Tensor, draws: tf.Tensor | None = None) -> tf.Tensor:
-        return self._draw(network, features, draws)[0]
+        action, _ = self._sample(network, features, draws)
+        return action
 
-    def _draw(self, network: Network, features: tf.Tensor, draws: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
-        """An action and its log-density. Both are in `ActionUnits`, so the env's units change no entropy."""
+    def _sample(
+        self, network: Network, features: tf.Tensor, draws: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns an action and its log-density. Both are in `ActionUnits`, so the env's units change no entropy."""
         mean, log_deviation = tf.split(network.heads["policy"](features, None), 2, axis=-1)
-        policy = Gaussian(tf.concat([mean, tf.clip_by_value(log_deviation, *LOG_DEVIATIONS)], -1))
-        raw, units = policy.mode() if draws is None else policy.sample(draws), network.heads["units"]
-        return units.squash(raw), policy.log_prob(raw) - units.log_slope(raw)
+        policy = Gaussian(tf.concat([mean, tf.clip_by_value(log_deviation, *LOG_DEVIATION_RANGE)], -1))
+        unsquashed = policy.mode() if draws is None else policy.sample(draws)
+        units = network.heads["units"]
+        return units.squash(unsquashed), policy.log_prob(unsquashed) - units.log_slope(unsquashed)
 
     def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
-        """The critics', the actor's and the temperature's in one, so that an update takes one allreduce."""
-        online, target, settings = networks.online, networks.target, self.settings
-        count, log_temperature = online.task.action.count, online.heads["log_temperature"].value
-        tuned = settings.temperature is None
-        temperature = tf.stop_gradient(tf.exp(log_temperature)) if tuned else settings.temperature
+        """Returns the critics', the actor's and the temperature's losses as one, so an update needs one allreduce."""
+        online = networks.online
+        target = networks.target
+        settings = self.settings
+        elements = online.task.action.count
+        log_temperature = online.heads["log_temperature"].value
+        is_tuned = settings.temperature is None
+        temperature = tf.stop_gradient(tf.exp(log_temperature)) if is_tuned else settings.temperature
 
-        draws = key.fold("next").uniform_per_sample(count)
-        action, log_prob = self._draw(online, online.features(batch.next_observation), draws)
-        following = self.critics(target).lower(target.features(batch.next_observation), action)
+        draws = key.fold("next").uniform_per_sample(elements)
+        next_action, next_log_prob = self._sample(online, online.features(batch.next_observation), draws)
+        next_q = self.critics(target).lower(target.features(batch.next_observation), next_action)
         features = online.features(batch.observation)
         losses, errors, metrics = self.critic_loss(
-            online, features, batch, following - temperature * log_prob
+            online, features, batch, next_q - temperature * next_log_prob
         )
 
         features = tf.stop_gradient(features)
-        action, log_prob = self._draw(online, features, key.fold("now").uniform_per_sample(count))
-        actor = temperature * log_prob - self.critics(online).lower_held_fixed(features, action)
-        if tuned:
-            wanted = -count if settings.target_entropy is None else settings.target_entropy
-            losses += log_temperature * tf.stop_gradient(-log_prob - wanted)
+        action, log_prob = self._sample(online, features, key.fold("now").uniform_per_sample(elements))
+        actor_loss = temperature * log_prob - self.critics(online).lower_held_fixed(features, action)
+
+        if is_tuned:
+            target_entropy = -elements if settings.target_entropy is None else settings.target_entropy
+            losses += log_temperature * tf.stop_gradient(-log_prob - target_entropy)
         metrics |= {
-            "actor_loss": actor,
+            "actor_loss": actor_loss,
             "entropy": -log_prob,
-            "temperature": temperature * tf.ones_like(actor),
+            "temperature": temperature * tf.ones_like(actor_loss),
         }
-        return Loss(losses + actor * self.within_reach(online, features, batch), errors, metrics)
+        return Loss(losses + actor_loss * self.within_reach(online, features, batch), errors, metrics)

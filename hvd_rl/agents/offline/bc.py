@@ -1,14 +1,16 @@
-"""Behaviour cloning: copies the logged actions."""
+"""Behaviour cloning copies the logged actions."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from hvd_rl.agents.agent import Agent, Loss, Networks, Problems
+from hvd_rl.agents.agent import Agent, Loss, Networks
 from hvd_rl.agents.continuous.actor import Actor
-from hvd_rl.agents.q_learning.dqn import DQN
 from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.agent_settings import OffPolicySettings
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import Problem
 from hvd_rl.networks.masking import cross_entropy
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.rows import Batch
@@ -20,29 +22,33 @@ if TYPE_CHECKING:
 
 class BC(Agent):
     name = "bc"
-    defaults = DQN.defaults | {"agent.dueling": False, "agent.noisy": False, "replay.prioritized": False}
+    Settings = OffPolicySettings
+    defaults: ClassVar[Mapping[str, Any]] = {"replay.prioritized": False}
+    refused_keys = dict(Agent.refused_keys) | dict.fromkeys(
+        ["agent.head", "agent.dueling", "agent.noisy", "agent.munchausen_scale", "agent.cql_weight"],
+        "bc copies the logged actions and has no Q-values for this to act on.",
+    )
+    epsilon_greedy = False
 
-    def problems(self, config: Config) -> Problems:
-        for key, plain in self.defaults.items():
-            if key.startswith("agent.") and config.value(key) != plain:
-                yield key, "bc copies the logged actions and has no Q-values for this to act on."
+    def problems(self, config: Config) -> Iterator[Problem]:
         if config.online:
-            yield "agent.name", "bc copies the actions in a dataset. Use it on the offline preset."
+            yield Problem("agent.name", "bc copies the actions in a dataset. Use it on the offline preset.")
         yield from super().problems(config)
 
-    def used_keys(self, config: Config) -> set[str]:
-        # Fitted Q evaluation reads the last.
-        return {"replay.", "evaluation.sample", "agent.burn_in_steps", "agent.gamma"}
+    def unused_keys(self) -> dict[str, str]:
+        # It ignores `agent.gamma` too, but off-policy evaluation reads that.
+        return dict.fromkeys(["agent.n_step", "agent.reward_clip"], "")
 
     def takes(self, action: ActionSpec) -> bool:
-        return action.discrete or bool(action.low)
+        return action.discrete or action.continuous
 
     def network(self, task: TaskSpec, frame_stack: int, seed: int = 0) -> Network:
-        agent = ContinuousBC(self.settings) if task.action.low else self
-        return Agent.network(agent, task, frame_stack, seed)
+        if task.action.continuous:
+            return ContinuousBC(self.settings).network(task, frame_stack, seed)
+        return super().network(task, frame_stack, seed)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.q_head import PolicyHead
+        from hvd_rl.networks.heads.policy_heads import PolicyHead
 
         return {"policy": PolicyHead([*widths, action.count], layer_norm=self.settings.layer_norm)}
 
@@ -55,7 +61,7 @@ class ContinuousBC(Actor):
     """Stands in for `BC` where actions are a Box, and fits a Gaussian to them."""
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.q_head import LogDeviation
+        from hvd_rl.networks.heads.policy_heads import LogDeviation
 
         return super().heads(widths, action) | {"log_deviation": LogDeviation(action.count)}
 
@@ -63,5 +69,5 @@ class ContinuousBC(Actor):
         online = networks.online
         policy = self.gaussian(online, online.features(batch.observation))
         action = online.heads["units"].from_env(batch.action)
-        error = tf.reduce_mean(tf.square(action - policy.mode()), axis=-1)
-        return Loss(-policy.log_prob(action), error, {"squared_error": error})
+        squared_error = tf.reduce_mean(tf.square(action - policy.mode()), axis=-1)
+        return Loss(-policy.log_prob(action), squared_error, {"squared_error": squared_error})

@@ -1,20 +1,22 @@
-"""Behaviour-regularised Q-learning: the policy maximises Q + weight * log(the logger's probability).
+"""Behaviour-regularised Q-learning, whose policy maximises Q + weight * log(the behaviour policy's probability).
 
-The penalty is that of Wu et al. (2019), but stays out of the Q-values, which remain the policy's mean returns.
+The penalty is that of Wu et al. (2019), but it stays out of the Q-values, which remain the policy's mean returns.
 Policies of several weights are learned side by side, so that held-out episodes can choose among them.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hvd_rl.agents.agent import Loss, Networks, Problems
-from hvd_rl.agents.q_learning.dqn import DQN
+from hvd_rl.agents.agent import Agent, Loss, Networks
+from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.section import NonNegative
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import Problem
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
@@ -27,48 +29,68 @@ from hvd_rl.specs.spaces import ActionSpec
 if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
-_WEIGHTS = (0.003, 0.03, 0.1, 0.3, 1.0, 10.0)  # the last all but copies the logger
-# An action is ruled out below this chance under the logger, or below this share of a uniform policy's.
-_LEAST_CHANCE, _LEAST_SHARE = 0.01, 0.04
-# The model gives an action that was never possible a small chance too. So the cutoff rises, by up to this
-# factor, until this share of the logged actions lies below it.
-_MOST_RISE, _SHARE_BELOW = 5.0, 0.004
-_CUTOFF_PACE = 4.0  # a weight moves by about the learning rate in each update
+_BEHAVIOUR_WEIGHTS = (0.003, 0.03, 0.1, 0.3, 1.0, 10.0)  # the last all but copies the behaviour policy
+
+# An action is ruled out if the behaviour policy gives it less than a cutoff. That begins as the lower of this
+# probability and this share of a uniform policy's.
+_CUTOFF_PROBABILITY = 0.01
+_CUTOFF_SHARE_OF_UNIFORM = 0.04
+# The model gives an action that was never possible a small probability too. So the cutoff learns to rise, by up
+# to this factor, until this share of the logged actions lies below it.
+_MAX_CUTOFF_RISE = 5.0
+_SHARE_BELOW_CUTOFF = 0.004
+_CUTOFF_PACE = 4.0  # speeds that up, since a weight moves by only about the learning rate in each update
+_RULED_OUT = -1e29
 
 
-def _log_least(actions: int) -> float:
-    return math.log(min(_LEAST_CHANCE, _LEAST_SHARE / actions))
+def _initial_log_cutoff(actions: int) -> float:
+    return math.log(min(_CUTOFF_PROBABILITY, _CUTOFF_SHARE_OF_UNIFORM / actions))
 
 
 class BRQ(DQN):
-    name, defaults = "brq", DQN.plain | {"agent.double": True}
-    _bounds = (-math.inf, math.inf)  # of any return; an env may pay what its log never did
+    name = "brq"
+
+    class Settings(DQN.Settings):
+        behaviour_weight: NonNegative | None = None
+        """How conservative `brq` is, in reward deviations. Default: it learns several, for `train.pick_policy`."""
+
+    settings: Settings
+    defaults = NO_EXTRA_TERMS | {"agent.double": True}
+    _return_bounds = (
+        -math.inf,
+        math.inf,
+    )  # online they stay open, since an env may pay what its log never did
 
     @property
     def behaviour_weights(self) -> tuple[float, ...]:
+        """The weight of each policy that it learns, from the boldest on."""
         if self.settings.behaviour_weight is not None:
             return (self.settings.behaviour_weight,)
-        return (0.0,) if self.settings.loss else _WEIGHTS
+        return (0.0,) if self.settings.loss else _BEHAVIOUR_WEIGHTS
 
-    def problems(self, config: Config) -> Problems:
+    def problems(self, config: Config) -> Iterator[Problem]:
         yield from super().problems(config)
+        if self.settings.value_rescaling:
+            reason = Agent.refused_keys["agent.value_rescaling"]
+            yield Problem("agent.value_rescaling", reason.format(agent=self.settings.name))
         if self.settings.munchausen_scale:
-            yield "agent.munchausen_scale", "brq and Munchausen each replace the choice of the next action."
+            yield Problem(
+                "agent.munchausen_scale", "brq and Munchausen each replace the choice of the next action."
+            )
 
-    def cautions(self, config: Config) -> Problems:
-        if self.settings.memory != "none" and len(self.behaviour_weights) > 1:
-            yield (
+    def cautions(self, config: Config) -> Iterator[Problem]:
+        if self.settings.recurrent and len(self.behaviour_weights) > 1:
+            yield Problem(
                 "agent.memory",
                 "held-out episodes cannot judge a policy with memory, so brq takes its boldest, which may stray far "
-                f"from what the log shows. Set agent.behaviour_weight, from {_WEIGHTS[0]:g} to {_WEIGHTS[-1]:g}.",
+                "from what the log shows. Set agent.behaviour_weight, "
+                f"from {_BEHAVIOUR_WEIGHTS[0]:g} to {_BEHAVIOUR_WEIGHTS[-1]:g}.",
             )
         yield from super().cautions(config)
 
-    def used_keys(self, config: Config) -> set[str]:
-        return (super().used_keys(config) - {"agent.value_rescaling"}) | {"agent.behaviour_weight"}
-
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.q_head import QHead, StepModelHead
+        from hvd_rl.networks.heads.q_head import QHead
+        from hvd_rl.networks.heads.step_model import StepModelHead
 
         return {
             "q": QHead(self.settings, widths, action.count, len(self.behaviour_weights)),
@@ -77,89 +99,129 @@ class BRQ(DQN):
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         super().fit_to_data(networks, buffer, ranks)
-        units = store_units(buffer, self.settings.gamma, self.settings.reward_clip, ranks)
-        self._bounds = return_bounds(
-            stored_steps(buffer, self.settings.reward_clip)[0], self.settings.gamma, ranks
-        )
-        odds = (1.001 - units.ending) / (units.ending + 0.001) if self.settings.gamma else 0.001
+        gamma = self.settings.gamma
+        units = store_units(buffer, gamma, self.settings.reward_clip, ranks)
+        rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
+        self._return_bounds = return_bounds(rewards, gamma, ranks)
+        odds_of_continuing = (1.001 - units.ending) / (units.ending + 0.001) if gamma else 0.001
         for network in networks:
-            network.heads["step"].means.assign([units.mean_reward, math.log(odds)])
+            network.heads["step"].means.assign([units.mean_reward, math.log(odds_of_continuing)])
 
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
-        values: Any = network(observation, key.noise if key else None)
-        if self.settings.loss:  # which has trained no model of the logger
-            return Decision(self.best(values, mask), values)
-        head = network.heads["q"]
-        weight = head.chosen(tf.constant(self.behaviour_weights)[:, None])
-        return Decision(
-            best_action(values.q + self._bonus(network, values.features, mask, weight), mask), values
-        )
+        values = network(observation, key.noise if key else None)
+        if self.settings.loss:  # the user's loss has trained no model of the behaviour policy
+            return Decision(self.greedy_action(values, mask), values)
+        weight = network.heads["q"].chosen(tf.constant(self.behaviour_weights)[:, None])
+        scores = values.q + self._behaviour_bonus(network, values.features, mask, weight)
+        return Decision(best_action(scores, mask), values)
 
-    def _bonus(self, network: Network, features: tf.Tensor, mask: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
-        """What is added to Q for the choice of an action."""
+    def _behaviour_bonus(
+        self, network: Network, features: tf.Tensor, mask: tf.Tensor, weights: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns what is added to Q for the choice of an action.
+
+        Shapes: weights [policies, 1]; returns [batch * policies, actions].
+        """
+        step_model = network.heads["step"]
         unit = network.heads["q"].reward_unit
-        logits = legal_only(network.heads["step"].predict(features, unit)[0], mask)
-        log_chance, least = tf.nn.log_softmax(logits), _log_least(logits.shape[-1])
-        rise = tf.minimum(tf.nn.relu(_CUTOFF_PACE * network.heads["step"].cutoff), math.log(_MOST_RISE))
-        if weight.shape[0] > 1:
-            log_chance = log_chance[:, None]
-        bonus = tf.where(log_chance >= least + rise, weight * unit * log_chance, -1e29)
-        return tf.reshape(bonus, [-1, logits.shape[-1]])
+        logits = legal_only(step_model.predict(features, unit).behaviour_logits, mask)
+        actions = logits.shape[-1]
+        log_prob = tf.nn.log_softmax(logits)
+        rise = tf.minimum(tf.nn.relu(_CUTOFF_PACE * step_model.cutoff), math.log(_MAX_CUTOFF_RISE))
+        if weights.shape[0] > 1:
+            log_prob = log_prob[:, None]
+        bonus = tf.where(
+            log_prob >= _initial_log_cutoff(actions) + rise, weights * unit * log_prob, _RULED_OUT
+        )
+        return tf.reshape(bonus, [-1, actions])
 
     def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
-        settings, online, policies = self.settings, networks.online, len(self.behaviour_weights)
-        head, features = online.heads["q"], online.features(batch.observation)
-        unit, terminal = head.reward_unit, tf.cast(batch.discount == 0, tf.float32)
-        logits, rewards, goes_on = online.heads["step"].predict(features, unit)
-        reward, goes_on = of_action(rewards, batch.action), of_action(goes_on, batch.action)
-        surprise = cross_entropy(logits, batch.action, batch.mask)
-        cutoff = _log_least(logits.shape[-1]) + _CUTOFF_PACE * online.heads["step"].cutoff
-        above = -tf.stop_gradient(surprise) - cutoff
-        model = {
-            "imitation_loss": surprise + _SHARE_BELOW * above + tf.nn.relu(-above),  # with a quantile's loss
+        """Returns the step model's losses plus the mean temporal-difference loss of the policies."""
+        online = networks.online
+        features = online.features(batch.observation)
+        unit = online.heads["q"].reward_unit
+        terminal = tf.cast(batch.discount == 0, tf.float32)
+
+        step_model = online.heads["step"]
+        predicted = step_model.predict(features, unit)
+        reward = of_action(predicted.rewards, batch.action)
+        continuing_logit = of_action(predicted.continuing_logits, batch.action)
+        model_losses = {
+            "imitation_loss": _imitation_loss(predicted.behaviour_logits, step_model.cutoff, batch),
             "reward_loss": 0.5 * tf.square((reward - batch.reward) / unit),
-            "ending_loss": tf.nn.sigmoid_cross_entropy_with_logits(1 - terminal, goes_on),
+            "ending_loss": tf.nn.sigmoid_cross_entropy_with_logits(1 - terminal, continuing_logit),
         }
-        weight = tf.ones_like(terminal)
-        if settings.head == "scalar":  # a distribution needs the rewards and endings as they came
-            chance = tf.stop_gradient(tf.sigmoid(goes_on))
-            batch, weight = self._in_expectation(batch, reward, chance), continuing_weight(terminal, chance)
 
-        def each(column: tf.Tensor) -> tf.Tensor:
-            return tf.repeat(column, policies, axis=0)
+        step_weight = tf.ones_like(terminal)
+        if self.settings.head == "scalar":  # a distribution needs the rewards and endings as they came
+            continuing = tf.stop_gradient(tf.sigmoid(continuing_logit))
+            batch = self._in_expectation(batch, reward, continuing)
+            step_weight = continuing_weight(terminal, continuing)
 
-        def mean(column: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_mean(tf.reshape(column, [-1, policies]), axis=1)
+        td_losses, errors, metrics = self._td_loss_of_each_policy(networks, features, batch, key, unit)
+        metrics = {name: online.heads["q"].chosen(values) for name, values in metrics.items()}
+        losses = step_weight * self._mean_over_policies(td_losses) + tf.add_n([*model_losses.values()])
+        return Loss(losses, self._mean_over_policies(errors), metrics | model_losses)
 
-        later = online.features(batch.next_observation)
-        following = networks.target.heads["q"](
-            networks.target.features(batch.next_observation), key.fold("target")
-        )
-        scores = head(later, key.fold("chooser")).q if settings.double else following.q
-        scores += self._bonus(online, later, batch.next_mask, tf.constant(self.behaviour_weights)[:, None])
-        chosen = tf.one_hot(best_action(scores, each(batch.next_mask)), scores.shape[-1])
-        if settings.head != "categorical":  # whose support bounds it
-            following = following._replace(atoms=tf.clip_by_value(following.atoms, *self._bounds))
-        values = head(features, key.fold("online"))
+    def _td_loss_of_each_policy(
+        self, networks: Networks, features: tf.Tensor, batch: Batch, key: Key, unit: tf.Tensor | float
+    ) -> Loss:
+        """Returns tensors of [batch * policies]. Each policy bootstraps from the action that it would take."""
+        settings = self.settings
+        online = networks.online
+        q_head = online.heads["q"]
+        for_each_policy = self._for_each_policy
+
+        next_features = online.features(batch.next_observation)
+        target_features = networks.target.features(batch.next_observation)
+        next_values = networks.target.heads["q"](target_features, key.fold("target"))
+        scores = q_head(next_features, key.fold("chooser")).q if settings.double else next_values.q
+        weights = tf.constant(self.behaviour_weights)[:, None]
+        scores += self._behaviour_bonus(online, next_features, batch.next_mask, weights)
+        next_policy = tf.one_hot(best_action(scores, for_each_policy(batch.next_mask)), scores.shape[-1])
+        if settings.head != "categorical":  # whose support bounds it already
+            next_values = next_values._replace(
+                atoms=tf.clip_by_value(next_values.atoms, *self._return_bounds)
+            )
+
+        values = q_head(features, key.fold("online"))
         if settings.head == "implicit":
-            values = values._replace(fractions=each(values.fractions))
-        target = Target(each(batch.reward), each(batch.discount), following, chosen)
-        losses, errors, metrics = self.td_loss(values, each(batch.action), each(batch.mask), target, unit)
-        metrics = {name: head.chosen(value) for name, value in metrics.items()}
-        return Loss(weight * mean(losses) + tf.add_n([*model.values()]), mean(errors), metrics | model)
+            values = values._replace(fractions=for_each_policy(values.fractions))
+        target = Target(
+            for_each_policy(batch.reward), for_each_policy(batch.discount), next_values, next_policy
+        )
+        return self.td_loss(values, for_each_policy(batch.action), for_each_policy(batch.mask), target, unit)
 
-    def _in_expectation(self, batch: Batch, reward: tf.Tensor, chance: tf.Tensor) -> Batch:
-        """The step with its mean reward and its chance of going on, whose noise Q-learning would feed on."""
+    def _for_each_policy(self, column: tf.Tensor) -> tf.Tensor:
+        return tf.repeat(column, len(self.behaviour_weights), axis=0)
+
+    def _mean_over_policies(self, column: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.reshape(column, [-1, len(self.behaviour_weights)]), axis=1)
+
+    def _in_expectation(self, batch: Batch, reward: tf.Tensor, continuing: tf.Tensor) -> Batch:
+        """Returns the steps with their mean reward and their chance of continuing, in place of the logged ones.
+
+        Q-learning would feed on the noise in those. A terminal step has no next state, so its own stands in.
+        """
         terminal = batch.discount == 0
 
-        def onward(own: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
-            return tf.where(tf.reshape(terminal, [-1] + [1] * (own.shape.rank - 1)), own, following)
+        def successor(current: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
+            return tf.where(tf.reshape(terminal, [-1] + [1] * (current.shape.rank - 1)), current, following)
 
+        full_discount = self.settings.gamma**self.settings.n_step
         return batch._replace(
             reward=tf.stop_gradient(reward),
-            discount=chance * tf.where(terminal, self.settings.gamma**self.settings.n_step, batch.discount),
-            next_observation=tf.nest.map_structure(onward, batch.observation, batch.next_observation),
-            next_mask=onward(batch.mask, batch.next_mask),
+            discount=continuing * tf.where(terminal, full_discount, batch.discount),
+            next_observation=tf.nest.map_structure(successor, batch.observation, batch.next_observation),
+            next_mask=successor(batch.mask, batch.next_mask),
         )
+
+
+def _imitation_loss(logits: tf.Tensor, cutoff: tf.Variable, batch: Batch) -> tf.Tensor:
+    """Returns the cross-entropy to the logged action, plus the quantile loss that trains the cutoff."""
+    surprise = cross_entropy(logits, batch.action, batch.mask)
+    log_cutoff = _initial_log_cutoff(logits.shape[-1]) + _CUTOFF_PACE * cutoff
+    above_cutoff = -tf.stop_gradient(surprise) - log_cutoff
+    return surprise + _SHARE_BELOW_CUTOFF * above_cutoff + tf.nn.relu(-above_cutoff)

@@ -1,14 +1,19 @@
-"""Discrete CQL (Kumar et al., 2020)."""
+"""Discrete CQL (Kumar et al., 2020) is DQN with a penalty on the values of actions that were not logged."""
 
-from hvd_rl.agents.agent import Problems
-from hvd_rl.agents.q_learning.dqn import DQN
+from collections.abc import Iterator
+
+from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import Problem
 
 
 class CQL(DQN):
-    name, defaults = "cql", DQN.plain | {"agent.cql_weight": 1.0}
+    name = "cql"
+    defaults = NO_EXTRA_TERMS | {"agent.cql_weight": 1.0}
 
-    def cautions(self, config: Config) -> Problems:
+    def cautions(self, config: Config) -> Iterator[Problem]:
         if not self.settings.cql_weight:
-            yield "agent.cql_weight", "0 turns the conservative penalty off, so this cql is plain DQN."
+            yield Problem(
+                "agent.cql_weight", "0 turns the conservative penalty off, so this cql is plain DQN."
+            )
         yield from super().cautions(config)

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from hvd_rl.agents.agent import Loss, Networks, Problems
+from hvd_rl.agents.agent import Loss, Networks
 from hvd_rl.agents.on_policy.rollout_agent import RolloutAgent
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.settings import Config
+from hvd_rl.config.section import NonNegative, Positive
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import huber
@@ -22,19 +20,23 @@ if TYPE_CHECKING:
 
 
 class ActorCritic(RolloutAgent):
-    def problems(self, config: Config) -> Problems:
-        if self.settings.dueling:
-            yield "agent.dueling", f"{self.settings.name} has no Q-values to split."
-        yield from super().problems(config)
+    class Settings(RolloutAgent.Settings):
+        entropy_weight: NonNegative = 0.01
+        """Weight of the entropy bonus."""
+        value_weight: Positive = 0.5
+        """Weight of the value loss, which is half the squared error."""
+        max_kl: Positive | None = None
+        """A round's updates end once the policy is this far from the one that acted."""
+        shared_torso: bool | None = None
+        """Whether the actor and the critic share all hidden layers, or none. Default: they do for images."""
 
-    def used_keys(self, config: Config) -> set[str]:
-        return super().used_keys(config) | {
-            "evaluation.sample",
-            "agent.max_kl",
-            "agent.shared_torso",
-            "agent.entropy_weight",
-            "agent.value_weight",
-        }
+    settings: Settings
+    refused_keys = RolloutAgent.refused_keys | {"agent.dueling": "{agent} has no Q-values to split."}
+    epsilon_greedy = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.max_kl = settings.max_kl
 
     def takes(self, action: ActionSpec) -> bool:
         return True
@@ -48,17 +50,16 @@ class ActorCritic(RolloutAgent):
         return () if shared else ("state_value",)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.q_head import LogDeviation, PolicyHead, StateValueHead
+        from hvd_rl.networks.heads.policy_heads import LogDeviation, PolicyHead, StateValueHead
 
-        return {
-            "policy": PolicyHead(
-                [*widths, action.count], layer_norm=self.settings.layer_norm, output_gain=0.01
-            ),
-            "state_value": StateValueHead([*widths, 1], layer_norm=self.settings.layer_norm, output_gain=1.0),
-        } | ({"log_deviation": LogDeviation(action.count)} if action.low else {})
-
-    def epsilon(self, config: Config, steps: np.ndarray) -> np.ndarray:
-        return np.zeros(steps.shape)
+        layer_norm = self.settings.layer_norm
+        heads: dict[str, Any] = {
+            "policy": PolicyHead([*widths, action.count], layer_norm=layer_norm, output_gain=0.01),
+            "state_value": StateValueHead([*widths, 1], layer_norm=layer_norm, output_gain=1.0),
+        }
+        if action.continuous:
+            heads["log_deviation"] = LogDeviation(action.count)
+        return heads
 
     def estimate(
         self, network: Network, observation: Any, mask: tf.Tensor, action: tf.Tensor
@@ -67,19 +68,22 @@ class ActorCritic(RolloutAgent):
         log_prob = distribution(values.policy, mask, network.task.action).log_prob(action)
         return {"value": values.state_value, "new_log_prob": log_prob}
 
-    def gain(self, log_prob: tf.Tensor, batch: RolloutBatch) -> tf.Tensor:
-        """What the policy ascends."""
+    def policy_objective(self, log_prob: tf.Tensor, batch: RolloutBatch) -> tf.Tensor:
+        """Returns what the policy maximises, given its log-probability of each stored action."""
         raise NotImplementedError
 
     def loss(self, networks: Networks, batch: RolloutBatch, key: Key) -> Loss:
-        settings, values = self.settings, networks.online(batch.observation)
+        settings = self.settings
+        values = networks.online(batch.observation)
         policy = distribution(values.policy, batch.mask, networks.online.task.action)
-        log_prob, entropy = policy.log_prob(batch.action), policy.entropy()
+        log_prob = policy.log_prob(batch.action)
+        entropy = policy.entropy()
         value_loss = huber(batch.target - values.state_value, None)
-        gain = self.gain(log_prob, batch)
-        losses = settings.value_weight * value_loss - gain - settings.entropy_weight * entropy
-        metrics = {"policy_loss": -gain, "value_loss": value_loss, "entropy": entropy}
+        objective = self.policy_objective(log_prob, batch)
+        losses = settings.value_weight * value_loss - objective - settings.entropy_weight * entropy
+        metrics = {"policy_loss": -objective, "value_loss": value_loss, "entropy": entropy}
         return Loss(losses, value_loss, metrics | self.ratio_metrics(log_prob - batch.log_prob))
 
     def ratio_metrics(self, log_ratio: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns how far the policy has moved from the one that acted."""
         return {"kl": tf.math.expm1(log_ratio) - log_ratio}

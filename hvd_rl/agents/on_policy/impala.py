@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al., 2018): the policy gradient on V-trace, which corrects for the policy's lag."""
+"""IMPALA (Espeholt et al., 2018) follows the policy gradient on V-trace, which corrects for the policy's lag."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from hvd_rl.specs.rows import RolloutBatch, Rows
 
 
 class IMPALA(ActorCritic):
-    name, defaults = "impala", ActorCritic.plain | {"agent.trace_lambda": 1.0}
+    name = "impala"
+    defaults = dict(ActorCritic.defaults) | {"agent.trace_lambda": 1.0}
 
     def targets(self, steps: returns.Sequences, columns: Rows, ranks: Ranks) -> Rows:
         ratio = np.exp(np.minimum(columns["new_log_prob"] - columns["log_prob"], 0))
         target, advantage = returns.v_trace(steps, ratio, self.settings.trace_lambda)
         return {"target": target, "advantage": advantage}
 
-    def gain(self, log_prob: tf.Tensor, batch: RolloutBatch) -> tf.Tensor:
-        return log_prob * batch.advantage  # which holds the importance weights
+    def policy_objective(self, log_prob: tf.Tensor, batch: RolloutBatch) -> tf.Tensor:
+        return log_prob * batch.advantage  # V-trace's advantage includes the importance weight

@@ -1,4 +1,4 @@
-"""PQN (Gallici et al., 2025): regression to each round's Q(lambda) returns."""
+"""PQN (Gallici et al., 2025) regresses Q-values on each round's Q(lambda) returns, with no replay."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import numpy as np
 
 from hvd_rl.agents.agent import Loss, Networks
 from hvd_rl.agents.on_policy.rollout_agent import RolloutAgent
-from hvd_rl.agents.q_learning.dqn import DQN
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.settings import AgentSettings, Config
-from hvd_rl.networks.masking import legal_only, of_action
+from hvd_rl.config.agent_settings import DuelingSettings, HuberSettings, QHeadSettings, TargetSettings
+from hvd_rl.networks.masking import best_action, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import huber
@@ -26,32 +25,43 @@ if TYPE_CHECKING:
 
 class PQN(RolloutAgent):
     name = "pqn"
-    defaults = RolloutAgent.plain | {
-        **{"agent.layer_norm": True, "agent.target_network": False},
-        **{"agent.trace_lambda": 0.65, "agent.huber_delta": None},
+
+    class Settings(DuelingSettings, HuberSettings, TargetSettings, RolloutAgent.Settings):
+        target_network: bool = True
+        """Bootstrap from a target network. Naming `pqn` turns it off."""
+
+    settings: Settings
+    defaults = dict(RolloutAgent.defaults) | {
+        "agent.dueling": False,
+        "agent.layer_norm": True,
+        "agent.target_network": False,
+        "agent.trace_lambda": 0.65,
+        "agent.huber_delta": None,
     }
 
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.has_target = settings.target_network
 
-    def used_keys(self, config: Config) -> set[str]:
-        own = [
-            "dueling",
-            "huber_delta",
-            "target_network",
-            *["target_period_updates", "target_step"] * self.has_target,
-        ]
-        return super().used_keys(config) | {"exploration.", *(f"agent.{name}" for name in own)}
+    def unused_keys(self) -> dict[str, str]:
+        if self.has_target:
+            return {}
+        return dict.fromkeys(
+            ["agent.target_period_updates", "agent.target_step"], "without agent.target_network"
+        )
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        return DQN(self.settings).heads(widths, action)
+        from hvd_rl.networks.heads.q_head import QHead
+
+        scalar_head = QHeadSettings(dueling=self.settings.dueling, layer_norm=self.settings.layer_norm)
+        return {"q": QHead(scalar_head, widths, action.count)}
 
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
-        decision = DQN(self.settings).act(network, observation, mask, state, key)
-        return decision._replace(columns={"log_prob": tf.zeros_like(decision.action, tf.float32)})
+        values = network(observation)
+        action = best_action(values.q, mask)
+        return Decision(action, values, {"log_prob": tf.zeros_like(action, tf.float32)})
 
     def estimate(
         self, network: Network, observation: Any, mask: tf.Tensor, action: tf.Tensor

@@ -1,21 +1,23 @@
-"""DQN (Mnih et al., 2015) on any head, with Double Q-learning, Munchausen's and CQL's terms as parts."""
+"""DQN (Mnih et al., 2015) on any head, with Double Q-learning, Munchausen's bonus and CQL's penalty as options."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
-from hvd_rl.agents.agent import Agent, Loss, Networks, Problems
+from hvd_rl.agents.agent import Agent, Loss, Networks
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
+from hvd_rl.config.agent_settings import OffPolicySettings, QHeadSettings, TargetSettings
+from hvd_rl.config.section import Fraction, NonNegative, Positive
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import Problem
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import TD_LOSSES, Target
+from hvd_rl.networks.weights import Weights
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import store_units
 from hvd_rl.specs.rows import Batch
@@ -24,44 +26,64 @@ from hvd_rl.specs.spaces import ActionSpec
 if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
-
-_MUNCHAUSEN_FLOOR = -1.0
+# The defaults of every variant begin with these, so that a preset's terms do not carry over to another name.
+NO_EXTRA_TERMS = {"agent.munchausen_scale": 0.0, "agent.cql_weight": 0.0}
+_LOWEST_MUNCHAUSEN_BONUS = -1.0
 
 
 class DQN(Agent):
-    name, has_target = "dqn", True
-    # Every agent that is built on this one begins with these.
-    plain: ClassVar[dict[str, Any]] = {"agent.munchausen_scale": 0.0, "agent.cql_weight": 0.0}
-    defaults = plain | {"agent.head": "scalar"}
-    named_for_head = False  # then another head under its name is a mistake
+    name = "dqn"
 
-    def problems(self, config: Config) -> Problems:
-        agent = self.settings
-        if self.named_for_head and agent.head != (head := self.defaults["agent.head"]):
-            yield "agent.head", f"{agent.name} is DQN with the {head} head. Use agent.name=dqn for another."
-        if agent.head == "categorical" and agent.value_min >= agent.value_max:
-            yield "agent.value_max", f"must exceed agent.value_min, which is {agent.value_min:g}."
-        if agent.head == "categorical" and agent.atom_count < 2:
-            yield "agent.atoms", "the categorical head needs at least 2 atoms."
-        if agent.munchausen_scale and agent.double:
-            yield "agent.double", "Munchausen averages over next actions, so there is no choice to decouple."
-        if agent.value_rescaling and agent.scale_rewards:
-            yield (
+    class Settings(QHeadSettings, TargetSettings, OffPolicySettings):
+        double: bool = False
+        """Double Q-learning: the online network chooses the next action, and the target network scores it."""
+        munchausen_scale: Fraction = 0.0
+        """Weight of the log-policy bonus (alpha); 0 turns Munchausen off."""
+        munchausen_temperature: Positive = 0.03
+        """Temperature of the Munchausen policy (tau)."""
+        cql_weight: NonNegative = 0.0
+        """Weight of the conservative penalty; 0 turns it off."""
+
+    settings: Settings
+    defaults: ClassVar[Mapping[str, Any]] = NO_EXTRA_TERMS | {"agent.head": "scalar"}
+    has_target = True
+    named_for_head = False  # if so, another head under its name is a mistake
+
+    def problems(self, config: Config) -> Iterator[Problem]:
+        settings = self.settings
+        if self.named_for_head and settings.head != self.defaults["agent.head"]:
+            yield Problem(
+                "agent.head",
+                f"{settings.name} is DQN with the {self.defaults['agent.head']} head. "
+                "Use agent.name=dqn for another.",
+            )
+        if settings.head == "categorical" and settings.value_min >= settings.value_max:
+            yield Problem("agent.value_max", f"must exceed agent.value_min, which is {settings.value_min:g}.")
+        if settings.head == "categorical" and settings.atom_count < 2:
+            yield Problem("agent.atoms", "the categorical head needs at least 2 atoms.")
+        if settings.munchausen_scale and settings.double:
+            yield Problem(
+                "agent.double", "Munchausen averages over next actions, so there is no choice to decouple."
+            )
+        if settings.value_rescaling and settings.scale_rewards:
+            yield Problem(
                 "agent.value_rescaling",
                 "it and agent.scale_rewards each set the unit of errors. Turn one off.",
             )
         yield from super().problems(config)
 
-    def used_keys(self, config: Config) -> set[str]:
-        agent, parts = self.settings, ["head", "double", "dueling", "noisy", "munchausen_scale", "cql_weight"]
-        parts.append("value_rescaling")
-        parts += (
-            ["value_min", "value_max"] if agent.head == "categorical" else ["huber_delta", "scale_rewards"]
-        )
-        parts += ["atoms"] * (agent.head != "scalar") + ["munchausen_temperature"] * bool(
-            agent.munchausen_scale
-        )
-        return super().used_keys(config) | {f"agent.{part}" for part in parts}
+    def unused_keys(self) -> dict[str, str]:
+        head = self.settings.head
+        if head == "categorical":
+            keys = ["agent.huber_delta", "agent.scale_rewards"]
+        else:
+            keys = ["agent.value_min", "agent.value_max"]
+        if head == "scalar":
+            keys.append("agent.atoms")
+        unused = dict.fromkeys(keys, f"with the {head} head")
+        if not self.settings.munchausen_scale:
+            unused["agent.munchausen_temperature"] = "while agent.munchausen_scale is 0"
+        return unused
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.q_head import QHead
@@ -69,78 +91,87 @@ class DQN(Agent):
         return {"q": QHead(self.settings, widths, action.count)}
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
-        if getattr(networks[0].heads.get("q"), "units", None) is not None:
+        if getattr(networks[0].heads["q"], "units", None) is not None:
             units = store_units(buffer, self.settings.gamma, self.settings.reward_clip, ranks)
             for network in networks:
                 network.heads["q"].units.assign([units.reward, units.offset, units.spread])
 
-    def warm_start(self, network: Network, arrays: list[np.ndarray], place: str) -> None:
-        """The Q-values carry over, whether or not either run scales its rewards or learns several policies."""
-        from hvd_rl.networks.heads.q_transfer import transferred
+    def warm_start(self, network: Network, weights: Weights, place: str) -> None:
+        """Carries the Q-values over, whether or not either run scales its rewards or learns several policies."""
+        from hvd_rl.networks.heads.q_transfer import with_same_q_values
 
-        network.load(transferred(network, arrays), place)
+        network.load_state_dict(with_same_q_values(network, weights), place)
 
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
         values = network(observation, key.noise if key else None)
-        return Decision(self.best(values, mask), values)
+        return Decision(self.greedy_action(values, mask), values)
 
-    def best(self, values: Values, mask: tf.Tensor) -> tf.Tensor:
+    def greedy_action(self, values: Values, mask: tf.Tensor) -> tf.Tensor:
         return best_action(values.q, mask)
 
     def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
         return self.loss_of(networks.online(batch.observation, key.fold("online")), networks, batch, key)
 
     def loss_of(self, values: Values, networks: Networks, batch: Batch, key: Key) -> Loss:
-        settings = self.settings
-        target = (self._munchausen_target if settings.munchausen_scale else self._greedy_target)(
-            networks, batch, key
-        )
+        """Returns the loss, given the online network's `values` at the batch's observations."""
+        if self.settings.munchausen_scale:
+            target = self._munchausen_target(networks, batch, key)
+        else:
+            target = self._greedy_target(networks, batch, key)
         return self.td_loss(values, batch.action, batch.mask, target, _reward_unit(networks))
 
-    def td_loss(self, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target, unit: Any) -> Loss:
-        """Errors and the penalty are measured in `unit`."""
-        settings, q_mean = self.settings, of_action(values.q, action)
+    def td_loss(
+        self, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target, unit: tf.Tensor | float
+    ) -> Loss:
+        """Returns the head's temporal-difference loss and the conservative penalty, both measured in `unit`."""
+        settings = self.settings
+        q_mean = of_action(values.q, action)
         if tf.is_tensor(unit):
-            values, following = (
-                Values(own.q / unit, own.atoms / unit, own.fractions) for own in (values, target.values)
-            )
-            target = target._replace(reward=target.reward / unit, values=following)
+            values = _divided(values, unit)
+            next_values = _divided(target.values, unit)
+            target = target._replace(reward=target.reward / unit, values=next_values)
         losses, priorities = TD_LOSSES[settings.head](values, action, target, settings)
         metrics = {"td_loss": losses, "q_mean": q_mean}
-        if (
-            settings.cql_weight
-        ):  # how far the soft maximum of Q exceeds the logged action's (Kumar et al., 2020)
+        if settings.cql_weight:
+            # How far the soft maximum of Q exceeds Q of the logged action (Kumar et al., 2020).
             metrics["cql_penalty"] = cross_entropy(values.q, action, mask)
             losses += settings.cql_weight * metrics["cql_penalty"]
         return Loss(losses, priorities, metrics)
 
     def _greedy_target(self, networks: Networks, batch: Batch, key: Key) -> Target:
-        following = chooser = networks.target(batch.next_observation, key.fold("target"))
+        next_values = networks.target(batch.next_observation, key.fold("target"))
+        choosing_values = next_values
         if self.settings.double:
-            chooser = networks.online(batch.next_observation, key.fold("chooser"))
-        chosen = tf.one_hot(self.best(chooser, batch.next_mask), following.q.shape[-1])
-        return Target(batch.reward, batch.discount, following, chosen)
+            choosing_values = networks.online(batch.next_observation, key.fold("chooser"))
+        next_action = self.greedy_action(choosing_values, batch.next_mask)
+        return Target(
+            batch.reward, batch.discount, next_values, tf.one_hot(next_action, next_values.q.shape[-1])
+        )
 
     def _munchausen_target(self, networks: Networks, batch: Batch, key: Key) -> Target:
-        """Soft Q-learning, with the action's log-probability added to the reward."""
+        """Returns the target of soft Q-learning, with the action's log-probability added to the reward."""
         unit = _reward_unit(networks)
         temperature = self.settings.munchausen_temperature * unit
+        action_spec = networks.online.task.action
 
-        def soft_policy(values: Values, mask: tf.Tensor) -> Any:
-            return distribution(values.q / temperature, mask, networks.online.task.action)
+        values = networks.target(batch.observation, key.fold("bonus"))
+        log_prob = distribution(values.q / temperature, batch.mask, action_spec).log_prob(batch.action)
+        bonus = tf.maximum(temperature * log_prob, _LOWEST_MUNCHAUSEN_BONUS * unit)
 
-        now = networks.target(batch.observation, key.fold("bonus"))
-        bonus = tf.maximum(
-            temperature * soft_policy(now, batch.mask).log_prob(batch.action), _MUNCHAUSEN_FLOOR * unit
+        next_values = networks.target(batch.next_observation, key.fold("target"))
+        entropy = (
+            temperature * distribution(next_values.q / temperature, batch.next_mask, action_spec).entropy()
         )
-        following = networks.target(batch.next_observation, key.fold("target"))
-        entropy = temperature * soft_policy(following, batch.next_mask).entropy()
         reward = batch.reward + self.settings.munchausen_scale * bonus + batch.discount * entropy
-        policy = tf.nn.softmax(legal_only(following.q / temperature, batch.next_mask))
-        return Target(reward, batch.discount, following, policy)
+        next_policy = tf.nn.softmax(legal_only(next_values.q / temperature, batch.next_mask))
+        return Target(reward, batch.discount, next_values, next_policy)
 
 
-def _reward_unit(networks: Networks) -> Any:
+def _divided(values: Values, unit: tf.Tensor) -> Values:
+    return Values(values.q / unit, values.atoms / unit, values.fractions)
+
+
+def _reward_unit(networks: Networks) -> tf.Tensor | float:
     return getattr(networks.online.heads.get("q"), "reward_unit", 1.0)

@@ -1,7 +1,9 @@
-"""IQN (Dabney et al., 2018): quantiles at sampled fractions."""
+"""IQN (Dabney et al., 2018) learns the quantiles of the return at sampled fractions."""
 
-from hvd_rl.agents.q_learning.dqn import DQN
+from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 
 
 class IQN(DQN):
-    name, named_for_head, defaults = "iqn", True, DQN.plain | {"agent.head": "implicit"}
+    name = "iqn"
+    defaults = NO_EXTRA_TERMS | {"agent.head": "implicit"}
+    named_for_head = True

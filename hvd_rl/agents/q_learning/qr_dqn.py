@@ -1,7 +1,9 @@
-"""QR-DQN (Dabney et al., 2018): a distribution of returns by its quantiles."""
+"""QR-DQN (Dabney et al., 2018) learns the quantiles of the return."""
 
-from hvd_rl.agents.q_learning.dqn import DQN
+from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 
 
 class QRDQN(DQN):
-    name, named_for_head, defaults = "qr_dqn", True, DQN.plain | {"agent.head": "quantile"}
+    name = "qr_dqn"
+    defaults = NO_EXTRA_TERMS | {"agent.head": "quantile"}
+    named_for_head = True

@@ -1,7 +1,9 @@
-"""REM (Agarwal et al., 2020): an ensemble that is trained on random mixtures."""
+"""REM (Agarwal et al., 2020) trains an ensemble of Q-values on random mixtures of them."""
 
-from hvd_rl.agents.q_learning.dqn import DQN
+from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 
 
 class REM(DQN):
-    name, named_for_head, defaults = "rem", True, DQN.plain | {"agent.head": "ensemble"}
+    name = "rem"
+    defaults = NO_EXTRA_TERMS | {"agent.head": "ensemble"}
+    named_for_head = True

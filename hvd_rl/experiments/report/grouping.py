@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hvd_rl.config.effects import unused_keys
-from hvd_rl.config.keys import flatten, open_key_of
+from hvd_rl.agents.unused_settings import unused_keys
+from hvd_rl.config.keys import OPEN_KEYS, flatten, is_agent_key, open_key_of
 from hvd_rl.experiments.report.results import Result
 
 Settings = dict[str, str]  # values as they are shown
@@ -109,8 +109,9 @@ def _split_settings(run: Result, compare_envs: bool) -> tuple[Settings, Settings
     flat = {k: v for k, v in flatten(config.model_dump(), run.name).items() if not k.startswith(_INCIDENTAL)}
     shown = {key: _text(value) for key, value in flat.items() if value not in (None, {})}
     task = {key: value for key, value in shown.items() if key.startswith(own)}
-    unused = {} if ":" in config.agent.name else unused_keys(config)  # a report runs no code of the user's
+    unused = set() if config.agent.is_plug_in else unused_keys(config)  # a report runs no code of the user's
     shown |= {key: _UNUSED for key in flat if (open_key_of(key) or key) in unused}
+    shown |= {key: _UNUSED for key in sorted(unused) if is_agent_key(key) and key not in OPEN_KEYS}
     shown |= {_CHANGES: run.changes} if run.changes else {}
     return task, {key: value for key, value in shown.items() if not key.startswith(own)}
 

@@ -14,7 +14,8 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.metric_lines import numbers_of, read_metrics
 from hvd_rl.experiments.sweep_files import MANIFEST, read_failure, read_manifest
-from hvd_rl.runs import run_files
+from hvd_rl.runs import config_file, run_files
+from hvd_rl.runs.format_version import FORMAT_VERSION
 
 _SEARCH_DEPTH = 3
 
@@ -69,7 +70,7 @@ def read_results(paths: Sequence[Path]) -> Results:
             if run.resolve() in seen:
                 continue
             seen.add(run.resolve())
-            if not run_files.is_run(run):
+            if not config_file.is_run(run):
                 cause = read_failure(run)
                 results.absent.append(Absent(str(run), "failed" if cause else "not started", cause or ""))
                 continue
@@ -83,7 +84,7 @@ def read_results(paths: Sequence[Path]) -> Results:
 
 
 def _find(folder: Path, depth: int, swept_keys: list[str]) -> Iterator[Path]:
-    if run_files.is_run(folder):
+    if config_file.is_run(folder):
         yield folder
     elif os.path.exists(folder / MANIFEST) and (manifest := read_manifest(folder)):  # noqa: PTH110
         swept_keys += manifest.keys
@@ -94,9 +95,9 @@ def _find(folder: Path, depth: int, swept_keys: list[str]) -> Iterator[Path]:
 
 
 def _read(run: Path) -> Result:
-    config, summary = run_files.read_config(run), run_files.read_summary(run) or {}
+    config, summary = config_file.read_config(run), run_files.read_summary(run) or {}
     numbers, lines = numbers_of(summary), read_metrics(run)
-    if numbers.get("format_version", 0) > run_files.FORMAT_VERSION:
+    if numbers.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{run / 'summary.json'}: has a newer format. Upgrade hvd_rl to read it.")
     status, cause = str(summary.get("status", "unfinished")), str(summary.get("error", ""))
     if summary and run_files.reached_its_return(summary):

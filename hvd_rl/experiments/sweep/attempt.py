@@ -11,12 +11,11 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
-from hvd_rl.atomic import write_whole
 from hvd_rl.cluster.launcher import detect_launcher, environment_without_launcher
-from hvd_rl.config.origin import SWEEP_MARK, stored_text
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.sweep_files import FAILURE, FORMAT_VERSION
+from hvd_rl.experiments.sweep_files import FAILURE
+from hvd_rl.runs.config_file import SWEEP_MARK, write_sweep_config
 from hvd_rl.runs.run_files import reached_its_return, read_summary
 
 LOG = "output.log"
@@ -61,7 +60,7 @@ class Attempt:
         self._earlier_summary = self._summary_stamp()
         # A copy, so that editing the user's file cannot change the runs that are still waiting.
         settings = run.absolute() / "launch.yaml"
-        write_whole(settings, stored_text(f"{SWEEP_MARK}{FORMAT_VERSION}", config))
+        write_sweep_config(settings, config)
         (run / FAILURE).unlink(missing_ok=True)
         python = [sys.executable, "-P", "-m"]
         horovodrun = [*python, "horovod.runner.launch", "--gloo", "-np", str(ranks)] if ranks > 1 else []

@@ -1,6 +1,7 @@
 """Expands a sweep's command line into its runs."""
 
 import itertools
+import json
 import math
 import os
 import re
@@ -41,9 +42,10 @@ def expand(source: str, overrides: Sequence[str], seeds: int) -> Grid:
         name = ",".join(f"{file_names([key])[0]}={short[key][chosen[key]]}" for key in keys)
         if len(name) > _MAX_FOLDER_NAME:
             name = f"{name[:_MAX_FOLDER_NAME]}_{digest(name)}"
-        if twin := settings.get(config.model_dump_json()):
+        identity = json.dumps([config.model_dump(), config.provenance.ignored])
+        if twin := settings.get(identity):
             raise InputError(f"command line: {twin.name} and {name} are the same settings. Leave one out.")
-        settings[config.model_dump_json()] = GridRun(name, config)
+        settings[identity] = GridRun(name, config)
     return Grid(keys, [_seeded(run, offset) for offset in range(seeds) for run in settings.values()])
 
 

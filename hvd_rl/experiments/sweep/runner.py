@@ -10,7 +10,6 @@ from pathlib import Path
 
 from hvd_rl.cluster.horovod.version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
-from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.sweep.attempt import Attempt, claim, require_own_files
@@ -19,10 +18,10 @@ from hvd_rl.experiments.sweep.packing import array_share, pack, visible_gpus
 from hvd_rl.experiments.sweep.table import Row, watching
 from hvd_rl.experiments.sweep_files import Manifest, read_manifest, write_failure, write_manifest
 from hvd_rl.loading import override
-from hvd_rl.runs import run_files
-from hvd_rl.runs.checkpoints.manifests import committed_numbers
-from hvd_rl.training.compatibility import finished_summary, require_same_settings
-from hvd_rl.training.continuing import as_it_began, begun_in
+from hvd_rl.runs.checkpoints import manifests
+from hvd_rl.runs.config_file import is_run
+from hvd_rl.runs.resume.stored import config_of_begun_run
+from hvd_rl.training.resuming import finished_summary, require_same_experiment, settled_config
 from hvd_rl.urls import require_local_run
 
 _POLL_SECONDS = 0.1
@@ -68,7 +67,7 @@ def _count(number: int, noun: str) -> str:
 
 def _extended_manifest(grid: Grid, folder: Path) -> Manifest:
     require_local_run(folder)
-    if run_files.is_run(folder):
+    if is_run(folder):
         raise InputError(f"{folder}: holds a single run. Choose another --run folder for the sweep.")
     earlier = read_manifest(folder) or Manifest(grid.keys, [])
     if earlier.keys != grid.keys:
@@ -83,12 +82,10 @@ def _extended_manifest(grid: Grid, folder: Path) -> Manifest:
 def _row(run: GridRun, folder: Path, threads: int) -> Row:
     """Raises InputError if its folder holds another experiment."""
     path = folder / run.name
-    config = as_it_began(run.config, begun_in(path))
+    config = settled_config(run.config, config_of_begun_run(path))
     require_own_files(path)
-    if run_files.is_run(path) and committed_numbers(path / "checkpoints"):
-        require_same_settings(
-            path, experiment_settings(run_files.read_config(path)), experiment_settings(config)
-        )
+    if checkpoint := manifests.newest(path / "checkpoints"):
+        require_same_experiment(path, checkpoint, config)
     status = "finished" if finished_summary(path, config) else "waiting"
     # Left to itself, each run would size its threads and actors for the whole host.
     share = [f"cluster.threads={config.cluster.threads or threads}"]

@@ -54,7 +54,7 @@ class ActingPolicy:
         self._seed = int(seeds(seed, "acting noise")[0])
         self._propensities, self._like = propensities, like
         self._action_dtype = np.dtype(network.task.action.field.dtype)
-        self._noisy = explore and network.settings.noisy
+        self._noisy = explore and getattr(network.settings, "noisy", False)
         self._stored = network.recurrent.size if stores and network.recurrent else 0
         self._layout: list[tuple[str, slice, tuple[int, ...]]] = []  # of the one tensor that a call returns
         self._call: Callable[..., np.ndarray] | None = None

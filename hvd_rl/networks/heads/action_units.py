@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.networks.heads.dense import Head
 from hvd_rl.specs.spaces import ActionSpec
 
 
-class ActionUnits:
+class ActionUnits(Head):
     """A head of constants. Along an unbounded side they only set the scale, and actions may go further."""
 
     def __init__(self, spec: ActionSpec) -> None:
@@ -17,8 +18,9 @@ class ActionUnits:
         varies = self._bounds[0] < self._bounds[1]
         self._low, self._high = np.where(self._open, np.finfo(np.float32).max, varies).astype(np.float32)
         self._low = -self._low
-        self.weights = [keras.Variable(np.zeros(spec.count, np.float32), trainable=False) for _ in range(2)]
-        self._centre, self._radius = self.weights
+        self._centre = keras.Variable(np.zeros(spec.count, np.float32), trainable=False)
+        self._radius = keras.Variable(np.zeros(spec.count, np.float32), trainable=False)
+        self.named_weights = {"centre": self._centre, "radius": self._radius}
         self._span(*self._bounds)
 
     def _span(self, low: np.ndarray, high: np.ndarray) -> None:

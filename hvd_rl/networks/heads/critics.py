@@ -4,19 +4,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.networks.heads.dense import Stream
+from hvd_rl.networks.heads.dense import Head, Stream
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.weights import under
 
 
-class Critics:
+class Critics(Head):
     """Of Box actions in `ActionUnits`. They learn the values of rewards times `reward_scale`."""
 
     def __init__(self, widths: list[int], *, layer_norm: bool) -> None:
         self._streams = [Stream(widths, layer_norm=layer_norm) for _ in range(2)]
         self.reward_scale = keras.Variable(np.float32(1), trainable=False)
-        self.weights = [*(weight for stream in self._streams for weight in stream.weights), self.reward_scale]
+        self.named_weights = {
+            **under("first", self._streams[0].named_weights),
+            **under("second", self._streams[1].named_weights),
+            "reward_scale": self.reward_scale,
+        }
 
     def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
         """Each [batch]. One that is not used is not computed, since graphs are pruned."""
@@ -47,9 +52,9 @@ class DiscreteCritics(Critics):
         return values._replace(q=q, atoms=q[:, :, None])
 
 
-class Scalar:
+class Scalar(Head):
     """A head of one number."""
 
     def __init__(self, start: float, *, trainable: bool) -> None:
         self.value = keras.Variable(np.float32(start), trainable=trainable)
-        self.weights = [self.value]
+        self.named_weights = {"value": self.value}

@@ -8,6 +8,17 @@ import tensorflow as tf
 
 from hvd_rl.networks.layers import layer_normalization, uniform_start
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.weights import under
+
+
+class Head:
+    """A head that is no Keras layer. It lists its weights by name, in the order in which they are saved."""
+
+    named_weights: dict[str, keras.Variable]
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return list(self.named_weights.values())
 
 
 class HeadDense(keras.layers.Dense):
@@ -23,8 +34,14 @@ class HeadDense(keras.layers.Dense):
         super().build(input_shape)
         if self._noisy:
             spread = keras.initializers.Constant(0.5 / math.sqrt(input_shape[-1]))
-            self.kernel_spread = self.add_weight(shape=self.kernel.shape, initializer=spread)
-            self.bias_spread = self.add_weight(shape=self.bias.shape, initializer=spread)
+            self.kernel_spread = self.add_weight(
+                name="kernel_spread", shape=self.kernel.shape, initializer=spread
+            )
+            self.bias_spread = self.add_weight(name="bias_spread", shape=self.bias.shape, initializer=spread)
+
+    @property
+    def named_weights(self) -> dict[str, keras.Variable]:
+        return {weight.name: weight for weight in self.weights}
 
     def apply(self, inputs: tf.Tensor, key: Key | None) -> tf.Tensor:
         """Without a key there is no noise."""
@@ -41,7 +58,7 @@ class HeadDense(keras.layers.Dense):
         return tf.matmul(inputs, kernel) + self.bias + self.bias_spread * after
 
 
-class Stream:
+class Stream(Head):
     """Hidden layers and a linear output. `output_gain` asks for the tanh and orthogonal start of PPO."""
 
     def __init__(
@@ -61,7 +78,18 @@ class Stream:
         self._norms = [layer_normalization("float32") for _ in widths[1:-1]] if layer_norm else []
         for norm, width in zip(self._norms, widths[1:], strict=False):
             norm.build((None, width))
-        self.weights = [weight for layer in self._dense + self._norms for weight in layer.weights]
+        self.named_weights = {}
+        for index, dense in enumerate(self._dense):
+            self.named_weights |= under(f"dense_{index}", dense.named_weights)
+        for index, norm in enumerate(self._norms):
+            self.named_weights |= under(
+                f"layer_normalization_{index}", {"gamma": norm.gamma, "beta": norm.beta}
+            )
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the last layer's weights: its kernel, its bias, and any of its noise."""
+        return list(under(f"dense_{len(self._dense) - 1}", self._dense[-1].named_weights))
 
     def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
         for index, dense in enumerate(self._dense):

@@ -1,4 +1,4 @@
-"""Heads turn a torso's features into Q-values, a policy or a state's value."""
+"""The head of Q-learning, in each of its representations of a value."""
 
 import math
 from typing import Any
@@ -7,11 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.config.settings import AgentSettings
-from hvd_rl.networks.heads.dense import HeadDense, Stream
+from hvd_rl.config.agent_settings import QHeadSettings
+from hvd_rl.networks.heads.dense import Head, HeadDense, Stream
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import atom_support, unscaled
+from hvd_rl.networks.weights import under
 
 _COSINES = 64
 
@@ -20,49 +21,8 @@ def _midpoints(count: int) -> tf.Tensor:
     return (tf.range(count, dtype=tf.float32)[None] + 0.5) / count
 
 
-class PolicyHead(Stream):
-    def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        return values._replace(policy=self(features, None))
-
-
-class StateValueHead(Stream):
-    def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        return values._replace(state_value=self(features, None)[:, 0])
-
-
-class LogDeviation:
-    """Follows a policy head's means with a Gaussian's log deviations, which are the same in every state."""
-
-    def __init__(self, count: int) -> None:
-        self.weights = [keras.Variable(np.zeros(count, np.float32))]
-
-    def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        return values._replace(
-            policy=tf.concat([values.policy, tf.zeros_like(values.policy) + self.weights[0]], -1)
-        )
-
-
-class StepModelHead(Stream):
-    """What a log says of a single step: the logger's policy, and each action's reward and chance of going on."""
-
-    def __init__(self, widths: list[int], actions: int, *, layer_norm: bool) -> None:
-        super().__init__([*widths, 2 + 3 * actions], layer_norm=layer_norm)
-        # The mean reward, and the logit of the mean chance.
-        self.means = keras.Variable(np.zeros(2, np.float32), trainable=False)
-        # Sets the probability below which the logger is taken never to have had an action.
-        self.cutoff = keras.Variable(np.zeros((), np.float32))
-        self.weights += [self.means, self.cutoff]
-
-    def predict(self, features: tf.Tensor, unit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Logits, rewards and logits, each [batch, actions]. `unit` is the rewards' deviation."""
-        outputs = self(features, None)
-        behaviour, reward, goes_on = tf.split(outputs[:, 2:], 3, axis=1)
-        reward = (outputs[:, :1] + reward) * unit + self.means[0]
-        return behaviour, reward, outputs[:, 1:2] + goes_on + self.means[1]
-
-
-class QHead:
-    def __init__(self, settings: AgentSettings, widths: list[int], actions: int, policies: int = 1) -> None:
+class QHead(Head):
+    def __init__(self, settings: QHeadSettings, widths: list[int], actions: int, policies: int = 1) -> None:
         """`widths`: of the features, then of the head's own hidden layers.
 
         It can hold the values of several `policies`. The network's outputs are then those of `choice`.
@@ -77,27 +37,38 @@ class QHead:
             )
             for rows in ([actions, 1] if settings.dueling else [actions])
         ]
-        self.weights = [weight for stream in self._streams for weight in stream.weights]
+        self.named_weights = dict(self._streams[0].named_weights)
+        if settings.dueling:
+            self.named_weights |= under("state", self._streams[1].named_weights)
         if settings.head == "implicit":
             self._embedding = HeadDense(_COSINES, widths[0])
-            self.weights += self._embedding.weights
+            self.named_weights |= under("embedding", self._embedding.named_weights)
         # The rewards' deviation, and the offset and spread that turn the layers' outputs into values.
         self.units = None
         if settings.scale_rewards and settings.head != "categorical":
             self.units = keras.Variable(np.array([1, 0, 1], np.float32), trainable=False)
-            self.weights.append(self.units)
+            self.named_weights["units"] = self.units
         if policies > 1:
             self.choice = keras.Variable(np.zeros((), np.float32), trainable=False)
-            self.weights.append(self.choice)
+            self.named_weights["choice"] = self.choice
 
     @property
     def reward_unit(self) -> Any:
         return 1.0 if self.units is None else self.units[0]
 
     @property
-    def output_layers(self) -> list[list[Any]]:
-        """The weights of each stream's last layer. The last stream's bias adds to every value."""
-        return [stream._dense[-1].weights for stream in self._streams]
+    def output_names(self) -> list[str]:
+        """The names of the weights of each stream's last layer."""
+        names = list(self._streams[0].output_names)
+        if self._settings.dueling:
+            names += [f"state/{name}" for name in self._streams[1].output_names]
+        return names
+
+    @property
+    def shared_bias_name(self) -> str:
+        """The name of a bias that adds to every Q-value."""
+        bias = self._streams[-1].output_names[1]
+        return f"state/{bias}" if self._settings.dueling else bias
 
     def chosen(self, values: tf.Tensor) -> tf.Tensor:
         """Of [batch * policies, ...], the rows of `choice`."""

@@ -24,11 +24,10 @@ class Cell:
         self.units, self.size = units, self.parts * units
         start, width = uniform_start(inputs)["kernel_initializer"], self.gates * units
         keeping = np.linspace(0, math.log(_LONGEST_START), units, dtype=np.float32)
-        self.weights = self._kernel, self._recurrent, self._bias = [
-            keras.Variable(start((inputs, width), "float32")),
-            keras.Variable(keras.initializers.Orthogonal()((units, width), "float32")),
-            keras.Variable(np.concatenate([sign * keeping for sign in self._bias_signs()])),
-        ]
+        self._kernel = keras.Variable(start((inputs, width), "float32"))
+        self._recurrent = keras.Variable(keras.initializers.Orthogonal()((units, width), "float32"))
+        self._bias = keras.Variable(np.concatenate([sign * keeping for sign in self._bias_signs()]))
+        self.named_weights = {"kernel": self._kernel, "recurrent_kernel": self._recurrent, "bias": self._bias}
         # Compiled even where the torso is not: a graph's own loop takes longer over a turn than the cell does.
         self._forward, self._backward = (
             tf.function(own, autograph=False, jit_compile=True)

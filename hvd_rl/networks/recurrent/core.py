@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.config.settings import AgentSettings
+from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.networks.recurrent.cells import CELLS
 from hvd_rl.networks.torsos import network_name, sees_images
+from hvd_rl.networks.weights import under
 from hvd_rl.specs.rows import STEP, History, Rows, last_step_width
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
@@ -34,7 +35,10 @@ class RecurrentCore:
         self.state_size = self.size + last_step_width(action)
         # The count, mean, lowest and highest of the rewards that a decision has followed. Nothing learns from them.
         self._rewards = keras.Variable(np.zeros(4, np.float32), trainable=False)
-        self.weights = [*(weight for cell in self._cells for weight in cell.weights), self._rewards]
+        self.named_weights: dict[str, keras.Variable] = {}
+        for index, cell in enumerate(self._cells):
+            self.named_weights |= under(f"cell_{index}", cell.named_weights)
+        self.named_weights["reward_statistics"] = self._rewards
 
     def outputs(self, states: tf.Tensor) -> list[tf.Tensor]:
         """Of each cell, for the heads."""

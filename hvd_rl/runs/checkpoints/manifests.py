@@ -6,38 +6,33 @@ import json
 import re
 import uuid
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
 from hvd_rl.atomic import remove_abandoned_drafts, write_whole
-from hvd_rl.errors import InputError
+from hvd_rl.runs import migrations
 from hvd_rl.runs.array_files import FileEntry
+from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
 
-FORMAT_VERSION = 1
-# The names that we write, and those of release 0.1.0's drafts. Whatever else lies among them is the user's.
-_OWN_FILE = re.compile(
-    r"\.?(manifest\.json|learner\.npz|(priorities-\d+|[0-9a-f]{32})\.npz\.lz4)(\.\d+\.partial)?"
-)
+# The names that we write. Whatever else lies among them is the user's.
+_CHECKPOINT_FILE = re.compile(r"manifest\.json|learner\.npz|(priorities-\d+|[0-9a-f]{32})\.npz\.lz4")
 
 
 @dataclass
 class Progress:
-    """The counters that a checkpoint holds. They are equal on all ranks."""
+    """The job's counters, which are equal on all ranks."""
 
     env_steps: int = 0
     updates: int = 0
     skipped_updates: int = 0  # given up to a KL stop or a refill, and never made up for
     refill_until: int = 0  # the env step at which a replay that was lost is large enough again
-    episodes: int = 0
-    recent_returns: list[float] = field(default_factory=list)
-    logged_at: int = 0
-    evaluated_at: int = 0
-    seconds: float = 0.0  # spent training, in all jobs of the run
-    phase_seconds: dict[str, float] = field(default_factory=dict)
-    evaluation: dict[str, Any] = field(default_factory=dict)  # the latest, as the summary has it
+
+    def load(self, saved: "Progress") -> None:
+        """Takes another's counts in place, because the job's parts share this object."""
+        vars(self).update(vars(saved))
 
 
 class Change(BaseModel):
@@ -59,41 +54,40 @@ class Segment(FileEntry):
     stops: list[int]
 
 
-class RunState(BaseModel):
-    """Where a run stands, and what tells it from another. It is the same on all ranks."""
+class Snapshot(BaseModel):
+    """What a job hands over for a checkpoint, beside its learner's arrays. It is the same on all ranks."""
 
-    progress: Progress
+    # What tells this run from another. `plan_resume` compares it with the command that resumes.
     settings: dict[str, Any]
     task: dict[str, Any]
     frame_stack: int
+    code: dict[str, str]  # digests of the user's code, by the key that names it
     dataset_fingerprint: str | None
-    statistics: dict[str, Any]  # of the observations
-    return_statistics: list[Any] | None = None  # by which rewards are normalised
-    transitions: int
-    highest_priority: float
-    metrics_lines: int
-    initial_weights_sha256: str | None = None
-    code: dict[str, str] = {}  # digests of the user's code, by the key that names it
-    changes: list[Change] = []
+    initial_weights_sha256: str | None
+    changes: list[Change]
+
+    # Where it stands.
+    progress: Progress
+    metrics_lines: int  # `metrics.jsonl` is cut here on resuming
+    parts: dict[str, dict[str, Any]]  # each part's `state_dict`, by the names in `Job._parts`
 
 
-class Manifest(RunState):
+class Manifest(Snapshot):
+    """A checkpoint's `manifest.json`: the snapshot, and the files that hold the rest."""
+
     format_version: int = FORMAT_VERSION
     number: int
     world_size: int
-    learner: FileEntry
+    run_id: str
+    jobs: list[tuple[str, int]]  # the id of each job that led here, with the number of its first checkpoint
+
+    learner: FileEntry  # `Learner.state_dict`
     replay: list[Segment]
     heads: list[int]  # each env's next position
+    transitions: int  # in the replay buffers of all ranks
+    replay_complete: bool  # false while the newest rows of a stopping job have yet to be written
     priorities: list[Segment]  # by rank
-    replay_complete: bool
-    run_id: str = ""
-    jobs: list[tuple[str, int]] = []  # that led here, each with the number of its first checkpoint
-
-    @model_validator(mode="after")
-    def _identify_an_older_run(self) -> Self:
-        self.run_id = self.run_id or self.learner["sha256"][:12]
-        self.jobs = self.jobs or [(self.run_id, self.number)]
-        return self
+    highest_priority: float  # which a new transition gets
 
     @property
     def key(self) -> tuple[str, int]:
@@ -164,12 +158,8 @@ def decode(data: bytes, file: str) -> Manifest | None:
             return None
     except (ValueError, KeyError, TypeError):
         return None
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{file}: has format version {manifest['format_version']}, and this hvd_rl reads up to "
-            f"{FORMAT_VERSION}. Upgrade hvd_rl."
-        )
-    return Manifest(**manifest)
+    require_readable(file, manifest["format_version"])
+    return Manifest(**migrations.manifest(manifest))
 
 
 def set_aside_after(root: Path, resumed: int) -> None:
@@ -197,8 +187,9 @@ def prune(root: Path, keep: int, pinned: Iterable[str] = ()) -> None:
 def _remove(folder: Path, needed: Container[Path] = ()) -> None:
     """Our own files in it, and the folder if that empties it."""
     remove_abandoned_drafts(folder)
+    migrations.remove_drafts(folder)
     for file in folder.glob("*"):
-        if _OWN_FILE.fullmatch(file.name) and file not in needed:
+        if _CHECKPOINT_FILE.fullmatch(file.name) and file not in needed:
             file.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -32,6 +32,14 @@ class ReplayFiles:
         self.row_bytes = sum(array[0].nbytes for array in buffer.arrays.values())
 
     @property
+    def transitions(self) -> int:
+        return len(self._buffer)
+
+    @property
+    def highest_priority(self) -> float:
+        return self._priorities.highest if self._priorities else 1.0
+
+    @property
     def saved_heads(self) -> list[int]:
         return self._saved.tolist()
 

@@ -11,7 +11,7 @@ from hvd_rl.config.settings import CheckpointSettings, Config
 from hvd_rl.errors import JobError
 from hvd_rl.runs.array_files import pack, write_entry
 from hvd_rl.runs.checkpoints import manifests
-from hvd_rl.runs.checkpoints.manifests import Manifest, RunState, Segment
+from hvd_rl.runs.checkpoints.manifests import Manifest, Segment, Snapshot
 from hvd_rl.runs.checkpoints.replay_segments import ReplayFiles, holds_any
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync.uploading import Uploader
@@ -93,52 +93,67 @@ class Checkpoints:
             self._uploader.advance()
 
     def take(
-        self, run: RunState, state: dict[str, np.ndarray], weights_sha256: str, *, hurried: bool
+        self, snapshot: Snapshot, learner: dict[str, np.ndarray], weights_sha256: str, *, hurried: bool
     ) -> None:
-        """When `hurried`, the learner's state is committed before the replay's tail is written."""
+        """Writes a checkpoint. When `hurried`, the learner is committed before the replay's newest rows are written."""
         ranks = self._coordinator.ranks
-        finite = all(np.isfinite(array).all() for array in state.values())
-        checks = ranks.gather([weights_sha256, finite])
-        if not all(finite for _, finite in checks):
+        self._require_sound(learner, weights_sha256)
+        self._number += 1
+        folder = manifests.folder_name(self._number)
+        learner_file = self._write_as_owner(
+            lambda: write_entry(self._root, f"{folder}/learner.npz", pack(learner))
+        )
+        by_rank = ranks.gather([learner_file, self.files.transitions, self.files.highest_priority])
+        learner_files, transitions, highest_priorities = zip(*by_rank, strict=True)
+        # Each host's manifest names its own file. But the mirror gets one manifest, of which any rank may send a part.
+        if self._uploader or learner_file is None:
+            learner_file = learner_files[0]
+
+        def commit(priorities: list[Segment], *, replay_complete: bool) -> None:
+            manifest = Manifest(
+                **dict(snapshot),
+                number=self._number,
+                world_size=ranks.size,
+                run_id=self.run_id,
+                jobs=self._jobs,
+                learner=learner_file,
+                replay=self._segments,
+                heads=self._heads,
+                transitions=sum(transitions),
+                replay_complete=replay_complete,
+                priorities=priorities,
+                highest_priority=max(highest_priorities),
+            )
+            self._write_as_owner(lambda: manifests.commit(self._root, manifest))
+            if self._uploader and replay_complete:
+                self._uploader.note(self._segments, manifest.model_copy(deep=True))
+            self.saved_updates = snapshot.progress.updates
+
+        if hurried:
+            commit([], replay_complete=False)
+        self.spill()
+        priorities = self._write(
+            lambda: self.files.write_priorities(f"{folder}/priorities-{ranks.rank}.npz.lz4")
+        )
+        commit(list(filter(None, ranks.gather(priorities))), replay_complete=True)
+        pinned = self._uploader.pinned if self._uploader else ()
+        self._write_as_owner(lambda: manifests.prune(self._root, self._config.checkpoint.keep, pinned))
+        self.restart_clock()
+
+    def _require_sound(self, learner: dict[str, np.ndarray], weights_sha256: str) -> None:
+        is_finite = all(np.isfinite(array).all() for array in learner.values())
+        digests, finite = zip(*self._coordinator.ranks.gather([weights_sha256, is_finite]), strict=True)
+        if not all(finite):
             self._coordinator.fail(
                 JobError("The weights are no longer finite. Lower optimizer.learning_rate.")
             )
-        if len({digest for digest, _ in checks}) > 1:
+        if len(set(digests)) > 1:
             self._coordinator.fail(
                 JobError("The ranks' weights have drifted apart. Do the hosts differ in hardware?")
             )
-        self._number += 1
-        name, owner = manifests.folder_name(self._number), self._folder.owner
-        entry = self._write(lambda: owner and write_entry(self._root, f"{name}/learner.npz", pack(state)))
-        # The mirror gets one manifest, and any rank may send a part of it.
-        entry = ranks.gather(entry)[0] if self._uploader else entry
 
-        def commit(priorities: list[Segment], *, complete: bool) -> None:
-            files = {
-                "learner": entry,
-                "replay": self._segments,
-                "heads": self._heads,
-                "priorities": priorities,
-            }
-            facts = (
-                dict(run)
-                | files
-                | {"number": self._number, "world_size": ranks.size, "replay_complete": complete}
-            )
-            facts |= {"run_id": self.run_id, "jobs": self._jobs}
-            self._write(lambda: manifests.commit(self._root, Manifest(**facts)) if owner else None)
-            if self._uploader and complete:
-                self._uploader.note(self._segments, Manifest(**facts).model_copy(deep=True))
-            self.saved_updates = run.progress.updates
-
-        if hurried:
-            commit([], complete=False)
-        self.spill()
-        own = self._write(lambda: self.files.write_priorities(f"{name}/priorities-{ranks.rank}.npz.lz4"))
-        commit(list(filter(None, ranks.gather(own))), complete=True)
-        keep, pinned = self._config.checkpoint.keep, self._uploader.pinned if self._uploader else ()
-        self._write(lambda: manifests.prune(self._root, keep, pinned) if owner else None)
-        self.restart_clock()
+    def _write_as_owner(self, work: Callable[[], T]) -> T | None:
+        return self._write(lambda: work() if self._folder.owner else None)
 
     def _write(self, work: Callable[[], T]) -> T:
         def explained() -> T:

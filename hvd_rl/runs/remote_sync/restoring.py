@@ -14,17 +14,15 @@ import numpy as np
 
 from hvd_rl.atomic import write_whole
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.config.keeping import Stored
-from hvd_rl.config.origin import first_lines
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError, JobError, ReportedError
+from hvd_rl.runs import config_file
 from hvd_rl.runs.array_files import FileEntry, pack, unpack, write_entry
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync import contents
 from hvd_rl.runs.remote_sync.contents import Contents
-from hvd_rl.runs.run_files import read_config
 from hvd_rl.storage.remote_folder import RemoteFolder, in_parallel
 
 _ELSEWHERE = "Give this run a checkpoint.mirror of its own"
@@ -41,7 +39,7 @@ class Restorer:
         own = coordinator.together(lambda: self._survey() if ranks.rank == 0 else None)
         found, stored, self._outage = ranks.gather(own)[0]
         self.seen = Contents.from_json(found) if found else None  # None if the mirror cannot be read
-        self.stored = Stored(*stored) if stored else None
+        self.stored_config: dict[str, Any] | None = stored  # as `config_file.to_data` returns it
 
     def _survey(self) -> list[Any]:
         try:
@@ -50,11 +48,11 @@ class Restorer:
         except ReportedError as error:
             return [None, None, [isinstance(error, InputError), str(error)]]
 
-    def _read_config(self) -> Stored | None:
+    def _read_config(self) -> dict[str, Any] | None:
         data = self._remote.read("config.yaml") or b""
         with tempfile.TemporaryDirectory() as name, contextlib.suppress(InputError):
-            (file := Path(name, "config.yaml")).write_bytes(data)
-            return Stored(read_config(file.parent).model_dump(), first_lines(file)[1])
+            Path(name, "config.yaml").write_bytes(data)
+            return config_file.to_data(config_file.read_config(Path(name)))
         return None
 
     @property

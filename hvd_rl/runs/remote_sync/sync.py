@@ -1,10 +1,12 @@
 """When a job reads its mirror, claims it and waits for it."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
+from hvd_rl.cluster.agreement import require_agreement
 from hvd_rl.cluster.coordinator import Coordinator
-from hvd_rl.config.comparing import CHANGEABLE, changed_values, differences, experiment_settings
+from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
@@ -14,8 +16,8 @@ from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync.contents import COMMON_FILES, Record, name_of
 from hvd_rl.runs.remote_sync.restoring import Restorer
 from hvd_rl.runs.remote_sync.uploading import Uploader
+from hvd_rl.runs.resume.plan import Checkpointed, Refusal, Request, StoredRun, plan_resume
 from hvd_rl.storage.remote_folder import RemoteFolder
-from hvd_rl.training.compatibility import finished_summary, require_agreement, with_added_keys
 
 
 def open_mirror(
@@ -50,37 +52,29 @@ class RemoteSync:
             )
         return remote
 
-    def restore(self, config: Config, allow_changes: bool) -> None:
-        """`config` has the values that the run began with."""
-        self._config = config
+    def restore(self, request: Request, check_folder: Callable[[], object]) -> None:
+        """Brings the run folders up to the mirror. `check_folder` refuses one that holds something else."""
 
-        def require_same(stored: dict[str, Any]) -> None:
-            there, now = with_added_keys(stored), experiment_settings(config)
-            changed = changed_values(there, now)
-            fixed = [key for key in changed if not key.startswith(CHANGEABLE)]
-            if fixed if allow_changes else changed:
-                cure = "Resume it with the settings that it has" if fixed else "Add --allow-changes to go on"
-                raise InputError(
-                    f"{config.place('checkpoint.mirror')}: {self._remote.url} holds a different experiment:"
-                    f"{differences(there, now, ('there', 'now'))}\n{cure}, or choose another checkpoint.mirror."
-                )
+        def require_same_experiment(settings: dict[str, Any]) -> None:
+            stored = StoredRun(self._folder.path, mirror=self._remote.url, checkpoint=Checkpointed(settings))
+            plan = plan_resume(stored, request)
+            if isinstance(plan, Refusal):
+                raise InputError(plan.reason)
 
-        self.restorer.restore(
-            require_same, lambda: finished_summary(self._folder.path, config, allow_changes)
-        )
+        self.restorer.restore(require_same_experiment, check_folder)
 
-    def begin(self, resumed: Manifest | None, lead: int = 0) -> str:
+    def begin(self, config: Config, resumed: Manifest | None, lead: int = 0) -> str:
         """Returns the run's id. A run whose first checkpoint never arrived keeps the one that it was given."""
         seen, job_id = self.restorer.seen, self._folder.job_id
         run_id = resumed.run_id if resumed else (seen and not seen.vacant and seen.run_id) or job_id
-        record = Record(run_id=run_id, job_id=job_id, settings=experiment_settings(self._config))
+        record = Record(run_id=run_id, job_id=job_id, settings=experiment_settings(config))
         self.uploader.begin(record, seen, resumed, lead)
         return run_id
 
     def finish(self) -> None:
         self.uploader.finish(self._config.cluster.stall_seconds)
 
-    def complete(self, summary: dict[str, Any] | None) -> None:
+    def complete(self, config: Config, summary: dict[str, Any] | None) -> None:
         """Sends what the mirror lacks of a run that needs no more training. Some rank has its summary."""
         ranks, seen = self._coordinator.ranks, self.restorer.seen
         own = self._coordinator.each(lambda: manifests.newest(self._folder.checkpoints) if summary else None)
@@ -91,5 +85,5 @@ class RemoteSync:
         newest = Manifest(**data) if data else None
         same = seen and seen.summary == summary and manifests.same(seen.newest, newest)
         if not same or any(lacks for *_, lacks in found):
-            self.begin(newest, lead)
+            self.begin(config, newest, lead)
             self.finish()

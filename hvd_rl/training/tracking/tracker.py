@@ -18,7 +18,7 @@ from typing import Any
 
 from hvd_rl.atomic import write_json
 from hvd_rl.config.comparing import experiment_settings
-from hvd_rl.config.origin import flat_settings
+from hvd_rl.config.keys import flat_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import import_extra
 from hvd_rl.training.tracking.mlflow_run import MlflowRun

@@ -1,23 +1,22 @@
 """The command that began a run means the same after a preset is retuned or a default changes."""
 
 import json
-from importlib import resources
 
 import pytest
 
 import hvd_rl
-from hvd_rl.config.agent_names import agent_class
-from hvd_rl.config.comparing import experiment_settings
+from hvd_rl.agents.registry import agent_class
+from hvd_rl.config.comparing import differences, experiment_settings
 from hvd_rl.config.keys import nest
-from hvd_rl.config.origin import RUN_MARK, SWEEP_MARK, stored_text
 from hvd_rl.config.yaml_text import format_yaml
 from hvd_rl.experiments.sweep.grid import expand
-from hvd_rl.runs.run_files import read_config, write_config
-from hvd_rl.training.compatibility import require_same_settings
-from hvd_rl.training.continuing import as_it_began, begun_in
+from hvd_rl.runs.config_file import RUN_MARK, read_config, write_config, write_sweep_config
+from hvd_rl.runs.resume.stored import config_of_begun_run
+from hvd_rl.training.resuming import settled_config
+from tests.support.jobs import ROOT
 from tests.support.presets import retune
 
-RELEASE = json.loads(resources.files("hvd_rl.config").joinpath("release_0.1.0.json").read_text())
+RELEASE = json.loads((ROOT / "tests/data/presets_311be2c.json").read_text())
 RETUNED = {"agent.gamma": 0.5, "agent.hidden_units": [7], "train.env_steps": 5, "env.kwargs.new": 1}
 
 
@@ -36,7 +35,11 @@ def begin_in_the_release(run, preset, **values):
 
 
 def again(run, *command):
-    return as_it_began(hvd_rl.load_config(*command), begun_in(run))
+    return settled_config(hvd_rl.load_config(*command), config_of_begun_run(run))
+
+
+def difference_between(stored, now):
+    return differences(experiment_settings(stored), experiment_settings(now), ("there", "now"))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +57,15 @@ def test_every_preset_of_the_release_resumes_its_runs(preset, tmp_path, monkeypa
         assert 0.123 not in (resumed.agent.gamma, resumed.optimizer.learning_rate)
     begin_in_the_release(tmp_path, preset, seed=3)
     assert read_config(tmp_path) == resumed
+
+
+def test_a_run_that_stored_a_dotted_name_keeps_that_env_under_the_command_that_began_it(tmp_path):
+    begin_in_the_release(tmp_path, "cartpole", **{"env.kwargs": {"config.x": 5}})
+    for _ in range(2):  # each job writes the file anew
+        assert begin(tmp_path, again(tmp_path, "cartpole", ["env.kwargs.config.x=5"])).env.kwargs == {
+            "config.x": 5
+        }
+    assert again(tmp_path, "cartpole", ["env.kwargs.config.x=6"]).env.kwargs["config"] == {"x": 6}
 
 
 def test_a_run_keeps_its_values_through_one_retuning_after_another(tmp_path, monkeypatch):
@@ -84,8 +96,27 @@ def test_a_run_without_a_preset_keeps_a_default(tmp_path, monkeypatch):
 def test_another_command_is_still_another_experiment(command, difference, tmp_path, monkeypatch):
     began = begin(tmp_path, hvd_rl.load_config("cartpole", ["agent.n_step=2"]))
     retune(monkeypatch, tmp_path, "cartpole", RETUNED)
-    with pytest.raises(hvd_rl.InputError, match=difference):
-        require_same_settings(tmp_path, *map(experiment_settings, (began, again(tmp_path, *command))))
+    assert difference in difference_between(began, again(tmp_path, *command))
+
+
+@pytest.mark.parametrize(
+    ("command", "difference"),
+    [
+        (("cartpole", ["agent.gamma=0.5"]), "agent.gamma: 0.99 there, 0.5 now"),
+        (("cartpole", ["seed=1"]), "seed: 0 there"),
+        (("cartpole-ppo",), 'agent.name: "dqn" there, "ppo" now'),
+        (("acrobot",), "Acrobot"),
+    ],
+)
+def test_so_it_is_for_a_run_that_recorded_no_origin(command, difference, tmp_path):
+    begin_in_the_release(tmp_path, "cartpole")
+    assert difference in difference_between(read_config(tmp_path), again(tmp_path, *command))
+
+
+def test_a_run_without_an_origin_does_not_keep_its_last_jobs_time_limit(tmp_path):
+    begin_in_the_release(tmp_path, "cartpole", **{"train.max_seconds": 8, "checkpoint.every_seconds": 1})
+    config = again(tmp_path, "cartpole")
+    assert (config.train.max_seconds, config.checkpoint.every_seconds) == (None, 300)
 
 
 def test_a_folder_that_has_learned_nothing_takes_todays_values(tmp_path, monkeypatch):
@@ -96,10 +127,10 @@ def test_a_folder_that_has_learned_nothing_takes_todays_values(tmp_path, monkeyp
 
 def test_a_sweeps_run_keeps_its_values(tmp_path, monkeypatch):
     command = "cartpole", ["agent.n_step=2,3"], 2
-    (tmp_path / "launch.yaml").write_bytes(stored_text(f"{SWEEP_MARK}1", expand(*command).runs[-1].config))
+    write_sweep_config(tmp_path / "launch.yaml", expand(*command).runs[-1].config)
     began = begin(tmp_path, hvd_rl.load_config(tmp_path / "launch.yaml"))
     retune(monkeypatch, tmp_path, "cartpole", RETUNED)
-    assert as_it_began(expand(*command).runs[-1].config, begun_in(tmp_path)) == began
+    assert settled_config(expand(*command).runs[-1].config, config_of_begun_run(tmp_path)) == began
 
 
 def test_a_folder_never_chooses_the_code_that_runs(tmp_path, monkeypatch):

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.config.effects import ineffective_settings
+from hvd_rl.agents.unused_settings import setting_warnings
 from hvd_rl.config.presets import preset_files
 from tests.support.jobs import TINY, factory, train
 from tests.support.presets import env_for
 
 
 def warnings_of(preset, *overrides):
-    return list(ineffective_settings(hvd_rl.load_config(preset, overrides)))
+    return list(setting_warnings(hvd_rl.load_config(preset, overrides)))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,36 @@
+"""The head that models a single step of a log."""
+
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.networks.heads.dense import Stream
+
+
+class StepPrediction(NamedTuple):
+    """Each field is [batch, actions]."""
+
+    behaviour_logits: tf.Tensor
+    rewards: tf.Tensor
+    continuing_logits: tf.Tensor  # of the chance that the episode goes on
+
+
+class StepModelHead(Stream):
+    """Predicts the behaviour policy, and each action's reward and chance of continuing."""
+
+    def __init__(self, widths: list[int], actions: int, *, layer_norm: bool) -> None:
+        super().__init__([*widths, 2 + 3 * actions], layer_norm=layer_norm)
+        # The log's mean reward, and the logit of its mean chance of continuing.
+        self.means = keras.Variable(np.zeros(2, np.float32), trainable=False)
+        # Sets the probability below which the behaviour policy is taken never to have had an action.
+        self.cutoff = keras.Variable(np.zeros((), np.float32))
+        self.named_weights |= {"means": self.means, "cutoff": self.cutoff}
+
+    def predict(self, features: tf.Tensor, unit: tf.Tensor) -> StepPrediction:
+        """Adds each action's part to the state's. `unit` is the rewards' deviation."""
+        outputs = self(features, None)
+        behaviour_logits, action_rewards, action_logits = tf.split(outputs[:, 2:], 3, axis=1)
+        rewards = (outputs[:, :1] + action_rewards) * unit + self.means[0]
+        return StepPrediction(behaviour_logits, rewards, outputs[:, 1:2] + action_logits + self.means[1])

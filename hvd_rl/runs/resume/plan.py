@@ -1,0 +1,318 @@
+"""`plan_resume`: whether a command starts a run afresh, resumes it, finds it finished, or is refused.
+
+Every such decision is made here, from plain values. Nothing in this file reads a file or asks another rank. A job
+asks twice: first with what the folder shows at a glance, so that it can end at once, and again with the checkpoint
+that it has chosen and the env and data that it has opened. The mirror and sweeps ask the same function.
+"""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvd_rl.agents.configuring import settings_like
+from hvd_rl.config.comparing import changed_values, differences, experiment_settings
+from hvd_rl.config.keys import is_agent_key
+from hvd_rl.config.settings import Config
+from hvd_rl.runs.code import FOLDER as CODE_FOLDER
+from hvd_rl.runs.run_files import Summary, reached_its_return
+from hvd_rl.specs.spaces import TaskSpec
+
+# What `--allow-changes` covers: nothing that a checkpoint's shapes or its count of updates depend on.
+CHANGEABLE = (
+    "optimizer.learning_rate",
+    "optimizer.schedule",
+    "optimizer.final_learning_rate",
+    "optimizer.decay_updates",
+    "optimizer.max_gradient_norm",
+    "exploration.",
+    "env.kwargs",
+    "env.max_episode_steps",
+    "env.info_metrics",
+    "agent.entropy_weight",
+    "agent.value_weight",
+    "agent.clip_range",
+    "agent.max_kl",
+    "agent.action_noise",
+)
+
+Settings = Mapping[str, Any]  # as `experiment_settings` returns them
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The digests of what a run depends on besides its settings."""
+
+    code: Mapping[str, str]  # by the key that names it
+    dataset_fingerprint: str | None
+    initial_weights_sha256: str | None
+
+
+class Spaces(NamedTuple):
+    task: TaskSpec
+    frame_stack: int
+
+
+@dataclass(frozen=True)
+class Checkpointed:
+    """What a checkpoint says of its run."""
+
+    settings: Settings
+    position: int = 0  # in the unit of the run's length
+    sources: Sources | None = None
+    spaces: Spaces | None = None
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """What a folder or a mirror holds. `stored.py` reads it."""
+
+    path: Path
+    mirror: str | None = None  # its URL, if this is the run's mirror
+    is_run: bool = False
+    file_in_the_way: str | None = None  # a file that a run would overwrite
+    has_checkpoint: bool = False
+    has_policy: bool = False
+    has_best_policy: bool = False
+    summary: Summary | None = None
+    settings: Settings = field(default_factory=dict)  # of its config.yaml
+    settings_error: str | None = None  # why that cannot be read
+    checkpoint: Checkpointed | None = None  # the one to resume from, once it is chosen
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the command asks for."""
+
+    config: Config
+    length: int  # in env steps, or offline in updates
+    allow_changes: bool | None  # None where the command has no such flag
+    # These two are compared once they are known.
+    sources: Sources | None = None
+    spaces: Spaces | None = None
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """Nothing has been learned here, so the run begins."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The run goes on from a checkpoint."""
+
+    changes: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # each key's old and new value
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The run has all that the command asks for."""
+
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+Plan = Fresh | Resume | Finished | Refusal
+
+
+def plan_resume(stored: StoredRun, given: Request) -> Plan:
+    if stored.checkpoint:
+        return _plan_from_checkpoint(stored, stored.checkpoint, given)
+    if not stored.is_run and not stored.has_checkpoint:
+        if stored.file_in_the_way:
+            return Refusal(
+                f"{stored.path}: is not a run folder, and training would overwrite its {stored.file_in_the_way}."
+            )
+        return Fresh()
+    if stored.summary and _has_its_return(stored, stored.summary, given):
+        return _refuse_other_sources(stored, stored.summary, given) or Finished(stored.summary)
+    if stored.summary and stored.summary["status"] == "finished":
+        return _plan_after_the_end(stored, stored.summary, given)
+    if stored.has_checkpoint:
+        # Its own settings are compared when it has been chosen: config.yaml may have a change that it never saw.
+        return Resume()
+    return _plan_without_checkpoint(stored, given)
+
+
+def _plan_from_checkpoint(stored: StoredRun, checkpoint: Checkpointed, given: Request) -> Plan:
+    refusal = (
+        _refuse_other_settings(stored, checkpoint.settings, given, given.allow_changes)
+        or _refuse_shorter_length(stored, checkpoint.position, given)
+        or _refuse_other_data(stored, checkpoint.sources, given)
+        or _refuse_other_spaces(stored, checkpoint.spaces, given)
+    )
+    if refusal:
+        return refusal
+    changes = changed_values(*_comparable(checkpoint.settings, given.config))
+    return Resume(changes, _warnings_of_other_sources(checkpoint.sources, given))
+
+
+def _plan_after_the_end(stored: StoredRun, summary: Summary, given: Request) -> Plan:
+    """A finished run goes on only if the command asks for a greater length."""
+    if stored.settings_error:
+        return Refusal(stored.settings_error)
+    config = given.config
+    done = summary["env_steps" if config.online else "updates"]
+    refusal = _refuse_other_settings(stored, stored.settings, given, given.allow_changes)
+    refusal = refusal or _refuse_shorter_length(stored, done, given)
+    if refusal:
+        return refusal
+    if given.length > done:
+        if not stored.has_checkpoint:
+            return Refusal(f"{stored.path}: is finished, and has no checkpoint left to continue from.")
+        return Resume()
+    if changed_values(*_comparable(stored.settings, config)):
+        return Refusal(
+            f"{stored.path}: is finished, so new values would change nothing. "
+            f"Raise {config.length_key} above {done:,}."
+        )
+    return _refuse_other_sources(stored, summary, given) or Finished(summary)
+
+
+def _plan_without_checkpoint(stored: StoredRun, given: Request) -> Plan:
+    """Starting again must not overwrite a trained policy, nor another experiment's best one."""
+    if stored.has_policy:
+        return Refusal(
+            f"{stored.path}: holds a trained policy, and no checkpoint to resume from. Choose another --run folder; "
+            f"{_warm_start_override(stored)} starts from this policy."
+        )
+    if stored.has_best_policy:
+        if stored.settings_error:
+            return Refusal(stored.settings_error)
+        return _refuse_other_settings(stored, stored.settings, given, allow_changes=None) or Fresh()
+    return Fresh()
+
+
+def _has_its_return(stored: StoredRun, summary: Summary, given: Request) -> bool:
+    """Returns whether this experiment has already reached the command's `train.stop_at_return`."""
+    goal = given.config.train.stop_at_return
+    if goal is None or not reached_its_return(summary) or summary["eval_return"] < goal:
+        return False
+    return not stored.settings_error and not changed_values(*_comparable(stored.settings, given.config))
+
+
+def _comparable(settings: Settings, config: Config) -> tuple[Settings, Settings]:
+    """Returns the stored settings and the command's, with the same keys.
+
+    A key that was added after the run was stored had its default there. The keys of another agent do not count.
+    """
+    now = experiment_settings(config)
+    there = experiment_settings(settings_like(config, {})) | dict(settings)
+    return {key: value for key, value in there.items() if key in now or not is_agent_key(key)}, now
+
+
+def _refuse_other_settings(
+    stored: StoredRun, settings: Settings, given: Request, allow_changes: bool | None
+) -> Refusal | None:
+    there, now = _comparable(settings, given.config)
+    changed = changed_values(there, now)
+    unchangeable = [key for key in changed if not key.startswith(CHANGEABLE)]
+    if not changed or (allow_changes and not unchangeable):
+        return None
+    difference = f"holds a different experiment:{differences(there, now, ('there', 'now'))}"
+
+    if stored.mirror:
+        cure = "Resume it with the settings that it has" if unchangeable else "Add --allow-changes to go on"
+        place = given.config.place("checkpoint.mirror")
+        return Refusal(f"{place}: {stored.mirror} {difference}\n{cure}, or choose another checkpoint.mirror.")
+
+    cure = "Resume it with the settings that it has, or choose another --run folder"
+    if allow_changes is not None and not unchangeable:
+        cure = (
+            "To go on with the new values, add --allow-changes (in Python, allow_changes=True). "
+            "Otherwise choose another --run folder"
+        )
+    elif allow_changes is not None and stored.has_policy:
+        cure += f"; there, {_warm_start_override(stored)} starts from this run's policy"
+        if allow_changes:
+            cure = f"--allow-changes does not cover {', '.join(unchangeable)}. {cure}"
+    return Refusal(f"{stored.path}: {difference}\n{cure}.")
+
+
+def _refuse_shorter_length(stored: StoredRun, done: int, given: Request) -> Refusal | None:
+    if given.length >= done:
+        return None
+    return Refusal(
+        f"{given.config.place(given.config.length_key)}: {stored.path} has already reached {done:,}. "
+        "Raise the length to continue it, or choose another --run folder."
+    )
+
+
+def _refuse_other_data(stored: StoredRun, sources: Sources | None, given: Request) -> Refusal | None:
+    if not (sources and given.sources) or sources.dataset_fingerprint == given.sources.dataset_fingerprint:
+        return None
+    return Refusal(
+        f"{given.config.place('dataset.path')}: is not the data that {stored.path} was trained on. "
+        f"Choose another --run folder; {_warm_start_override(stored)} goes on from this run's policy."
+    )
+
+
+def _refuse_other_spaces(stored: StoredRun, spaces: Spaces | None, given: Request) -> Refusal | None:
+    if not (spaces and given.spaces) or spaces == given.spaces:
+        return None
+    before = spaces.task
+    now = given.spaces.task
+    return Refusal(
+        f"{stored.path}: the env's spaces have changed. It was trained on {before.observation.describe()} with "
+        f"{before.action.count} actions, and now gets {now.observation.describe()} with {now.action.count}."
+    )
+
+
+def _refuse_other_sources(stored: StoredRun, summary: Summary, given: Request) -> Refusal | None:
+    """A finished result is only good for the code, the initial weights and the data that made it."""
+    if given.sources is None:
+        return None
+    config = given.config
+    sources = Sources(
+        summary.get("code", {}), summary.get("dataset_fingerprint"), summary.get("initial_weights_sha256")
+    )
+    if changed_code := _keys_of_changed_code(sources, given.sources):
+        key = changed_code[0]
+        return Refusal(
+            f"{config.place(key)}: {stored.path} is finished, but was trained with another version of "
+            f"{config.value(key)}. Choose another --run folder. "
+            f"The earlier code is in {stored.path / CODE_FOLDER / sources.code[key]}."
+        )
+    if _initial_weights_differ(sources, given.sources):
+        return Refusal(
+            f"{config.place('agent.initial_weights')}: {stored.path} is finished, but started from other weights "
+            f"than {config.agent.initial_weights} holds now. Choose another --run folder."
+        )
+    return _refuse_other_data(stored, sources, given)
+
+
+def _warnings_of_other_sources(sources: Sources | None, given: Request) -> tuple[str, ...]:
+    """An unfinished run goes on with today's code, and no longer needs its initial weights."""
+    if not (sources and given.sources):
+        return ()
+    config = given.config
+    warnings = [
+        f"{key}: the code of {config.value(key)} has changed, and the run goes on with today's."
+        for key in _keys_of_changed_code(sources, given.sources)
+    ]
+    if _initial_weights_differ(sources, given.sources):
+        warnings.append(
+            f"{config.place('agent.initial_weights')} has no effect: the run resumes, and began from other weights "
+            f"than {config.agent.initial_weights} holds now."
+        )
+    return tuple(warnings)
+
+
+def _keys_of_changed_code(stored: Sources, now: Sources) -> list[str]:
+    return [key for key, digest in stored.code.items() if now.code.get(key, digest) != digest]
+
+
+def _initial_weights_differ(stored: Sources, now: Sources) -> bool:
+    """The folder that a run started from may be gone since, which is no difference."""
+    digests = {stored.initial_weights_sha256, now.initial_weights_sha256}
+    return len(digests) > 1 and None not in digests
+
+
+def _warm_start_override(stored: StoredRun) -> str:
+    return shlex.quote(f"agent.initial_weights={stored.path}")

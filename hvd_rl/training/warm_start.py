@@ -1,0 +1,75 @@
+"""`agent.initial_weights`: the policy of another run, from which a new run starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvd_rl.config.comparing import differences, job_settings
+from hvd_rl.config.settings import Config
+from hvd_rl.errors import InputError
+from hvd_rl.runs import migrations
+from hvd_rl.runs.code import changed_keys, named_code
+from hvd_rl.runs.config_file import read_config
+from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
+from hvd_rl.runs.resume.settling import NETWORK_KEYS
+
+
+def read_starting_policy(config: Config) -> PolicyFile | None:
+    if config.agent.initial_weights is None:
+        return None
+    run = Path(config.agent.initial_weights)
+    return read_policy(policy_path(run, best=config.agent.initial_policy == "best"))
+
+
+def starting_digest(config: Config) -> str | None:
+    """Returns the digest of the starting policy as it is now, or None if there is none to read."""
+    try:
+        policy = read_starting_policy(config)
+    except InputError:
+        return None
+    return policy.digest if policy else None
+
+
+def with_named_weights(policy: PolicyFile, config: Config) -> PolicyFile:
+    """Returns the starting policy as an agent's `warm_start` takes it. TensorFlow has to be set up by now."""
+    weights = migrations.starting_weights(
+        policy.weights, policy.task, policy.frame_stack, _source_config(config), config
+    )
+    return policy._replace(weights=weights)
+
+
+def warm_start_warnings(config: Config, policy: PolicyFile) -> Iterator[str]:
+    """Yields how this run's network differs from the policy's, since weights mean the same only in the same one."""
+    run = config.agent.initial_weights
+    place = config.place("agent.initial_weights")
+    for key in changed_keys(policy.code, named_code(config)):
+        if key in ("agent.name", "agent.network"):
+            yield f"{place}: the code of {key} is not the one that {run} was trained with, so the policy may differ."
+    source = _source_config(config)
+    if source is None:
+        return
+    there = job_settings(source)
+    now = job_settings(config)
+    keys = [key for key in {**there, **now} if _shapes_both_networks(key, there, now)]
+    lines = differences(
+        {key: there.get(key) for key in keys}, {key: now.get(key) for key in keys}, ("there", "now")
+    )
+    if lines:
+        yield f"{place}: {run} had another network, so its weights may mean something else here:{lines}"
+
+
+def _shapes_both_networks(key: str, there: dict[str, Any], now: dict[str, Any]) -> bool:
+    if key.startswith("agent.network_kwargs"):
+        return True
+    is_support = key in ("agent.value_min", "agent.value_max") and now.get("agent.head") == "categorical"
+    return (key in NETWORK_KEYS or is_support) and key in there and key in now
+
+
+def _source_config(config: Config) -> Config | None:
+    """Returns None for a policy file that was copied without its config."""
+    try:
+        return read_config(Path(config.agent.initial_weights or ""))
+    except InputError:
+        return None
