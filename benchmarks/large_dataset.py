@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 from harness import train_command
 
-from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 

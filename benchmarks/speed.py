@@ -29,7 +29,6 @@ class Options:
     """What the command line says about every comparison."""
 
     peers: Path
-    unused: None  # continuous.py passes the fields by position
     sync_period: int
     smoke: bool
 

@@ -15,7 +15,7 @@ class ReportedError(Exception):
     # Set when another rank shows this error, so that the user reads it once.
     shown_elsewhere = False
     # Set when the other ranks do not know of it, so this rank has to show it and leave at once.
-    alone = False
+    only_on_this_rank = False
 
 
 class InputError(ReportedError):

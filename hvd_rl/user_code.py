@@ -17,7 +17,7 @@ _LIBRARY_PATH_PARTS = ("importlib", "site-packages", "/hvd_rl/")
 _added_folders: set[str] = set()  # put on `sys.path` so that a user's file can import its neighbours
 
 
-def own_search_path() -> list[str]:
+def program_search_path() -> list[str]:
     """Returns `sys.path` without the folders that loading files has added, for a process that loads them anew."""
     return [folder for folder in sys.path if folder and folder not in _added_folders]
 

@@ -20,7 +20,7 @@ from hvd_rl.cluster.launcher import environment_without_launcher
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
-from hvd_rl.user_code import own_search_path
+from hvd_rl.user_code import program_search_path
 
 # An actor's rows as bytes, or a JSON object such as the description of its envs.
 Message = bytearray | dict[str, Any]
@@ -86,7 +86,7 @@ class LaunchContext:
         self.recipe = recipe
         self.settings = settings
         # A script's folder is on its path, and `module:callable` has to find the same modules in the actor.
-        self.search_path = "" if settings.python else "\n".join(own_search_path())
+        self.search_path = "" if settings.python else "\n".join(program_search_path())
         self.environment = _ONE_THREAD | environment_without_launcher() | {"CUDA_VISIBLE_DEVICES": ""}
         self.stderr = os.dup(2)
         weakref.finalize(self, os.close, self.stderr)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.latest import ActFunction, draw_count
+from hvd_rl.actors.policy_inputs import ActFunction, draw_count
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.actors.run_ahead import cumulative_steps
 from hvd_rl.specs.randomness import seeds, uniform
 from hvd_rl.specs.rows import NO_STEP, Rows
 
-MOST_AHEAD = 256
+MAX_STEPS_AHEAD = 256
 
 
 class FinishedEpisode(NamedTuple):
@@ -43,12 +43,12 @@ class Collector:
         total_envs: int,
         epsilon: Callable[[np.ndarray], np.ndarray],
         seed: int,
-        most_ahead: int = MOST_AHEAD,
+        max_steps_ahead: int = MAX_STEPS_AHEAD,
     ) -> None:
         self._pool = pool
         self._act = act
         self._seed = seed
-        self._most_ahead = most_ahead
+        self._most_ahead = max_steps_ahead
         self._env_ids = np.array(pool.ids)
         self._all_envs = np.arange(len(pool.ids))
 
@@ -81,7 +81,7 @@ class Collector:
         self.episodes: list[FinishedEpisode] = []
 
     def next_commands(self, ready: np.ndarray) -> np.ndarray:
-        latest = self._pool.latest
+        latest = self._pool.policy_inputs
         commands = self._commands
         current_turns = self._turns, self._all_envs  # an index into the tables
         job_steps = self._job_steps[current_turns]

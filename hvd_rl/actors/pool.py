@@ -13,7 +13,7 @@ import numpy as np
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext, Message
-from hvd_rl.actors.latest import Latest
+from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.actors.run_ahead import RunAheadBuffer
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.envs.recipe import EnvRecipe
@@ -191,7 +191,7 @@ class ActorPool:
 
     def prepare(self, frame_stack: int, state_size: int = 0) -> None:
         """Makes the buffers that last from one `run` to the next."""
-        self.latest = Latest(len(self.ids), self.task, frame_stack, state_size)
+        self.policy_inputs = PolicyInputs(len(self.ids), self.task, frame_stack, state_size)
         self.run_ahead: RunAheadBuffer | None = None
         if self._description["steps_together"]:
             self.run_ahead = RunAheadBuffer(len(self.ids), frame_stack)
@@ -230,7 +230,7 @@ class ActorPool:
                         self._batching.record_answer(busy_seconds)
                         rows = np.frombuffer(message, self._row_dtype)
                         envs = rows["env"].astype(np.int64) + self._env_slices[index].start
-                        self.latest.observe(envs, rows)
+                        self.policy_inputs.observe(envs, rows)
                         driver.receive(envs, rows)
                     elif message != self._description:  # only a restarted actor describes its envs here
                         raise JobError(f"{self.recipe.name} came back from a restart with different spaces.")
@@ -295,9 +295,9 @@ class ActorPool:
         self.restarts += 1
         print(f"warning: {failure}\nRestart {self.restarts} of {allowed}.", file=sys.stderr, flush=True)
         self._actors.pop(index).kill()
-        self.latest.restarts[envs] += 1
-        self.latest.needs_reset[envs] = True
-        self._start_actor(index, restarts=int(self.latest.restarts[envs.start]))
+        self.policy_inputs.restarts[envs] += 1
+        self.policy_inputs.needs_reset[envs] = True
+        self._start_actor(index, restarts=int(self.policy_inputs.restarts[envs.start]))
 
     def close(self) -> None:
         """Gives the envs a moment to close themselves, and then kills the actors."""

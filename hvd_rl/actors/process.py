@@ -19,8 +19,8 @@ import numpy as np
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.probe import probe_single_env, probe_vector_env
+from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.actors.stepping.stepper import Stepper
-from hvd_rl.actors.stepping.steppers import make_stepper
 from hvd_rl.actors.stepping.vector_stepper import VectorStepper
 from hvd_rl.errors import InputError, ReportedError
 

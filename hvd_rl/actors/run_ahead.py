@@ -39,7 +39,7 @@ class RunAheadBuffer:
         return steps.stop + (self._first_job_step - steps.stop) % total_envs
 
     def exchange(
-        self, envs: np.ndarray, rows: Rows, steps_due: np.ndarray, most_ahead: int
+        self, envs: np.ndarray, rows: Rows, steps_due: np.ndarray, max_steps_ahead: int
     ) -> tuple[np.ndarray, Rows]:
         """Adds new rows, returns the oldest `steps_due` steps of each env, and keeps the rest."""
         envs, rows = self._after_waiting_rows(envs, rows)
@@ -49,7 +49,7 @@ class RunAheadBuffer:
         self._waiting_envs, self._waiting_rows = _select(envs, rows, early)
         waiting_steps = self._waiting_rows["kind"] != NO_STEP
         self.steps_ahead = np.bincount(self._waiting_envs[waiting_steps], minlength=len(self.steps_ahead))
-        too_far_ahead = self.steps_ahead > most_ahead
+        too_far_ahead = self.steps_ahead > max_steps_ahead
         if too_far_ahead.any():
             self._drop_waiting_steps(too_far_ahead)
         if not len(self._waiting_envs):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hvd_rl.actors.trial import PlayedEpisode
+from hvd_rl.actors.evaluation import PlayedEpisode
 
 
 def episode_statistics(episodes: list[PlayedEpisode], info_keys: list[str]) -> dict[str, float]:

@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Write a dataset again as RLDS, which TFDS opens and ranks share out by episode."""
     from hvd_rl.datasets.command_line import open_named, print_warnings, printable, split_words, with_progress
-    from hvd_rl.datasets.formats.rlds_writer import write_rlds
+    from hvd_rl.datasets.formats.rlds.writer import write_rlds
 
     paths, options = split_words(arguments)
     if len(paths) < 2:

@@ -34,12 +34,12 @@ def exit_on_error() -> Iterator[None]:
 def _report_and_exit(error: ReportedError) -> NoReturn:
     launcher = detect_launcher()
     is_other_rank = launcher is not None and launcher.rank != 0
-    must_be_shown_here = error.alone and not error.shown_elsewhere
+    must_be_shown_here = error.only_on_this_rank and not error.shown_elsewhere
     if is_other_rank and not must_be_shown_here:
         time.sleep(_HOLD_SECONDS)
     if not error.shown_elsewhere:
         _print_error(redacted(str(error)))  # a mistyped argument is quoted, and may be a URL with a password
-    if error.alone:
+    if error.only_on_this_rank:
         sys.stdout.flush()
         os._exit(error.exit_status)  # Horovod's shutdown would wait for the ranks that are lost
     sys.exit(error.exit_status)

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Train an agent, or resume where the same command stopped."""
     from hvd_rl.loading import load_config
-    from hvd_rl.runs.run_files import reached_its_return
+    from hvd_rl.runs.summary_file import reached_its_return
     from hvd_rl.training.launch import train
 
     try:

@@ -55,7 +55,7 @@ def measure_allreduce(ranks: Ranks, placement: Placement) -> Measurement:
         except tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[-1]
             failure = JobError(f"The allreduce ({way}) failed on rank {ranks.rank}: {cause}\n{_CURE}")
-            failure.alone = True
+            failure.only_on_this_rank = True
             raise failure from None
         seconds_by_rank = ranks.gather([small_seconds, large_seconds])
     wrong_ranks = [str(rank) for rank, seconds in enumerate(seconds_by_rank) if None in seconds]

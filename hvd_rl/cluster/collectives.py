@@ -228,7 +228,7 @@ def _require_network_interface(launcher: Launcher) -> None:
             f"{socket.gethostname()} has no network interface {interface}, only {', '.join(interfaces)}. "
             "Give --network-interface a name that every host has.",
         )
-        error.alone = True
+        error.only_on_this_rank = True
         raise error
 
 

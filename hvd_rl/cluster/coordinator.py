@@ -95,11 +95,13 @@ class Coordinator:
             if all(status.done for status in statuses):
                 return future.result()
 
-    def together(self, work: Callable[[], T], *, stoppable: bool = True, supervised: bool = True) -> T:
+    def run_in_background(
+        self, work: Callable[[], T], *, stoppable: bool = True, supervised: bool = True
+    ) -> T:
         """Runs long work in the background, and waits for all ranks as `wait` does."""
         return self.wait(self.start(work), stoppable=stoppable, supervised=supervised)
 
-    def each(self, work: Callable[[], T], *, stoppable: bool = False) -> T:
+    def run_here(self, work: Callable[[], T], *, stoppable: bool = False) -> T:
         """Runs short work on the calling thread, and waits for all ranks as `wait` does."""
         future: Future[T] = Future()
         try:

@@ -51,7 +51,7 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
     """Returns the source's log. With `task`, a table is encoded with that task's features and labels."""
     with reading(source.place):
         if source.kind == Kind.TABLE:
-            from hvd_rl.datasets.tables.reader import open_tables
+            from hvd_rl.datasets.formats.table import open_tables
 
             return open_tables(source.files, settings, task)
         open_log = pkgutil.resolve_name(_READERS[source.kind])

@@ -76,7 +76,7 @@ def _import_package_of(env_id: str) -> None:
         if not any(known_id.startswith("MinAtar/") for known_id in gym.registry):
             minatar_gym.register_envs()
     elif env_id.startswith("hvd_rl/"):
-        importlib.import_module("hvd_rl.envs.memory_tasks")
+        importlib.import_module("hvd_rl.envs.recurrent_tasks")
     elif env_id.startswith(("MiniGrid-", "BabyAI-")):
         if not importlib.util.find_spec("minigrid"):
             raise InputError(f"env.id: {env_id} needs minigrid. Install it: pip install minigrid")

@@ -21,7 +21,7 @@ from hvd_rl.ope.verdict import FITS, judge
 from hvd_rl.replay.offline_data import OfflineData, load_data
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.migrations import has_fingerprint
-from hvd_rl.runs.run_files import read_summary
+from hvd_rl.runs.summary_file import read_summary
 from hvd_rl.serving.saved_run import SavedRun
 
 _MAX_CELLS, _MAX_STATES = 60_000_000, 2_000_000  # the former of states * (features + actions)

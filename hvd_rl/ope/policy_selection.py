@@ -97,7 +97,7 @@ class PolicySelector:
             self._obstacle = f"fewer than {_LEAST_EPISODES} episodes are held out"
             return None
         ranks = self._coordinator.ranks
-        own = self._coordinator.together(lambda: None if ranks.rank else self._compare(rows, picks))
+        own = self._coordinator.run_in_background(lambda: None if ranks.rank else self._compare(rows, picks))
         latest, best = ranks.gather(own)[0]
         picks = [pick._replace(facts=pick.facts | {"episodes": episodes}) for pick in picks]
         self.best = picks[best]
@@ -159,7 +159,7 @@ class PolicySelector:
             rows = {name: buffer.arrays[name][slots] for name in ("kind", "action", "reward", "quantile")}
             return rows | {"features": view.features(slots), "policies": np.stack(actions, 1)}
 
-        own = pack(coordinator.each(own_rows))
+        own = pack(coordinator.run_here(own_rows))
         parts = [part for rank in range(ranks.size) if (part := unpack(ranks.broadcast(own, rank)))]
         rows = {name: np.concatenate([part[name] for part in parts]) for name in (parts or [{}])[0]}
         order = np.argsort(rows.get("quantile", []), kind="stable")

@@ -115,7 +115,7 @@ def _check_allreduce(ranks: Ranks, placement: Placement) -> tuple[Finding, Measu
     try:
         measurement = measure_allreduce(ranks, placement) if ranks.size > 1 else _measure_two_local_ranks()
     except JobError as error:
-        if error.alone:
+        if error.only_on_this_rank:
             raise
         text, _, cure = str(error).partition("\n")
         return Finding("allreduce", text, "failed", cure), None

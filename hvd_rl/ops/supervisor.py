@@ -20,7 +20,7 @@ import psutil
 
 from hvd_rl.errors import STOPPED_STATUS, InputError
 from hvd_rl.runs.rank_marks import run_held_by
-from hvd_rl.runs.run_files import reached_its_return, read_summary
+from hvd_rl.runs.summary_file import reached_its_return, read_summary
 
 _POLL_SECONDS = 0.25
 _LINGER_SECONDS = 5  # for the command to end by itself once its ranks have; sshd never does

@@ -7,7 +7,7 @@ from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.policy_file import policy_path, read_policy
-from hvd_rl.runs.run_files import read_summary
+from hvd_rl.runs.summary_file import read_summary
 
 
 def settle(run: Path) -> None:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.actors.latest import Latest
+from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import Placement
@@ -46,7 +46,7 @@ def check_training(ranks: Ranks, placement: Placement, replicas: int = 1, *, jud
         if ranks.size == 1:
             return Finding("training", cause, "failed", _CURE)
         failure = JobError(f"Training failed on rank {ranks.rank}: {cause}\n{_CURE}")
-        failure.alone = True  # the others may be waiting in an allreduce
+        failure.only_on_this_rank = True  # the others may be waiting in an allreduce
         raise failure from None
     text = f"{_UPDATES} updates of a CNN and a policy call ran"
     how = f"; {strategy.description}" if placement.replicas else ""
@@ -79,7 +79,7 @@ def _train_and_act(config: Config, ranks: Ranks, plan: DevicePlan, strategy: Str
             loop.run(chunk, count, stop=False)
     copies = [getattr(weight.value, "values", []) for weight in network.weights]
     same = all(np.array_equal(copy.numpy(), own[0].numpy(), equal_nan=True) for own in copies for copy in own)
-    latest, zeros = Latest(2, _TASK, 1), np.zeros(2, np.int64)
+    latest, zeros = PolicyInputs(2, _TASK, 1), np.zeros(2, np.int64)
     latest.frames[0][:, 0] = _IMAGES
     act = ActingPolicy(network, plan.device, explore=False, seed=0)
     actions = act(latest, np.zeros((2, 2)), zeros, zeros).action.tolist()

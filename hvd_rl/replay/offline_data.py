@@ -139,9 +139,9 @@ def load_and_reconcile(
 ) -> tuple[TaskSpec, OfflineData]:
     """Returns the job's task and this rank's share of the dataset. All ranks have to call it together."""
     began = time.monotonic()
-    dataset = coordinator.together(lambda: open_with(settings.paths, settings, task=policy.encoding))
+    dataset = coordinator.run_in_background(lambda: open_with(settings.paths, settings, task=policy.encoding))
     stated = _stated_facts(dataset, settings, obey_masks)
-    plan = coordinator.each(lambda: plan_reading(env, stated, policy))
+    plan = coordinator.run_here(lambda: plan_reading(env, stated, policy))
     for warning in plan.warnings:
         console.warn(warning)
 
@@ -153,15 +153,15 @@ def load_and_reconcile(
             console.warn(warning)
     episodes = sum(summary.episodes for summary in summaries)
     if not episodes:
-        coordinator.each(lambda: _refuse_empty(dataset, settings.fraction))
+        coordinator.run_here(lambda: _refuse_empty(dataset, settings.fraction))
     _drop_incomplete_propensities(dataset, shard, summaries, console)
 
     measured = _measurements(dataset, shard, summaries, coordinator)
-    reconciled = coordinator.each(lambda: reconcile(env, replace(stated, measured=measured), policy))
+    reconciled = coordinator.run_here(lambda: reconcile(env, replace(stated, measured=measured), policy))
     for warning in reconciled.warnings:
         console.warn(warning)
     if conversion := reconciled.box_conversion:
-        coordinator.each(lambda: conversion.apply(shard.arrays))  # one rank alone may run out of memory
+        coordinator.run_here(lambda: conversion.apply(shard.arrays))  # one rank alone may run out of memory
 
     assert reconciled.log_task is not None
     data = OfflineData(dataset, reconciled.log_task, shard, episodes, loading_seconds=0)
@@ -206,7 +206,7 @@ def _read_shard(
             coordinator.heartbeat()
             show(progress)
 
-        return coordinator.together(
+        return coordinator.run_in_background(
             lambda: load_shard(dataset, spec, settings, coordinator.ranks, report), supervised=False
         )
 

@@ -56,7 +56,7 @@ def stored_steps(buffer: ReplayBuffer, clip: float | None) -> tuple[np.ndarray, 
     return rewards.clip(-clip, clip) if clip else rewards, terminal, np.diff(slots, append=-1) != 1
 
 
-def store_units(buffer: ReplayBuffer, gamma: float, clip: float | None, ranks: Ranks) -> ValueUnits:
+def buffer_units(buffer: ReplayBuffer, gamma: float, clip: float | None, ranks: Ranks) -> ValueUnits:
     return value_units(*stored_steps(buffer, clip), gamma, ranks)
 
 

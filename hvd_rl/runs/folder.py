@@ -31,8 +31,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         # `claim` settles these.
         self.job_id = ""
-        self.owner = False
-        self.shared = False  # whether all ranks of the job see this folder
+        self.is_owner = False
+        self.is_shared = False  # whether all ranks of the job see this folder
         self.neighbours: list[int] = []  # the ranks that see it, this one among them
         self.marks = RankMarks(path, job_id="", rank=0)
 
@@ -48,24 +48,24 @@ class RunFolder:
         ranks = coordinator.ranks
         self.job_id = ranks.gather(uuid.uuid4().hex[:JOB_ID_LENGTH])[0]
         self.marks = RankMarks(self.path, self.job_id, ranks.rank)
-        coordinator.each(self.marks.sign_in)
+        coordinator.run_here(self.marks.sign_in)
         self.neighbours = self.marks.visible_ranks(ranks.size)
-        self.shared = len(self.neighbours) == ranks.size
+        self.is_shared = len(self.neighbours) == ranks.size
         self.marks.watch(self.neighbours, hosts=ranks.gather(host_identity()))
 
         def take_ownership_if_lowest() -> None:
             if ranks.rank == self.neighbours[0]:
                 self._keep_other_jobs_out()
-                self.owner = True
+                self.is_owner = True
                 self._clean_up_after_earlier_jobs()
 
-        coordinator.each(take_ownership_if_lowest)
+        coordinator.run_here(take_ownership_if_lowest)
 
     def release(self) -> None:
         """Gives the folder up. If this job made it and never used it, it is removed again."""
         with contextlib.suppress(OSError):
             self.marks.sign_out()
-            if self.owner and self._new_folders and list(self.path.iterdir()) == [self._job_folder]:
+            if self.is_owner and self._new_folders and list(self.path.iterdir()) == [self._job_folder]:
                 for file in self._job_folder.iterdir():
                     file.unlink(missing_ok=True)
                 for folder in (self._job_folder, *self._new_folders):

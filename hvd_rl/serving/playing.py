@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.actors.collector import Collector
-from hvd_rl.actors.latest import ActFunction
+from hvd_rl.actors.evaluation import EvaluationDriver
+from hvd_rl.actors.policy_inputs import ActFunction
 from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.actors.scores import episode_statistics
-from hvd_rl.actors.trial import Trial
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.console import Console
-from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
 from hvd_rl.serving.saved_run import SavedRun
 from hvd_rl.specs.episodes import Episode
@@ -35,7 +35,7 @@ def score(run: SavedRun) -> dict[str, Any]:
     config = run.config
     settings = config.evaluation
     with _playing(run, settings.episodes) as (pool, act):
-        trial = Trial(
+        trial = EvaluationDriver(
             pool, act, range(settings.episodes), settings.epsilon, settings.max_episode_steps, config.seed
         )
         pool.run(trial, threading.Event())
@@ -101,7 +101,7 @@ def _playing(run: SavedRun, envs: int, *, recording: bool = False) -> Iterator[t
         task = _task_in_env(run, EnvFacts(env_task, recipe.name), console)
         pool.prepare(run.policy.frame_stack, network.state_size)
         if network.recurrent:
-            pool.latest.remember(network.state_size)
+            pool.policy_inputs.use_recurrent_state(network.state_size)
 
         explore = not network.has_q_values if recording else samples_in_evaluation(config, network)
         if config.evaluation.sample and network.has_q_values and not explore:
@@ -165,7 +165,7 @@ def _episode(number: int, rows: Rows, task: TaskSpec) -> Episode:
     return Episode(
         id=number,
         observations=tuple(rows[field.name] for field in task.observation.fields),
-        actions=task.action.own_values(rows["action"][1:]),
+        actions=task.action.env_values(rows["action"][1:]),
         rewards=rows["reward"][1:],
         terminated=terminated,
         truncated=not terminated,

@@ -82,7 +82,7 @@ class Policy:
                 "state = policy.initial_state(batch), and then call actions, state = policy.step(observations, state)."
             )
         outputs = self._evaluate(*self._inputs(observations, mask, acting=True))
-        return self.task.action.own_values(outputs["greedy" if deterministic else "sampled"])
+        return self.task.action.env_values(outputs["greedy" if deterministic else "sampled"])
 
     def initial_state(self, batch: int = 1) -> np.ndarray:
         """The state in which episodes begin: zeros, with a row for each. Without memory it has no columns."""
@@ -106,7 +106,7 @@ class Policy:
         mask, leaves = self._inputs(observations, mask, acting=True)
         outputs = self._evaluate(mask, leaves, self._checked_state(state, rewards, len(mask)))
         kind = "greedy" if deterministic else "sampled"
-        return self.task.action.own_values(outputs[kind]), outputs[f"{kind}_state"]
+        return self.task.action.env_values(outputs[kind]), outputs[f"{kind}_state"]
 
     def q_values(self, observations: Any, state: Any = None, *, rewards: Any = None) -> np.ndarray:
         """[batch, actions], in the order of the env's actions. With memory it takes what `step` does."""
@@ -144,7 +144,7 @@ class Policy:
                 np.copyto(state[:, -last.shape[1] :], last, where=~np.isnan(last))
         places = np.argsort(np.concatenate(history.turns))
         joined = {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
-        return self.task.action.own_values(joined["greedy"]), joined.get("q")
+        return self.task.action.env_values(joined["greedy"]), joined.get("q")
 
     def make_env(self, **kwargs: Any) -> Any:
         """The evaluation env, whose observations this policy takes once they have a batch axis."""

@@ -44,13 +44,13 @@ class Serving:
         if "reward" in given:
             state = tf.concat([given["state"][:, :-1], given["reward"][:, None]], 1)
         action, values, _, following = network.act(observation, mask, state)
-        outputs = {"action": self._own_values(action)} | (
+        outputs = {"action": self._env_values(action)} | (
             {"next_state": following} if network.state_size else {}
         )
         return outputs | ({"q_values": values.q} if network.has_q_values else {})
 
-    def _own_values(self, action: tf.Tensor) -> tf.Tensor:
-        """As `ActionSpec.own_values`, but a labelled action stays an index."""
+    def _env_values(self, action: tf.Tensor) -> tf.Tensor:
+        """As `ActionSpec.env_values`, but a labelled action stays an index."""
         spec = self._task.action
         if spec.low:
             wide = np.promote_types(spec.own_dtype, np.float32)

@@ -247,7 +247,7 @@ class ActionSpec:
             return np.searchsorted(self.numbers, actions.ravel()).astype(field.dtype)
         return (actions.reshape(-1, *field.shape) - np.array(self.starts or self.start)).astype(field.dtype)
 
-    def own_values(self, actions: np.ndarray) -> np.ndarray:
+    def env_values(self, actions: np.ndarray) -> np.ndarray:
         """What the env or the log calls this batch of actions."""
         if self.labels or self.numbers:
             return np.asarray(self.labels or self.numbers)[actions]

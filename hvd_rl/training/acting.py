@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvd_rl.actors.collector import MOST_AHEAD, Collector
+from hvd_rl.actors.collector import MAX_STEPS_AHEAD, Collector
+from hvd_rl.actors.evaluation import EvaluationDriver, PlayedEpisode
 from hvd_rl.actors.pool import ActorPool, Driver
-from hvd_rl.actors.trial import PlayedEpisode, Trial
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import ReportedError
@@ -24,7 +24,7 @@ class Acting:
         self._config, self.envs, self._coordinator = config, envs, coordinator
         self._agent, self.failed = network.agent, False
         for pool in filter(None, (envs.training, envs.evaluation)) if network.recurrent else ():
-            pool.latest.remember(network.state_size)
+            pool.policy_inputs.use_recurrent_state(network.state_size)
         self.takes_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
         device = acting_device(config, plan.placement, network.name)
         with tf.device(device):
@@ -42,7 +42,7 @@ class Acting:
         config, pool = self._config, self.envs.training
         assert pool is not None
         epsilon = functools.partial(self._agent.epsilon, config)
-        envs, least = config.actors.envs, 1 if self._agent.sampler.on_policy else MOST_AHEAD
+        envs, least = config.actors.envs, 1 if self._agent.sampler.on_policy else MAX_STEPS_AHEAD
         ahead = max(config.train.round_env_steps // envs, least)
         collection = Collector(pool, self._explorer, steps, envs, epsilon, config.seed, ahead)
         self._run(pool, collection)
@@ -56,11 +56,11 @@ class Acting:
             if pool is None:
                 return []
             limits = settings.epsilon, settings.max_episode_steps, self._config.seed
-            self._run(pool, trial := Trial(pool, self._evaluated, self.envs.episodes, *limits))
+            self._run(pool, trial := EvaluationDriver(pool, self._evaluated, self.envs.episodes, *limits))
             return trial.episodes
 
         self.refresh()
-        played = coordinator.ranks.gather(coordinator.together(play, supervised=False))
+        played = coordinator.ranks.gather(coordinator.run_in_background(play, supervised=False))
         return sorted(PlayedEpisode(*fields) for own in played for fields in own)
 
     def _run(self, pool: ActorPool, driver: Driver) -> None:

@@ -66,7 +66,9 @@ class Envs(contextlib.ExitStack):
                 require_same_task(found[0][0], task, ("The env", "with evaluation.env_kwargs it"))
             return [json.dumps([task.to_json(), frames]) for task, frames in found[:1]]
 
-        described = {text for own in coordinator.ranks.gather(coordinator.together(ask)) for text in own}
+        described = {
+            text for own in coordinator.ranks.gather(coordinator.run_in_background(ask)) for text in own
+        }
         if len(described) > 1:
             coordinator.fail(
                 InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")

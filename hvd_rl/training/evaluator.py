@@ -14,7 +14,7 @@ from hvd_rl.runs.checkpoints.manifests import Change
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
 from hvd_rl.runs.resume.changes import env_changed_since
-from hvd_rl.runs.run_files import Summary, read_summary
+from hvd_rl.runs.summary_file import Summary, read_summary
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
@@ -131,9 +131,9 @@ class Evaluator:
     def save_policy(self) -> None:
         """Writes `policy.npz`. Without an env to score policies in, the picked one is also the best."""
         with self._selector.holding(self._selector.best):
-            self._coordinator.each(lambda: self._write_policy(best=False))
+            self._coordinator.run_here(lambda: self._write_policy(best=False))
             if self._selector.best and not self._plays:
-                self._coordinator.each(lambda: self._write_policy(best=True))
+                self._coordinator.run_here(lambda: self._write_policy(best=True))
 
     def _where(self) -> Summary:
         return {"eval_env_steps": self._progress.env_steps, "eval_updates": self._progress.updates}
@@ -154,7 +154,7 @@ class Evaluator:
             if is_best:
                 self._write_policy(best=True)
 
-        self._coordinator.each(keep_if_best)
+        self._coordinator.run_here(keep_if_best)
         return statistics, [episode.score for episode in episodes]
 
     def _validate(self) -> dict[str, float]:
@@ -167,7 +167,7 @@ class Evaluator:
         return measured
 
     def _write_policy(self, *, best: bool) -> None:
-        if not self._folder.owner:
+        if not self._folder.is_owner:
             return
         picked = self._selector.held.facts if self._selector.held else None
         policy = PolicyFile(

@@ -27,7 +27,7 @@ from hvd_rl.runs.policy_file import policy_path
 from hvd_rl.runs.remote_sync.sync import RemoteSync
 from hvd_rl.runs.resume.changes import dated_changes, describe_change, write_changes
 from hvd_rl.runs.resume.plan import Spaces
-from hvd_rl.runs.run_files import REACHED, Summary
+from hvd_rl.runs.summary_file import REACHED, Summary
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.device_plan import DevicePlan
@@ -77,7 +77,7 @@ class Job:
         self._progress = Progress()
         ranks = coordinator.ranks
 
-        self._code = coordinator.each(lambda: named_code(config))
+        self._code = coordinator.run_here(lambda: named_code(config))
         self._code_digests = digests(self._code)
         require_agreement(
             coordinator, {f"the code of {key}": digest for key, digest in self._code_digests.items()}
@@ -90,7 +90,7 @@ class Job:
             config, envs, plan, strategy, coordinator, console, recovery.newest()
         )
         require_agreement(coordinator, {"the dataset's fingerprint": state.dataset_fingerprint})
-        self._acting = coordinator.each(
+        self._acting = coordinator.run_here(
             lambda: Acting(config, state.learner.network, envs, plan, coordinator)
         )
         self._reporter = Reporter(config, self._progress, state.learner, coordinator, console, callbacks)
@@ -156,7 +156,7 @@ class Job:
         learner = state.learner
         self._resumed = manifest = checkpoint.manifest
         spaces = Spaces(state.task, state.frame_stack)
-        plan = self._coordinator.each(
+        plan = self._coordinator.run_here(
             lambda: plan_from_checkpoint(
                 self._folder.path, manifest, config, allow_changes, state.dataset, spaces
             )
@@ -164,7 +164,7 @@ class Job:
 
         name = f"checkpoints/{manifests.folder_name(manifest.number)}"
         arrays = migrations.learner_state(checkpoint.learner, learner.state_names, learner.network)
-        self._coordinator.each(lambda: learner.load_state_dict(arrays, str(self._folder.path / name)))
+        self._coordinator.run_here(lambda: learner.load_state_dict(arrays, str(self._folder.path / name)))
         self._progress.load(manifest.progress)
         for part_name, part in self._parts().items():
             if part_name in manifest.parts:
@@ -245,7 +245,7 @@ class Job:
     def _open_folder(self) -> None:
         """Makes the folder this job's: from here on it holds this config, and no summary."""
         self._evaluator.recall_final_evaluation()
-        log = self._coordinator.each(self._write_first_files)
+        log = self._coordinator.run_here(self._write_first_files)
         self._reporter.start(log)
         was_evaluated_here = self._coordinator.ranks.gather(log is not None and log.ends_with_evaluation)[0]
         if was_evaluated_here:
@@ -256,7 +256,7 @@ class Job:
         """Returns the log of metrics on rank 0."""
         run = self._folder.path
         resumed = self._resumed
-        if self._folder.owner:
+        if self._folder.is_owner:
             write_config(run, self._config)
             write_changes(run, self._changes)
             (run / "summary.json").unlink(missing_ok=True)

@@ -30,7 +30,7 @@ from hvd_rl.runs.format_version import FORMAT_VERSION
 from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
 from hvd_rl.runs.resume.settling import describe_kept
 from hvd_rl.runs.resume.stored import config_of_begun_run
-from hvd_rl.runs.run_files import REACHED, Summary, reached_its_return, versions
+from hvd_rl.runs.summary_file import REACHED, Summary, reached_its_return, versions
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
 from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.resuming import finished_summary, request_of, settled_config
@@ -223,7 +223,7 @@ class _Launch:
         allow_changes = self._options.allow_changes
 
         def check_folder() -> Summary | None:
-            return finished_summary(folder.path, config, allow_changes) if folder.owner else None
+            return finished_summary(folder.path, config, allow_changes) if folder.is_owner else None
 
         def make_tracker() -> Tracker | None:
             return Tracker(config, folder.path, self._console.warn) if self._ranks.rank == 0 else None
@@ -231,9 +231,9 @@ class _Launch:
         folder.claim(self._coordinator)
         if self._remote_sync:
             self._remote_sync.restore(request_of(config, allow_changes), check_folder)
-        summary_here = self._coordinator.together(check_folder, stoppable=False)
+        summary_here = self._coordinator.run_in_background(check_folder, stoppable=False)
         if config.tracking.backend != "none":
-            self._tracker = self._coordinator.each(make_tracker)
+            self._tracker = self._coordinator.run_here(make_tracker)
         summary = next(filter(None, self._ranks.gather(summary_here)), None)
         if summary:
             key = REACHED if reached_its_return(summary) else config.length_key
@@ -251,7 +251,7 @@ class _Launch:
         coordinator = self._coordinator
         ranks = self._ranks
         coordinator.requests.watch_file()
-        envs = coordinator.each(
+        envs = coordinator.run_here(
             lambda: (
                 early_envs or self._held.enter_context(Envs(config, ranks.rank, ranks.size, ranks.local_size))
             )
@@ -283,7 +283,7 @@ class _Launch:
                 self._tracker.close(status)
 
         if self._config.tracking.backend != "none":
-            self._coordinator.together(close, stoppable=False)
+            self._coordinator.run_in_background(close, stoppable=False)
 
     # Endings
 
@@ -294,13 +294,13 @@ class _Launch:
         summary = self._ranks.gather(self._summary(status, details))[0]
 
         def record() -> None:
-            if self._folder.owner:
+            if self._folder.is_owner:
                 self._coordinator.requests.file.unlink(missing_ok=True)
                 if self._is_training or not config_file.is_run(self._folder.path):
                     self._write_summary(summary)
             self._console.say(self._last_words(summary))
 
-        self._coordinator.each(
+        self._coordinator.run_here(
             record
         )  # no rank exits before this is done, or the launcher would end the others
         self._is_training = False  # the summary stands, whatever happens now
@@ -354,7 +354,7 @@ class _Launch:
             failure = error
         else:
             failure = JobError(describe_failure(error, self._ranks))
-        failure.alone = True
+        failure.only_on_this_rank = True
         if self._folder.first_to_fail():
             self._record_failure(str(failure))
         elif self._ranks.rank == 0 and self._folder.first_failed_elsewhere():
@@ -366,7 +366,7 @@ class _Launch:
 
     def _end_in_joint_failure(self, failure: ReportedError) -> ReportedError:
         """All ranks have raised this, so they can still send the run to its mirror."""
-        if self._folder.owner and self._folder.first_to_fail():
+        if self._folder.is_owner and self._folder.first_to_fail():
             self._record_failure(str(failure))
         with contextlib.suppress(PeerLostError):
             self._ranks.gather(None)  # waits for the summary to be written

@@ -34,9 +34,11 @@ def online_buffer(
     each, extra = row_bytes(columns) + _PRIORITY_BYTES * config.replay.prioritized, data.rows if data else 0
     _require_memory(config, agent.sampler.size_key, sum(capacities) * each, extra * each, coordinator)
     streams = capacities + [max(extra, 1)] * (data is not None)
-    buffer = coordinator.each(lambda: ReplayBuffer.empty(columns, streams, frame_stack, task.action.count))
+    buffer = coordinator.run_here(
+        lambda: ReplayBuffer.empty(columns, streams, frame_stack, task.action.count)
+    )
     if data:
-        coordinator.together(lambda: data.copy_into(buffer, len(capacities)))
+        coordinator.run_in_background(lambda: data.copy_into(buffer, len(capacities)))
     holding = f"{len(capacities)} envs, {agent.sampler.name} of {sum(capacities):,} steps"
     holding += f" and {len(buffer):,} from the dataset" * (data is not None)
     return buffer, f"{holding} ({bytes_text(sum(streams) * each)})"

@@ -19,7 +19,7 @@ from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.stats import ChunkResult
 from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.runs.metrics import MetricsLog
-from hvd_rl.runs.run_files import Summary
+from hvd_rl.runs.summary_file import Summary
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.envs import takes_turns
 from hvd_rl.training.schedule import Schedule
@@ -225,7 +225,7 @@ class Reporter:
             if self._log:
                 self._log.write(self._schedule.position(self.progress), line)
 
-        self._coordinator.each(append)
+        self._coordinator.run_here(append)
         is_training = any(name.startswith("train/") for name in metrics)
         self._callbacks.note("on_metrics" if is_training else "on_evaluation", line)
 

@@ -14,7 +14,7 @@ from hvd_rl.runs.policy_file import policy_path, read_policy
 from hvd_rl.runs.resume.plan import Finished, Plan, Refusal, Request, Resume, Sources, Spaces, plan_resume
 from hvd_rl.runs.resume.settling import settle_config
 from hvd_rl.runs.resume.stored import config_of_begun_run, read_stored_run, stored_checkpoint
-from hvd_rl.runs.run_files import Summary
+from hvd_rl.runs.summary_file import Summary
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.warm_start import starting_digest
 

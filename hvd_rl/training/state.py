@@ -53,11 +53,13 @@ class TrainerState:
         self._agent = make_agent(config.agent)
         ranks = coordinator.ranks
         schedule = Schedule(config)
-        coordinator.each(lambda: plan.require_wanted_devices(config))
-        coordinator.each(lambda: _require_data_and_batch(config, ranks.size))
+        coordinator.run_here(lambda: plan.require_wanted_devices(config))
+        coordinator.run_here(lambda: _require_data_and_batch(config, ranks.size))
 
         # A resumed run has all that came from its starting policy, whose folder may be gone.
-        self._starting_policy = None if resumed else coordinator.each(lambda: read_starting_policy(config))
+        self._starting_policy = (
+            None if resumed else coordinator.run_here(lambda: read_starting_policy(config))
+        )
         self.initial_weights_sha256 = resumed.initial_weights_sha256 if resumed else None
         if self._starting_policy:
             self.initial_weights_sha256 = self._starting_policy.digest
@@ -68,7 +70,7 @@ class TrainerState:
         plan.fit_threads(config, self.task, self.frame_stack)
         envs.prepare(self.frame_stack, self._agent.state_size)
 
-        self.learner = coordinator.each(lambda: self._make_learner(strategy, schedule.total_updates))
+        self.learner = coordinator.run_here(lambda: self._make_learner(strategy, schedule.total_updates))
         for warning in self.learner.review_own_code(ranks if strategy.splits_batches else None):
             console.warn(warning)
 
@@ -88,7 +90,7 @@ class TrainerState:
             self.reward_normalizer = RewardNormalizer(buffer, config.agent.gamma, ranks)
 
         period = strategy.chunk_period(schedule.round_updates)
-        self.pipeline = coordinator.each(lambda: plan.pipeline(config, buffer, self.task, period, ranks))
+        self.pipeline = coordinator.run_here(lambda: plan.pipeline(config, buffer, self.task, period, ranks))
         if self.pipeline.device_cache:
             self.contents += ", mirrored on the GPU"
         self.sampler = self._agent.make_sampler(
@@ -116,7 +118,7 @@ class TrainerState:
         if env:
             env_task, _ = env
             env_key = "env.factory" if config.env.factory else "env.id"
-            coordinator.each(lambda: _require_actions(config, self._agent, env_task, env_key))
+            coordinator.run_here(lambda: _require_actions(config, self._agent, env_task, env_key))
             caution = self._agent.action_caution(env_task.action)
             if caution and config.online:
                 self._console.warn(f"{config.place(env_key)}: {caution}")
@@ -127,7 +129,7 @@ class TrainerState:
             policy = PolicyFile(resumed_task, resumed.frame_stack, {}, 0)
         task, frame_stack, data = settle_task(config, env, coordinator, self._console, policy, resumed_task)
 
-        coordinator.each(lambda: _require_actions(config, self._agent, task, "dataset.path"))
+        coordinator.run_here(lambda: _require_actions(config, self._agent, task, "dataset.path"))
         if not env and _may_be_quantities(config, task) and self._agent.takes(_ONE_QUANTITY):
             self._console.warn(
                 f"{config.place('dataset.path')}: the table's whole numbers are taken as {task.action.count:,} "

@@ -43,7 +43,7 @@ def settle_task(
         env_task, usual_stack = env
         env_facts = EnvFacts(env_task, collects=config.online)
         # This also refuses weights that do not fit the env before any time goes into a dataset.
-        reconciled = coordinator.each(lambda: reconcile(env_facts, None, policy))
+        reconciled = coordinator.run_here(lambda: reconcile(env_facts, None, policy))
         for warning in reconciled.warnings:
             console.warn(warning)
         task = reconciled.task

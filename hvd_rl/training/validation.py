@@ -80,7 +80,7 @@ class Validation:
         reports = [
             own
             for own in self._coordinator.ranks.gather(
-                [self._size, self._coordinator.together(self._own, supervised=False)]
+                [self._size, self._coordinator.run_in_background(self._own, supervised=False)]
             )
             if own[0]
         ]

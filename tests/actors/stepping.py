@@ -3,7 +3,7 @@
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.envs.recipe import EnvRecipe
 
 

@@ -30,7 +30,7 @@ SPACES = {
 @pytest.mark.parametrize("name", SPACES)
 def test_the_env_gets_its_own_values(name):
     space, chosen, expected = SPACES[name]
-    (values,) = action_spec(space).own_values(np.array([chosen], action_spec(space).field.dtype))
+    (values,) = action_spec(space).env_values(np.array([chosen], action_spec(space).field.dtype))
     assert (values.tolist(), values.dtype) == (expected, space.dtype)
     assert episode(stepper_of(Strict(space)), chosen)["length"] == 3
 
@@ -53,7 +53,7 @@ def test_the_policy_and_its_export_give_the_same_actions_of_the_space(name, tmp_
 def test_a_spec_stored_without_a_dtype_is_the_same_task_and_stays_in_bounds():
     space, _, _ = SPACES["doubles"]
     stored = ActionSpec.from_json({"count": 2, "shape": [2], "low": [-0.1, -0.1], "high": [0.1, 0.1]})
-    (action,) = stored.own_values(np.float32([[9, -9]]))
+    (action,) = stored.env_values(np.float32([[9, -9]]))
     assert stored == action_spec(space)
     assert action.dtype == np.float32 and space.contains(action) and action == pytest.approx([0.1, -0.1])
 

@@ -8,7 +8,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl.actors.collector import Collector
-from hvd_rl.actors.latest import Decisions
+from hvd_rl.actors.policy_inputs import Decisions
 from hvd_rl.actors.pool import ActorPool, Batching
 from hvd_rl.envs.from_config import env_recipe
 from tests.support.jobs import QUICK, factory, train

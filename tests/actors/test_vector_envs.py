@@ -14,9 +14,9 @@ import hvd_rl
 from hvd_rl import InputError
 from hvd_rl.actors import channel
 from hvd_rl.actors.collector import Collector
-from hvd_rl.actors.latest import Decisions
+from hvd_rl.actors.policy_inputs import Decisions
 from hvd_rl.actors.pool import ActorPool, Processes
-from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.config.settings import ActorSettings
 from hvd_rl.envs.environments import make_env
 from hvd_rl.envs.recipe import EnvRecipe
@@ -140,7 +140,7 @@ def test_a_pool_refuses_a_factory_that_is_given_num_envs_and_returns_a_single_en
 
 
 def test_an_env_that_gets_far_ahead_loses_steps_and_every_transition_stays_true():
-    by_step, _ = outcome(recipe(kind="stubborn"), rounds=range(0, 801, 20), most_ahead=4)
+    by_step, _ = outcome(recipe(kind="stubborn"), rounds=range(0, 801, 20), max_steps_ahead=4)
     gaps = 0
     for step, transition in by_step.items():
         frames = transition["observation"]

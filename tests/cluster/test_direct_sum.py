@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.direct_sums import COUNTS
+from tests.programs.direct_sums import COUNTS
 from tests.support.jobs import BIN, QUICK, run, run_script, summary_of, train_each
 from tests.support.marks import slow
 

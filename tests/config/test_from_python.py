@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hvd_rl
-from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.envs.from_config import env_recipe
 from tests.actors.stepping import episode
 from tests.support.jobs import ROOT

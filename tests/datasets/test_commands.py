@@ -33,7 +33,7 @@ def run(module, *words):
 def policy(observations, mask=None):
     """Holding is worth the stock, and ordering is worth 2.5 in shop b."""
     q_values = observations[:, [0, 2]] * np.float32([1, 2.5])
-    return TASK.action.own_values(q_values.argmax(1)), q_values
+    return TASK.action.env_values(q_values.argmax(1)), q_values
 
 
 def test_inspect_reports_what_the_env_logged():

@@ -11,7 +11,7 @@ from gymnasium.wrappers import (
 )
 
 import hvd_rl
-from hvd_rl.actors.stepping.steppers import make_stepper
+from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.envs.from_config import env_recipe
 from tests.actors.simulators import Tank
 from tests.actors.stepping import episode, stepper_of, warnings_of

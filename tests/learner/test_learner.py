@@ -6,10 +6,10 @@ import pytest
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from tests.support.halting import outcomes
+from tests.programs.halting import outcomes
+from tests.programs.one_batch import CPU, TASK, batches, learner_of
 from tests.support.jobs import run_script
 from tests.support.marks import slow
-from tests.support.one_batch import CPU, TASK, batches, learner_of
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.mock_gpu import Counts, environment
-from tests.support.averaged import SHARES, TARGET_STEP
+from tests.programs.averaged import SHARES, TARGET_STEP
 from tests.support.jobs import QUICK, metrics_of, run, run_script, summary_of, train, train_each
 
 AVERAGED = [*QUICK, "train.sync_period_updates=8", "train.updates_per_env_step=0.2"]

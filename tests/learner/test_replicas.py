@@ -9,14 +9,24 @@ import hvd_rl
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.runs.array_files import unpack
 from hvd_rl.training.device_plan import DevicePlan
+from tests.programs.own_batch import AUXILIARY, own
 from tests.support.agents import AGENTS, BOX_AGENTS, BOX_OFFLINE, OFFLINE
 from tests.support.box_envs import HIGH, LOW, TwoKnobs
 from tests.support.envs import TwoRooms
-from tests.support.jobs import QUICK, SUPPORT, TINY, run, run_script, summary_of, the_error, train, train_each
+from tests.support.jobs import (
+    PROGRAMS,
+    QUICK,
+    TINY,
+    run,
+    run_script,
+    summary_of,
+    the_error,
+    train,
+    train_each,
+)
 from tests.support.logs import write_log
 from tests.support.marks import slow
 from tests.support.memory import memory_env
-from tests.support.own_batch import AUXILIARY, own
 
 EAGER = "train.eager=true"
 # With this epsilon a step is proportional to the gradient; the usual one would hide its scale.
@@ -250,7 +260,7 @@ class Loss(keras.layers.Layer):
 def test_weights_that_were_made_before_training_cannot_learn_on_replicas(tmp_path):
     (tmp_path / "early.py").write_text(EARLY_LAYER)
     cases = {"early": dqn(f"agent.loss={tmp_path / 'early.py'}:Loss", EAGER)}
-    job = run(SUPPORT / "replicated.py", json.dumps(cases), program="python", status=1)
+    job = run(PROGRAMS / "replicated.py", json.dumps(cases), program="python", status=1)
     assert "learns weights that were made before training, such as line/kernel" in job.err
 
 

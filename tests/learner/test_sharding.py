@@ -5,10 +5,10 @@ import pytest
 
 from hvd_rl.runs.array_files import unpack
 from hvd_rl.runs.checkpoints import manifests
+from tests.programs.sharded import CASES, updated
 from tests.support.jobs import run_script, train_each
 from tests.support.logs import write_cartpole_log
 from tests.support.marks import slow
-from tests.support.sharded import CASES, updated
 
 
 @pytest.mark.parametrize(("ranks", "names"), [(2, ["adam"]), slow(3, list(CASES))])

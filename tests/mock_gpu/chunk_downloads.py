@@ -9,8 +9,8 @@ from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.training.device_plan import DevicePlan
 from tests.mock_gpu import Counts
-from tests.support.one_batch import TASK, batches, learner_of
-from tests.support.result import hand_over
+from tests.programs.one_batch import TASK, batches, learner_of
+from tests.programs.result import hand_over
 
 file = os.environ["MOCK_COUNTS"] = os.environ["MOCK_COUNTS"] + os.environ["HOROVOD_RANK"]
 ranks = Ranks(detect_launcher())

@@ -16,8 +16,8 @@ import numpy as np
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from tests.mock_gpu import Counts, environment
+from tests.programs.result import hand_over
 from tests.support.jobs import run_script
-from tests.support.result import hand_over
 
 
 def steady_state(counts, *runs, **settings):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hvd_rl.envs.memory_tasks import Cue
+from hvd_rl.envs.recurrent_tasks import Cue
 from tests.mock_gpu import Counts, environment
 from tests.support.jobs import run, train_each
 from tests.support.logs import write_log

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.mock_gpu import environment
+from tests.programs.own_batch import AUXILIARY, own
 from tests.support.jobs import QUICK, train_each
-from tests.support.own_batch import AUXILIARY, own
 
 
 @pytest.mark.slow

@@ -4,11 +4,11 @@ import pytest
 
 from tests.mock_gpu import Counts, environment
 from tests.mock_gpu.steady_state import steady_state
+from tests.programs.own_batch import own
 from tests.support.agents import AGENTS, BOX_AGENTS
 from tests.support.box_envs import HIGH, LOW, TwoKnobs
 from tests.support.jobs import QUICK, run, summary_of, the_error, train_each
 from tests.support.logs import write_log
-from tests.support.own_batch import own
 
 pytestmark = pytest.mark.slow
 

@@ -25,7 +25,7 @@ def test_states_and_gradients_are_those_of_keras(name):
     origin[[0, 1, 3], range(BATCH)], carried[[0, 1, 3], range(BATCH)], carried[4, 0] = 1, 0, 0
     theirs = keras.layers.GRUCell(UNITS) if name == "gru" else keras.layers.LSTMCell(UNITS)
     theirs.build((None, INPUTS))
-    kernel, recurrent, bias = (weight.numpy() for weight in cell.weights)
+    kernel, recurrent, bias = (weight.numpy() for weight in cell.named_weights.values())
     theirs.set_weights([kernel, recurrent, np.stack([bias, 0 * bias]) if name == "gru" else bias])
 
     with tf.GradientTape(persistent=True) as tape:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvd_rl.actors.latest import Latest
+from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import build_optimizer
@@ -64,7 +64,7 @@ def test_an_illegal_action_with_a_huge_value_is_never_taken(epsilon):
     set_arrays(network, [np.zeros((1, 3), "f"), np.array([1, 1e9, 2], "f")])
     draws = np.linspace(0, 1, 100, dtype="f")[:, None].repeat(2, 1)
     mask, rates = np.tile([True, False, True], (100, 1)), np.full(100, epsilon, "f")
-    latest = Latest(100, network.task, 1)
+    latest = PolicyInputs(100, network.task, 1)
     latest.mask = mask
     actions = ActingPolicy(network, "/CPU:0", explore=True, seed=0)(latest, draws, rates, None).action
     assert np.bincount(actions, minlength=3).tolist() == ([50, 0, 50] if epsilon else [0, 0, 100])

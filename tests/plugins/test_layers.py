@@ -10,10 +10,10 @@ from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import build_optimizer
 from hvd_rl.replay.returns import Sequences
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+from tests.programs.one_batch import TASK, batches
+from tests.programs.own_batch import learn, learner_with, own
 from tests.support.jobs import SUPPORT
 from tests.support.networks import agent_settings, arrays_of, network_of, set_arrays
-from tests.support.one_batch import TASK, batches
-from tests.support.own_batch import learn, learner_with, own
 
 BATCHES = batches(replay_free=False)
 X, REWARD = BATCHES["observation"][0][0, :, 0], BATCHES["reward"][0]  # of the first update

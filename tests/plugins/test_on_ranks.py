@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hvd_rl.cluster.collectives import Ranks
+from tests.programs.own_batch import AUXILIARY, after_two_updates, own
 from tests.support.jobs import run_script
-from tests.support.own_batch import AUXILIARY, after_two_updates, own
 
 GRAPH = "train.eager=false"
 # Each has its settings, and whether every rank has to compute the whole batch.

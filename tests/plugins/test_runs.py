@@ -8,10 +8,10 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.runs.array_files import unpack
 from hvd_rl.serving.export import export_saved_model
 from hvd_rl.serving.saved_run import open_run
+from tests.programs.own_batch import AUXILIARY, own
 from tests.support.agents import AGENTS
 from tests.support.envs import TWO_ROOMS_Q
 from tests.support.jobs import ROOT, metrics_of, train, train_each
-from tests.support.own_batch import AUXILIARY, own
 
 pytestmark = pytest.mark.slow
 DQN = AGENTS["dqn"][1]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hvd_rl.datasets.dataset import Dataset, Part
+from hvd_rl.datasets.episodes.steps import Steps, block_of, spans_of
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.spaces.reconcile import DatasetFacts, Measurements, PolicyFacts, reconcile
-from hvd_rl.datasets.steps import Steps, block_of, spans_of
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.replay import offline_data
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec

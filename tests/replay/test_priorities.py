@@ -25,7 +25,7 @@ def test_merged_moments_equal_those_of_the_whole_despite_a_large_mean():
 
 
 def test_unlike_shards_together_give_the_mean_of_one_uniform_buffer():
-    result = run_script("sample_shards.py", ranks=2)
+    result = run_script("weighted_draws.py", ranks=2)
     uniform = (sum(range(10)) + sum(range(100, 130))) / 40
     assert result["masses"][0] / result["masses"][1] == pytest.approx(100, rel=1e-3)
     assert result["uniform"] == pytest.approx(uniform, rel=0.005)

@@ -8,8 +8,8 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_normalizer import RewardNormalizer
 from hvd_rl.specs.rows import NO_STEP, STEP, TERMINAL, row_columns
+from tests.programs.one_batch import TASK
 from tests.support.jobs import TINY, factory, train, train_each
-from tests.support.one_batch import TASK
 
 
 def normalized(*rounds):

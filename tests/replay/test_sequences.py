@@ -23,9 +23,9 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.histories import follow_gaps
 from hvd_rl.replay.sequence_replay import SequenceReplay, Windows
 from hvd_rl.specs.rows import MEMORY, Column, row_columns
+from tests.programs.one_batch import TASK
 from tests.support.marks import slow
 from tests.support.memory import memory_env, store_of
-from tests.support.one_batch import TASK
 
 ENVS, ROUND, GAMMA = 3, 36, 0.5
 SIZES = [
@@ -47,7 +47,7 @@ class Played:
         agent = make_agent(config.agent)
         self.network = network = agent.network(task, frames)
         pool.prepare(frames)
-        pool.latest.remember(network.state_size)
+        pool.policy_inputs.use_recurrent_state(network.state_size)
         self._act = ActingPolicy(network, "/CPU:0", explore=True, seed=0, stores=True)
         columns = (
             row_columns(task) | dict(agent.columns) | {MEMORY: Column((network.recurrent.size,), "float32")}

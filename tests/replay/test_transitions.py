@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hvd_rl
 from hvd_rl.actors.collector import Collector
-from hvd_rl.actors.latest import Decisions
+from hvd_rl.actors.policy_inputs import Decisions
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.envs.from_config import env_recipe

@@ -61,7 +61,7 @@ def test_a_job_of_an_earlier_release_keeps_this_one_out(tmp_path, plain_lock):
 def test_a_job_that_is_just_ending_is_waited_for(tmp_path, plain_lock):
     threading.Timer(0.3, plain_lock.close).start()
     folder = claim(tmp_path)
-    assert folder.owner
+    assert folder.is_owner
     folder.release()
 
 
@@ -79,7 +79,7 @@ def test_without_locks_a_killed_job_does_not_block_the_next(tmp_path, monkeypatc
     remove_locks(monkeypatch, code)
     never_released = claim(tmp_path)
     folder = claim(tmp_path)
-    assert folder.owner
+    assert folder.is_owner
     assert not list(tmp_path.glob(f".job/{never_released.job_id}-*"))
 
 

@@ -13,8 +13,8 @@ import pytest
 from tests.runs.mirrors import ENDLESS, files_of, manifests_in, newest_number
 from tests.support.jobs import (
     BIN,
+    PROGRAMS,
     QUICK,
-    SUPPORT,
     Job,
     factory,
     metrics_of,
@@ -136,7 +136,7 @@ def test_hosts_without_a_shared_disk_each_fetch_their_share_whatever_one_has_kep
     alone = job("d", 2048)
     alone[0][1].append("checkpoint.mirror=null")
     shutil.copytree(tmp_path / "d/host1", tmp_path / "e/host1")
-    script = [SUPPORT / "train_each.py", json.dumps(job("e", 2048), default=str)]
+    script = [PROGRAMS / "train_each.py", json.dumps(job("e", 2048), default=str)]
     train_each(alone, 2)
     shutil.rmtree(tmp_path / "d/host0")
     assert train_each(job("d", 2304), 2)[0]["replay_restored"] == 1792

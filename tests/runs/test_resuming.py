@@ -12,8 +12,8 @@ from hvd_rl.runs.array_files import unpack
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints import writing as checkpoints
 from tests.support.jobs import (
+    PROGRAMS,
     QUICK,
-    SUPPORT,
     Job,
     factory,
     metrics_of,
@@ -106,7 +106,7 @@ def test_without_a_shared_folder_each_rank_restores_what_it_can_see(tmp_path):
     assert train_each(own, 2)[0]["replay_restored"] == 1024
     shutil.rmtree(tmp_path / "host0")  # rank 0's machine is replaced
     own[0][1] = [*settings, "train.env_steps=2048"]
-    job = run(SUPPORT / "train_each.py", json.dumps(own, default=str), ranks=2, program="python")
+    job = run(PROGRAMS / "train_each.py", json.dumps(own, default=str), ranks=2, program="python")
     assert "576 of the replay's 1,152 transitions are missing" in job.err
     assert "Updates pause for 324 steps" in job.err
     last = summary_of(tmp_path / "host0")

@@ -5,12 +5,12 @@ import sys
 
 import numpy as np
 import pytest
-from hvd_rl.training.compatibility import finished_summary
-from hvd_rl.training.continuing import as_it_began, begun_in
 
 import hvd_rl
 from hvd_rl.runs.code import read_code
 from hvd_rl.runs.config_file import write_config
+from hvd_rl.runs.resume.stored import config_of_begun_run
+from hvd_rl.training.resuming import finished_summary, settled_config
 from hvd_rl.user_code import load_callable
 from tests.support.jobs import TINY, run, train
 
@@ -140,7 +140,9 @@ def test_a_run_that_was_given_a_dotted_name_keeps_that_env(tmp_path):
     write_config(tmp_path, hvd_rl.load_config(tmp_path / "old.yaml"))
     (tmp_path / "policy.npz").touch()
     same, other = (
-        as_it_began(hvd_rl.load_config("cartpole", [f"env.kwargs.config.x={x}"]), begun_in(tmp_path))
+        settled_config(
+            hvd_rl.load_config("cartpole", [f"env.kwargs.config.x={x}"]), config_of_begun_run(tmp_path)
+        )
         for x in (5, 6)
     )
     assert (same.env.kwargs, other.env.kwargs) == ({"config.x": 5}, {"config": {"x": 6}})

@@ -74,7 +74,7 @@ def test_every_way_to_ask_gives_the_best_allowed_action(tmp_path, capsys, action
     allowed = [[not cell or name in cell.split("|") for name in action.names] for cell in frame["may"]]
     best = np.where(allowed, q_values, -np.inf).argmax(axis=1)
     assert (best != q_values.argmax(axis=1)).any()
-    assert written["action"].tolist() == action.own_values(best).tolist()
+    assert written["action"].tolist() == action.env_values(best).tolist()
 
     policy = hvd_rl.load_policy(run)
     for table in (frame, pl.from_pandas(frame), pa.Table.from_pandas(frame), frame.to_dict("list")):
@@ -88,7 +88,7 @@ def test_every_way_to_ask_gives_the_best_allowed_action(tmp_path, capsys, action
         policy.act(frame[:2].assign(may=[action.names[0], "99"]))
 
     for outputs in served(tmp_path, run, frame):
-        assert outputs["action"].tolist() == (best if action.labels else action.own_values(best)).tolist()
+        assert outputs["action"].tolist() == (best if action.labels else action.env_values(best)).tolist()
         assert outputs["q_values"] == pytest.approx(q_values, abs=1e-4)
 
 
@@ -100,7 +100,7 @@ def test_an_export_obeys_a_flag_for_each_action(tmp_path, action):
     frame = rows_for(action.names).assign(
         may=[str(row) for row in np.eye(action.count, dtype=int)[only].tolist()]
     )
-    assert hvd_rl.load_policy(run).act(frame).tolist() == action.own_values(only).tolist()
+    assert hvd_rl.load_policy(run).act(frame).tolist() == action.env_values(only).tolist()
     for outputs in served(tmp_path, run, frame):
         assert outputs["action"].tolist() == only.tolist()
 

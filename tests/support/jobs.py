@@ -17,6 +17,7 @@ import hvd_rl
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parents[2]
 SUPPORT = Path(__file__).resolve().parent
+PROGRAMS = ROOT / "tests" / "programs"
 # A CartPole run of a second or two.
 QUICK = [
     *(
@@ -115,10 +116,10 @@ def run(*arguments, status=0, seconds=300, **options):
 
 
 def run_script(name, *arguments, ranks, seconds=600, env=None):
-    """A script of this folder. Returns what its rank 0 gave to `hand_over`."""
+    """Runs a script of tests/programs. Returns what its rank 0 gave to `hand_over`."""
     with tempfile.NamedTemporaryFile() as result:
         env = {"RESULT_FILE": result.name} | (env or {})
-        run(SUPPORT / name, *arguments, ranks=ranks, program="python", seconds=seconds, env=env)
+        run(PROGRAMS / name, *arguments, ranks=ranks, program="python", seconds=seconds, env=env)
         return json.load(result)
 
 

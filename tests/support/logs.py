@@ -7,7 +7,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.console import Console
-from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.envs.space_reading import action_spec, observation_spec
 from hvd_rl.replay.offline_data import load_data
 from hvd_rl.specs.episodes import Episode

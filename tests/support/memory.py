@@ -20,7 +20,7 @@ QUICK_REPLAY = [
 
 def memory_env(name, **kwargs):
     own = (f"env.kwargs.{key}={value}" for key, value in kwargs.items())
-    return [f"env.factory={SUPPORT / 'memory_envs.py'}:{name}", *own, "actors.processes=1"]
+    return [f"env.factory={SUPPORT / 'recurrent_envs.py'}:{name}", *own, "actors.processes=1"]
 
 
 def store_of(task, lengths, state_size, capacity=None):

@@ -7,13 +7,13 @@ import pytest
 
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
+from tests.programs.one_box_batch import updated
 from tests.support.agents import BOX_AGENTS, BOX_OFFLINE, knobs
 from tests.support.box_envs import BEST, HIGH, LOW, RADIUS, OpenKnobs, TwoKnobs
 from tests.support.jobs import run_script, train, train_each
 from tests.support.logs import write_log
 from tests.support.marks import slow
 from tests.support.networks import arrays_of
-from tests.support.one_box_batch import updated
 
 ROOMS = np.arange(2)
 

@@ -10,12 +10,12 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import StoppedError
 from hvd_rl.runs.array_files import unpack
 from hvd_rl.training.reporting import Reporter
+from tests.programs.one_batch import CLIP, CNN, updated
 from tests.support.agents import AGENTS, OFFLINE
 from tests.support.envs import TWO_ROOMS_Q, TwoRooms
 from tests.support.jobs import run_script, train
 from tests.support.logs import write_log
 from tests.support.marks import slow
-from tests.support.one_batch import CLIP, CNN, updated
 
 ONE_OF_EACH_KIND = ("dqn", "ppo", "cql")
 

@@ -21,7 +21,18 @@ import hvd_rl
 from hvd_rl.runs.array_files import unpack
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.specs.rows import NO_STEP, TERMINAL
-from tests.support.jobs import BIN, QUICK, SUPPORT, Job, factory, run, summary_of, the_error, train, wait_for
+from tests.support.jobs import (
+    BIN,
+    PROGRAMS,
+    QUICK,
+    Job,
+    factory,
+    run,
+    summary_of,
+    the_error,
+    train,
+    wait_for,
+)
 from tests.support.marks import slow
 
 ENDLESS = [*QUICK, "train.env_steps=100_000_000", "checkpoint.every_seconds=0"]
@@ -70,7 +81,7 @@ def test_a_signal_stops_all_ranks_at_one_update_with_a_checkpoint(tmp_path, rank
 @pytest.mark.slow
 def test_a_stop_with_a_full_atari_replay_fits_the_launchers_five_seconds(tmp_path):
     """Needs about 9 GB of memory."""
-    with Job(SUPPORT / "full_replay.py", tmp_path, ranks=2, program="python") as job:
+    with Job(PROGRAMS / "full_replay.py", tmp_path, ranks=2, program="python") as job:
         log = tmp_path / "metrics.jsonl"
         wait_for(lambda: job.process.poll() is not None or (log.exists() and "loss" in log.read_text()), 600)
         job.process.terminate()

@@ -13,7 +13,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.stopping import StopRequests
 from hvd_rl.console import Console
-from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from hvd_rl.training.task_setup import settle_task
 from tests.experiments.made_up import task_of

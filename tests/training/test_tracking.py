@@ -17,7 +17,7 @@ from hvd_rl.console import Console
 from hvd_rl.training.tracking import tracker
 from hvd_rl.training.tracking.tracker import Tracker
 from tests.support import jobs
-from tests.support.jobs import SUPPORT, TINY, metrics_of
+from tests.support.jobs import PROGRAMS, TINY, metrics_of
 
 SHORT = [*TINY, "train.env_steps=768", "evaluation.every_env_steps=256", "actors.processes=1"]
 
@@ -39,7 +39,9 @@ def nothing_is_sent(monkeypatch, tmp_path):
 def kill_and_resume(run, *overrides):
     os.environ.pop("PYTEST_CURRENT_TEST", None)  # MLflow would hold its telemetry back of its own accord
     words = [*SHORT, "checkpoint.every_seconds=0", *overrides]
-    jobs.run(SUPPORT / "killed_midway.py", run, *words, program="python", status=-signal.SIGKILL, seconds=600)
+    jobs.run(
+        PROGRAMS / "killed_midway.py", run, *words, program="python", status=-signal.SIGKILL, seconds=600
+    )
     lost = metrics_of(run)[-2:]
     resumed = jobs.run(
         "train", "cartpole", *words, "exploration.ladder=true", "--allow-changes", "--run", run

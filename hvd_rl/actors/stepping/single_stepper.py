@@ -44,7 +44,7 @@ class SingleStepper(Stepper):
     def execute(self, commands: np.ndarray) -> np.ndarray:
         self._row_count = 0
         stored_actions = commands["action"]
-        action_batch = self.task.action.own_values(stored_actions)
+        action_batch = self.task.action.env_values(stored_actions)
         if self.task.action.discrete:
             env_actions = action_batch.tolist()
         else:  # the ellipsis keeps an action of shape () an array

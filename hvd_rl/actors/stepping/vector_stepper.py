@@ -113,7 +113,7 @@ class VectorStepper(Stepper):
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """Steps the vector env. Returns observations, rewards, which envs terminated, which ended, and the info."""
         env_count = len(actions)
-        result = self._vector_env.step(self.task.action.own_values(actions))
+        result = self._vector_env.step(self.task.action.env_values(actions))
         try:
             observations, rewards, terminated, truncated, info = result
             rewards = np.asarray(rewards, float).reshape(env_count)

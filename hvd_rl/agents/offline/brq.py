@@ -22,7 +22,7 @@ from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import Target, continuing_weight
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_statistics import return_bounds, store_units, stored_steps
+from hvd_rl.replay.reward_statistics import buffer_units, return_bounds, stored_steps
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -100,7 +100,7 @@ class BRQ(DQN):
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         super().fit_to_data(networks, buffer, ranks)
         gamma = self.settings.gamma
-        units = store_units(buffer, gamma, self.settings.reward_clip, ranks)
+        units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
         rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
         self._return_bounds = return_bounds(rewards, gamma, ranks)
         odds_of_continuing = (1.001 - units.ending) / (units.ending + 0.001) if gamma else 0.001

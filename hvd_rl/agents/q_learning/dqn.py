@@ -19,7 +19,7 @@ from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import TD_LOSSES, Target
 from hvd_rl.networks.weights import Weights
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_statistics import store_units
+from hvd_rl.replay.reward_statistics import buffer_units
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -92,7 +92,7 @@ class DQN(Agent):
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         if getattr(networks[0].heads["q"], "units", None) is not None:
-            units = store_units(buffer, self.settings.gamma, self.settings.reward_clip, ranks)
+            units = buffer_units(buffer, self.settings.gamma, self.settings.reward_clip, ranks)
             for network in networks:
                 network.heads["q"].units.assign([units.reward, units.offset, units.spread])
 

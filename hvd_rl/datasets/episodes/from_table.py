@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from hvd_rl.datasets.episodes.rows import Rows, Successors
+from hvd_rl.datasets.episodes.steps import block_parts
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import Grouping, Role
 from hvd_rl.datasets.schema.outcomes import Outcomes
 from hvd_rl.datasets.schema.table_schema import TableSchema
-from hvd_rl.datasets.steps import block_parts
 from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.column_names import list_name
 from hvd_rl.datasets.tables.features import encode, feature_of_element, spec_of

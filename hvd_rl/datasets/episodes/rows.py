@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_rl.datasets.episodes.steps import Steps, block_of, differing, spans_of
 from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
 from hvd_rl.datasets.schema.ends import Ends
 from hvd_rl.datasets.schema.order import RowOrder
-from hvd_rl.datasets.steps import Steps, block_of, differing, spans_of
 from hvd_rl.specs.episodes import EpisodeBlock
 
 # The reasons for which a row gives no transition.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.episodes.steps import Spans, block_parts, differing, judge_ends, spans_of
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flag_column, flat_log
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.log import Log
@@ -15,7 +16,6 @@ from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.arrays import ArraySchema, infer_array_schema, layout_report
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Grouping, Role
 from hvd_rl.datasets.schema.roles import Roles
-from hvd_rl.datasets.steps import Spans, block_parts, differing, judge_ends, spans_of
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import EpisodeBlock, counting
 from hvd_rl.specs.spaces import ObservationSpec

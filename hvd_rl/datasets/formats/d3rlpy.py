@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from hvd_rl.datasets.codecs.hdf5 import child, member, values
+from hvd_rl.datasets.episodes.steps import Spans, Steps, spans_of, unpaired_episode
 from hvd_rl.datasets.formats.flat import FlatRows, flag_column, flat_log
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
@@ -17,7 +18,6 @@ from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.arrays import layout_report
 from hvd_rl.datasets.schema.evidence import Ending, Grouping, Role
 from hvd_rl.datasets.spaces.box_actions import box_action, unstated_action
-from hvd_rl.datasets.steps import Spans, Steps, spans_of, unpaired_episode
 from hvd_rl.datasets.values import field_of, flags
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec

@@ -17,12 +17,12 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.npy import NpyStream
 from hvd_rl.datasets.codecs.pickles import load_pickle
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.episodes.steps import Span, Spans, Steps, judge_end, spans_of, unpaired_episode
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import REPEATED, Notes
 from hvd_rl.datasets.recognition import CHECKPOINT_NAME
 from hvd_rl.datasets.spaces.box_actions import unstated_action
-from hvd_rl.datasets.steps import Span, Spans, Steps, judge_end, spans_of, unpaired_episode
 from hvd_rl.datasets.values import action_rows, field_of, flags, per_step
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ObservationSpec

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from hvd_rl.datasets.episodes.steps import Spans, Steps, block_of, block_parts
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.datasets.spaces.box_actions import unstated_action
-from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts
 from hvd_rl.datasets.values import (
     MASK_KEY,
     FieldPath,

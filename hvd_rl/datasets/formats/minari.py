@@ -17,12 +17,12 @@ from hvd_rl.datasets.codecs.arrow_arrays import plain, read_table, to_arrays
 from hvd_rl.datasets.codecs.hdf5 import attributes, child, open_root, values
 from hvd_rl.datasets.codecs.images import decode_frames
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.episodes.steps import spans_of
 from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.spaces.stated_spaces import stated_action, stated_observation
-from hvd_rl.datasets.steps import spans_of
 from hvd_rl.datasets.values import MASK_KEY, flags
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import Field, ObservationSpec

@@ -10,12 +10,12 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.pickles import Inert, load_pickle, plain_dtype
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.episodes.steps import Spans, Steps, block_of, block_parts, judge_ends, spans_of
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.spaces.box_actions import from_normalized
 from hvd_rl.datasets.spaces.stated_spaces import stated_action, stated_observation
-from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, judge_ends, spans_of
 from hvd_rl.datasets.values import flags, nested_leaves
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, Leaves, ObservationSpec

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.episodes.steps import Spans, judge_ends
 from hvd_rl.datasets.guards import reading
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import Ending, Evidence, Finding, Role
 from hvd_rl.datasets.schema.flags import Flags
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
-from hvd_rl.datasets.steps import Spans, judge_ends
 from hvd_rl.datasets.tables.cells import flag_values
 from hvd_rl.datasets.tables.table import Sheets
 

@@ -7,13 +7,13 @@ from itertools import compress
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.episodes.steps import differing
 from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.columns import expand
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
-from hvd_rl.datasets.steps import differing
 from hvd_rl.datasets.tables.categories import composed, merge_spellings
 from hvd_rl.datasets.tables.cells import FALSE, MISSING, TRUE, numbers
 from hvd_rl.datasets.tables.features import feature_values, note_missing, require_memory_for_vectors

@@ -14,7 +14,7 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.metric_lines import numbers_of, read_metrics
 from hvd_rl.experiments.sweep_files import MANIFEST, read_failure, read_manifest
-from hvd_rl.runs import config_file, run_files
+from hvd_rl.runs import config_file, summary_file
 from hvd_rl.runs.format_version import FORMAT_VERSION
 
 _SEARCH_DEPTH = 3
@@ -95,12 +95,12 @@ def _find(folder: Path, depth: int, swept_keys: list[str]) -> Iterator[Path]:
 
 
 def _read(run: Path) -> Result:
-    config, summary = config_file.read_config(run), run_files.read_summary(run) or {}
+    config, summary = config_file.read_config(run), summary_file.read_summary(run) or {}
     numbers, lines = numbers_of(summary), read_metrics(run)
     if numbers.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{run / 'summary.json'}: has a newer format. Upgrade hvd_rl to read it.")
     status, cause = str(summary.get("status", "unfinished")), str(summary.get("error", ""))
-    if summary and run_files.reached_its_return(summary):
+    if summary and summary_file.reached_its_return(summary):
         status, cause = "finished", "Ended early, at train.stop_at_return."
     if status != "finished" and (failure := read_failure(run)):
         status, cause = "failed", failure

@@ -16,7 +16,7 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.sweep_files import FAILURE
 from hvd_rl.runs.config_file import SWEEP_MARK, write_sweep_config
-from hvd_rl.runs.run_files import reached_its_return, read_summary
+from hvd_rl.runs.summary_file import reached_its_return, read_summary
 
 LOG = "output.log"
 _PR_SET_PDEATHSIG = 1

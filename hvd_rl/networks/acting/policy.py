@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.actors.latest import Decisions, Latest
+from hvd_rl.actors.policy_inputs import Decisions, PolicyInputs
 from hvd_rl.cluster.devices import Placement, acting_cpu
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
@@ -60,7 +60,7 @@ class ActingPolicy:
         self._call: Callable[..., np.ndarray] | None = None
 
     def __call__(
-        self, latest: Latest, draws: np.ndarray, epsilon: np.ndarray, steps: np.ndarray
+        self, latest: PolicyInputs, draws: np.ndarray, epsilon: np.ndarray, steps: np.ndarray
     ) -> Decisions:
         # A call costs more than a small network does, and most of that is per argument and per result.
         numbers = np.concatenate(

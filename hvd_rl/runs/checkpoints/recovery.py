@@ -36,14 +36,18 @@ class Recovery:
 
     def newest(self) -> Manifest | None:
         """The newest manifest that any rank can read, which is enough to tell what the run is."""
-        own = self._coordinator.each(lambda: manifests.newest(self._root) if self._folder.owner else None)
+        own = self._coordinator.run_here(
+            lambda: manifests.newest(self._root) if self._folder.is_owner else None
+        )
         found = self._coordinator.ranks.gather(own and own.model_dump())
         return next((Manifest(**data) for data in found if data), None)
 
     def choose(self, checkpoints: Checkpoints) -> Candidate | None:
         """The newest whole checkpoint; failing that, the newest whose learner is whole. None for a new run."""
         coordinator = self._coordinator
-        own = coordinator.each(lambda: manifests.committed_numbers(self._root) if self._folder.owner else [])
+        own = coordinator.run_here(
+            lambda: manifests.committed_numbers(self._root) if self._folder.is_owner else []
+        )
         numbers = sorted({number for seen in coordinator.ranks.gather(own) for number in seen}, reverse=True)
         chosen, faults, oldest = None, {}, self._mirror.oldest if self._mirror else 0
         for number in (number for number in numbers if number >= oldest):
@@ -69,14 +73,14 @@ class Recovery:
 
     def _read(self, number: int) -> Candidate | None:
         def read() -> tuple[bytes, bytes] | None:
-            manifest = manifests.read_manifest(self._root, number) if self._folder.owner else None
+            manifest = manifests.read_manifest(self._root, number) if self._folder.is_owner else None
             learner = manifest and read_entry(self._root, manifest.learner)
             return (json.dumps(manifest.model_dump()).encode(), learner) if manifest and learner else None
 
-        ranks, own = self._coordinator.ranks, self._coordinator.each(read)
+        ranks, own = self._coordinator.ranks, self._coordinator.run_here(read)
         if self._mirror and not any(ranks.gather(own is not None)):
             self._fetch_learner(self._mirror, number)
-            own = self._coordinator.each(read)
+            own = self._coordinator.run_here(read)
         holders = ranks.gather(own is not None)
         if not any(holders):
             return None
@@ -85,8 +89,10 @@ class Recovery:
 
     def _fetch_learner(self, mirror: Restorer, number: int) -> None:
         """On one host, which then broadcasts it."""
-        ranks, owner = self._coordinator.ranks, self._folder.owner
-        own = self._coordinator.each(lambda: manifests.read_manifest(self._root, number) if owner else None)
+        ranks, owner = self._coordinator.ranks, self._folder.is_owner
+        own = self._coordinator.run_here(
+            lambda: manifests.read_manifest(self._root, number) if owner else None
+        )
         first = not any(ranks.gather(own is not None)[: ranks.rank])
         mirror.fetch([own.learner] if own and first else [])
 
@@ -109,7 +115,7 @@ class Recovery:
                 self._intact[name] = self._may_be_elsewhere(name) or read_entry(self._root, entry) is not None
                 self._coordinator.heartbeat()
 
-        self._coordinator.together(check, supervised=False)
+        self._coordinator.run_in_background(check, supervised=False)
 
     def _priorities(
         self, manifest: Manifest, checkpoints: Checkpoints
@@ -131,9 +137,9 @@ class Recovery:
             return [name for name in unread if not self._may_be_elsewhere(name)]
 
         # Later checkpoints do without what is lost for good, or each would count as damaged.
-        lost = {name for names in ranks.gather(self._coordinator.together(load)) for name in names}
+        lost = {name for names in ranks.gather(self._coordinator.run_in_background(load)) for name in names}
         checkpoints.continue_from(manifest, lost)
 
     def _may_be_elsewhere(self, name: str) -> bool:
         """Without a shared folder or a mirror, a file that is not here may just be on another host."""
-        return not (self._folder.shared or self._mirror) and not (self._root / name).exists()
+        return not (self._folder.is_shared or self._mirror) and not (self._root / name).exists()

@@ -153,7 +153,7 @@ class Checkpoints:
             )
 
     def _write_as_owner(self, work: Callable[[], T]) -> T | None:
-        return self._write(lambda: work() if self._folder.owner else None)
+        return self._write(lambda: work() if self._folder.is_owner else None)
 
     def _write(self, work: Callable[[], T]) -> T:
         def explained() -> T:
@@ -162,4 +162,4 @@ class Checkpoints:
             except OSError as error:
                 raise JobError(f"{error.filename}: cannot be written: {error.strerror}.") from None
 
-        return self._coordinator.each(explained)
+        return self._coordinator.run_here(explained)

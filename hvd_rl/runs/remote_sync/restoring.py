@@ -36,7 +36,7 @@ class Restorer:
     ) -> None:
         self._remote, self._folder, self._coordinator, self._console = remote, folder, coordinator, console
         self._ranks = ranks = coordinator.ranks
-        own = coordinator.together(lambda: self._survey() if ranks.rank == 0 else None)
+        own = coordinator.run_in_background(lambda: self._survey() if ranks.rank == 0 else None)
         found, stored, self._outage = ranks.gather(own)[0]
         self.seen = Contents.from_json(found) if found else None  # None if the mirror cannot be read
         self.stored_config: dict[str, Any] | None = stored  # as `config_file.to_data` returns it
@@ -65,8 +65,8 @@ class Restorer:
     ) -> None:
         """`require_same` refuses another experiment's settings, and `require_usable` a folder that is no run."""
         coordinator, folder, seen = self._coordinator, self._folder, self.seen
-        own = coordinator.each(lambda: manifests.newest(folder.checkpoints) if folder.owner else None)
-        everyone = self._ranks.gather([folder.owner, own and own.model_dump()])
+        own = coordinator.run_here(lambda: manifests.newest(folder.checkpoints) if folder.is_owner else None)
+        everyone = self._ranks.gather([folder.is_owner, own and own.model_dump()])
         local = [data and Manifest(**data) for owner, data in everyone if owner]
         if seen is None:
             if not local[0] or not all(manifests.same(manifest, local[0]) for manifest in local):
@@ -75,33 +75,37 @@ class Restorer:
             return
         if seen.vacant:
             return
-        coordinator.each(lambda: self._require_same_run(seen, [manifest for manifest in local if manifest]))
+        coordinator.run_here(
+            lambda: self._require_same_run(seen, [manifest for manifest in local if manifest])
+        )
         if not (seen.newest or seen.status == "finished"):
             if not any(local) and seen.record:
-                coordinator.each(lambda: require_same(seen.record.settings))  # type: ignore[union-attr]
+                coordinator.run_here(lambda: require_same(seen.record.settings))  # type: ignore[union-attr]
             return
         current = [seen.is_held_by(manifest) for manifest in local]
         takes_over = self._ranks.rank == 0 and current[0]
-        coordinator.together(
+        coordinator.run_in_background(
             lambda: self._fetch_metrics(seen, own) if own and takes_over else None, stoppable=False
         )
         if all(current):
             return
         if not any(current):
             source = seen.newest or seen.record
-            coordinator.each(lambda: require_same(source.settings) if source else None)
+            coordinator.run_here(lambda: require_same(source.settings) if source else None)
         ahead = any(not manifests.same(one, seen.newest) for one in itertools.compress(local, current))
-        behind = folder.owner and not seen.is_held_by(own)
+        behind = folder.is_owner and not seen.is_held_by(own)
         files = self._common_files(seen, with_summary=not ahead)
-        coordinator.each(
+        coordinator.run_here(
             lambda: self._require_replaceable(files, require_usable) if behind and not own else None
         )
         forked = behind and own and seen.newest and not seen.newest.follows(own)
-        for aside in filter(None, self._ranks.gather(coordinator.each(self._set_aside if forked else str))):
+        for aside in filter(
+            None, self._ranks.gather(coordinator.run_here(self._set_aside if forked else str))
+        ):
             self._console.warn(
                 f"The run went on in the mirror without this folder's last checkpoints. They are now in {aside}."
             )
-        coordinator.each(lambda: self._write(files) if behind else None)
+        coordinator.run_here(lambda: self._write(files) if behind else None)
         self._console.say(f"fetching the run from {self._remote.url}")
 
     def _fetch_metrics(self, seen: Contents, own: Manifest) -> None:
@@ -160,7 +164,7 @@ class Restorer:
             found = enumerate(in_parallel(self._remote.read, names))
             return pack({str(n): np.frombuffer(data, np.uint8) for n, data in found if data is not None})
 
-        own = self._coordinator.together(read if self._ranks.rank == 0 else bytes, stoppable=False)
+        own = self._coordinator.run_in_background(read if self._ranks.rank == 0 else bytes, stoppable=False)
         return {names[int(n)]: data.tobytes() for n, data in unpack(self._ranks.broadcast(own)).items()}
 
     def _require_replaceable(self, files: dict[str, bytes], require_usable: Callable[[], object]) -> None:
@@ -217,4 +221,4 @@ class Restorer:
 
         there = self.seen.files if self.seen else {}
         own = [entry for entry in entries if contents.name_of(entry) in there and is_own(entry["file"])]
-        self._coordinator.together(lambda: in_parallel(download, own))
+        self._coordinator.run_in_background(lambda: in_parallel(download, own))

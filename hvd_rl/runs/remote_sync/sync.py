@@ -36,7 +36,7 @@ class RemoteSync:
 
     def __init__(self, config: Config, folder: RunFolder, coordinator: Coordinator, console: Console) -> None:
         self._config, self._folder, self._coordinator = config, folder, coordinator
-        self._remote = remote = coordinator.each(self._open)
+        self._remote = remote = coordinator.run_here(self._open)
         self.restorer = Restorer(remote, folder, coordinator, console)
         self.uploader = Uploader(remote, folder, coordinator, console, config.checkpoint.keep)
 
@@ -77,7 +77,9 @@ class RemoteSync:
     def complete(self, config: Config, summary: dict[str, Any] | None) -> None:
         """Sends what the mirror lacks of a run that needs no more training. Some rank has its summary."""
         ranks, seen = self._coordinator.ranks, self.restorer.seen
-        own = self._coordinator.each(lambda: manifests.newest(self._folder.checkpoints) if summary else None)
+        own = self._coordinator.run_here(
+            lambda: manifests.newest(self._folder.checkpoints) if summary else None
+        )
         names = [*COMMON_FILES, *map(name_of, own.files if own else [])]
         lacks = seen and any(name not in seen.files and (self._folder.path / name).exists() for name in names)
         found = ranks.gather([summary, own and own.model_dump(), lacks])

@@ -62,7 +62,7 @@ class Uploader:
                     return False
                 return True
 
-            return all(self._ranks.gather(self._coordinator.together(succeeds, stoppable=False)))
+            return all(self._ranks.gather(self._coordinator.run_in_background(succeeds, stoppable=False)))
 
         self._claimed = bool(seen) and everywhere(lambda: self._claim(resumed)) and everywhere(self._check)
         self._mirrored = seen.newest if seen else None
@@ -102,7 +102,7 @@ class Uploader:
         self._retry_at, began = 0.0, time.monotonic()
         while self._active and (self._behind or self._running):
             self.advance()
-            self._coordinator.each(self._rest)
+            self._coordinator.run_here(self._rest)
             idle = time.monotonic() - max(began, self._transfers.advanced_at)
             idles, reasons = zip(
                 *self._ranks.gather([idle, self._coordinator.requests.reason()]), strict=True

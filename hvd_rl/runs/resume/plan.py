@@ -16,7 +16,7 @@ from hvd_rl.config.comparing import changed_values, differences, experiment_sett
 from hvd_rl.config.keys import is_agent_key
 from hvd_rl.config.settings import Config
 from hvd_rl.runs.code import FOLDER as CODE_FOLDER
-from hvd_rl.runs.run_files import Summary, reached_its_return
+from hvd_rl.runs.summary_file import Summary, reached_its_return
 from hvd_rl.specs.spaces import TaskSpec
 
 # What `--allow-changes` covers: nothing that a checkpoint's shapes or its count of updates depend on.

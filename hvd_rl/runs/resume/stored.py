@@ -11,7 +11,7 @@ from hvd_rl.runs.checkpoints.manifests import Manifest, committed_numbers
 from hvd_rl.runs.config_file import is_run, read_config
 from hvd_rl.runs.policy_file import policy_path
 from hvd_rl.runs.resume.plan import Checkpointed, Sources, Spaces, StoredRun
-from hvd_rl.runs.run_files import read_summary
+from hvd_rl.runs.summary_file import read_summary
 from hvd_rl.specs.spaces import TaskSpec
 
 _FILES_OF_A_RUN = (

@@ -7,8 +7,8 @@ import pytest
 
 from hvd_rl import InputError, open_dataset
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.datasets.formats import rlds_writer
-from hvd_rl.datasets.formats.rlds_writer import write_rlds
+from hvd_rl.datasets.formats.rlds import writer as rlds_writer
+from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, Feature, Field, ObservationSpec, TaskSpec
 

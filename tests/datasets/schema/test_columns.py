@@ -133,7 +133,7 @@ def test_a_stated_successor_has_its_own_allowed_actions(table):
 def test_a_tables_numbered_actions_are_those_that_it_took(taken, spec):
     data = loaded(saved_frame({"x": [0, 0, 0], "action": taken, "reward": [1, 2, 3], "done": [1, 1, 1]}))
     assert data.task.action == spec
-    assert spec.own_values(np.arange(3)).tolist() == taken
+    assert spec.env_values(np.arange(3)).tolist() == taken
     assert spec.stored_values(np.array(taken)).tolist() == [0, 1, 2]
 
 

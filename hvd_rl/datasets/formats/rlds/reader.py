@@ -12,6 +12,7 @@ from tensorflow_datasets.proto.tf_example_generated_pb2 import Example
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.records import Shard
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.episodes.steps import Steps, unpaired_episode
 from hvd_rl.datasets.formats.rlds.features import (
     PROPENSITY,
     SIDECAR,
@@ -26,7 +27,6 @@ from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.spaces.box_actions import SUPPORTED, box_action, unstated_action
-from hvd_rl.datasets.steps import Steps, unpaired_episode
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from hvd_rl.datasets.codecs.arrow_arrays import open_parquet, read_row_group
 from hvd_rl.datasets.codecs.npy import NpyStream
+from hvd_rl.datasets.episodes.steps import Span, Steps, episodes_of, join_steps
 from hvd_rl.datasets.formats.rllib.blocks import several_policies
 from hvd_rl.datasets.formats.rllib.values import (
     Nested,
@@ -32,7 +33,6 @@ from hvd_rl.datasets.notes import REPEATED, Notes
 from hvd_rl.datasets.recognition import is_parquet
 from hvd_rl.datasets.spaces.box_actions import SUPPORTED, unstated_action
 from hvd_rl.datasets.spaces.stated_spaces import stated_action
-from hvd_rl.datasets.steps import Span, Steps, episodes_of, join_steps
 from hvd_rl.datasets.values import flags, found_propensities, per_step
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec

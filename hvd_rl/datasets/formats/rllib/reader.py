@@ -12,6 +12,15 @@ import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.episodes.steps import (
+    Spans,
+    Steps,
+    block_of,
+    block_parts,
+    join_steps,
+    judge_ends,
+    spans_of,
+)
 from hvd_rl.datasets.formats.rllib.blocks import Block, LoadedBlock, load
 from hvd_rl.datasets.formats.rllib.episodes import holds_episodes, open_rllib_episodes
 from hvd_rl.datasets.formats.rllib.index import Index, index_steps
@@ -19,7 +28,6 @@ from hvd_rl.datasets.formats.rllib.values import leaves_of, spec_of
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import NO_SUCCESSOR, REPEATED, Notes
-from hvd_rl.datasets.steps import Spans, Steps, block_of, block_parts, join_steps, judge_ends, spans_of
 from hvd_rl.datasets.values import found_propensities
 from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.spaces import ObservationSpec

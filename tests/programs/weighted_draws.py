@@ -10,7 +10,7 @@ from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.rows import episode_rows, row_columns
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from tests.support.result import hand_over
+from tests.programs.result import hand_over
 
 ranks = Ranks(detect_launcher())
 task = TaskSpec(ObservationSpec((Field((), (), "float32"),)), ActionSpec(2))

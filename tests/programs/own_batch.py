@@ -8,9 +8,9 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from tests.programs.one_batch import BATCH, TASK, batches, learner_of, strategy_of
+from tests.programs.result import hand_over
 from tests.support.jobs import ROOT, SUPPORT
-from tests.support.one_batch import BATCH, TASK, batches, learner_of, strategy_of
-from tests.support.result import hand_over
 
 _PLAIN = ["optimizer.name=sgd", "optimizer.learning_rate=0.1", "optimizer.max_gradient_norm=null"]
 EXAMPLE = ROOT / "scripts/examples/own_auxiliary.py"

@@ -11,7 +11,7 @@ from hvd_rl.specs.spaces import TaskSpec
 _ALL = slice(None)
 
 
-class Latest:
+class PolicyInputs:
     """Each env's latest frames, legal actions and agent state: what the policy acts on.
 
     The policy always runs on all envs, busy and idle ones included, because the batch size changes its bits.
@@ -28,7 +28,7 @@ class Latest:
         self._masked = task.masked
         self._recurrent = False
 
-    def remember(self, state_size: int) -> None:
+    def use_recurrent_state(self, state_size: int) -> None:
         """Switches to a recurrent network's state, which ends with the env's last action and reward."""
         self.state = np.zeros((len(self.state), state_size), np.float32)
         self._recurrent = True
@@ -73,8 +73,8 @@ class Decisions(NamedTuple):
     state: np.ndarray
 
 
-# The policy. After the `Latest` it takes, for each env: uniform draws, epsilon, and the step that keys its noise.
-ActFunction = Callable[[Latest, np.ndarray, np.ndarray, np.ndarray], Decisions]
+# The policy. After the `PolicyInputs` it takes, for each env: uniform draws, epsilon, and the step that keys its noise.
+ActFunction = Callable[[PolicyInputs, np.ndarray, np.ndarray, np.ndarray], Decisions]
 
 
 def draw_count(task: TaskSpec) -> int:

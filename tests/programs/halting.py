@@ -10,8 +10,8 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
-from tests.support.one_batch import BATCH, TASK, batches, learner_of, strategy_of
-from tests.support.result import hand_over
+from tests.programs.one_batch import BATCH, TASK, batches, learner_of, strategy_of
+from tests.programs.result import hand_over
 
 DQN = "cartpole", ["agent.hidden_units=[8]", "agent.target_period_updates=2", "replay.prioritized=true"]
 PPO = "cartpole-ppo", ["agent.hidden_units=[8]", "agent.max_kl=0.5"]

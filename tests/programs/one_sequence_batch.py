@@ -14,11 +14,11 @@ from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.replay.sequence_replay import Windows
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
+from tests.programs.one_batch import CNN_TASK, TASK, learner_of, strategy_of
+from tests.programs.result import hand_over
 from tests.support.jobs import SUPPORT
 from tests.support.memory import store_of
 from tests.support.networks import arrays_of
-from tests.support.one_batch import CNN_TASK, TASK, learner_of, strategy_of
-from tests.support.result import hand_over
 
 SEQUENCES, STEPS = 5, 4
 BOX_TASK = TaskSpec(TASK.observation, box_action([2], [0, 0], [2, 2]))

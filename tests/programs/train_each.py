@@ -8,7 +8,7 @@ import os
 import sys
 
 import hvd_rl
-from tests.support.result import hand_over
+from tests.programs.result import hand_over
 
 summaries = [
     hvd_rl.train(hvd_rl.load_config(preset, overrides), run.format(rank=os.environ.get("HOROVOD_RANK")))

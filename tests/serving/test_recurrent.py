@@ -19,7 +19,7 @@ from tests.experiments.made_up import command, policy_run, task_of
 from tests.support.jobs import train
 from tests.support.marks import slow
 from tests.support.memory import memory_env
-from tests.support.memory_envs import Noise
+from tests.support.recurrent_envs import Noise
 
 MASKED = task_of(Noise.observation_space, Noise().action_space, masked=True)
 SHOP = TaskSpec(

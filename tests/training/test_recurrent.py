@@ -7,13 +7,14 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
-from hvd_rl.config.effects import ineffective_settings
 
 import hvd_rl
+from hvd_rl.agents.unused_settings import setting_warnings
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.envs.memory_tasks import Cue
+from hvd_rl.envs.recurrent_tasks import Cue
 from hvd_rl.runs.policy_file import policy_path, read_policy
 from tests.experiments.made_up import command
+from tests.programs.one_sequence_batch import CASES, updated
 from tests.support.agents import BOX_AGENTS, BOX_OFFLINE
 from tests.support.jobs import (
     ROOT,
@@ -30,8 +31,7 @@ from tests.support.jobs import (
 from tests.support.logs import write_log
 from tests.support.marks import slow
 from tests.support.memory import QUICK_REPLAY, SHORT_CUE, memory_env
-from tests.support.memory_envs import Echo
-from tests.support.one_sequence_batch import CASES, updated
+from tests.support.recurrent_envs import Echo
 
 _REPLAY = [*SHORT_CUE, *QUICK_REPLAY, "agent.value_min=-1", "agent.value_max=1", "agent.atoms=21"]
 _ROLLOUTS = [*SHORT_CUE, "train.env_steps=8192", "train.round_env_steps=256", "agent.normalize_rewards=false"]
@@ -248,7 +248,7 @@ def test_fewer_sequences_than_ranks_are_refused_once(tmp_path):
     ],
 )
 def test_settings_that_hardly_work_get_a_warning(preset, setting, words):
-    (warning,) = ineffective_settings(hvd_rl.load_config(preset, [setting]))
+    (warning,) = setting_warnings(hvd_rl.load_config(preset, [setting]))
     assert words in warning
 
 

@@ -6,7 +6,7 @@ import time
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.launcher import detect_launcher
-from tests.support.result import hand_over
+from tests.programs.result import hand_over
 
 
 class StopWhenGood:

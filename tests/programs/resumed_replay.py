@@ -6,7 +6,7 @@ import sys
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.rows import MEMORY
-from tests.support.result import hand_over
+from tests.programs.result import hand_over
 
 import_tensorflow()
 from hvd_rl.training.job import Job  # noqa: E402

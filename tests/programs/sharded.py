@@ -10,8 +10,8 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.specs.shares import share
-from tests.support.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
-from tests.support.result import hand_over
+from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.result import hand_over
 
 # With this epsilon the step is proportional to the gradient, so a wrong norm would show in it.
 SETTINGS = ["agent.hidden_units=[515,512]", "agent.dueling=false", "agent.layer_norm=false"]

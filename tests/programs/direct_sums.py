@@ -15,7 +15,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.errors import JobError
-from tests.support.result import hand_over
+from tests.programs.result import hand_over
 
 # Fewer elements than ranks, more than a slot holds, and more than two hosts swap whole.
 COUNTS = (1, 2, 70_001, 300_007)

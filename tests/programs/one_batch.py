@@ -13,9 +13,9 @@ from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from tests.programs.result import hand_over
 from tests.support.agents import AGENTS
 from tests.support.networks import arrays_of
-from tests.support.result import hand_over
 
 CPU = Placement("/CPU:0", "CPU", 1)
 UPDATES, BATCH, CLIP = 3, 16, 0.05

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.latest import ActFunction, draw_count
+from hvd_rl.actors.policy_inputs import ActFunction, draw_count
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.specs.randomness import seeds, uniform
 
@@ -23,7 +23,7 @@ class PlayedEpisode(NamedTuple):
     info: list[float]  # the values of `env.info_metrics`; NaN if it was capped
 
 
-class Trial:
+class EvaluationDriver:
     """A driver for `ActorPool.run` that plays the episodes `numbers`, and keeps their results in `episodes`.
 
     An episode's seed and random actions follow from its number alone. With E envs, each plays every E-th episode.
@@ -47,7 +47,7 @@ class Trial:
         self.episodes: list[PlayedEpisode] = []
 
     def next_commands(self, ready: np.ndarray) -> np.ndarray:
-        latest = self._pool.latest
+        latest = self._pool.policy_inputs
         commands = self._commands
         self._lengths[latest.needs_reset] = (
             _NOT_STARTED  # an episode that died with its actor is played again

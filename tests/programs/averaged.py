@@ -8,8 +8,8 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.replay.buffer import Transitions
-from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
-from tests.support.result import hand_over
+from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.result import hand_over
 
 SHARES, TARGET_STEP = (0.75, 0.25), 0.1
 SETTINGS = ["agent.hidden_units=[8]", "agent.target_period_updates=1", f"agent.target_step={TARGET_STEP}"]

@@ -12,10 +12,10 @@ from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.result import hand_over
 from tests.support.agents import BOX_AGENTS
 from tests.support.networks import arrays_of
-from tests.support.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
-from tests.support.result import hand_over
 
 BOX_TASK = TaskSpec(TASK.observation, ActionSpec(3, shape=(3,), low=(-2, 0, -np.inf), high=(2, 1, np.inf)))
 SHARES = range(5), range(5, BATCH)

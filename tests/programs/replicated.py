@@ -13,10 +13,10 @@ from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_replicas
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from tests.support import halting
-from tests.support.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
-from tests.support.one_box_batch import BOX_TASK
-from tests.support.result import hand_over
+from tests.programs import halting
+from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.one_box_batch import BOX_TASK
+from tests.programs.result import hand_over
 
 REPLICAS, UNEVEN_BATCH = 8, 13
 
