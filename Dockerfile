@@ -1,5 +1,5 @@
 # docker build --target cpu -t hvd-rl:cpu .     The other targets are gpu, mpi and sagemaker.
-# Any Debian or Ubuntu whose python3 is 3.11 to 3.13 serves as a base. See docs/docker.md.
+# Any Debian or Ubuntu whose python3 is 3.11 to 3.13 serves as a base. See docs/clusters.md.
 ARG CPU_BASE=debian:bookworm-slim
 ARG GPU_BASE=${CPU_BASE}
 ARG BASE=${GPU_BASE}

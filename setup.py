@@ -43,7 +43,7 @@ EXTRAS["dev"] = [
 
 setup(
     name="hvd_rl",
-    version="0.1.0",
+    version="0.2.0",
     description="Data-parallel DQN and offline RL on Horovod and TensorFlow",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -53,7 +53,6 @@ setup(
     package_data={
         "hvd_rl": ["py.typed"],
         "hvd_rl.cluster.horovod": ["direct/*.h", "direct/*.cc"],
-        "hvd_rl.config": ["*.json"],
         "hvd_rl.experiments.report": ["*.html"],
         "hvd_rl.presets": ["*.yaml"],
     },

@@ -159,7 +159,7 @@ def main() -> None:
     print(machine(), flush=True)
     for name in arguments.names or SPEEDS:
         if name in SPEEDS:
-            compare(name, SPEEDS[name](Options(arguments.peers, None, 1, arguments.smoke)), arguments.repeats)
+            compare(name, SPEEDS[name](Options(arguments.peers, 1, arguments.smoke)), arguments.repeats)
             continue
         for seed in range(arguments.repeats):
             scores = (f"{side} {score:,.0f}" for side, score in SCORES[name](arguments, seed).items())

@@ -1,4 +1,4 @@
-"""Trains what docs/results.md reports, and keeps the curves in benchmarks/curves/.
+"""Trains what docs/benchmarks.md reports, and keeps the curves in benchmarks/curves/.
 
     python benchmarks/scores.py [NAME ...] [--runs DIR] [--seeds N]
 
@@ -112,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/scores"))
-    parser.add_argument("--seeds", type=int, help="default: as many as docs/results.md has")
+    parser.add_argument("--seeds", type=int, help="default: as many as docs/benchmarks.md has")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(EXPERIMENTS):
         parser.error(f"unknown: {', '.join(unknown)}")

@@ -266,7 +266,7 @@ def main() -> None:
     unknown = set(arguments.names) - set(COMPARISONS)
     if unknown:
         parser.error(f"unknown: {', '.join(unknown)}")
-    options = Options(arguments.peers, None, arguments.sync_period, arguments.smoke)
+    options = Options(arguments.peers, arguments.sync_period, arguments.smoke)
     print(machine(), flush=True)
     for name in arguments.names or COMPARISONS:
         comparison = COMPARISONS[name](options)

@@ -1,4 +1,4 @@
-# Trains on two Kubernetes nodes with four GPUs each, under Kubeflow's MPI operator. See docs/cloud.md.
+# Trains on two Kubernetes nodes with four GPUs each, under Kubeflow's MPI operator. See docs/clusters.md.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:

@@ -1,4 +1,4 @@
-"""The program that SageMaker's training toolkit starts, once for each rank. See docs/cloud.md."""
+"""The program that SageMaker's training toolkit starts, once for each rank. See docs/clusters.md."""
 
 import os
 import sys

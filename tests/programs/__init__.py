@@ -1,3 +1,0 @@
-from hvd_rl.cluster.tensorflow_import import skip_keras_extras
-
-skip_keras_extras()  # the scripts of this folder start many ranks
