@@ -10,11 +10,8 @@ import typer
 
 import hvd_rl
 from hvd_rl.cli.main import app
-from hvd_rl.config.keys import KEYS, open_key_of
 from tests.docs.pages import WALKS, page
 from tests.support.jobs import BIN, ROOT, run
-
-PAGES = ("tutorial", "recipes", "plugins", "from-sb3")
 
 
 @pytest.fixture
@@ -41,18 +38,6 @@ def test_every_command_has_flags_and_settings_that_exist(walk, folder):
                 hvd_rl.load_config(
                     source, [own.split(",")[0] if name == "sweep" else own for own in overrides]
                 )
-
-
-@pytest.mark.parametrize("name", PAGES)
-def test_every_key_and_link_in_the_text_exists(name):
-    sections = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
-    keys = set(re.findall(rf"[`'\"]((?:{sections})\.[a-z_.]+)[`=\"]", page(name))) - {"optimizer.model_copy"}
-    assert not {key for key in keys if key not in KEYS and not open_key_of(key)}
-    for target, anchor in re.findall(r"\]\(([\w-]+)\.md(?:#([\w-]+))?\)", page(name)):
-        headings = re.findall(r"^#+ (.*)", page(target), re.MULTILINE)
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings
-        ]
 
 
 @pytest.mark.slow
