@@ -47,22 +47,33 @@ PROBLEMS = {"pumps": pump_log, "subscribers": subscriber_log}
 _LEAST_COVERAGE = 0.85
 
 
-def judged(problem: ModuleType, folder: Path, logs: int) -> Iterator[dict[str, Any]]:
-    """Each pair's result, with its true lift."""
-    folder.mkdir(parents=True, exist_ok=True)
-    files, truth = [folder / f"log-{seed}.csv" for seed in range(logs + 1)], {}
-    for seed, file in enumerate(files):
-        pump_log.write_table(file, problem.make_log(seed))
+def train_policies(problem: ModuleType, folder: Path, log: Path) -> dict[str, float]:
+    """Trains each of `POLICIES` on the log, and returns their true lifts by run folder."""
+    true_lifts = {}
     for name, settings in POLICIES.items():
-        settings = [f"dataset.path={files[0]}", *problem.COLUMNS, *settings]
-        hvd_rl.train(hvd_rl.load_config("offline", settings), run := folder / name)
+        run = folder / name
+        hvd_rl.train(hvd_rl.load_config("offline", [f"dataset.path={log}", *problem.COLUMNS, *settings]), run)
         choices = pump_log.choices(hvd_rl.load_policy(run), problem)
-        truth[str(run)] = problem.value(choices) - problem.value(problem.logger())
-    for file in files[1:]:
-        if not (kept := file.with_suffix(".json")).exists():
-            kept.write_text(call([BIN / "hvd-rl", "evaluate", *truth, "--dataset", file, "--json"]))
-        for result in json.loads(kept.read_text()):
-            yield result | {"true": truth[result["run"]], "log": file.name}
+        true_lifts[str(run)] = problem.value(choices) - problem.value(problem.logger())
+    return true_lifts
+
+
+def judged(problem: ModuleType, folder: Path, log_count: int) -> Iterator[dict[str, Any]]:
+    """Yields the result for each pair of a policy and a log, with the `true` lift and the name of the `log`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    logs = [folder / f"log-{seed}.csv" for seed in range(log_count + 1)]
+    for seed, log in enumerate(logs):
+        pump_log.write_table(log, problem.make_log(seed))
+    training_log, *other_logs = logs
+    true_lifts = train_policies(problem, folder, training_log)
+    for log in other_logs:
+        results_file = log.with_suffix(".json")
+        if not results_file.exists():
+            results_file.write_text(
+                call([BIN / "hvd-rl", "evaluate", *true_lifts, "--dataset", log, "--json"])
+            )
+        for result in json.loads(results_file.read_text()):
+            yield result | {"true": true_lifts[result["run"]], "log": log.name}
 
 
 def main() -> None:
@@ -70,24 +81,33 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/verdicts"))
     parser.add_argument("--logs", type=int, default=2)
     parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
-    arguments, held, wrong, verdicts = parser.parse_args(), 0, 0, []
-    for problem in [PROBLEMS[arguments.problem]] if arguments.problem else PROBLEMS.values():
+    arguments = parser.parse_args()
+    problems = [PROBLEMS[arguments.problem]] if arguments.problem else list(PROBLEMS.values())
+
+    covered = 0
+    wrong_sign = 0
+    verdicts = []
+    for problem in problems:
         for pair in judged(problem, arguments.runs / problem.__name__, arguments.logs):
-            inside = pair["lift_low"] <= pair["true"] <= pair["lift_high"]
-            held += inside
-            wrong += pair["verdict"] == ("worse" if pair["true"] > 0 else "better")
-            verdicts.append(pair["verdict"])
-            print(
+            line = (
                 "{run} on {log}: true {true:+.1f}, estimated {lift:+.1f} ({lift_low:+.1f} to {lift_high:+.1f}), "
                 "{verdict}".format(**pair)
-                + " MISSED" * (not inside),
-                flush=True,
             )
+            if pair["lift_low"] <= pair["true"] <= pair["lift_high"]:
+                covered += 1
+            else:
+                line += " MISSED"
+            if pair["verdict"] == ("worse" if pair["true"] > 0 else "better"):
+                wrong_sign += 1
+            verdicts.append(pair["verdict"])
+            print(line, flush=True)
     tally = ", ".join(f"{verdicts.count(word)} {word}" for word in ("better", "worse", "unknown"))
     print(
-        f"the interval holds the true lift in {held} of {len(verdicts)} pairs; {tally}; {wrong} of the wrong sign"
+        f"the interval holds the true lift in {covered} of {len(verdicts)} pairs; {tally}; "
+        f"{wrong_sign} of the wrong sign"
     )
-    sys.exit(bool(wrong or held < _LEAST_COVERAGE * len(verdicts)))
+    if wrong_sign or covered < _LEAST_COVERAGE * len(verdicts):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""`hvd-rl evaluate`"""
+"""`hvd-rl evaluate` scores a policy in its env, or judges policies on a log."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -40,59 +40,80 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Score a run's policy in its env, or judge it from a log."""
-    from hvd_rl.runs.config_file import is_run, read_config
+    from hvd_rl.runs.config_file import read_config
     from hvd_rl.serving.saved_run import local_run, open_run
 
     require_one_process("evaluate")
     if video and dataset:
         raise InputError("--video films the env, and --dataset plays no episode. Give one of the two.")
-    # The folder of a sweep's run has an equals sign in its name.
-    more = [word for word in words or [] if "=" not in word or is_run(Path(word).expanduser())]
-    overrides = [word for word in words or [] if word not in more]
-    if more and not dataset:
+    more_runs, overrides = _runs_and_overrides(words or [])
+    if more_runs and not dataset:
         raise InputError(
-            f"{more[0]}: expected KEY=VALUE. Several runs are ranked only on a log, with --dataset."
+            f"{more_runs[0]}: expected KEY=VALUE. Several runs are ranked only on a log, with --dataset."
         )
 
-    def opened(folder: Path) -> "SavedRun":
-        folder = local_run(folder, best=best)
-        count = episodes or read_config(folder).evaluation.episodes or _DEFAULT_EPISODES
-        changes = [f"evaluation.episodes={count}"]
+    saved_runs = []
+    for given in (run, *map(Path, more_runs)):
+        folder = local_run(given, best=best)
+        episode_count = episodes or read_config(folder).evaluation.episodes or _DEFAULT_EPISODES
+        from_flags = [f"evaluation.episodes={episode_count}"]
         if dataset:
             # The share of one log that training used says nothing about another log.
-            changes += [f"dataset.path={json.dumps(dataset)}", "dataset.fraction=1"]
-        return open_run(folder, [*changes, *overrides], best=best, trust_code=trust_code)
+            from_flags += [f"dataset.path={json.dumps(dataset)}", "dataset.fraction=1"]
+        saved_runs.append(open_run(folder, [*from_flags, *overrides], best=best, trust_code=trust_code))
+    if dataset:
+        _judge_on_log(saved_runs, updates, as_json=as_json)
+    else:
+        _score_in_env(saved_runs[0], video, as_json=as_json)
 
-    saved = [opened(folder) for folder in (run, *map(Path, more))]
-    result, text = _estimate(saved, updates) if dataset else _play(saved[0], video)
-    print(json.dumps(result) if as_json else text)
+
+def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    from hvd_rl.runs.config_file import is_run
+
+    runs = []
+    overrides = []
+    for word in words:
+        # The folder of a sweep's run has an equals sign in its name.
+        if "=" not in word or is_run(Path(word).expanduser()):
+            runs.append(word)
+        else:
+            overrides.append(word)
+    return runs, overrides
 
 
-def _play(run: "SavedRun", video: Path | None) -> tuple[dict[str, Any], str]:
+def _score_in_env(run: "SavedRun", video: Path | None, *, as_json: bool) -> None:
     from hvd_rl.serving.playing import score
     from hvd_rl.serving.video import film
 
     filmed = film(run, video.expanduser()) if video else None  # first, so that a bad path costs no waiting
     result = score(run)
-    lines = [
-        f"return {result['eval_return']:.5g} ± {result['return_std']:.3g} over {result['episodes']} episodes "
-        f"(from {min(result['returns']):.5g} to {max(result['returns']):.5g}), mean length {result['length']:.5g}"
-    ]
-    if result["capped"]:
-        lines.append(f"{result['capped']} were cut at evaluation.max_episode_steps")
-    lines += [f"{name} {value:.5g}" for name, value in result.items() if name.startswith("info/")]
     if filmed:
         result["video"] = filmed
-        lines.append(f"{video}: {filmed['frames']:,} frames of an episode with return {filmed['return']:.5g}")
-    return result, "\n".join(lines)
+    if as_json:
+        print(json.dumps(result))
+        return
+    print(
+        f"return {result['eval_return']:.5g} ± {result['return_std']:.3g} over {result['episodes']} episodes "
+        f"(from {min(result['returns']):.5g} to {max(result['returns']):.5g}), mean length {result['length']:.5g}"
+    )
+    if result["capped"]:
+        print(f"{result['capped']} were cut at evaluation.max_episode_steps")
+    for name, value in result.items():
+        if name.startswith("info/"):
+            print(f"{name} {value:.5g}")
+    if filmed:
+        print(f"{video}: {filmed['frames']:,} frames of an episode with return {filmed['return']:.5g}")
 
 
-def _estimate(runs: list["SavedRun"], updates: int | None) -> tuple[Any, str]:
+def _judge_on_log(runs: list["SavedRun"], updates: int | None, *, as_json: bool) -> None:
     from hvd_rl.console import Console
 
-    runs[0].claim_device()
-    from hvd_rl.ope.from_log import estimate_values
+    runs[0].claim_device()  # before the next imports, which load TensorFlow
+    from hvd_rl.ope.evaluation import evaluate_on_log
     from hvd_rl.ope.verdict_text import ranking_text, verdict_text
 
-    results = estimate_values(runs, updates, Console())
-    return (results, ranking_text(results)) if runs[1:] else (results[0], verdict_text(results[0]))
+    results = evaluate_on_log(runs, updates, Console())
+    if len(results) > 1:
+        print(json.dumps(results) if as_json else ranking_text(results))
+    else:
+        print(json.dumps(results[0]) if as_json else verdict_text(results[0]))

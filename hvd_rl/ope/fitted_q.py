@@ -1,11 +1,12 @@
-"""Fitted Q evaluation (Le et al., 2019) of several policies at once, and of the logger, on plain arrays.
+"""Fitted Q evaluation (Le et al., 2019) of several policies at once, and of the behaviour policy.
 
-A first network learns each step's mean reward and its chance of going on. A second learns the Q-values by
-regression on that reward + gamma * that chance * Q(next, policy(next)). With the logged reward and ending in
-their place, one lost customer would shake all values that lead to it, and the fit often diverges.
+A first network, the model, learns each step's mean reward and its probability of continuing. A second learns the
+Q-values by regression on that reward + gamma * that probability * Q(next, policy(next)). With the logged reward and
+ending in their place, one rare large loss would shake all values that lead to it, and the fit often diverges.
+
+Values have one *column* for each policy, and a last one for the behaviour policy.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,198 +16,282 @@ import tensorflow as tf
 from hvd_rl.networks.compiling import compiled
 from hvd_rl.networks.td_losses import continuing_weight
 from hvd_rl.ope.logged_steps import LoggedSteps
+from hvd_rl.ope.small_network import Regression, Weights, forward, initial_weights
 from hvd_rl.replay.reward_statistics import return_bounds
 
-_WIDTH, _BATCH, _CHUNK, _BLOCK = 64, 128, 250, 4096
-_LEARNING_RATE, _WEIGHT_DECAY = 5e-3, 0.01
-_MODEL_SHARE = 0.6  # of the Q-values' updates
-_UPDATES_PER_STEP = 50  # of the horizon
-_UPDATE_RANGE = (1000, 3500, 10_000)  # for single steps; the least and the most for episodes
-_TARGET_STEP = 0.5
+MIN_LOG_DEVIATION = -4.0  # of the Gaussian that imitates a behaviour policy's Box actions
 
-Weights = list[tf.Tensor]
+_ONE_STEP_UPDATES = 1000
+_UPDATES_PER_HORIZON_STEP = 50
+_MIN_UPDATES = 3500
+_MAX_UPDATES = 10_000
+_MODEL_UPDATE_SHARE = 0.6  # of the Q-values' updates
+_BLOCK_ROWS = 4096
 
 
 class Fit(NamedTuple):
-    """In the rewards' unit. The last axis has the policies, and then the logger."""
+    """The result of one fit. Values are in the rewards' unit."""
 
-    state_values: np.ndarray  # [states, policies + 1]
-    action_values: np.ndarray  # [steps, policies + 1], of the logged actions
-    behaviour: np.ndarray  # [states, width]: logits of the logger's action, or its mean and log deviation
+    state_values: np.ndarray  # [states, columns]
+    action_values: np.ndarray  # [steps, columns], of the logged actions
+    behaviour: np.ndarray  # for each state, the behaviour policy's logits, or its means and log deviations
+
+
+class _ModelOutputs(NamedTuple):
+    reward: tf.Tensor  # [batch], standardised
+    continue_logit: tf.Tensor  # [batch], less that of the whole sample
+    behaviour: tf.Tensor  # as in `Fit`
+
+
+class _ModelBatch(NamedTuple):
+    features: tf.Tensor
+    action: tf.Tensor
+    reward: tf.Tensor
+    continues: tf.Tensor
+    base_logit: tf.Tensor
+
+
+class _ValueBatch(NamedTuple):
+    features: tf.Tensor
+    actions: tf.Tensor  # [batch, columns, width]
+    reward: tf.Tensor
+    discount: tf.Tensor
+    weight: tf.Tensor
+    next_features: tf.Tensor
+    next_actions: tf.Tensor
+
+
+class _ModelledSteps(NamedTuple):
+    """The log's steps, with what the model expects in place of what happened."""
+
+    reward: np.ndarray  # [steps], in the rewards' unit
+    discount: np.ndarray  # [steps]: gamma times the probability of continuing
+    weight: np.ndarray  # [steps], in the regression
+    next_state: np.ndarray  # [steps]. A terminal step has none, and names its own state.
+    behaviour: np.ndarray  # as in `Fit`
 
 
 def default_updates(steps: LoggedSteps) -> int:
-    single, least, most = _UPDATE_RANGE
-    return single if steps.horizon == 1 else int(np.clip(_UPDATES_PER_STEP * steps.horizon, least, most))
-
-
-def _start(generator: np.random.Generator, inputs: int, outputs: int) -> Weights:
-    weights = []
-    for fan_in, fan_out in itertools.pairwise([inputs, _WIDTH, _WIDTH, outputs]):
-        weights += [
-            generator.uniform(-1, 1, shape) / fan_in**0.5 for shape in [(fan_in, fan_out), (fan_out,)]
-        ]
-    return [tf.constant(weight, tf.float32) for weight in (*weights[:-2], 0 * weights[-2], 0 * weights[-1])]
-
-
-def _forward(weights: Weights, values: tf.Tensor) -> tf.Tensor:
-    """Normalised layers bound the output, also far from the data."""
-    for kernel, bias in (weights[:2], weights[2:4]):
-        values = values @ kernel + bias
-        values = tf.nn.relu(values * tf.math.rsqrt(tf.reduce_mean(values * values, -1, keepdims=True) + 1e-5))
-    return values @ weights[4] + weights[5]
-
-
-def _descent(loss: Callable[[Weights, Weights, Any], tf.Tensor]) -> Callable[..., Any]:
-    """AdamW, with a rate that falls to 0 and a trailing target. It is pure, so that fits can run side by side."""
-
-    def chunk(state: Any, batches: Any, done: tf.Tensor, total: tf.Tensor) -> Any:
-        def update(index: tf.Tensor, state: Any) -> Any:
-            (weights, target, first, second), count = state, done + tf.cast(index, tf.float32) + 1
-            with tf.GradientTape() as tape:
-                tape.watch(weights)
-                value = loss(weights, target, [column[index] for column in batches])
-            gradients, rate = tape.gradient(value, weights), _LEARNING_RATE * (1 - count / total)
-            first = [old + 0.1 * (new - old) for old, new in zip(first, gradients, strict=True)]
-            second = [old + 0.002 * (new * new - old) for old, new in zip(second, gradients, strict=True)]
-            size = tf.sqrt(1 - 0.998**count) / (1 - 0.9**count)
-            weights = [
-                weight - rate * (size * mean / (tf.sqrt(square) + 1e-8) + _WEIGHT_DECAY * weight)
-                for weight, mean, square in zip(weights, first, second, strict=True)
-            ]
-            target = [old + _TARGET_STEP * (new - old) for old, new in zip(target, weights, strict=True)]
-            return index + 1, (weights, target, first, second)
-
-        return tf.while_loop(lambda index, _: index < _CHUNK, update, (0, state))[1]
-
-    return compiled(chunk, xla=True)
+    """Returns the length of a fit. Values travel back one step at a time, so it grows with the horizon."""
+    if steps.horizon == 1:
+        return _ONE_STEP_UPDATES
+    return int(np.clip(_UPDATES_PER_HORIZON_STEP * steps.horizon, _MIN_UPDATES, _MAX_UPDATES))
 
 
 class FittedQ:
-    """Discrete actions are probabilities, and other actions a vector in [-1, 1]."""
+    """Makes fits from scratch. It keeps only compiled functions, so threads can share it.
+
+    A Discrete action is given as probabilities, and any other as a vector in [-1, 1].
+    """
 
     def __init__(self, discrete: bool) -> None:
         self._discrete = discrete
-        self._fit_model, self._fit_values = _descent(self._model_loss), _descent(self._value_loss)
-        self._model_of, self._values_of = compiled(self._model, xla=False), compiled(self._values, xla=False)
+        self._model_regression = Regression(self._model_loss)
+        self._value_regression = Regression(self._value_loss)
+        self._compiled_model = compiled(self._model, xla=False)
+        self._compiled_values = compiled(self._values, xla=False)
 
-    def __call__(
-        self, steps: LoggedSteps, policies: np.ndarray, counts: np.ndarray, updates: int, seed: Any
+    def fit(
+        self,
+        steps: LoggedSteps,
+        policies: np.ndarray,
+        episode_counts: np.ndarray,
+        updates: int,
+        generator: np.random.Generator,
     ) -> Fit:
-        """`policies` [states, policies, width] has their actions. `counts` says how often each episode counts."""
-        with tf.device("/CPU:0"):  # the networks are tiny, and an estimate should not depend on the device
-            return self._fit(steps, policies, counts, updates, seed)
+        """Returns the values of `policies`, whose actions are given as [states, policies, width].
 
-    def _fit(
-        self, steps: LoggedSteps, policies: np.ndarray, counts: np.ndarray, updates: int, seed: Any
-    ) -> Fit:
-        generator, units = np.random.default_rng(seed), steps.units
-        rows = np.repeat(np.arange(len(steps.reward)), counts[steps.episode])
-        states, width, count = steps.features, steps.action.shape[1], policies.shape[1] + 1
-        inputs = states.shape[1] + width * (not self._discrete)
-
-        def fit(descent: Any, outputs: int, length: float, batches: Callable[[np.ndarray], Any]) -> Weights:
-            weights, chunks = _start(generator, inputs, outputs), -(-int(length) // _CHUNK) or 1
-            state = weights, weights, *[[tf.zeros_like(weight) for weight in weights]] * 2
-            size = chunks * _CHUNK * _BATCH
-            passes = generator.permuted(np.tile(rows, (-(-size // len(rows)), 1)), axis=1)
-            for index, drawn in enumerate(passes.ravel()[-size:].reshape(chunks, _CHUNK, _BATCH)):
-                columns = [tf.constant(np.asarray(column, np.float32)) for column in batches(drawn)]
-                state = descent(state, columns, *tf.constant([index, chunks], tf.float32) * _CHUNK)
-            return state[0]
-
-        rewards, ending = (steps.reward - units.mean_reward) / units.reward, steps.terminal[rows].mean()
-        odds = np.log((1 - ending + 1e-6) / (ending + 1e-6))
-        model = fit(
-            self._fit_model,
-            2 + width * (3 if self._discrete else 2),
-            updates * _MODEL_SHARE,
-            lambda at: (
-                *(states[steps.state[at]], steps.action[at], rewards[at]),
-                *(~steps.terminal[at], np.full(at.shape, odds)),
-            ),
-        )
-        taken = np.zeros((len(states), width), np.float32)
-        taken[steps.state] = steps.action
-        reward, logit, behaviour = _in_blocks(self._model_of, model, states, taken)
-        reward, chance = reward[steps.state], tf.sigmoid(logit[steps.state] + odds).numpy()
-        # The horizon would multiply any error in the mean.
-        mean_reward = (reward + np.mean((rewards - reward)[rows])) * units.reward + units.mean_reward
-        discount = steps.gamma * chance
-        reward = (mean_reward + (discount - 1) * units.offset) / units.spread
-        weight = continuing_weight(steps.terminal.astype(np.float32), chance)
-        following = steps.state + ~steps.terminal
-
-        def columns(actions: np.ndarray) -> np.ndarray:
-            """The logger's column has no action, so it learns a state's value."""
-            actions = np.broadcast_to(actions, (*actions.shape[:-2], count - 1, width))
-            return np.concatenate([actions, np.zeros_like(actions[..., :1, :])], -2)
-
-        logged = steps.action[:, None]
-        values = fit(
-            self._fit_values,
-            count * (1 + width * self._discrete),
-            updates,
-            lambda at: (
-                *(states[steps.state[at]], columns(logged[at]), reward[at], discount[at], weight[at]),
-                *(states[following[at]], columns(policies[following[at]])),
-            ),
-        )
-
-        def look(weights: Weights, states: np.ndarray, actions: np.ndarray) -> list[tf.Tensor]:
-            return [self._values_of(weights, states, columns(actions)) * units.spread + units.offset]
-
-        (of_states,) = _in_blocks(look, values, states, policies)
-        (of_actions,) = _in_blocks(look, values, states, taken[:, None])
-        of_actions = of_actions[steps.state]
-        # A shift of all values is what backups are slowest at, and it can be solved for.
-        errors = mean_reward[:, None] + discount[:, None] * of_states[following] - of_actions
-        shift = weight[rows] @ errors[rows] / (weight[rows] @ np.maximum(1 - discount[rows], 1e-4))
+        It learns from a sample that has each episode `episode_counts` times, and gives values for all episodes.
+        """
+        policy_count = policies.shape[1]
+        sample = np.repeat(np.arange(len(steps.reward)), episode_counts[steps.episode])
+        # The networks are tiny, and an estimate should not depend on the device.
+        with tf.device("/CPU:0"):
+            modelled = self._fit_model(steps, sample, int(updates * _MODEL_UPDATE_SHARE), generator)
+            weights = self._fit_values(steps, modelled, policies, sample, updates, generator)
+            state_values = self._predict_values(weights, steps, policies, policy_count)
+            logged_actions = _logged_actions(steps)[:, None]
+            action_values = self._predict_values(weights, steps, logged_actions, policy_count)[steps.state]
+        shift = _common_shift(modelled, state_values, action_values, sample)
         # Where episodes hardly end, a fit can drift to values that no policy has, and would win by them.
-        bounds = return_bounds(steps.reward, steps.gamma)
-        return Fit((of_states + shift).clip(*bounds), (of_actions + shift).clip(*bounds), behaviour)
+        low, high = return_bounds(steps.reward, steps.gamma)
+        return Fit(
+            state_values=(state_values + shift).clip(low, high),
+            action_values=(action_values + shift).clip(low, high),
+            behaviour=modelled.behaviour,
+        )
 
-    def _model(self, weights: Weights, state: tf.Tensor, action: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The reward, the logit of going on, and the logger's policy."""
+    def _input_size(self, steps: LoggedSteps) -> int:
+        """Returns the width of either network's input. Discrete actions have an output each instead."""
+        features = steps.features.shape[1]
+        return features if self._discrete else features + steps.action.shape[1]
+
+    # The model
+
+    def _fit_model(
+        self, steps: LoggedSteps, sample: np.ndarray, updates: int, generator: np.random.Generator
+    ) -> _ModelledSteps:
+        units = steps.units
+        rewards = (steps.reward - units.mean_reward) / units.reward
+        terminal_share = steps.terminal[sample].mean()
+        base_logit = np.log((1 - terminal_share + 1e-6) / (terminal_share + 1e-6))
+
+        def batches_at(rows: np.ndarray) -> _ModelBatch:
+            return _ModelBatch(
+                features=steps.features[steps.state[rows]],
+                action=steps.action[rows],
+                reward=rewards[rows],
+                continues=~steps.terminal[rows],
+                base_logit=np.full(rows.shape, base_logit),
+            )
+
+        outputs = 2 + steps.action.shape[1] * (3 if self._discrete else 2)
+        weights = initial_weights(generator, self._input_size(steps), outputs)
+        weights = self._model_regression.fit(weights, sample, batches_at, updates, generator)
+
+        predicted = _in_blocks(
+            lambda features, action: self._compiled_model(weights, features, action),
+            steps.features,
+            _logged_actions(steps),
+        )
+        predicted_rewards = predicted.reward[steps.state]
+        # The mean error is taken out, because the horizon would multiply it.
+        mean_error = np.mean((rewards - predicted_rewards)[sample])
+        continue_probability = tf.sigmoid(predicted.continue_logit[steps.state] + base_logit).numpy()
+        return _ModelledSteps(
+            reward=(predicted_rewards + mean_error) * units.reward + units.mean_reward,
+            discount=steps.gamma * continue_probability,
+            weight=continuing_weight(steps.terminal.astype(np.float32), continue_probability),
+            next_state=np.where(steps.terminal, steps.state, steps.state + 1),
+            behaviour=predicted.behaviour,
+        )
+
+    def _model(self, weights: Weights, features: tf.Tensor, action: tf.Tensor) -> _ModelOutputs:
+        """Runs the model, whose first two outputs are the reward and the logit of continuing.
+
+        With Discrete actions, each action adds its own term to both, and has a logit of the behaviour policy.
+        With a Box, the other outputs are the behaviour policy's, from a second pass that hides the action.
+        """
         if not self._discrete:
-            own, blind = (_forward(weights, tf.concat([state, seen], 1)) for seen in (action, 0 * action))
-            return own[:, 0], own[:, 1], blind[:, 2:]
-        outputs = _forward(weights, state)
-        reward, logit, behaviour = tf.split(outputs[:, 2:], 3, 1)
-        reward, logit = (tf.reduce_sum(each * action, 1) for each in (reward, logit))
-        return outputs[:, 0] + reward, outputs[:, 1] + logit, behaviour
+            with_action = forward(weights, tf.concat([features, action], 1))
+            without_action = forward(weights, tf.concat([features, 0 * action], 1))
+            return _ModelOutputs(with_action[:, 0], with_action[:, 1], without_action[:, 2:])
+        outputs = forward(weights, features)
+        reward_terms, logit_terms, behaviour = tf.split(outputs[:, 2:], 3, 1)
+        reward_term = tf.reduce_sum(reward_terms * action, 1)
+        logit_term = tf.reduce_sum(logit_terms * action, 1)
+        return _ModelOutputs(outputs[:, 0] + reward_term, outputs[:, 1] + logit_term, behaviour)
 
-    def _model_loss(self, weights: Weights, target: Weights, batch: Any) -> tf.Tensor:
-        state, action, reward, goes_on, odds = batch
-        mean, logit, behaviour = self._model(weights, state, action)
+    def _model_loss(self, weights: Weights, target: Weights, batch: _ModelBatch) -> tf.Tensor:
+        predicted = self._model(weights, batch.features, batch.action)
         if self._discrete:
-            imitation = -tf.reduce_sum(action * tf.nn.log_softmax(behaviour), 1)
+            imitation_loss = -tf.reduce_sum(batch.action * tf.nn.log_softmax(predicted.behaviour), 1)
         else:
-            centre, spread = tf.split(behaviour, 2, 1)
-            spread = tf.maximum(spread, -4.0)
-            imitation = 0.1 * tf.reduce_mean(spread + 0.5 * tf.square((action - centre) / tf.exp(spread)), 1)
-        ending = tf.nn.sigmoid_cross_entropy_with_logits(goes_on, logit + odds)
-        return tf.reduce_mean(0.5 * tf.square(mean - reward) + ending + imitation)
+            mean, log_deviation = tf.split(predicted.behaviour, 2, 1)
+            log_deviation = tf.maximum(log_deviation, MIN_LOG_DEVIATION)
+            z_score = (batch.action - mean) / tf.exp(log_deviation)
+            imitation_loss = 0.1 * tf.reduce_mean(log_deviation + 0.5 * tf.square(z_score), 1)
+        continue_loss = tf.nn.sigmoid_cross_entropy_with_logits(
+            batch.continues, predicted.continue_logit + batch.base_logit
+        )
+        reward_loss = 0.5 * tf.square(predicted.reward - batch.reward)
+        return tf.reduce_mean(reward_loss + continue_loss + imitation_loss)
 
-    def _values(self, weights: Weights, state: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-        """[batch, columns], for `actions` [batch, columns, width]."""
-        count, width = actions.shape[1:]
+    # The Q-values. The network learns (Q - units.offset) / units.spread.
+
+    def _fit_values(
+        self,
+        steps: LoggedSteps,
+        modelled: _ModelledSteps,
+        policies: np.ndarray,
+        sample: np.ndarray,
+        updates: int,
+        generator: np.random.Generator,
+    ) -> Weights:
+        _, policy_count, width = policies.shape
+        rewards = (modelled.reward + (modelled.discount - 1) * steps.units.offset) / steps.units.spread
+        logged_actions = steps.action[:, None]
+
+        def batches_at(rows: np.ndarray) -> _ValueBatch:
+            next_states = modelled.next_state[rows]
+            return _ValueBatch(
+                features=steps.features[steps.state[rows]],
+                actions=_action_columns(logged_actions[rows], policy_count),
+                reward=rewards[rows],
+                discount=modelled.discount[rows],
+                weight=modelled.weight[rows],
+                next_features=steps.features[next_states],
+                next_actions=_action_columns(policies[next_states], policy_count),
+            )
+
+        outputs_per_column = 1 + width if self._discrete else 1
+        weights = initial_weights(generator, self._input_size(steps), (policy_count + 1) * outputs_per_column)
+        return self._value_regression.fit(weights, sample, batches_at, updates, generator)
+
+    def _predict_values(
+        self, weights: Weights, steps: LoggedSteps, actions: np.ndarray, policy_count: int
+    ) -> np.ndarray:
+        """Returns [states, columns] in the rewards' unit, for `actions` [states, policies or 1, width]."""
+
+        def predict(features: np.ndarray, actions: np.ndarray) -> tf.Tensor:
+            values = self._compiled_values(weights, features, _action_columns(actions, policy_count))
+            return values * steps.units.spread + steps.units.offset
+
+        return _in_blocks(predict, steps.features, actions)
+
+    def _values(self, weights: Weights, features: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        """Returns [batch, columns], for `actions` [batch, columns, width]."""
+        columns, width = actions.shape[1:]
         if self._discrete:
-            outputs = _forward(weights, state)
-            advantages = tf.reshape(outputs[:, count:], [-1, count, width])
-            return outputs[:, :count] + tf.reduce_sum(advantages * actions, 2)
-        inputs = tf.concat([tf.repeat(state, count, 0), tf.reshape(actions, [-1, width])], 1)
-        return tf.reduce_sum(tf.reshape(_forward(weights, inputs), [-1, count, count]) * tf.eye(count), 2)
+            outputs = forward(weights, features)
+            advantages = tf.reshape(outputs[:, columns:], [-1, columns, width])
+            return outputs[:, :columns] + tf.reduce_sum(advantages * actions, 2)
+        # Each column's action takes a pass of its own, of which only that column's output is kept.
+        inputs = tf.concat([tf.repeat(features, columns, 0), tf.reshape(actions, [-1, width])], 1)
+        outputs = tf.reshape(forward(weights, inputs), [-1, columns, columns])
+        return tf.reduce_sum(outputs * tf.eye(columns), 2)
 
-    def _value_loss(self, weights: Weights, target: Weights, batch: Any) -> tf.Tensor:
-        state, actions, reward, discount, weight, next_state, next_actions = batch
-        wanted = reward[:, None] + discount[:, None] * self._values(target, next_state, next_actions)
-        errors = tf.stop_gradient(wanted) - self._values(weights, state, actions)
-        return tf.reduce_mean(weight[:, None] * tf.square(errors))
+    def _value_loss(self, weights: Weights, target: Weights, batch: _ValueBatch) -> tf.Tensor:
+        next_values = self._values(target, batch.next_features, batch.next_actions)
+        td_target = batch.reward[:, None] + batch.discount[:, None] * next_values
+        td_errors = tf.stop_gradient(td_target) - self._values(weights, batch.features, batch.actions)
+        return tf.reduce_mean(batch.weight[:, None] * tf.square(td_errors))
 
 
-def _in_blocks(function: Callable[..., Any], weights: Weights, *arrays: np.ndarray) -> list[np.ndarray]:
+def _logged_actions(steps: LoggedSteps) -> np.ndarray:
+    """Returns [states, width]: the action that was taken in each state, and zeros in an episode's final one."""
+    actions = np.zeros((len(steps.features), steps.action.shape[1]), np.float32)
+    actions[steps.state] = steps.action
+    return actions
+
+
+def _action_columns(actions: np.ndarray, policy_count: int) -> np.ndarray:
+    """Returns [..., columns, width] for `actions` [..., policies or 1, width].
+
+    The behaviour policy's column gets zeros. Having no action, it learns the value of a state.
+    """
+    actions = np.broadcast_to(actions, (*actions.shape[:-2], policy_count, actions.shape[-1]))
+    return np.concatenate([actions, np.zeros_like(actions[..., :1, :])], -2)
+
+
+def _common_shift(
+    modelled: _ModelledSteps, state_values: np.ndarray, action_values: np.ndarray, sample: np.ndarray
+) -> np.ndarray:
+    """Returns, for each column, what has to be added to all its values to make the mean TD error 0.
+
+    Backups are slowest at such a shift, and it can be solved for.
+    """
+    td_targets = modelled.reward[:, None] + modelled.discount[:, None] * state_values[modelled.next_state]
+    td_errors = td_targets - action_values
+    weight = modelled.weight[sample]
+    return weight @ td_errors[sample] / (weight @ np.maximum(1 - modelled.discount[sample], 1e-4))
+
+
+def _in_blocks(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    """Returns the function's outputs for all rows, as arrays. Blocks have one size, so that it is traced once."""
     count = len(arrays[0])
-    blocks = [np.arange(start, start + _BLOCK) % count for start in range(0, count, _BLOCK)]
-    parts = [function(weights, *(array[block] for array in arrays)) for block in blocks]
-    return [np.concatenate(outputs)[:count] for outputs in zip(*parts, strict=True)]
+    outputs = []
+    for start in range(0, count, _BLOCK_ROWS):
+        rows = np.arange(start, start + _BLOCK_ROWS) % count
+        outputs.append(function(*(array[rows] for array in arrays)))
+    return tf.nest.map_structure(lambda *blocks: np.concatenate(blocks)[:count], *outputs)

@@ -13,10 +13,12 @@ from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import sees_images
 from hvd_rl.replay.buffer import ReplayBuffer
 
-_IMAGE_FEATURES = 256
+_MAX_IMAGE_FEATURES = 256
 
 
 class LogView:
+    """Runs a network over the observations in a replay buffer, with the weights that it has at each call."""
+
     def __init__(
         self,
         network: Network,
@@ -28,44 +30,60 @@ class LogView:
         eager: bool = False,
     ) -> None:
         """With `epsilon` and `sample`, Discrete actions are taken as an evaluation in an env would take them."""
-        self._buffer, spec, action = buffer, network.task.observation, network.task.action
-        encoders = [Encode(field, network.frame_stack) for field in spec.fields]
-
-        def see(observation: Any) -> dict[str, tf.Tensor]:
-            if sees_images(network.name, spec):  # pixels are too many for a small network
-                features = network.features(observation)
-                if (width := features.shape[-1]) > _IMAGE_FEATURES:
-                    features @= np.random.default_rng(0).normal(size=(width, _IMAGE_FEATURES)).astype("f")
-                return {"features": features}
-            parts = []
-            for field, encode in zip(spec.fields, encoders, strict=True):
-                leaf = observation
-                for key in field.path:
-                    leaf = leaf[key]
-                parts.append(tf.reshape(encode(leaf), [leaf.shape[0], -1]))
-            return {"features": tf.concat(parts, 1)}
-
-        def act(observation: Any, mask: tf.Tensor) -> dict[str, tf.Tensor]:
-            best, values, *_ = network.act(observation, mask)
-            if not action.discrete:
-                return {"action": best}
-            own = tf.nn.softmax(legal_only(values.policy, mask)) if sample else tf.one_hot(best, action.count)
-            uniform = tf.nn.softmax(legal_only(tf.zeros_like(own), mask))
-            return {"action": (1 - epsilon) * own + epsilon * uniform}
-
-        def frames_at(slots: np.ndarray) -> Any:
-            heartbeat()
-            return buffer.observations([field.name for field in spec.fields], slots)
-
-        self._see, self._act = (BatchedInference(network, own, frames_at, eager=eager) for own in (see, act))
+        self._network = network
+        self._buffer = buffer
+        self._heartbeat = heartbeat
+        self._epsilon = epsilon
+        self._sample = sample
+        self._fields = network.task.observation.fields
+        self._encoders = [Encode(field, network.frame_stack) for field in self._fields]
+        has_images = sees_images(network.name, network.task.observation)
+        features = self._image_features if has_images else self._flat_features
+        self._infer_features = BatchedInference(network, features, self._frames_at, eager=eager)
+        self._infer_actions = BatchedInference(network, self._act, self._frames_at, eager=eager)
 
     def features(self, slots: np.ndarray) -> np.ndarray:
-        """[states, features], with NaN for a missing value."""
-        return self._see(self._frames(slots))["features"]
+        """Returns [states, features], with NaN for a missing value."""
+        return self._infer_features(self._frame_slots(slots))["features"]
 
     def actions(self, slots: np.ndarray) -> np.ndarray:
-        """[states, width]: the probabilities of Discrete actions, or a Box's action."""
-        return self._act(self._frames(slots), self._buffer.masks(slots))["action"]
+        """Returns [states, width]: the probabilities of Discrete actions, or a Box's action."""
+        return self._infer_actions(self._frame_slots(slots), self._buffer.masks(slots))["action"]
 
-    def _frames(self, slots: np.ndarray) -> np.ndarray:
+    def _frame_slots(self, slots: np.ndarray) -> np.ndarray:
         return self._buffer.frame_slots(*self._buffer.locate(slots))
+
+    def _frames_at(self, frame_slots: np.ndarray) -> Any:
+        self._heartbeat()
+        return self._buffer.observations([field.name for field in self._fields], frame_slots)
+
+    def _flat_features(self, observation: Any) -> dict[str, tf.Tensor]:
+        """Returns the observation itself, as one vector."""
+        parts = []
+        for field, encode in zip(self._fields, self._encoders, strict=True):
+            leaf = observation
+            for key in field.path:
+                leaf = leaf[key]
+            parts.append(tf.reshape(encode(leaf), [leaf.shape[0], -1]))
+        return {"features": tf.concat(parts, 1)}
+
+    def _image_features(self, observation: Any) -> dict[str, tf.Tensor]:
+        """Returns the policy's own features, because pixels are too many for a small network."""
+        features = self._network.features(observation)
+        width = features.shape[-1]
+        if width > _MAX_IMAGE_FEATURES:
+            projection = np.random.default_rng(0).normal(size=(width, _MAX_IMAGE_FEATURES))
+            features = features @ projection.astype(np.float32)
+        return {"features": features}
+
+    def _act(self, observation: Any, mask: tf.Tensor) -> dict[str, tf.Tensor]:
+        action_spec = self._network.task.action
+        decision = self._network.act(observation, mask)
+        if not action_spec.discrete:
+            return {"action": decision.action}
+        if self._sample:
+            probabilities = tf.nn.softmax(legal_only(decision.values.policy, mask))
+        else:
+            probabilities = tf.one_hot(decision.action, action_spec.count)
+        uniform = tf.nn.softmax(legal_only(tf.zeros_like(probabilities), mask))
+        return {"action": (1 - self._epsilon) * probabilities + self._epsilon * uniform}

@@ -1,55 +1,70 @@
 """A verdict, or a ranking of several, as the terminal shows it."""
 
-from typing import Any
-
 from hvd_rl.datasets.command_line import printable
 from hvd_rl.ope.estimates_file import ESTIMATORS
+from hvd_rl.ope.verdict import EstimatorResult, Lift, Result
 
 
-def verdict_text(result: dict[str, Any]) -> str:
+def verdict_text(result: Result) -> str:
     rows = [
         ["", "return", "lift", "95% interval"],
         ["the logging policy", _number(result["logged_return"]), "", ""],
+        ["this policy", *_estimate_cells(result)],
     ]
-    rows.append(["this policy", *_cells(result)])
-    for name, own in result["estimates"].items() if len(result["estimates"]) > 1 else ():
-        rows.append([f"  {ESTIMATORS[name]}", *_cells(own)])
-    if held_out := result.get("held_out"):
-        rows.append([f"  on {held_out['episodes']:,} held-out episodes", *_cells(held_out)])
-    lines = [_heading(result), *_table(rows), f"estimator: {ESTIMATORS[result['estimator']]}"]
-    if (effective := result["effective_sample_size"]) is not None:
-        lines[-1] += (
-            f"; importance weights have an effective sample size of {effective:,.0f}, and reach "
-            f"{result['largest_weight']:.3g}"
+    if len(result["estimates"]) > 1:
+        for name, estimate in result["estimates"].items():
+            rows.append([f"  {ESTIMATORS[name]}", *_estimate_cells(estimate)])
+    if "held_out" in result:
+        held_out = result["held_out"]
+        rows.append([f"  on {held_out['episodes']:,} held-out episodes", "", *_lift_cells(held_out)])
+
+    estimator = f"estimator: {ESTIMATORS[result['estimator']]}"
+    if result["effective_sample_size"] is not None:
+        estimator += (
+            f"; importance weights have an effective sample size of {result['effective_sample_size']:,.0f}, "
+            f"and reach {result['largest_weight']:.3g}"
         )
-    lines += [f"caveat: {caveat}" for caveat in result["caveats"]]
-    return "\n".join([*lines, f"verdict: {result['verdict']}. {result['reason']}"])
+    caveats = [f"caveat: {caveat}" for caveat in result["caveats"]]
+    verdict = f"verdict: {result['verdict']}. {result['reason']}"
+    return "\n".join([_heading(result), *_table(rows), estimator, *caveats, verdict])
 
 
-def ranking_text(results: list[dict[str, Any]]) -> str:
+def ranking_text(results: list[Result]) -> str:
     rows = [["run", "return", "lift", "95% interval", "verdict"]]
-    rows += [[printable(result["run"]), *_cells(result), result["verdict"]] for result in results]
+    notes = []
+    for result in results:
+        run = printable(result["run"])
+        rows.append([run, *_estimate_cells(result), result["verdict"]])
+        notes.append(" ".join([f"{run}:", result["reason"], *result["caveats"]]))
     rows.append(["the logging policy", _number(results[0]["logged_return"]), "", "", ""])
-    notes = [" ".join([f"{printable(own['run'])}:", own["reason"], *own["caveats"]]) for own in results]
     return "\n".join([_heading(results[0]), *_table(rows), *notes])
 
 
-def _heading(result: dict[str, Any]) -> str:
+def _heading(result: Result) -> str:
     return f"discounted return (gamma {result['gamma']:g}) from the starts of {result['episodes']:,} episodes"
 
 
 def _number(value: float, sign: str = "") -> str:
-    return format(value, f"{sign},.0f" if 1e3 <= abs(value) < 1e15 else f"{sign}.4g")
+    """Returns four significant digits, or a large number in full. With `sign` "+", a positive one has a plus."""
+    if 1e3 <= abs(value) < 1e15:
+        return f"{value:{sign},.0f}"
+    return f"{value:{sign}.4g}"
 
 
-def _cells(own: dict[str, Any]) -> list[str]:
-    ends = [_number(own[end], "+") for end in ("lift_low", "lift_high") if own[end] is not None]
-    value = _number(own["estimated_return"]) if "estimated_return" in own else ""
-    return [value, _number(own["lift"], "+"), " to ".join(ends)]
+def _estimate_cells(estimate: Result | EstimatorResult) -> list[str]:
+    return [_number(estimate["estimated_return"]), *_lift_cells(estimate)]
+
+
+def _lift_cells(lift: Lift) -> list[str]:
+    ends = [_number(end, "+") for end in (lift["lift_low"], lift["lift_high"]) if end is not None]
+    return [_number(lift["lift"], "+"), " to ".join(ends)]
 
 
 def _table(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows
-    ]
+    """Returns indented lines, with the first column aligned left and the others right."""
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *cells in rows:
+        aligned = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+        lines.append("  ".join(["", name.ljust(name_width), *aligned]).rstrip())
+    return lines

@@ -3,18 +3,26 @@
 import numpy as np
 import pytest
 
-from hvd_rl.ope.from_log import _confirmation
-from hvd_rl.ope.importance_sampling import importance_weights, reweighted
+from hvd_rl.ope.bootstrap import Interval, fitted_interval
+from hvd_rl.ope.importance_sampling import importance_weights, weighted_estimates
 from hvd_rl.ope.logged_steps import LoggedSteps, standardized
 from hvd_rl.ope.policy_selection import preferred
-from hvd_rl.ope.verdict import Interval, _verdict, fitted_interval
+from hvd_rl.ope.verdict import confirmed, decide
 from hvd_rl.replay.reward_statistics import return_bounds, returns_to_go
 
 
 def log_of(lengths, rewards, terminal, propensity=None, gamma=0.5):
+    """Returns episodes of these lengths, whose features and actions are all zeros."""
     state = np.arange(sum(lengths)) + np.repeat(np.arange(len(lengths)), lengths)
-    columns = np.zeros((len(state), 2)), np.array(rewards, float), np.array(terminal, bool)
-    return LoggedSteps(np.zeros((state[-1] + 2, 1)), state, *columns, gamma, True, np.array(propensity))
+    return LoggedSteps(
+        features=np.zeros((state[-1] + 2, 1)),
+        state=state,
+        action=np.zeros((len(state), 2)),
+        reward=np.array(rewards, float),
+        terminal=np.array(terminal, bool),
+        gamma=gamma,
+        propensity=np.array(propensity),
+    )
 
 
 def test_weights_multiply_within_an_episode_and_stay_0_after_another_action():
@@ -25,26 +33,32 @@ def test_weights_multiply_within_an_episode_and_stay_0_after_another_action():
 def test_the_three_weighted_estimates_count_ended_and_cut_episodes():
     # Weights are 2 in an episode that ends at once, and 1 then 4 in one that is cut where the value is 8.
     steps = log_of([1, 2], [3, 6, 2], [1, 0, 0], [0.5, 1, 0.25])
-    q, v = np.array([1.0, 5, 4]), np.array([2.0, 99, 4, 6, 8])
-    found = reweighted(steps, np.ones(3), q, v, np.array([3.0, 9]), np.random.default_rng(0))
-    assert {name: draws[0] for name, draws in found.estimates.items()} == pytest.approx(
+    weighted = weighted_estimates(
+        steps,
+        probabilities=np.ones(3),
+        action_values=np.array([1.0, 5, 4]),
+        state_values=np.array([2.0, 99, 4, 6, 8]),
+        logged_returns=np.array([3.0, 9]),
+        generator=np.random.default_rng(0),
+    )
+    assert {name: draws[0] for name, draws in weighted.returns.items()} == pytest.approx(
         {
             "importance_sampling": (2 * 3 + 6 + 0.5 * 4 * (2 + 4)) / 2,
             "self_normalized": (2 * 3 + 6) / 3 + 0.5 * 4 * (2 + 4) / (4 + 2),
             "doubly_robust": (2 + 4) / 2 + (2 * (3 - 1) + (6 + 3 - 5)) / 3 + 0.5 * 4 * (2 + 4 - 4) / 6,
         }
     )
-    assert (found.logged[0], found.largest_weight) == pytest.approx((6, 4))
-    assert found.effective_sample_size == pytest.approx(36 / 20)
-    assert set(found.logged) == {3, 6, 9}, "whole episodes are resampled"
+    assert (weighted.logged_return[0], weighted.largest_weight) == pytest.approx((6, 4))
+    assert weighted.effective_sample_size == pytest.approx(36 / 20)
+    assert set(weighted.logged_return) == {3, 6, 9}, "whole episodes are resampled"
 
 
 def test_weights_of_long_episodes_do_not_overflow():
     steps = log_of([3000, 3000], [1] * 6000, [0] * 6000, [0.01] * 6000)
-    found = reweighted(
+    weighted = weighted_estimates(
         steps, np.ones(6000), np.zeros(6000), np.zeros(6002), np.ones(2), np.random.default_rng(0)
     )
-    assert (found.estimates["self_normalized"][0], found.effective_sample_size) == pytest.approx((2, 2))
+    assert (weighted.returns["self_normalized"][0], weighted.effective_sample_size) == pytest.approx((2, 2))
 
 
 def test_an_interval_from_twenty_fits_holds_the_truth_95_times_in_100():
@@ -67,15 +81,16 @@ def test_an_interval_from_twenty_fits_holds_the_truth_95_times_in_100():
 )
 def test_a_verdict_gives_its_reason(episodes, gamma, lift, checks, untried, verdict, words):
     steps = log_of([1] * episodes, [0] * episodes, [0] * episodes, gamma=gamma)
-    found, reason = _verdict(steps, Interval(*lift), [Interval(*check) for check in checks], untried)
-    assert (found, words in reason) == (verdict, True)
+    decided, reason = decide(steps, Interval(*lift), [Interval(*check) for check in checks], untried)
+    assert decided == verdict
+    assert words in reason
 
 
-@pytest.mark.parametrize(("lift", "stands"), [(5, True), (1, False)])
-def test_better_on_the_training_log_needs_the_held_out_episodes(lift, stands):
+@pytest.mark.parametrize(("lift", "verdict"), [(5, "better"), (1, "unknown")])
+def test_better_on_the_training_log_needs_the_held_out_episodes(lift, verdict):
     held_out = {"lift": lift, "lift_low": lift - 6, "lift_high": lift + 6, "episodes": 50}
-    assert ("verdict" not in _confirmation(held_out)) == stands
-    assert _confirmation(None)["verdict"] == "unknown"
+    assert confirmed({"verdict": "better"}, held_out)["verdict"] == verdict
+    assert confirmed({"verdict": "better"}, None)["verdict"] == "unknown"
 
 
 def test_a_pick_follows_a_steady_gain_and_not_a_larger_noisy_one():
@@ -84,7 +99,8 @@ def test_a_pick_follows_a_steady_gain_and_not_a_larger_noisy_one():
 
 
 def test_returns_stop_at_the_end_of_an_episode():
-    rewards, discounts = np.array([1, 2, 4, 8, 16, 32]), np.array([0.5, 0.5, 0.5, 0, 0.5, 0])
+    rewards = np.array([1, 2, 4, 8, 16, 32])
+    discounts = np.array([0.5, 0.5, 0.5, 0, 0.5, 0])
     assert returns_to_go(rewards, discounts).tolist() == [4, 6, 8, 8, 32, 32]
 
 
@@ -94,7 +110,8 @@ def test_features_lose_their_unit_and_keep_what_was_missing():
 
 
 def test_a_policy_that_every_fit_prefers_is_picked_however_much_one_fit_prefers_it():
-    bold, safe = [99, 99, 99, 99, 99, 0], [100] * 6
+    bold = [99, 99, 99, 99, 99, 0]
+    safe = [100] * 6
     assert preferred(np.array([bold, safe], float).T, 1) == 1
 
 
