@@ -1,25 +1,38 @@
-"""Judges an offline policy on the episodes that were held out."""
+"""Measures an offline policy on the episodes that were held out, and warns when its Q-values diverge."""
 
 import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
+from hvd_rl.networks.compiling import compiled
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.network import Network
+from hvd_rl.networks.outputs import Recalled
+from hvd_rl.networks.recurrent.unrolling import end_to_end, unrolled
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import horizon, returns_to_go, stored_steps
-from hvd_rl.training.recurrent_validation import RecalledSteps
+from hvd_rl.replay.sequence_replay import Windows
+from hvd_rl.specs.rows import History, Rows
 
-_MAX_TRANSITIONS = 8192  # on each rank, evenly spaced
-_MARGIN = 1.1
+_MAX_STEPS = 8192  # on each rank, evenly spaced
+_SEQUENCES_PER_CALL = 16
+_Q_MARGIN = 1.1  # by this factor the mean Q-value may pass a limit before it is warned of
+
+_FramesAt = Callable[[np.ndarray], Any]  # fetches observations by their slots
 
 
 class Validation:
+    """Compares the network with a fixed set of logged steps. All ranks construct it and call `measure` together."""
+
     def __init__(
         self,
         config: Config,
@@ -29,112 +42,201 @@ class Validation:
         coordinator: Coordinator,
     ) -> None:
         """With nothing held out, the training data is used, and only to watch the size of Q."""
-        self._coordinator, self.held_out, agent = coordinator, held_out, config.agent
-        self._held_out, self._discrete = held_out is not None, network.task.action.discrete
+        self.held_out = held_out
+        self._coordinator = coordinator
         buffer = training if held_out is None else held_out
-        slots = buffer.usable_slots()
-        self._size, slots = len(slots), slots[:: max(1, -(-len(slots) // _MAX_TRANSITIONS))]
-        self._steps, self._frames = buffer.transitions(
-            *buffer.locate(slots), agent.gamma, 1, agent.reward_clip
-        )
-        names = [field.name for field in network.task.observation.fields]
-        largest = min(
-            max(coordinator.ranks.gather(float(np.abs(buffer.arrays["reward"]).max()))),
-            agent.reward_clip or np.inf,
-        )
-        # No policy can earn more than the largest reward at every step.
-        self.q_limit = largest / (1 - agent.gamma) if agent.gamma < 1 else np.inf
-        self._returns = _range_of_returns(training, agent.gamma, agent.reward_clip, coordinator)
-        self._cure = "agent.behaviour_weight" if hasattr(network.agent, "behaviour_weights") else None
-        self._cure = self._cure or (
-            "agent.cql_weight" if self._discrete else "the weight of the logged actions"
-        )
-
-        def measure(observation: tf.Tensor, mask: tf.Tensor, action: tf.Tensor) -> dict[str, tf.Tensor]:
-            best, values, *_ = network.act(observation, mask)
-            chosen = {"action": best}
-            if "units" in network.heads:
-                own, logged = map(network.heads["units"].from_env, (best, action))
-                chosen["error"] = tf.reduce_mean(tf.abs(own - logged), axis=-1)
-            if "critics" in network.heads and hasattr(network.agent, "action_value"):
-                value = functools.partial(network.agent.action_value, network, observation)
-                return chosen | {"logged": value(action), "best": value(best)}
-            if not network.has_q_values:
-                return chosen
-            return chosen | {
-                "logged": of_action(values.q, action),
-                "best": of_action(values.q, chosen["action"]),
-            }
+        self._step_count = len(buffer.usable_slots())
+        self._q_limit = _largest_possible_return(buffer, config, coordinator.ranks)
+        self._return_range = _range_of_returns(training, config, coordinator.ranks)
+        self._conservatism_setting = _conservatism_setting(network)
 
         def frames_at(slots: np.ndarray) -> Any:
             coordinator.heartbeat()
-            return buffer.observations(names, slots)
+            return buffer.observations([field.name for field in network.task.observation.fields], slots)
 
-        self._infer = BatchedInference(network, measure, frames_at, eager=config.train.eager)
-        self._recalled = None
-        if network.recurrent and self._size:
-            self._recalled = RecalledSteps(config, network, buffer, _MAX_TRANSITIONS, measure, frames_at)
-            self._steps = self._recalled.steps
+        self._sample: _SingleSteps | _Sequences
+        if network.recurrent and self._step_count:
+            self._sample = _Sequences(config, network, buffer, frames_at)
+        else:
+            self._sample = _SingleSteps(config, network, buffer, frames_at)
 
     def measure(self) -> dict[str, float]:
-        reports = [
-            own
-            for own in self._coordinator.ranks.gather(
-                [self._size, self._coordinator.run_in_background(self._own, supervised=False)]
-            )
-            if own[0]
-        ]
-        sizes, means = zip(*reports, strict=True)
-        return {name: float(np.average([own[name] for own in means], weights=sizes)) for name in means[0]}
+        """Returns the job's metrics, in which each rank counts by the number of steps that it has."""
+        local_metrics = self._coordinator.run_in_background(self._measure_on_this_rank, supervised=False)
+        step_counts = []
+        metrics_by_rank = []
+        for step_count, metrics in self._coordinator.ranks.gather([self._step_count, local_metrics]):
+            if step_count:
+                step_counts.append(step_count)
+                metrics_by_rank.append(metrics)
+        return {
+            name: float(np.average([metrics[name] for metrics in metrics_by_rank], weights=step_counts))
+            for name in metrics_by_rank[0]
+        }
 
-    def _own(self) -> dict[str, float]:
-        if not self._size:
+    def _measure_on_this_rank(self) -> dict[str, float]:
+        if not self._step_count:
             return {}
-        steps, later = self._steps, None
-        if self._recalled:
-            now, later = self._recalled.measured()
-        else:
-            now = self._infer(self._frames["observation"], steps["mask"], steps["action"])
-        values = {"action_agreement": now["action"] == steps["action"]} if self._held_out else {}
-        if self._held_out and "error" in now:
-            values = {"action_error": now["error"]}
-        if "best" in now:
-            values["q_mean"] = now["best"]
-        if "best" in now and self._held_out:
-            later = later or self._infer(
-                self._frames["next_observation"], steps["next_mask"], steps["action"]
-            )
-            values["td_error"] = np.abs(steps["reward"] + steps["discount"] * later["best"] - now["logged"])
-        return {name: float(np.mean(value, dtype=np.float64)) for name, value in values.items()}
+        steps = self._sample.steps
+        is_held_out = self.held_out is not None
+        outputs = self._sample.outputs(with_next=is_held_out)
+        per_step = {}
+        if is_held_out and "action_error" in outputs:
+            per_step["action_error"] = outputs["action_error"]
+        elif is_held_out:
+            per_step["action_agreement"] = outputs["action"] == steps["action"]
+        if "best_q" in outputs:
+            per_step["q_mean"] = outputs["best_q"]
+        if is_held_out and "best_q" in outputs:
+            td_target = steps["reward"] + steps["discount"] * outputs["next_best_q"]
+            per_step["td_error"] = np.abs(td_target - outputs["logged_q"])
+        return {name: float(np.mean(values, dtype=np.float64)) for name, values in per_step.items()}
 
     def warning(self, measured: dict[str, float]) -> str | None:
-        if (value := measured.get("q_mean")) is None:
+        """Returns a warning if the mean Q-value is beyond what the log's rewards or returns can explain."""
+        q_mean = measured.get("q_mean")
+        if q_mean is None:
             return None
-        cure, (low, high) = f"raise {self._cure}, or train less.", self._returns
-        if abs(value) > self.q_limit * _MARGIN:
+        advice = f"raise {self._conservatism_setting}, or train less."
+        if abs(q_mean) > self._q_limit * _Q_MARGIN:
             return (
-                f"The mean Q-value is {value:.4g}, and the logged rewards allow at most "
-                f"{self.q_limit:.4g} in size. The values are diverging: {cure}"
+                f"The mean Q-value is {q_mean:.4g}, and the logged rewards allow at most "
+                f"{self._q_limit:.4g} in size. The values are diverging: {advice}"
             )
-        # An untrained network's values are near 0.
-        margin = (_MARGIN - 1) * max(high - low, abs(low), abs(high))
-        if not min(low, 0) - margin <= value <= max(high, 0) + margin:
+        low, high = self._return_range
+        margin = (_Q_MARGIN - 1) * max(high - low, abs(low), abs(high))
+        # The range takes in 0, because an untrained network's values are near that.
+        if not min(low, 0) - margin <= q_mean <= max(high, 0) + margin:
             return (
-                f"The mean Q-value is {value:.4g}, and the log's own returns lie between {low:.4g} and "
-                f"{high:.4g}. Unless the policy far outdoes every episode, the values are diverging: {cure}"
+                f"The mean Q-value is {q_mean:.4g}, and the log's own returns lie between {low:.4g} and "
+                f"{high:.4g}. Unless the policy far outdoes every episode, the values are diverging: {advice}"
             )
         return None
 
 
-def _range_of_returns(
-    buffer: ReplayBuffer, gamma: float, clip: float | None, coordinator: Coordinator
-) -> list[float]:
-    """From every step of the episodes that ended. One that was cut counts as going on as it had."""
-    rewards, terminal, last = stored_steps(buffer, clip)
-    endings, steps = np.sum(coordinator.ranks.gather([int(terminal.sum()), len(terminal)]), axis=0)
-    returns, lasts = returns_to_go(rewards, gamma * ~last), np.flatnonzero(last)
-    lengths, cut = np.diff(lasts, prepend=-1), ~terminal[lasts]
-    seen = 1 - (1 - 1 / horizon(gamma, endings / steps)) ** lengths
-    returns = np.append(returns[np.repeat(~cut, lengths)], (returns[lasts - lengths + 1] / seen)[cut])
-    ranges = coordinator.ranks.gather([returns.min(initial=np.inf), returns.max(initial=-np.inf)])
-    return [min(low for low, _ in ranges), max(high for _, high in ranges)]
+def _step_outputs(
+    network: Network, observation: Any, mask: tf.Tensor, logged_action: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    """Returns the policy's `action`, and those of `action_error`, `logged_q` and `best_q` that it has."""
+    decision = network.act(observation, mask)
+    outputs = {"action": decision.action}
+    if "units" in network.heads:
+        in_network_units = network.heads["units"].from_env
+        difference = in_network_units(decision.action) - in_network_units(logged_action)
+        outputs["action_error"] = tf.reduce_mean(tf.abs(difference), axis=-1)
+    if "critics" in network.heads and hasattr(network.agent, "action_value"):
+        outputs["logged_q"] = network.agent.action_value(network, observation, logged_action)
+        outputs["best_q"] = network.agent.action_value(network, observation, decision.action)
+    elif network.has_q_values:
+        outputs["logged_q"] = of_action(decision.values.q, logged_action)
+        outputs["best_q"] = of_action(decision.values.q, decision.action)
+    return outputs
+
+
+class _SingleSteps:
+    """Evenly spaced transitions, for a policy that acts on single observations."""
+
+    def __init__(self, config: Config, network: Network, buffer: ReplayBuffer, frames_at: _FramesAt) -> None:
+        slots = buffer.usable_slots()
+        stride = max(1, math.ceil(len(slots) / _MAX_STEPS))
+        self.steps, self._frame_slots = buffer.transitions(
+            *buffer.locate(slots[::stride]), config.agent.gamma, 1, config.agent.reward_clip
+        )
+        self._infer = BatchedInference(
+            network, functools.partial(_step_outputs, network), frames_at, eager=config.train.eager
+        )
+
+    def outputs(self, *, with_next: bool) -> Rows:
+        """Returns `_step_outputs` for each step. `with_next` adds `next_best_q`, if there are Q-values."""
+        steps = self.steps
+        outputs = self._infer(self._frame_slots["observation"], steps["mask"], steps["action"])
+        if with_next and "best_q" in outputs:
+            at_next = self._infer(self._frame_slots["next_observation"], steps["next_mask"], steps["action"])
+            outputs["next_best_q"] = at_next["best_q"]
+        return outputs
+
+
+class _Sequences:
+    """Evenly spaced sequences for a recurrent policy, which are cut and burned in as those of training are."""
+
+    def __init__(self, config: Config, network: Network, buffer: ReplayBuffer, frames_at: _FramesAt) -> None:
+        assert network.recurrent is not None
+        windows = replace(Windows.of(buffer, config, network.recurrent.size), n_step=1)
+        slots = buffer.usable_slots()
+        stride = max(windows.steps, math.ceil(len(slots) * windows.steps / _MAX_STEPS))
+        self._columns, frame_slots = windows.cut(*buffer.locate(slots[::stride]))
+        self._frame_slots = frame_slots["frames"]
+        self._is_step = self._columns["share"] > 0  # the rest is padding
+        self.steps = {name: self._columns[name][self._is_step] for name in ("action", "reward", "discount")}
+        self._network = network
+        self._burn_in = windows.burn_in
+        self._frames_at = frames_at
+        self._compiled_unroll = compiled(self._unroll, xla=False, eager=config.train.eager)
+
+    def outputs(self, *, with_next: bool) -> Rows:
+        """Returns what `_SingleSteps.outputs` does. One unroll gives `next_best_q` too, asked for or not."""
+        count = len(self._frame_slots)
+        parts = []
+        for start in range(0, count, _SEQUENCES_PER_CALL):
+            # The last call is filled up with repeats, so that all have one shape.
+            sequences = np.minimum(np.arange(start, start + _SEQUENCES_PER_CALL), count - 1)
+            frames = self._frames_at(self._frame_slots[sequences])
+            columns = {name: column[sequences] for name, column in self._columns.items()}
+            parts.append(
+                self._compiled_unroll(*tf.nest.map_structure(tf.convert_to_tensor, (frames, columns)))
+            )
+        step_rows = np.flatnonzero(self._is_step)
+        return {name: np.concatenate([part[name] for part in parts])[step_rows] for name in parts[0]}
+
+    def _unroll(self, frames: Any, columns: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        history = History(*map(columns.get, History._fields))
+        states = unrolled(self._network, frames, history, self._burn_in)
+        logged_actions = end_to_end(columns["action"])
+
+        def outputs_at(states: tf.Tensor, mask: tf.Tensor) -> dict[str, tf.Tensor]:
+            flat_states = end_to_end(states)
+            recalled = Recalled(online=flat_states, target=flat_states)
+            return _step_outputs(self._network, recalled, end_to_end(mask), logged_actions)
+
+        outputs = outputs_at(states[:, :-1], columns["mask"])
+        if "best_q" in outputs:
+            outputs["next_best_q"] = outputs_at(states[:, 1:], columns["next_mask"])["best_q"]
+        return outputs
+
+
+def _conservatism_setting(network: Network) -> str:
+    """Returns what a user should raise to keep this agent's values nearer the data."""
+    if hasattr(network.agent, "behaviour_weights"):
+        return "agent.behaviour_weight"
+    if network.task.action.discrete:
+        return "agent.cql_weight"
+    return "the weight of the logged actions"
+
+
+def _largest_possible_return(buffer: ReplayBuffer, config: Config, ranks: Ranks) -> float:
+    """Returns the size of a return that has the job's largest reward at every step."""
+    largest_reward = max(ranks.gather(float(np.abs(buffer.arrays["reward"]).max())))
+    if config.agent.reward_clip:
+        largest_reward = min(largest_reward, config.agent.reward_clip)
+    gamma = config.agent.gamma
+    return largest_reward / (1 - gamma) if gamma < 1 else np.inf
+
+
+def _range_of_returns(buffer: ReplayBuffer, config: Config, ranks: Ranks) -> tuple[float, float]:
+    """Returns the job's lowest and highest logged return.
+
+    An episode that terminated counts from each of its steps. One that was cut counts from its start, as if it
+    went on as it had.
+    """
+    gamma = config.agent.gamma
+    rewards, terminal, is_last = stored_steps(buffer, config.agent.reward_clip)
+    terminations, step_count = np.sum(ranks.gather([int(terminal.sum()), len(terminal)]), axis=0)
+    returns = returns_to_go(rewards, gamma * ~is_last)
+    last_steps = np.flatnonzero(is_last)
+    lengths = np.diff(last_steps, prepend=-1)
+    first_steps = last_steps - lengths + 1
+    was_cut = ~terminal[last_steps]
+    share_seen = 1 - (1 - 1 / horizon(gamma, terminations / step_count)) ** lengths
+    returns = np.append(returns[np.repeat(~was_cut, lengths)], (returns[first_steps] / share_seen)[was_cut])
+    ranges = ranks.gather([returns.min(initial=np.inf), returns.max(initial=-np.inf)])
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
