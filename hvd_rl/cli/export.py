@@ -1,8 +1,8 @@
-"""`hvd-rl export`"""
+"""`hvd-rl export` writes a policy as a model that runs without hvd_rl."""
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,7 @@ class Format(enum.StrEnum):
 def command(
     run: Run,
     out: Annotated[Path, typer.Argument(help="A new folder for a SavedModel, or a new file for ONNX.")],
-    form: Annotated[
+    model_format: Annotated[
         Format | None, typer.Option("--format", help="Default: onnx if OUT ends in .onnx, else savedmodel.")
     ] = None,
     columns: Annotated[
@@ -32,16 +32,23 @@ def command(
     from hvd_rl.serving.saved_run import open_run
 
     require_one_process("export")
-    onnx = form == Format.ONNX if form else out.suffix.lower() == ".onnx"
-    saved = open_run(run, best=best, trust_code=trust_code)
-    description = (export_onnx if onnx else export_saved_model)(saved, out.expanduser(), columns=columns)
-    if onnx and saved.config.agent.precision != "float32":
-        Console().warn(
-            "The run computes in bfloat16 and the ONNX model in float32, so they differ by rounding."
-        )
-    print(f"{out}: {description['agent']} after {description['updates']:,} updates")
-    for side in ("input", "output"):
-        for name, array in description[f"{side}s"].items():
-            print(
-                f"  {side:6} {name}: {array['dtype']}[{', '.join(['batch', *map(str, array['shape'][1:])])}]"
+    if model_format is None:
+        model_format = Format.ONNX if out.suffix.lower() == ".onnx" else Format.SAVED_MODEL
+    saved_run = open_run(run, best=best, trust_code=trust_code)
+    if model_format == Format.ONNX:
+        description = export_onnx(saved_run, out.expanduser(), columns=columns)
+        if saved_run.config.agent.precision != "float32":
+            Console().warn(
+                "The run computes in bfloat16 and the ONNX model in float32, so they differ by rounding."
             )
+    else:
+        description = export_saved_model(saved_run, out.expanduser(), columns=columns)
+    print(f"{out}: {description['agent']} after {description['updates']:,} updates")
+    _print_arrays("input", description["inputs"])
+    _print_arrays("output", description["outputs"])
+
+
+def _print_arrays(side: str, arrays: dict[str, dict[str, Any]]) -> None:
+    for name, array in arrays.items():
+        shape = ", ".join(["batch", *map(str, array["shape"][1:])])
+        print(f"  {side:6} {name}: {array['dtype']}[{shape}]")

@@ -1,4 +1,4 @@
-"""`hvd-rl record`"""
+"""`hvd-rl record` writes a policy's episodes as a dataset."""
 
 import statistics
 from pathlib import Path
@@ -27,8 +27,8 @@ def command(
     require_one_process("record")
     if not 0 <= epsilon <= 1:
         raise InputError(f"--epsilon: should be between 0 and 1; got {epsilon}.")
-    saved = open_run(run, overrides or [], best=best, trust_code=trust_code)
-    with Console().task("recording") as show:
-        scores = record(saved, out, steps, epsilon, show)
-    mean = f" with a mean return of {statistics.fmean(scores):.5g}" if scores else ""
-    print(f"{out}: {steps:,} transitions; {len(scores):,} whole episodes{mean}")
+    saved_run = open_run(run, overrides or [], best=best, trust_code=trust_code)
+    with Console().task("recording") as show_progress:
+        returns = record(saved_run, out, steps, epsilon, show_progress)
+    mean_return = f" with a mean return of {statistics.fmean(returns):.5g}" if returns else ""
+    print(f"{out}: {steps:,} transitions; {len(returns):,} whole episodes{mean_return}")

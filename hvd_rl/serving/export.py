@@ -17,58 +17,62 @@ from hvd_rl.errors import InputError, import_extra
 from hvd_rl.serving.saved_run import SavedRun
 
 if TYPE_CHECKING:
+    import onnx
+
     from hvd_rl.serving.raw_columns import RawColumns
     from hvd_rl.serving.signature import Serving
 
 FORMAT_VERSION = 1
 _OPSET = 18
 _CHECKED_ROWS = 8
-# Of the largest output. It is there to catch a wrong translation, not rounding.
+# How far the ONNX model may be off, as a share of the largest output. It catches a wrong translation, not rounding.
 _TOLERANCE = 1e-3
 
+Description = dict[str, Any]  # JSON
 
-def export_saved_model(run: SavedRun, out: Path, *, columns: bool = False) -> dict[str, Any]:
-    """Returns the description, which is also in the folder as `policy.json`. `columns` are a table's raw ones."""
+
+def export_saved_model(run: SavedRun, out: Path, *, columns: bool = False) -> Description:
+    """Writes the folder `out`, and returns the description, which is also in it as `policy.json`.
+
+    With `columns`, the model takes a table's raw columns in place of the encoded observation.
+    """
     require_new(out)
-    core, tf = _serving(run), import_tensorflow()
-    serving = _raw_columns(run, core) if columns else core
-    signature, module = serving.function.get_concrete_function(), tf.Module()
+    serving = _serving(run)
+    entry = _raw_columns(run, serving) if columns else serving
+    tf = import_tensorflow()
+    signature = entry.function.get_concrete_function()
+    module = tf.Module()
     module.weights = list(signature.variables)
-    description = _description(run, serving)
+    description = _describe(run, entry)
     with staged(out) as draft:
         draft.mkdir()
         try:
             tf.saved_model.save(module, str(draft), signatures={"serving_default": signature})
         except tf.errors.OpError as error:
             raise OSError(error.message) from None
-        (draft / "policy.json").write_text(json.dumps(description, indent=2) + "\n")
+        _write_description(draft / "policy.json", description)
     return description
 
 
-def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> dict[str, Any]:
-    """Returns the description, which is also in the model's metadata and beside it as `OUT.json`."""
-    beside = Path(f"{out}.json")
-    require_new(
-        out, *[beside] * (not _is_description(beside))
-    )  # ours may be left from an export that was killed
-    # ONNX Runtime has no bfloat16 arithmetic on CPUs, and the weights are float32 anyway.
-    agent = run.config.agent.model_copy(update={"precision": "float32"})
-    run = dataclasses.replace(run, config=run.config.model_copy(update={"agent": agent}))
+def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> Description:
+    """Writes the file `out`, and returns the description, which is also in its metadata and in `OUT.json`.
+
+    With `columns`, the model takes a table's raw columns in place of the encoded observation.
+    """
+    description_file = Path(f"{out}.json")
+    require_new(out)
+    if not _is_description(description_file):  # one of ours may be left from an export that was killed
+        require_new(description_file)
+    run = _in_float32(run)
     serving = _serving(run)
-    raw = _raw_columns(run, serving) if columns else None
-    model, description = _checked_onnx(run, serving, raw), _description(run, raw or serving)
+    raw_columns = _raw_columns(run, serving) if columns else None
+    model = _checked_onnx(run, serving, raw_columns)
+    description = _describe(run, raw_columns or serving)
     model.metadata_props.add(key="hvd_rl", value=json.dumps(description))
-    with staged(out) as draft, staged(beside) as text:  # the model appears last
-        text.write_text(json.dumps(description, indent=2) + "\n")
-        draft.write_bytes(model.SerializeToString())
+    with staged(out) as model_draft, staged(description_file) as description_draft:  # the model appears last
+        _write_description(description_draft, description)
+        model_draft.write_bytes(model.SerializeToString())
     return description
-
-
-def _is_description(file: Path) -> bool:
-    try:
-        return json.loads(file.read_bytes()).keys() >= {"format_version", "hvd_rl", "inputs", "outputs"}
-    except (OSError, ValueError, AttributeError):
-        return False
 
 
 def _serving(run: SavedRun) -> "Serving":
@@ -82,45 +86,81 @@ def _serving(run: SavedRun) -> "Serving":
 def _raw_columns(run: SavedRun, serving: "Serving") -> "RawColumns":
     from hvd_rl.serving.raw_columns import RawColumns
 
-    if not run.policy.task.observation.features or run.policy.frame_stack > 1:
-        raise InputError(f"{run.path}: --columns is for a policy that acts on single rows of a table.")
     task = run.policy.task
+    if not task.observation.features or run.policy.frame_stack > 1:
+        raise InputError(f"{run.path}: --columns is for a policy that acts on single rows of a table.")
     return RawColumns(serving, task, run.config.dataset.columns.allowed or task.allowed_column or "allowed")
 
 
-def _description(run: SavedRun, serving: "Serving | RawColumns") -> dict[str, Any]:
-    origin = {"hvd_rl": __version__, "agent": run.config.agent.name, "updates": run.policy.updates}
-    action, named = run.policy.task.action, run.config.dataset.columns.action
-    elements = {
-        "action_columns": named if isinstance(named, list) and len(named) == len(action.low) else [],
-        "action_low": [end if math.isfinite(end) else None for end in action.low],
-        "action_high": [end if math.isfinite(end) else None for end in action.high],
+def _describe(run: SavedRun, entry: "Serving | RawColumns") -> Description:
+    """Returns where the model came from, and what a caller has to know of its inputs and outputs."""
+    action = run.policy.task.action
+    action_columns = run.config.dataset.columns.action
+    names_each_element = isinstance(action_columns, list) and len(action_columns) == len(action.low)
+    return {
+        "format_version": FORMAT_VERSION,
+        "hvd_rl": __version__,
+        "agent": run.config.agent.name,
+        "updates": run.policy.updates,
+        **entry.describe(),
+        "action_columns": action_columns if names_each_element else [],
+        "action_low": [bound if math.isfinite(bound) else None for bound in action.low],
+        "action_high": [bound if math.isfinite(bound) else None for bound in action.high],
     }
-    return {"format_version": FORMAT_VERSION} | origin | serving.describe() | elements
 
 
-def _checked_onnx(run: SavedRun, serving: "Serving", raw: "RawColumns | None") -> Any:
-    """The converter passes on operations that it does not know, so only running the model shows that it works."""
-    converter, runtime = (import_extra(name, "onnx", "--format onnx") for name in ("tf2onnx", "onnxruntime"))
-    runtime.disable_telemetry_events()
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    example = (raw or serving).example(_CHECKED_ROWS)
-    expected = {name: value.numpy() for name, value in (raw or serving).function(*example.values()).items()}
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    failed = f"{run.path}: its network has no ONNX form: {{}}\nExport it as a SavedModel."
+def _write_description(file: Path, description: Description) -> None:
+    file.write_text(json.dumps(description, indent=2) + "\n")
+
+
+def _is_description(file: Path) -> bool:
     try:
-        model, _ = converter.convert.from_function(serving.function, serving.inputs, opset=_OPSET)
+        contents = json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(contents, dict) and contents.keys() >= {"format_version", "hvd_rl", "inputs", "outputs"}
+
+
+def _in_float32(run: SavedRun) -> SavedRun:
+    """Returns the run set to compute in float32, as its weights are. ONNX Runtime has no bfloat16 on CPUs."""
+    agent = run.config.agent.model_copy(update={"precision": "float32"})
+    return dataclasses.replace(run, config=run.config.model_copy(update={"agent": agent}))
+
+
+def _checked_onnx(run: SavedRun, serving: "Serving", raw_columns: "RawColumns | None") -> "onnx.ModelProto":
+    """Returns the ONNX model, after checking its outputs against TensorFlow's.
+
+    The converter passes on operations that it does not know, so only running the model shows that it works.
+    """
+    tf2onnx = import_extra("tf2onnx", "onnx", "--format onnx")
+    onnxruntime = import_extra("onnxruntime", "onnx", "--format onnx")
+    onnxruntime.disable_telemetry_events()
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4  # only fatal errors
+
+    entry = raw_columns or serving
+    example = entry.example(_CHECKED_ROWS)
+    expected = {name: tensor.numpy() for name, tensor in entry.function(*example.values()).items()}
+    try:
+        model, _ = tf2onnx.convert.from_function(serving.function, serving.inputs, opset=_OPSET)
         for value in [*model.graph.input, *model.graph.output]:
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
-        model = raw.before(model) if raw else model
-        session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        got = session.run(list(expected), example)
+        if raw_columns:
+            model = raw_columns.before(model)
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        outputs = session.run(list(expected), example)
     except Exception as error:  # neither library has a base class for its errors
-        raise InputError(failed.format(" ".join(str(error).split())[:400])) from None
-    for (name, wanted), values in zip(expected.items(), got, strict=True):
+        raise _no_onnx_form(run, " ".join(str(error).split())[:400]) from None
+
+    for (name, wanted), output in zip(expected.items(), outputs, strict=True):
         if name == "action" and "q_values" in expected:
             continue  # rounding may break a tie between two actions either way
-        if not np.allclose(values, wanted, rtol=0, atol=_TOLERANCE * max(1, np.abs(wanted).max())):
-            raise InputError(failed.format(f"the converted model gives another {name}."))
+        if not np.allclose(output, wanted, rtol=0, atol=_TOLERANCE * max(1, np.abs(wanted).max())):
+            raise _no_onnx_form(run, f"the converted model gives another {name}.")
     return model
+
+
+def _no_onnx_form(run: SavedRun, reason: str) -> InputError:
+    return InputError(f"{run.path}: its network has no ONNX form: {reason}\nExport it as a SavedModel.")

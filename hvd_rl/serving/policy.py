@@ -1,15 +1,18 @@
 """A trained policy, loaded from its run folder. It needs neither Horovod nor the env."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.frames import is_frame
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
 from hvd_rl.console import Console
@@ -20,50 +23,51 @@ from hvd_rl.serving.saved_run import SavedRun, open_run
 from hvd_rl.specs.spaces import Field, TaskSpec
 
 if TYPE_CHECKING:
+    import gymnasium
+
     from hvd_rl.serving.table_history import TableHistory
 
 _MAX_BATCH_BYTES = 8 << 20
 
 
-def load_policy(run: str | os.PathLike[str], *, best: bool = False, trust_code: bool = False) -> "Policy":
-    """The run's latest policy or, with `best`, the one that scored highest in its evaluations.
+def load_policy(run: str | os.PathLike[str], *, best: bool = False, trust_code: bool = False) -> Policy:
+    """Returns the run's latest policy or, with `best`, the one that scored highest in its evaluations.
 
     If the run's config names code of its own, that is only imported with `trust_code`.
     """
     return Policy(open_run(Path(run), best=best, trust_code=trust_code))
 
 
+class _Inputs(NamedTuple):
+    """A batch that has been checked."""
+
+    leaves: list[np.ndarray]  # one array for each field of the observation
+    mask: np.ndarray  # [batch, actions] bool
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.mask)
+
+    def at(self, rows: np.ndarray) -> _Inputs:
+        return _Inputs([leaf[rows] for leaf in self.leaves], self.mask[rows])
+
+
 class Policy:
-    """Takes NumPy arrays with a leading batch axis, unscaled, with frames stacked as `make_env` stacks them.
+    """Acts on NumPy arrays with a leading batch axis, unscaled, with frames stacked as `make_env` stacks them.
 
     One that learned from a table also takes a DataFrame, an Arrow table or a dict of arrays, with the log's columns.
     """
 
     def __init__(self, run: SavedRun) -> None:
-        self._saved, self._run, self._config = run, run.path, run.config
-        self._network, self._tf = run.network(), import_tensorflow()
+        self._run = run
+        self._config = run.config
+        self._network = run.network()
         self._console = Console()
         self._generator = np.random.default_rng(run.config.seed)
-        self._far_features: set[str] = set()
-
-    @property
-    def task(self) -> TaskSpec:
-        """Internal."""
-        return self._network.task
-
-    @property
-    def columns(self) -> ColumnSettings:
-        """Internal."""
-        return self._config.dataset.columns
-
-    @property
-    def reading(self) -> ReadingSettings:
-        """Internal."""
-        return self._config.dataset
 
     @property
     def has_memory(self) -> bool:
-        """Then it acts by `step`."""
+        """Whether it carries a state through an episode, and so acts by `step` and not by `act`."""
         return bool(self._network.state_size)
 
     @property
@@ -71,21 +75,24 @@ class Policy:
         return self._network.has_q_values
 
     def act(self, observations: Any, mask: Any = None, deterministic: bool = True) -> np.ndarray:
-        """The env's own action values. `mask` [batch, actions] is true for the legal ones.
+        """Returns the actions, as the env takes them. `mask` [batch, actions] is true for the legal ones.
 
         Without `deterministic`, a policy with probabilities is sampled, and a Q policy explores at the
         final epsilon of its training.
         """
         if self.has_memory:
             raise InputError(
-                f"{self._run}: this policy has memory, so one observation is not enough. Begin an episode with "
+                f"{self._run.path}: this policy has memory, so one observation is not enough. Begin an episode with "
                 "state = policy.initial_state(batch), and then call actions, state = policy.step(observations, state)."
             )
-        outputs = self._evaluate(*self._inputs(observations, mask, acting=True))
+        outputs = self._evaluate(self._checked_inputs(observations, mask, acting=True))
         return self.task.action.env_values(outputs["greedy" if deterministic else "sampled"])
 
     def initial_state(self, batch: int = 1) -> np.ndarray:
-        """The state in which episodes begin: zeros, with a row for each. Without memory it has no columns."""
+        """Returns the state in which episodes begin: zeros, with a row for each.
+
+        It has no columns unless the policy is recurrent.
+        """
         if not isinstance(batch, int | np.integer) or batch < 0:
             raise InputError(f"initial_state takes the number of episodes, not {batch!r}.")
         return np.zeros((batch, self._network.state_size), np.float32)
@@ -99,155 +106,118 @@ class Policy:
         *,
         rewards: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `act`, with the state for the next step. Set a row of that to 0 when its episode has ended.
+        """Returns what `act` does, and the state for the next step. Set a row of that to 0 when its episode ends.
 
         `rewards` [batch] are those of the step before. They are ignored where an episode begins.
         """
-        mask, leaves = self._inputs(observations, mask, acting=True)
-        outputs = self._evaluate(mask, leaves, self._checked_state(state, rewards, len(mask)))
+        inputs = self._checked_inputs(observations, mask, acting=True)
+        outputs = self._evaluate(inputs, self._checked_state(state, rewards, inputs.batch_size))
         kind = "greedy" if deterministic else "sampled"
         return self.task.action.env_values(outputs[kind]), outputs[f"{kind}_state"]
 
     def q_values(self, observations: Any, state: Any = None, *, rewards: Any = None) -> np.ndarray:
-        """[batch, actions], in the order of the env's actions. With memory it takes what `step` does."""
+        """Returns [batch, actions], in the order of the env's actions. A recurrent policy takes what `step` does."""
         if not self.has_q_values:
             instead = "step" if self.has_memory else "act"
             raise InputError(
-                f"{self._run}: {self._config.agent.name} learns no Q-values. Use {instead} instead."
+                f"{self._run.path}: {self._config.agent.name} learns no Q-values. Use {instead} instead."
             )
         if self.has_memory and state is None:
             raise InputError(
-                f"{self._run}: this policy has memory, so call q_values(observations, state), with the state that "
-                "you give to policy.step."
+                f"{self._run.path}: this policy has memory, so call q_values(observations, state), with the state "
+                "that you give to policy.step."
             )
-        mask, leaves = self._inputs(observations, None, acting=False)
-        state = None if state is None else self._checked_state(state, rewards, len(mask))
-        return self._evaluate(mask, leaves, state)["q"]
+        inputs = self._checked_inputs(observations, None, acting=False)
+        if state is not None:
+            state = self._checked_state(state, rewards, inputs.batch_size)
+        return self._evaluate(inputs, state)["q"]
 
-    @property
-    def last_step_inputs(self) -> list[str]:
-        """Internal. Those of `action` and `reward` that its decisions depend on."""
-        memory, wanted = self._network.recurrent, self._config.agent.memory_inputs
-        return [name for name in wanted if memory and (name == "action" or memory.needs_rewards)]
-
-    def along_episodes(
-        self, observations: np.ndarray, mask: np.ndarray | None, history: "TableHistory"
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Internal. The action and Q-values for each row of a table, after the rows before it in its episode."""
-        mask, leaves = self._inputs(observations, mask, acting=True)
-        state, parts = self.initial_state(len(history.turns[0])), []
-        for rows in history.turns:
-            outputs = self._evaluate(mask[rows], [leaf[rows] for leaf in leaves], state[: len(rows)])
-            state, last = outputs["greedy_state"], history.steps[rows]
-            parts.append({name: outputs[name] for name in outputs.keys() & {"greedy", "q"}})
-            if self._network.recurrent:  # it goes on from what was really done, as far as the table says
-                np.copyto(state[:, -last.shape[1] :], last, where=~np.isnan(last))
-        places = np.argsort(np.concatenate(history.turns))
-        joined = {name: np.concatenate([part[name] for part in parts])[places] for name in parts[0]}
-        return self.task.action.env_values(joined["greedy"]), joined.get("q")
-
-    def make_env(self, **kwargs: Any) -> Any:
-        """The evaluation env, whose observations this policy takes once they have a batch axis."""
+    def make_env(self, **kwargs: Any) -> gymnasium.Env:
+        """Returns the evaluation env, whose observations this policy takes once they have a batch axis."""
         from hvd_rl.envs.stacked_env import make_stacked_env
 
-        recipe = self._saved.recipe(in_actors=False)
+        recipe = self._run.recipe(in_actors=False)
         recipe = dataclasses.replace(recipe, kwargs=recipe.kwargs | kwargs)
         return make_stacked_env(recipe, self.task.observation, self._network.frame_stack)
 
-    def _inputs(self, observations: Any, mask: Any, *, acting: bool) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The mask, and each field's array."""
-        spec, action = self.task.observation, self.task.action
+    # What `hvd-rl predict` needs
+
+    @property
+    def task(self) -> TaskSpec:
+        """Internal. The policy's observations and actions."""
+        return self._network.task
+
+    @property
+    def columns(self) -> ColumnSettings:
+        """Internal. The roles of the columns in the policy's log."""
+        return self._config.dataset.columns
+
+    @property
+    def reading(self) -> ReadingSettings:
+        """Internal. How the policy's log was read."""
+        return self._config.dataset
+
+    @property
+    def last_step_inputs(self) -> list[str]:
+        """Internal. What it reads of the step before: "action", "reward", both or neither."""
+        recurrent = self._network.recurrent
+        if not recurrent:
+            return []
+        return [
+            name for name in self._config.agent.memory_inputs if name == "action" or recurrent.needs_rewards
+        ]
+
+    def along_episodes(
+        self, observations: np.ndarray, mask: np.ndarray | None, history: TableHistory
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Internal. Returns the action and Q-values for each row of a table, after the earlier rows of its episode."""
+        inputs = self._checked_inputs(observations, mask, acting=True)
+        state = self.initial_state(len(history.turns[0]))
+        actions = []
+        q_values = []
+        for rows in history.turns:
+            outputs = self._evaluate(inputs.at(rows), state[: len(rows)])
+            actions.append(outputs["greedy"])
+            if self.has_q_values:
+                q_values.append(outputs["q"])
+            state = outputs["greedy_state"]
+            if self._network.recurrent:
+                # The state ends with the last step. It gets what was really done, as far as the table says.
+                logged_step = history.steps[rows]
+                np.copyto(state[:, -logged_step.shape[1] :], logged_step, where=~np.isnan(logged_step))
+        table_order = np.argsort(np.concatenate(history.turns))
+        env_actions = self.task.action.env_values(np.concatenate(actions)[table_order])
+        return env_actions, np.concatenate(q_values)[table_order] if q_values else None
+
+    # Checking what the caller gave
+
+    def _checked_inputs(self, observations: Any, mask: Any, *, acting: bool) -> _Inputs:
+        """Returns the batch as the network takes it. A table's allowed actions are read only when `acting`."""
+        spec = self.task.observation
         if spec.features and is_frame(observations):
             from hvd_rl.serving.table_inputs import frame_inputs
 
-            wanted = acting and mask is None
-            observations, own = frame_inputs(
-                observations, self.task, self.columns, self._console.warn, masks=wanted
+            reads_mask = acting and mask is None
+            observations, table_mask = frame_inputs(
+                observations, self.task, self.columns, self._console.warn, masks=reads_mask
             )
-            mask = own if wanted else mask
-        leaves = [self._checked(*pair) for pair in zip(spec.fields, spec.flatten(observations), strict=True)]
-        count = len(leaves[0])
-        if any(len(leaf) != count for leaf in leaves):
-            raise InputError(
-                f"The observation's arrays differ in batch size: {[len(leaf) for leaf in leaves]}."
-            )
+            if reads_mask:
+                mask = table_mask
+        leaves = [
+            self._checked_leaf(field, leaf)
+            for field, leaf in zip(spec.fields, spec.flatten(observations), strict=True)
+        ]
+        batch_sizes = [len(leaf) for leaf in leaves]
+        if len(set(batch_sizes)) > 1:
+            raise InputError(f"The observation's arrays differ in batch size: {batch_sizes}.")
         if spec.features and self._network.frame_stack == 1:
             self._warn_of_far_features(leaves[0])
         if mask is None and self.task.masked and isinstance(observations, Mapping):
-            mask = observations.get("action_mask")
-            for field, leaf in zip(spec.fields, leaves, strict=True):
-                if field.path == ("action_mask",):
-                    mask = field.newest_frame(leaf, self._network.frame_stack).reshape(count, action.count)
-        mask = np.ones((count, action.count), bool) if mask is None else np.asarray(mask) != 0
-        if mask.shape != (count, action.count):
-            raise InputError(f"mask has shape {mask.shape}, and this batch needs {(count, action.count)}.")
-        if not mask.any(1).all():
-            raise InputError(f"mask allows no action in row {int(np.argmin(mask.any(1)))}.")
-        return mask, leaves
+            mask = self._mask_in_observation(observations, leaves)
+        return _Inputs(leaves, _checked_mask(mask, (batch_sizes[0], self.task.action.count)))
 
-    def _checked_state(self, state: Any, rewards: Any, count: int) -> np.ndarray:
-        """A copy, which holds the rewards."""
-        cure = "Pass what initial_state or step returned, with a row for each observation."
-        state = _floats("state", state, (count, self._network.state_size), cure)
-        if rewards is not None:
-            rewards = _floats("rewards", rewards, (count,), "Pass one for each observation.")
-            if self._network.recurrent:
-                state[:, -1] = rewards
-        elif self._needs_rewards and state.any():
-            self._console.warn(
-                f"{self._run}: this policy learned to act on the last reward, and their mean stands in for it, so "
-                "its actions may be poor. Pass rewards= to step, or train with agent.memory_inputs=[action]."
-            )
-        return state
-
-    @functools.cached_property
-    def _needs_rewards(self) -> bool:
-        return "reward" in self.last_step_inputs
-
-    def _evaluate(
-        self, mask: np.ndarray, leaves: list[np.ndarray], state: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
-        count, action = len(mask), self.task.action
-        state = self.initial_state(count) if state is None else state
-        draws = self._generator.random((count, 1 + int(np.prod(action.field.shape))), np.float32)
-        step = max(1, _MAX_BATCH_BYTES * count // max(sum(leaf.nbytes for leaf in leaves), 1))
-        parts = [
-            self._call(
-                *(self._tf.constant(array[start : start + step]) for array in (mask, draws, state, *leaves))
-            )
-            for start in range(0, max(count, 1), step)
-        ]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-    @functools.cached_property
-    def _call(self) -> Any:
-        """Traced once, for any batch size. TensorFlow counts the traces of all policies together, and warns."""
-        tf, action, frames = self._tf, self.task.action, self._network.frame_stack
-        leaves = [
-            tf.TensorSpec([None, *f.stacked_shape(frames)], f.dtype) for f in self.task.observation.fields
-        ]
-        mask = tf.TensorSpec([None, action.count], tf.bool)
-        draws = tf.TensorSpec([None, 1 + int(np.prod(action.field.shape))], tf.float32)
-        state = tf.TensorSpec([None, self._network.state_size], tf.float32)
-        return tf.function(self._outputs, autograph=False).get_concrete_function(mask, draws, state, *leaves)
-
-    def _warn_of_far_features(self, vectors: np.ndarray) -> None:
-        """At most a hundredth of the log itself can lie ten deviations out, so this is likely another unit."""
-        from hvd_rl.serving.table_inputs import far_features
-
-        for layer in self._network.standardizers[:1]:
-            shift, scale, limit = (
-                own.numpy().astype(float) for own in (layer.shift, layer.scale, layer.limit)
-            )
-            names = far_features(self.task.observation.features, np.abs((vectors - shift) * scale) > limit)
-            for name in (name for name in names if name not in self._far_features):
-                self._far_features.add(name)
-                self._console.warn(
-                    f"`{name}` lies far outside the values in the policy's log, so its actions may be poor. "
-                    "Is it in the same unit?"
-                )
-
-    def _checked(self, field: Field, leaf: np.ndarray) -> np.ndarray:
+    def _checked_leaf(self, field: Field, leaf: np.ndarray) -> np.ndarray:
+        """Returns one of the observation's arrays in its field's dtype, or raises if that would change a value."""
         shape = field.stacked_shape(self._network.frame_stack)
         if leaf.ndim == 0 or leaf.shape[1:] != shape or leaf.dtype.kind not in "biuf":
             wanted = ", ".join(["batch", *map(str, shape)])
@@ -256,38 +226,148 @@ class Policy:
             )
         with np.errstate(all="ignore"):
             cast = leaf.astype(field.dtype, copy=False)
-        known = cast[~np.isnan(cast)] if self.task.observation.features else cast
-        if not (np.isfinite(known).all() if cast.dtype.kind == "f" else np.array_equal(cast, leaf)):
+        if cast.dtype.kind != "f":
+            is_valid = np.array_equal(cast, leaf)
+        elif self.task.observation.features:  # in a table, NaN is a missing value
+            is_valid = not np.isinf(cast).any()
+        else:
+            is_valid = bool(np.isfinite(cast).all())
+        if not is_valid:
             raise InputError(f"{field.name} holds values that are no finite {field.dtype}. Pass it unscaled.")
         return cast
 
-    def _outputs(self, mask: Any, draws: Any, state: Any, *leaves: Any) -> dict[str, Any]:
-        tf, network, observation = self._tf, self._network, self.task.observation.nest(leaves)
-        given = state if self.has_memory else None
-        greedy = network.act(observation, mask, given)
+    def _mask_in_observation(self, observations: Mapping[str, Any], leaves: list[np.ndarray]) -> Any:
+        """Returns a Dict observation's `action_mask`, if it has one. Where the network sees it, it is stacked."""
+        for field, leaf in zip(self.task.observation.fields, leaves, strict=True):
+            if field.path == ("action_mask",):
+                newest = field.newest_frame(leaf, self._network.frame_stack)
+                return newest.reshape(len(leaf), self.task.action.count)
+        return observations.get("action_mask")
+
+    def _warn_of_far_features(self, vectors: np.ndarray) -> None:
+        """Warns, once for each, of features that are likely in another unit than in the policy's log.
+
+        At most a hundredth of the log itself can lie ten deviations out.
+        """
+        from hvd_rl.serving.table_inputs import far_features
+
+        if not self._network.standardizers:
+            return
+        standardizer = self._network.standardizers[0]
+        shift = standardizer.shift.numpy().astype(float)
+        scale = standardizer.scale.numpy().astype(float)
+        limit = standardizer.limit.numpy().astype(float)
+        is_far = np.abs((vectors - shift) * scale) > limit
+        for name in far_features(self.task.observation.features, is_far):
+            self._console.warn(
+                f"`{name}` lies far outside the values in the policy's log, so its actions may be poor. "
+                "Is it in the same unit?"
+            )
+
+    def _checked_state(self, state: Any, rewards: Any, batch_size: int) -> np.ndarray:
+        """Returns a copy of the state, with the rewards in its last column."""
+        advice = "Pass what initial_state or step returned, with a row for each observation."
+        state = _checked_floats("state", state, (batch_size, self._network.state_size), advice)
+        if rewards is not None:
+            rewards = _checked_floats("rewards", rewards, (batch_size,), "Pass one for each observation.")
+            if self._network.recurrent:
+                state[:, -1] = rewards
+        elif self._needs_rewards and state.any():
+            self._console.warn(
+                f"{self._run.path}: this policy learned to act on the last reward, and their mean stands in for it, "
+                "so its actions may be poor. Pass rewards= to step, or train with agent.memory_inputs=[action]."
+            )
+        return state
+
+    @functools.cached_property
+    def _needs_rewards(self) -> bool:
+        return "reward" in self.last_step_inputs
+
+    # Running the network
+
+    def _evaluate(self, inputs: _Inputs, state: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Returns the outputs of `_decide`. A large batch goes through the network in parts."""
+        batch_size = inputs.batch_size
+        if state is None:
+            state = self.initial_state(batch_size)
+        draws = self._generator.random((batch_size, self._draws_per_row), np.float32)
+        batch_bytes = sum(leaf.nbytes for leaf in inputs.leaves)
+        rows_per_call = max(1, _MAX_BATCH_BYTES * batch_size // max(batch_bytes, 1))
+        arrays = (inputs.mask, draws, state, *inputs.leaves)
+        parts = []
+        for start in range(0, max(batch_size, 1), rows_per_call):  # an empty batch needs one call too
+            tensors = [tf.constant(array[start : start + rows_per_call]) for array in arrays]
+            parts.append(self._traced_decide(*tensors))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    @property
+    def _draws_per_row(self) -> int:
+        """One uniform number says whether to explore, and each element of the action takes another."""
+        return 1 + math.prod(self.task.action.field.shape)
+
+    @functools.cached_property
+    def _traced_decide(self) -> Callable[..., dict[str, tf.Tensor]]:
+        """`_decide`, traced once for any batch size.
+
+        It is a concrete function, because TensorFlow counts the traces of all policies together, and warns.
+        """
+        leaves = [
+            tf.TensorSpec([None, *field.stacked_shape(self._network.frame_stack)], field.dtype)
+            for field in self.task.observation.fields
+        ]
+        mask = tf.TensorSpec([None, self.task.action.count], tf.bool)
+        draws = tf.TensorSpec([None, self._draws_per_row], tf.float32)
+        state = tf.TensorSpec([None, self._network.state_size], tf.float32)
+        return tf.function(self._decide, autograph=False).get_concrete_function(mask, draws, state, *leaves)
+
+    def _decide(
+        self, mask: tf.Tensor, draws: tf.Tensor, state: tf.Tensor, *leaves: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        """Returns the `greedy` and the `sampled` action, the state after each, and `q` if there are Q-values."""
+        network = self._network
+        observation = self.task.observation.nest(leaves)
+        network_state = state if self.has_memory else None
+        action_draws = draws[:, 1:]
+        greedy = network.act(observation, mask, network_state)
         if self.has_q_values:
             explores = draws[:, 0] < self._config.exploration.final_epsilon
-            action = tf.where(explores, random_action(mask, draws[:, 1:], self.task.action), greedy.action)
-            following = (
-                network.recurrent.state_after(greedy.state, action) if network.recurrent else greedy.state
-            )
-            sampled = greedy._replace(action=action, state=following)
+            action = tf.where(explores, random_action(mask, action_draws, self.task.action), greedy.action)
+            sampled = greedy._replace(action=action)
+            if network.recurrent:
+                sampled = sampled._replace(state=network.recurrent.state_after(greedy.state, action))
         else:
-            sampled = network.act(observation, mask, given, ActingKey(draws[:, 1:]))
-        outputs = {"q": greedy.values.q} if self.has_q_values else {}
-        for kind, decision in {"greedy": greedy, "sampled": sampled}.items():
-            outputs |= {kind: decision.action, f"{kind}_state": decision.state if self.has_memory else state}
+            sampled = network.act(observation, mask, network_state, ActingKey(action_draws))
+        outputs = {
+            "greedy": greedy.action,
+            "sampled": sampled.action,
+            "greedy_state": greedy.state if self.has_memory else state,
+            "sampled_state": sampled.state if self.has_memory else state,
+        }
+        if self.has_q_values:
+            outputs["q"] = greedy.values.q
         return outputs
 
 
-def _floats(name: str, given: Any, shape: tuple[int, ...], cure: str) -> np.ndarray:
+def _checked_mask(given: Any, shape: tuple[int, int]) -> np.ndarray:
+    """Returns the mask as bools. None allows every action."""
+    mask = np.ones(shape, bool) if given is None else np.asarray(given) != 0
+    if mask.shape != shape:
+        raise InputError(f"mask has shape {mask.shape}, and this batch needs {shape}.")
+    allows_some = mask.any(1)
+    if not allows_some.all():
+        raise InputError(f"mask allows no action in row {int(np.argmin(allows_some))}.")
+    return mask
+
+
+def _checked_floats(name: str, given: Any, shape: tuple[int, ...], advice: str) -> np.ndarray:
+    """Returns a float32 copy, or raises unless it has this shape and is finite."""
     try:
         with np.errstate(over="ignore"):
             values = np.array(given, np.float32)
     except (TypeError, ValueError):
-        raise InputError(f"{name} is no array of numbers. {cure}") from None
+        raise InputError(f"{name} is no array of numbers. {advice}") from None
     if values.shape != shape:
-        raise InputError(f"{name} has shape {values.shape}, and this batch needs {shape}. {cure}")
+        raise InputError(f"{name} has shape {values.shape}, and this batch needs {shape}. {advice}")
     if not np.isfinite(values).all():
         raise InputError(f"{name} is not finite in row {np.argwhere(~np.isfinite(values))[0, 0]}.")
     return values

@@ -24,107 +24,139 @@ from hvd_rl.urls import url_of
 if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
-_CODE_KEYS = ("agent.name", "agent.network", "env.factory", "env.id")
+_AGENT_CODE_KEYS = ("agent.name", "agent.network")
+_ENV_CODE_KEYS = ("env.factory", "env.id")
+# The keys that a command may override. The others describe the trained policy.
 _CHANGEABLE = ("seed", "env.", "evaluation.", "actors.", "dataset.", "cluster.")
 
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A run's config and one of its policies, from which its network and its env can be built."""
+
     path: Path
     config: Config
     policy: PolicyFile
-    untrusted: dict[str, str]  # code that the folder names, by key
+    untrusted: dict[str, str]  # by key, the code that the folder names and that may not be run
 
     def claim_device(self) -> Placement:
-        """For a command, which has its process to itself."""
+        """Sets up TensorFlow by the run's `cluster` keys, for a command that has its process to itself."""
         cluster = self.config.cluster
         return claim_device(
             local_rank(), cluster.threads or usable_cores(), deterministic=cluster.deterministic
         )
 
     def network(self) -> "Network":
-        self._require_trust("agent.name", "agent.network")
+        """Returns a new network with the policy's weights, built by the code that it was trained with."""
+        self._require_trust(_AGENT_CODE_KEYS)
         claim_device(local_rank())
-        copies = {key: copy for key in ("agent.name", "agent.network") if (copy := self._copy_to_use(key))}
-        named = {
-            key.removeprefix("agent."): in_copy(copy, self.config.value(key)) for key, copy in copies.items()
-        }
-        with preferring(list(copies.values())):
-            agent = make_agent(self.config.agent.model_copy(update=named))
+        copies = []
+        references = {}
+        for key in _AGENT_CODE_KEYS:
+            copy = self._copy_to_use(key)
+            if copy:
+                copies.append(copy)
+                references[key.removeprefix("agent.")] = in_copy(copy, self.config.value(key))
+        with preferring(copies):
+            agent = make_agent(self.config.agent.model_copy(update=references))
             network = agent.network(self.policy.task, self.policy.frame_stack)
         if copies:  # a layer may import when it is called
-            network.features = preferring(list(copies.values()))(network.features)  # type: ignore[method-assign]
+            network.features = preferring(copies)(network.features)  # type: ignore[method-assign]
         network.load_state_dict(self.policy.weights_for(network), str(self.path))
         return network
 
     def recipe(self, *, in_actors: bool = True) -> EnvRecipe:
-        """Of the evaluation env."""
+        """Returns the recipe of the evaluation env. `in_actors` says that `actors.python` will run it."""
         if not self.config.env.given:
             raise InputError(
                 f"{self.path}: was trained without an env. On the command line, add one such as "
                 "env.id=CartPole-v1; evaluate can also use a log, with --dataset."
             )
-        self._require_trust(
-            "env.factory", "env.id", *self.config.wrapper_keys, *["actors.python"] * in_actors
-        )
+        self._require_trust([*_ENV_CODE_KEYS, *self.config.wrapper_keys])
+        if in_actors:
+            self._require_trust(["actors.python"])
         recipe = env_recipe(self.config, evaluation=True)
         for key, reference in recipe.code.items():
-            if copy := self._copy_to_use(key):
+            copy = self._copy_to_use(key)
+            if copy:
                 recipe = recipe.with_code(key, in_copy(copy, reference))
         return recipe
 
     def _copy_to_use(self, key: str) -> Path | None:
-        """The run's copy stands in for code that is gone, and for a network's that has changed."""
-        stored, reference = self.policy.code.get(key, ""), self.config.value(key) or ""
-        if not stored.isalnum() or ":" not in reference or self.config.place(key).startswith("command line:"):
+        """Returns the run's copy of the code that `key` names, or None if today's code is to be used.
+
+        The copy stands in for any code that is gone, and for an agent's or a network's that has changed.
+        """
+        trained_digest = self.policy.code.get(key, "")
+        reference = self.config.value(key) or ""
+        # The digest comes from a file and becomes part of a path, so it has to be a plain word.
+        if not trained_digest.isalnum() or ":" not in reference or _is_from_command_line(self.config, key):
             return None
-        today, copy = read_code(reference), self.path.absolute() / FOLDER / stored
-        if today and today.digest == stored:
+        copy = self.path.absolute() / FOLDER / trained_digest
+        current_code = read_code(reference)
+        if current_code is None:
+            return copy if copy.is_dir() else None
+        if current_code.digest == trained_digest:
             return None
         changed = f"{key}: the code of {reference} has changed since {self.path} was trained."
-        if today and key.startswith("env."):
+        if key.startswith("env."):
             Console().warn(f"{changed} Today's env is used; the run's copy of the earlier one is in {copy}.")
             return None
-        if today and not copy.is_dir():
+        if not copy.is_dir():
             raise InputError(f"{changed} Its copy, {copy}, is missing. Restore one of the two.")
-        if today:
-            Console().warn(f"{changed} The run's copy is used, from {copy}.")
-        return copy if copy.is_dir() else None
+        Console().warn(f"{changed} The run's copy is used, from {copy}.")
+        return copy
 
-    def _require_trust(self, *keys: str) -> None:
-        for key in self.untrusted.keys() & keys:
-            raise InputError(
-                f"{self.path / 'config.yaml'}: {key} names code to run: {self.untrusted[key]}\n"
-                "If you trust it, pass --trust-code (in Python, trust_code=True)."
-            )
-
-
-def local_run(run: Path, *, best: bool = False) -> Path:
-    """For a URL, this host's copy of what using the policy needs."""
-    url = url_of(run)
-    if url is None or url.startswith("file://"):
-        return Path(url.removeprefix("file://")) if url else run.expanduser()
-    downloads = Downloads(url)
-    if url.endswith(("policy.npz", "/config.yaml")):
-        raise InputError(f"{url}: is one file of a run. Name the run's folder: {url.rpartition('/')[0]}")
-    for name in ("config.yaml", policy_path(run, best=best).name, "summary.json", FOLDER):
-        if not downloads.fetch(f"{downloads.name}/{name}".lstrip("/")) and name.endswith((".yaml", ".npz")):
-            raise InputError(f"{url}: has no {name}. A run's mirror gets the policies with its checkpoints.")
-    return downloads.path
+    def _require_trust(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key in self.untrusted:
+                raise InputError(
+                    f"{self.path / 'config.yaml'}: {key} names code to run: {self.untrusted[key]}\n"
+                    "If you trust it, pass --trust-code (in Python, trust_code=True)."
+                )
 
 
 def open_run(
     run: Path, overrides: Sequence[str] = (), *, best: bool = False, trust_code: bool = False
 ) -> SavedRun:
-    """Code named in `overrides` is the user's own, and needs no trust."""
+    """Reads a run's config and its latest or best policy, from a folder or a URL. It runs none of its code."""
     run = local_run(run, best=best)
     config = override(read_config(run), overrides, _CHANGEABLE)
     policy = read_policy(policy_path(run, best=best))
     if config.env.frame_stack not in (None, policy.frame_stack):
         raise InputError(f"{config.place('env.frame_stack')}: this policy sees {policy.frame_stack} frames.")
-    keys = *_CODE_KEYS, *config.wrapper_keys
-    named = {key: config.value(key) for key in keys if ":" in (config.value(key) or "")}
+    return SavedRun(run, config, policy, untrusted={} if trust_code else _code_named_by_folder(config))
+
+
+def local_run(run: Path, *, best: bool = False) -> Path:
+    """Returns the run's folder on this host. For a URL, it downloads what using the policy needs."""
+    url = url_of(run)
+    if url is None:
+        return run.expanduser()
+    if url.startswith("file://"):
+        return Path(url.removeprefix("file://"))
+    downloads = Downloads(url)
+    if url.endswith(("policy.npz", "/config.yaml")):
+        raise InputError(f"{url}: is one file of a run. Name the run's folder: {url.rpartition('/')[0]}")
+    required = ("config.yaml", policy_path(run, best=best).name)
+    for name in (*required, "summary.json", FOLDER):
+        exists = downloads.fetch(f"{downloads.name}/{name}".lstrip("/"))
+        if not exists and name in required:
+            raise InputError(f"{url}: has no {name}. A run's mirror gets the policies with its checkpoints.")
+    return downloads.path
+
+
+def _code_named_by_folder(config: Config) -> dict[str, str]:
+    """Returns, by key, the code that needs trust. What the command line names is the user's own, and needs none."""
+    code = {}
+    for key in (*_AGENT_CODE_KEYS, *_ENV_CODE_KEYS, *config.wrapper_keys):
+        reference = config.value(key) or ""
+        if ":" in reference:
+            code[key] = reference
     if config.actors.python:
-        named["actors.python"] = config.actors.python
-    stored = {key: value for key, value in named.items() if not config.place(key).startswith("command line:")}
-    return SavedRun(run, config, policy, {} if trust_code else stored)
+        code["actors.python"] = config.actors.python
+    return {key: reference for key, reference in code.items() if not _is_from_command_line(config, key)}
+
+
+def _is_from_command_line(config: Config, key: str) -> bool:
+    return config.place(key).startswith("command line:")

@@ -11,94 +11,125 @@ from hvd_rl.specs.spaces import Field
 
 
 class Serving:
+    """Holds the `function` that an exported model runs, and the specs of its `inputs`.
+
+    These are the observation's fields, then a `mask` if the observation lacks one that the task needs, and last the
+    `history_inputs` of a recurrent policy: its `state`, and the last `reward` if it reads that.
+    """
+
     def __init__(self, network: Network) -> None:
-        self._network, self._task = network, network.task
+        self._network = network
+        self._task = network.task
         self._fields = _by_input_name(network.task.observation.fields)
-        self._own_mask = next((name for name, f in self._fields.items() if f.path == ("action_mask",)), None)
-        self.inputs = [
-            tf.TensorSpec([None, *field.stacked_shape(network.frame_stack)], field.dtype, name)
-            for name, field in self._fields.items()
-        ]
-        if self._task.masked and not self._own_mask:
-            self.inputs.append(tf.TensorSpec([None, self._task.action.count], tf.bool, "mask"))
-        self.history_inputs = []  # they come last
+        # The input that has the mask, if that is a field of the observation.
+        self._mask_field_name = next(
+            (name for name, field in self._fields.items() if field.path == ("action_mask",)), None
+        )
+
+        self.history_inputs = []
         if network.state_size:
             self.history_inputs.append(tf.TensorSpec([None, network.state_size], tf.float32, "state"))
         if network.recurrent and network.recurrent.needs_rewards:
             self.history_inputs.append(tf.TensorSpec([None], tf.float32, "reward"))
+        self.inputs = [
+            tf.TensorSpec([None, *field.stacked_shape(network.frame_stack)], field.dtype, name)
+            for name, field in self._fields.items()
+        ]
+        if self._task.masked and not self._mask_field_name:
+            self.inputs.append(tf.TensorSpec([None, self._task.action.count], tf.bool, "mask"))
         self.inputs += self.history_inputs
         self.function = tf.function(self._serve, input_signature=self.inputs, autograph=False)
 
     def _serve(self, *tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        network, task = self._network, self._task
-        given = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
-        observation = task.observation.nest([given[name] for name in self._fields])
-        if task.masked:
-            legal = given[self._own_mask or "mask"]
-            if self._own_mask:
-                legal = self._fields[self._own_mask].newest_frame(legal, network.frame_stack)
-            mask = tf.reshape(tf.cast(legal, tf.bool), [-1, task.action.count])
+        network = self._network
+        inputs = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
+        observation = self._task.observation.nest([inputs[name] for name in self._fields])
+        mask = self._mask(inputs)
+        state = inputs.get("state")
+        if "reward" in inputs:  # it takes the place of the state's last column
+            state = tf.concat([inputs["state"][:, :-1], inputs["reward"][:, None]], 1)
+        decision = network.act(observation, mask, state)
+        outputs = {"action": self._env_values(decision.action)}
+        if network.state_size:
+            outputs["next_state"] = decision.state
+        if network.has_q_values:
+            outputs["q_values"] = decision.values.q
+        return outputs
+
+    def _mask(self, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+        """Returns the legal actions, as bool [batch, actions]."""
+        action_count = self._task.action.count
+        if not self._task.masked:
+            batch_size = tf.shape(inputs[self.inputs[0].name])[0]
+            return tf.ones([batch_size, action_count]) > 0
+        if self._mask_field_name:
+            field = self._fields[self._mask_field_name]
+            legal = field.newest_frame(inputs[self._mask_field_name], self._network.frame_stack)
         else:
-            mask = tf.ones([tf.shape(tensors[0])[0], task.action.count]) > 0
-        state = given.get("state")
-        if "reward" in given:
-            state = tf.concat([given["state"][:, :-1], given["reward"][:, None]], 1)
-        action, values, _, following = network.act(observation, mask, state)
-        outputs = {"action": self._env_values(action)} | (
-            {"next_state": following} if network.state_size else {}
-        )
-        return outputs | ({"q_values": values.q} if network.has_q_values else {})
+            legal = inputs["mask"]
+        return tf.reshape(tf.cast(legal, tf.bool), [-1, action_count])
 
     def _env_values(self, action: tf.Tensor) -> tf.Tensor:
-        """As `ActionSpec.env_values`, but a labelled action stays an index."""
+        """Returns what `ActionSpec.env_values` does, except that a labelled action stays an index."""
         spec = self._task.action
         if spec.low:
-            wide = np.promote_types(spec.own_dtype, np.float32)
-            low, high = (bound.astype(wide) for bound in spec.bounds)
-            action = tf.minimum(tf.maximum(tf.cast(action, wide), low), high)
+            dtype = np.promote_types(spec.own_dtype, np.float32)
+            low, high = (bound.astype(dtype) for bound in spec.bounds)
+            action = tf.minimum(tf.maximum(tf.cast(action, dtype), low), high)
         elif spec.numbers:
             action = tf.gather(np.array(spec.numbers), action)
         else:
-            action = tf.cast(action, tf.int64) + np.array(spec.starts or (0 if spec.labels else spec.start))
+            action = tf.cast(action, tf.int64) + np.array(spec.starts or self._action_start)
         return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.own_dtype)
 
+    @property
+    def _action_start(self) -> int:
+        """The number that the model gives for the first Discrete action."""
+        return 0 if self._task.action.labels else self._task.action.start
+
     def example(self, rows: int) -> dict[str, np.ndarray]:
-        """Valid inputs, the same at every call."""
-        generator, arrays = np.random.default_rng(0), {}
+        """Returns valid random inputs, the same at every call, to check an export with."""
+        generator = np.random.default_rng(0)
+        example = {}
         for spec in self.inputs:
-            shape, dtype = (rows, *spec.shape[1:]), spec.dtype.as_numpy_dtype
-            floating = spec.dtype.is_floating and spec.name != self._own_mask
-            values = generator.normal(size=shape) if floating else generator.integers(2, size=shape)
-            arrays[spec.name] = values.astype(dtype)
-        return arrays
+            shape = (rows, *spec.shape[1:])
+            if spec.dtype.is_floating and spec.name != self._mask_field_name:
+                example[spec.name] = generator.normal(size=shape).astype(spec.dtype.as_numpy_dtype)
+            else:
+                example[spec.name] = generator.integers(2, size=shape).astype(spec.dtype.as_numpy_dtype)
+        return example
 
     def describe(self) -> dict[str, Any]:
-        """What a caller has to know, as JSON. None in a shape is the batch axis."""
-        task, outputs = self._task, self.function.get_concrete_function().structured_outputs
-        paths = {name: {"path": list(field.path)} for name, field in self._fields.items()}
-        features = task.observation.features
+        """Returns what a caller has to know, as JSON. None in a shape is the batch axis."""
+        inputs = {spec.name: _array_type(spec) for spec in self.inputs}
+        for name, field in self._fields.items():
+            inputs[name]["path"] = list(field.path)
+        outputs = self.function.get_concrete_function().structured_outputs
+        features = self._task.observation.features
         return {
-            "inputs": {spec.name: _array_type(spec) | paths.get(spec.name, {}) for spec in self.inputs},
+            "inputs": inputs,
             "outputs": {name: _array_type(tensor) for name, tensor in outputs.items()},
             "frame_stack": self._network.frame_stack,
             "feature_names": [name for feature in features for name in feature.element_names],
-            "features": [{"name": f.name, "categories": list(f.categories)} for f in features],
-            "action_labels": list(task.action.labels),
-            "action_numbers": list(task.action.numbers),
-            "action_start": 0 if task.action.labels else task.action.start,
+            "features": [
+                {"name": feature.name, "categories": list(feature.categories)} for feature in features
+            ],
+            "action_labels": list(self._task.action.labels),
+            "action_numbers": list(self._task.action.numbers),
+            "action_start": self._action_start,
         }
 
 
-def _array_type(tensor: Any) -> dict[str, Any]:
+def _array_type(tensor: tf.Tensor | tf.TensorSpec) -> dict[str, Any]:
     return {"dtype": tensor.dtype.name, "shape": [None, *tensor.shape[1:]]}
 
 
 def _by_input_name(fields: tuple[Field, ...]) -> dict[str, Field]:
-    """A signature's inputs have to be lower-case identifiers, and a Dict's keys can be any text."""
-    named: dict[str, Field] = {}
+    """Names each field's input. That has to be a lower-case identifier, and a Dict's keys can be any text."""
+    by_name: dict[str, Field] = {}
     for field in fields:
         name = re.sub(r"[^a-z0-9]", "_", field.name.lower())
-        while name in named:
+        while name in by_name:
             name += "_"
-        named[name] = field
-    return named
+        by_name[name] = field
+    return by_name

@@ -18,14 +18,17 @@ from tests.support.envs import Dials, Nested
 from tests.support.marks import slow
 
 ROWS = 37
-VECTOR, FROM_MINUS_2 = spaces.Box(-3, 3, (5,)), spaces.Discrete(4, start=-2)
-PLAIN, MASKED = task_of(VECTOR, FROM_MINUS_2), task_of(VECTOR, FROM_MINUS_2, masked=True)
+VECTOR = spaces.Box(-3, 3, (5,))
+FROM_MINUS_2 = spaces.Discrete(4, start=-2)
+PLAIN = task_of(VECTOR, FROM_MINUS_2)
+MASKED = task_of(VECTOR, FROM_MINUS_2, masked=True)
 TABLE = TaskSpec(
     spec_of([Feature("stock"), Feature("shop", ("north", "süd"))]), ActionSpec(3, 0, ("a", "b", "c"))
 )
 ODD_KEYS = spaces.Dict({"Leg-1": VECTOR, "leg 1": VECTOR, "action_mask": spaces.MultiBinary(4)})
 BOX = spaces.Box(np.float32([[-0.1, -np.inf]]), np.float32([[0.2, np.inf]]))
-SCREEN, GRID = spaces.Box(0, 255, (84, 84), np.uint8), spaces.Box(0, 1, (10, 10, 4), bool)
+SCREEN = spaces.Box(0, 255, (84, 84), np.uint8)
+GRID = spaces.Box(0, 1, (10, 10, 4), bool)
 # name: agent, task, frames, overrides
 CASES = {name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1, []) for name in AGENTS} | {
     "nested": ("dqn", task_of(Nested.observation_space, Nested.action_space), 2, []),
@@ -45,12 +48,15 @@ ALWAYS = ("box sac", "rainbow", "iqn", "bcq", "ppo", "nested", "odd keys", "box"
 
 
 def inputs_for(task, frames):
-    generator, leaves = np.random.default_rng(3), []
+    """Returns a batch of random observations, and their masks if the task has any."""
+    generator = np.random.default_rng(3)
+    leaves = []
     for field in task.observation.fields:
-        shape, top = (ROWS, *field.stacked_shape(frames)), 256 if field.dtype == "uint8" else 2
-        values = (
-            generator.normal(0, 2, shape) if "float" in field.dtype else generator.integers(top, size=shape)
-        )
+        shape = (ROWS, *field.stacked_shape(frames))
+        if "float" in field.dtype:
+            values = generator.normal(0, 2, shape)
+        else:
+            values = generator.integers(256 if field.dtype == "uint8" else 2, size=shape)
         leaves.append(values.astype(field.dtype))
     mask = generator.random((ROWS, task.action.count)) < 0.4
     mask[np.arange(ROWS), generator.integers(task.action.count, size=ROWS)] = True
@@ -64,19 +70,23 @@ def export_both(folder, run, observation, mask):
     """Returns the policy's own outputs. The inputs are named from the description alone, as a user would."""
     command("export", run, folder / "model")
     command("export", run, folder / "policy.onnx", "--format", "onnx")
-    description, named = json.loads((folder / "model/policy.json").read_text()), {}
+    description = json.loads((folder / "model/policy.json").read_text())
     assert json.loads((folder / "policy.onnx.json").read_text()) == description
-    for name, facts in description["inputs"].items():
-        named[name] = observation if "path" in facts else mask
-        for key in facts.get("path", []):
-            named[name] = named[name][key]
-    np.savez(folder / "inputs.npz", **named)
+    inputs = {}
+    for name, spec in description["inputs"].items():
+        inputs[name] = observation if "path" in spec else mask
+        for key in spec.get("path", []):
+            inputs[name] = inputs[name][key]
+    np.savez(folder / "inputs.npz", **inputs)
     policy = hvd_rl.load_policy(run)
     outputs = {"action": policy.act(observation, mask)}
-    return outputs | ({"q_values": policy.q_values(observation)} if policy.has_q_values else {})
+    if policy.has_q_values:
+        outputs["q_values"] = policy.q_values(observation)
+    return outputs
 
 
 def require_served_alike(expected):
+    """Runs both models of each folder in `expected`, and compares their outputs with those given there."""
     jobs.run(Path(__file__).with_name("serve.py"), *expected, program="python")
     for folder, outputs in expected.items():
         labels = json.loads((folder / "policy.onnx.json").read_text())["action_labels"]
@@ -97,7 +107,8 @@ def test_every_agent_and_space_is_served_as_the_policy_acts(names, tmp_path):
         agent, task, frames, more = CASES[name]
         preset, overrides = (BOX_AGENTS if name.startswith("box ") else AGENTS)[agent]
         run = policy_run(tmp_path / name / "run", task, *overrides, *more, preset=preset, frames=frames)
-        expected[run.parent] = outputs = export_both(run.parent, run, *inputs_for(task, frames))
+        outputs = export_both(run.parent, run, *inputs_for(task, frames))
+        expected[run.parent] = outputs
         assert len(np.unique(outputs.get("q_values", outputs["action"]), axis=0)) > 1, name
     require_served_alike(expected)
 

@@ -1,4 +1,4 @@
-"""A policy with memory goes through an episode alike in Python, in `predict` and exported."""
+"""A recurrent policy goes through an episode alike in Python, in `predict` and exported."""
 
 import json
 import re
@@ -27,8 +27,8 @@ SHOP = TaskSpec(
 )
 
 
-def memory_run(run, task, *overrides, preset="r2d2", rewards=(9, 0.25, -1, 1), frames=1):
-    """`rewards` are the count, mean, lowest and highest of those in its training."""
+def recurrent_run(run, task, *overrides, preset="r2d2", rewards=(9, 0.25, -1, 1), frames=1):
+    """Writes an untrained run. `rewards` are the count, mean, lowest and highest of those in its training."""
     policy_run(
         run, task, "agent.memory_units=7", "agent.standardize=false", *overrides, preset=preset, frames=frames
     )
@@ -55,70 +55,82 @@ def memory_run(run, task, *overrides, preset="r2d2", rewards=(9, 0.25, -1, 1), f
     ],
 )
 def test_both_exports_take_and_return_the_state(preset, task, overrides, tmp_path):
-    run = memory_run(tmp_path / "run", task, *overrides, preset=preset)
+    run = recurrent_run(tmp_path / "run", task, *overrides, preset=preset)
     assert "input  reward: float32[batch]" in command("export", run, tmp_path / "model")
     command("export", run, tmp_path / "model.onnx")
-    model, session = (
-        tf.saved_model.load(str(tmp_path / "model")),
-        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
-    )
-    policy, generator = hvd_rl.load_policy(run), np.random.default_rng(0)
+    saved_model = tf.saved_model.load(str(tmp_path / "model"))
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    policy = hvd_rl.load_policy(run)
+    generator = np.random.default_rng(0)
     width = json.loads((tmp_path / "model/policy.json").read_text())["inputs"]["state"]["shape"][1]
-    state, states = policy.initial_state(20), [np.zeros((20, width), np.float32)] * 2
+    state = policy.initial_state(20)
+    saved_model_state = np.zeros((20, width), np.float32)
+    onnx_state = np.zeros((20, width), np.float32)
     for _ in range(6):
-        given = {"observation": generator.normal(0, 2, (20, 3)), "reward": generator.normal(size=20)}
-        given = {name: np.float32(own) for name, own in given.items()}
-        given |= {"mask": np.arange(3) != generator.integers(3, size=(20, 1))} if task.masked else {}
-        actions, state = policy.step(given["observation"], state, given.get("mask"), rewards=given["reward"])
-        saved = model.signatures["serving_default"](**given, state=states[0])
-        served = (
-            [saved["action"].numpy(), saved["next_state"].numpy()],
-            session.run(["action", "next_state"], given | {"state": states[1]}),
+        inputs = {
+            "observation": np.float32(generator.normal(0, 2, (20, 3))),
+            "reward": np.float32(generator.normal(size=20)),
+        }
+        if task.masked:
+            inputs["mask"] = np.arange(3) != generator.integers(3, size=(20, 1))
+        actions, state = policy.step(
+            inputs["observation"], state, inputs.get("mask"), rewards=inputs["reward"]
         )
-        for own in served:
-            assert own == [pytest.approx(actions, abs=1e-4), pytest.approx(state, abs=1e-4)]
-        states = [own[1] for own in served]
-        assert not task.masked or given["mask"][range(20), actions + 1].all()
+        if task.masked:
+            assert inputs["mask"][range(20), actions + 1].all()
+
+        outputs = saved_model.signatures["serving_default"](**inputs, state=saved_model_state)
+        saved_model_state = outputs["next_state"].numpy()
+        assert outputs["action"].numpy() == pytest.approx(actions, abs=1e-4)
+        assert saved_model_state == pytest.approx(state, abs=1e-4)
+
+        onnx_actions, onnx_state = session.run(["action", "next_state"], inputs | {"state": onnx_state})
+        assert onnx_actions == pytest.approx(actions, abs=1e-4)
+        assert onnx_state == pytest.approx(state, abs=1e-4)
     assert len(np.unique(actions, axis=0)) > 1
 
 
 def test_step_says_what_it_needs(tmp_path, capsys):
-    policy, seen = hvd_rl.load_policy(memory_run(tmp_path / "run", MASKED)), np.ones((2, 3))
+    policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", MASKED))
+    observations = np.ones((2, 3))
     start = policy.initial_state(2)
     for call, message in [
-        (lambda: policy.act(seen), r"initial_state\(batch\).*policy\.step\(observations, state\)"),
-        (lambda: policy.q_values(seen), r"q_values\(observations, state\)"),
-        (lambda: policy.step(seen, start[:1]), r"state has shape \(1, 17\), and this batch needs \(2, 17\)"),
-        (lambda: policy.step(seen, None), "Pass what initial_state or step returned"),
-        (lambda: policy.step(seen, start, rewards=[0, np.nan]), "rewards is not finite in row 1"),
-        (lambda: policy.initial_state(seen), "the number of episodes"),
+        (lambda: policy.act(observations), r"initial_state\(batch\).*policy\.step\(observations, state\)"),
+        (lambda: policy.q_values(observations), r"q_values\(observations, state\)"),
+        (
+            lambda: policy.step(observations, start[:1]),
+            r"state has shape \(1, 17\), and this batch needs \(2, 17\)",
+        ),
+        (lambda: policy.step(observations, None), "Pass what initial_state or step returned"),
+        (lambda: policy.step(observations, start, rewards=[0, np.nan]), "rewards is not finite in row 1"),
+        (lambda: policy.initial_state(observations), "the number of episodes"),
     ]:
         with pytest.raises(hvd_rl.InputError, match=message):
             call()
-    _, state = policy.step(seen, start)
-    assert (policy.step(seen, start, rewards=[5, -5])[1] == state).all()
+    _, state = policy.step(observations, start)
+    assert (policy.step(observations, start, rewards=[5, -5])[1] == state).all()
     assert not start.any()
-    usual, other = (policy.q_values(seen, state, rewards=[reward] * 2) for reward in (0.25, 5))
-    assert (usual != pytest.approx(other), capsys.readouterr().err) == (True, "")
-    assert (policy.q_values(seen, state) == usual).all()
+    usual, other = (policy.q_values(observations, state, rewards=[reward] * 2) for reward in (0.25, 5))
+    assert usual != pytest.approx(other)
+    assert capsys.readouterr().err == ""
+    assert (policy.q_values(observations, state) == usual).all()
     assert "Pass rewards= to step" in capsys.readouterr().err
 
 
 def test_the_state_holds_the_action_that_was_sampled(tmp_path):
-    policy = hvd_rl.load_policy(memory_run(tmp_path / "run", MASKED, "exploration.final_epsilon=1"))
-    seen, start = np.ones((30, 3)), policy.initial_state(30)
-    actions, state = policy.step(seen, start, deterministic=False)
+    policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", MASKED, "exploration.final_epsilon=1"))
+    observations = np.ones((30, 3))
+    start = policy.initial_state(30)
+    actions, state = policy.step(observations, start, deterministic=False)
     assert set(actions) == {-1, 0, 1}
-    assert (state == policy.step(seen, start, actions[:, None] == [-1, 0, 1])[1]).all()
+    assert (state == policy.step(observations, start, actions[:, None] == [-1, 0, 1])[1]).all()
 
 
-def test_a_policy_without_memory_steps_as_it_acts(tmp_path):
-    policy, seen = (
-        hvd_rl.load_policy(policy_run(tmp_path / "run", MASKED)),
-        np.random.default_rng(0).normal(size=(9, 3)),
-    )
-    actions, state = policy.step(seen, policy.initial_state(9), rewards=np.ones(9))
-    assert (actions.tolist(), state.shape) == (policy.act(seen).tolist(), (9, 0))
+def test_a_feedforward_policy_steps_as_it_acts(tmp_path):
+    policy = hvd_rl.load_policy(policy_run(tmp_path / "run", MASKED))
+    observations = np.random.default_rng(0).normal(size=(9, 3))
+    actions, state = policy.step(observations, policy.initial_state(9), rewards=np.ones(9))
+    assert (actions.tolist(), state.shape) == (policy.act(observations).tolist(), (9, 0))
 
 
 @pytest.mark.slow
@@ -129,15 +141,17 @@ def test_step_plays_the_episodes_that_record_did_and_training_finds_out_that_rew
     policy = hvd_rl.load_policy(tmp_path / "run")
     assert policy.last_step_inputs == ["action", "reward"]
     for episode in hvd_rl.open_dataset(tmp_path / "log").episodes():
-        state, rewards = policy.initial_state(1), [0, *episode.rewards]
-        for at, action in enumerate(episode.actions):
-            seen, mask = episode.observations[0][at : at + 1], episode.masks[at : at + 1]
-            actions, state = policy.step(seen, state, mask, rewards=rewards[at : at + 1])
+        state = policy.initial_state(1)
+        rewards = [0, *episode.rewards]
+        for step, action in enumerate(episode.actions):
+            observations = episode.observations[0][step : step + 1]
+            mask = episode.masks[step : step + 1]
+            actions, state = policy.step(observations, state, mask, rewards=rewards[step : step + 1])
             assert actions[0] == action
 
 
 def customers():
-    """Three, of 3, 1 and 4 weeks, in no order. What happens in the last week of each is not known yet."""
+    """Returns three customers of 3, 1 and 4 weeks, in no order. The outcome of each last week is not known yet."""
     generator = np.random.default_rng(0)
     frame = pd.DataFrame({"who": list("xxxyzzzz"), "week": [0, 1, 2, 0, 0, 1, 2, 3]})
     frame = frame.assign(stock=generator.normal(0, 2, 8), state=generator.choice(["new", "old"], 8))
@@ -157,12 +171,13 @@ def predicted(run, frame, *options):
 
 
 def stepped(policy, frame, *, logged=True):
-    """Each row's Q-values. A mask forces the logged action into the state."""
+    """Returns each row's Q-values by `step`. With `logged`, a mask forces the logged action into the state."""
     values = []
     for _, episode in frame.sort_index().groupby("who"):
-        state, reward = policy.initial_state(1), None
-        for at in range(len(episode)):
-            row = episode[at : at + 1]
+        state = policy.initial_state(1)
+        reward = None
+        for step in range(len(episode)):
+            row = episode[step : step + 1]
             values.append(policy.q_values(row, state, rewards=reward)[0])
             forced = row["offer"].to_numpy()[:, None] == ["a", "b", "c"]
             _, state = policy.step(row, state, forced if logged and forced.any() else None, rewards=reward)
@@ -171,26 +186,31 @@ def stepped(policy, frame, *, logged=True):
 
 
 def test_predict_goes_through_each_episode_with_what_was_really_done(tmp_path, monkeypatch):
-    run, frame, warnings = memory_run(tmp_path / "run", SHOP, ROLES), customers(), []
-    policy, q = hvd_rl.load_policy(run), ["q_a", "q_b", "q_c"]
-    logged, own = stepped(policy, frame), stepped(policy, frame, logged=False)
-    assert logged != pytest.approx(own, abs=1e-3)
+    run = recurrent_run(tmp_path / "run", SHOP, ROLES)
+    frame = customers()
+    policy = hvd_rl.load_policy(run)
+    q_columns = ["q_a", "q_b", "q_c"]
+    logged = stepped(policy, frame)
+    unlogged = stepped(policy, frame, logged=False)
+    assert logged != pytest.approx(unlogged, abs=1e-3)
+    warnings = []
     monkeypatch.setattr("hvd_rl.console.Console.warn", lambda _, text: warnings.append(text))
     out = predicted(run, frame)
-    assert (out[q].to_numpy(), warnings) == (pytest.approx(logged, abs=1e-5), [])
+    assert out[q_columns].to_numpy() == pytest.approx(logged, abs=1e-5)
+    assert warnings == []
     assert out["action"].tolist() == ["abc"[best] for best in logged.argmax(1)]
-    assert predicted(run, frame.drop(columns=["offer", "profit"]))[q].to_numpy() == pytest.approx(
-        own, abs=1e-5
-    )
-    assert ["has no action (5 such rows)" in warnings[0], "has no reward (5 such rows)" in warnings[1]] == [
-        True
-    ] * 2
+    out = predicted(run, frame.drop(columns=["offer", "profit"]))
+    assert out[q_columns].to_numpy() == pytest.approx(unlogged, abs=1e-5)
+    assert "has no action (5 such rows)" in warnings[0]
+    assert "has no reward (5 such rows)" in warnings[1]
     # After a missing week, as in a log, an episode begins anew.
     skipped = frame.drop(index=5)
     anew = stepped(policy, skipped.assign(who=skipped["who"].where(skipped.index < 6, "zz")))
-    assert predicted(run, skipped)[q].to_numpy() == pytest.approx(anew, abs=1e-5)
+    assert predicted(run, skipped)[q_columns].to_numpy() == pytest.approx(anew, abs=1e-5)
     renamed = frame.rename(columns={"who": "client"})
-    assert predicted(run, renamed, "columns.episode=client")[q].to_numpy() == pytest.approx(logged, abs=1e-5)
+    assert predicted(run, renamed, "columns.episode=client")[q_columns].to_numpy() == pytest.approx(
+        logged, abs=1e-5
+    )
     for wrong, message in [
         (renamed, "has no column `who`"),
         (frame.replace("c", "d"), "not among the actions"),
@@ -203,27 +223,30 @@ def test_predict_goes_through_each_episode_with_what_was_really_done(tmp_path, m
 @pytest.mark.parametrize("action", [ActionSpec(3, numbers=(5, 10, 20)), box_action([1], [-10], [20])])
 def test_predict_takes_its_own_numbers_back_as_the_actions_that_they_are(action, tmp_path):
     preset = "ppo-memory" if action.low else "offline-cql"
-    run = memory_run(
+    run = recurrent_run(
         tmp_path / "run", TaskSpec(SHOP.observation, action), ROLES, "agent.memory=gru", preset=preset
     )
     frame = customers().drop(columns="offer")
-    own = predicted(run, frame).select_dtypes("number")
-    told, other = (predicted(run, frame.assign(offer=offer))[own.columns] for offer in (own["action"], 10))
-    assert told.to_numpy() == pytest.approx(own.to_numpy(), abs=1e-4, nan_ok=True)
-    assert other.to_numpy() != pytest.approx(own.to_numpy(), abs=1e-4, nan_ok=True)
+    untold = predicted(run, frame).select_dtypes("number")
+    told = predicted(run, frame.assign(offer=untold["action"]))[untold.columns]
+    other = predicted(run, frame.assign(offer=10))[untold.columns]
+    assert told.to_numpy() == pytest.approx(untold.to_numpy(), abs=1e-4, nan_ok=True)
+    assert other.to_numpy() != pytest.approx(untold.to_numpy(), abs=1e-4, nan_ok=True)
 
 
 @pytest.mark.slow
 def test_an_export_of_raw_columns_takes_the_state_too(tmp_path):
-    run, frame = memory_run(tmp_path / "run", SHOP, rewards=(9, 1, 1, 1)), customers()
+    run = recurrent_run(tmp_path / "run", SHOP, rewards=(9, 1, 1, 1))
+    frame = customers()
     for name in ("model", "model.onnx"):
         command("export", run, tmp_path / name, "--columns")
-    policy, session = hvd_rl.load_policy(run), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    policy = hvd_rl.load_policy(run)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     _, state = policy.step(frame, policy.initial_state(8))
     given = {"stock": np.float32(frame["stock"]), "state_": frame["state"].to_numpy(object), "state": state}
     saved = tf.saved_model.load(str(tmp_path / "model")).signatures["serving_default"](**given)
-    for following in (saved["next_state"].numpy(), *session.run(["next_state"], given)):
-        assert following == pytest.approx(policy.step(frame, state)[1], abs=1e-5)
+    for next_state in (saved["next_state"].numpy(), *session.run(["next_state"], given)):
+        assert next_state == pytest.approx(policy.step(frame, state)[1], abs=1e-5)
 
 
 @pytest.mark.slow
@@ -233,11 +256,13 @@ def test_predict_needs_the_columns_that_training_found_by_itself_and_warns_of_lo
     log = pd.DataFrame({"session": np.arange(40) // 4, "step": np.arange(40) % 4, "x": np.sin(np.arange(40))})
     log = log.assign(action=[0, 1] * 20, reward=1, terminated=log["step"] == 3)
     settings = {"dataset.path": log, "agent.memory": "gru", "train.updates": 1, "train.eager": True}
-    hvd_rl.train(hvd_rl.load_config("offline-cql", settings), run := tmp_path / "run")
+    run = tmp_path / "run"
+    hvd_rl.train(hvd_rl.load_config("offline-cql", settings), run)
     assert re.search(r"GRU included, in sequences of 32 steps\n.* batch 256,", capsys.readouterr().err)
     for name, option in [("session", "columns.episode"), ("step", "columns.step")]:
+        renamed = log.rename(columns={name: "other"})
         with pytest.raises(hvd_rl.InputError, match=f"has no column `{name}`.*{option}"):
-            predicted(run, renamed := log.rename(columns={name: "other"}))
+            predicted(run, renamed)
         assert predicted(run, renamed, f"{option}=other")["q_0"].equals(predicted(run, log)["q_0"])
     warnings = []
     monkeypatch.setattr("hvd_rl.console.Console.warn", lambda _, text: warnings.append(text))
