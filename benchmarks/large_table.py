@@ -1,8 +1,6 @@
 """Loads a business log of two million rows and trains on it for 100 updates: the time, and the peak memory.
 
-    python benchmarks/large_table.py [--against CHECKOUT] [--format parquet] [--ranks 2]
-
-CHECKOUT is a folder with another version of hvd_rl, which then runs the same command.
+python benchmarks/large_table.py [--format parquet] [--ranks 2]
 """
 
 import argparse
@@ -23,6 +21,7 @@ from harness import train_command
 
 ROLES = {"episode": "customer_id", "action": "offer", "reward": "profit", "terminated": "churned"}
 MONTHS = 36
+CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 def write_log(file: Path, rows: int) -> None:
@@ -60,32 +59,30 @@ def write_log(file: Path, rows: int) -> None:
         )
 
 
-def measure(name: str, log: Path, ranks: int, checkout: Path) -> float:
-    """Prints the figures of one job, and returns its seconds."""
+def measure(log: Path, ranks: int) -> None:
+    """Trains on the log in one job, and prints its time and its peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"dataset.path={log}", "train.updates=100"]
         overrides += [f"dataset.columns.{role}={column}" for role, column in ROLES.items()]
-        environment = os.environ | {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": folder}
+        environment = os.environ | {"PYTHONPATH": str(CHECKOUT), "XDG_CACHE_HOME": folder}
         run = Path(folder, "run")
         began = time.monotonic()
         command = train_command("offline", overrides, run, ranks)
         with Path(folder, "output").open("w+") as output:
-            job = subprocess.Popen(command, cwd=checkout, env=environment, stdout=output, stderr=output)
+            job = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=output, stderr=output)
             _, status, usage = os.wait4(job.pid, 0)
         seconds = time.monotonic() - began
         if status:
             sys.exit(Path(folder, "output").read_text())
         loading = json.loads((run / "summary.json").read_text())["loading_seconds"]
     print(
-        f"{name}: {seconds:.1f} s, of which {loading:.1f} s loading; {usage.ru_utime + usage.ru_stime:.1f} s of "
+        f"{seconds:.1f} s, of which {loading:.1f} s loading; {usage.ru_utime + usage.ru_stime:.1f} s of "
         f"CPU; peak memory of a rank {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
     )
-    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--format", choices=["csv", "parquet"], default="csv")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--rows", type=int, default=2_000_000)
@@ -96,10 +93,7 @@ def main() -> None:
         with ProcessPoolExecutor(1) as pool:
             pool.submit(write_log, log, arguments.rows).result()
         print(f"{arguments.rows:,} rows, {log.stat().st_size / 1e6:,.0f} MB of {arguments.format}")
-        seconds = measure("this version", log, arguments.ranks, Path(__file__).resolve().parents[1])
-        if arguments.against:
-            other_seconds = measure(str(arguments.against), log, arguments.ranks, arguments.against.resolve())
-            print(f"this version takes {seconds / other_seconds:.0%} of the other's time")
+        measure(log, arguments.ranks)
 
 
 if __name__ == "__main__":

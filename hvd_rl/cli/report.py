@@ -1,4 +1,4 @@
-"""`hvd-rl report`"""
+"""The `hvd-rl report` command. The work is done in `experiments/report/`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,23 +28,27 @@ def command(
 ) -> None:
     """Write one self-contained page with learning curves, final scores and their intervals."""
     from hvd_rl.datasets.command_line import printable
-    from hvd_rl.experiments.report.page import FIGURE_FORMATS, Report, write_files
+    from hvd_rl.experiments.report.files import write_files
+    from hvd_rl.experiments.report.page import FIGURE_FORMATS, Report
+    from hvd_rl.experiments.report.run_table import as_csv
 
     require_one_process("report")
-    formats = FIGURE_FORMATS if figures else ["svg"]
     report = Report(
-        [run.expanduser() for run in runs],
-        baselines and baselines.expanduser(),
-        formats,
-        metric or (),
+        paths=[run.expanduser() for run in runs],
+        baselines=baselines.expanduser() if baselines else None,
+        formats=FIGURE_FORMATS if figures else ["svg"],
+        metrics=metric or (),
         compare_envs=compare_envs,
     )
-    files = [(out, report.page()), *([(csv, report.scores_csv())] if csv else [])]
+
+    files = [(out, report.page())]
+    if csv:
+        files.append((csv, as_csv(report.rows)))
     if figures:
-        files += [
-            (figures / f"{d.name}.{form}", data) for d in report.drawn for form, data in d.files.items()
-        ]
+        for figure in report.drawn:
+            files += [(figures / f"{figure.name}.{suffix}", data) for suffix, data in figure.files.items()]
     replaced = write_files([(file.expanduser(), data) for file, data in files])
+
     print(printable(f"{out}: {report.tally}"))
     if csv:
         print(printable(f"{csv}: {len(report.rows):,} rows"))

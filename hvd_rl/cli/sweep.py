@@ -1,4 +1,4 @@
-"""`hvd-rl sweep`"""
+"""The `hvd-rl sweep` command. The work is done in `experiments/sweep/`."""
 
 import textwrap
 from pathlib import Path
@@ -25,21 +25,22 @@ def command(
 ) -> None:
     """Train every combination of settings with several seeds, or resume where the same command stopped."""
     from hvd_rl.datasets.command_line import printable
-    from hvd_rl.experiments.sweep.attempt import LOG
+    from hvd_rl.experiments.sweep.attempt import LOG_FILE
     from hvd_rl.experiments.sweep.grid import expand
+    from hvd_rl.experiments.sweep.progress import print_table, tally
     from hvd_rl.experiments.sweep.runner import run_sweep
-    from hvd_rl.experiments.sweep.table import print_table, tally
 
     require_one_process("sweep")
-    rows = run_sweep(expand(config, overrides or [], seeds), run.expanduser(), ranks, parallel)
-    print_table(rows)
-    if failed := [row for row in rows if row.status == "failed"]:
-        causes = [f"{row.path / LOG}:\n{textwrap.indent(row.cause, '  ')}" for row in failed]
-        lines = [
-            f"{tally(rows)}. The same command tries the failed runs again.",
-            *"\n".join(causes).split("\n"),
-        ]
-        raise JobError("\n".join(map(printable, lines)))
-    if any(row.status != "finished" for row in rows):
-        print(f"{tally(rows)}. The same command resumes the sweep.")
+    grid = expand(config, overrides or [], seeds)
+    sweep_runs = run_sweep(grid, run.expanduser(), ranks, parallel)
+    print_table(sweep_runs)
+
+    failed_runs = [sweep_run for sweep_run in sweep_runs if sweep_run.status == "failed"]
+    if failed_runs:
+        message = f"{tally(sweep_runs)}. The same command tries the failed runs again."
+        for failed in failed_runs:
+            message += f"\n{failed.path / LOG_FILE}:\n{textwrap.indent(failed.cause, '  ')}"
+        raise JobError("\n".join(printable(line) for line in message.split("\n")))
+    if any(sweep_run.status != "finished" for sweep_run in sweep_runs):
+        print(f"{tally(sweep_runs)}. The same command resumes the sweep.")
         raise typer.Exit(STOPPED_STATUS)

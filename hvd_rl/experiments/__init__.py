@@ -1,1 +1,1 @@
-"""From runs to results: sweeps, reports and rankings. Internal."""
+"""Experiments of many runs: sweeps train them, and reports compare them. Nothing here is public."""

@@ -12,24 +12,31 @@ from hvd_rl.cluster.launcher import detect_launcher, local_rank
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import STOPPED_STATUS, InputError, JobError, ReportedError
 from hvd_rl.loading import load_config
-from hvd_rl.ops.synced_folder import settle
+from hvd_rl.ops.synced_folder import discard_incomplete_upload
 from hvd_rl.runs import code
 from hvd_rl.training.launch import train
 
 _MODEL_FILES = ("config.yaml", "policy.npz", "best_policy.npz", "summary.json", "metrics.jsonl")
-_DATASET_CHANNELS = ("SM_CHANNEL_TRAIN", "SM_CHANNEL_TRAINING")
-_NOT_OURS = ("sagemaker_", "_tuning_", "model_dir")  # what the SDK and the tuner add
+_SAGEMAKERS_OWN_PREFIXES = (
+    "sagemaker_",
+    "_tuning_",
+    "model_dir",
+)  # hyper-parameters that the SDK and the tuner add
+_MAX_FAILURE_LENGTH = 1024  # SageMaker shows no more
 
 
 def run_job(words: Sequence[str]) -> int:
-    """The status to exit with."""
+    """Trains with the job's hyper-parameters and saves the model. Returns the status to exit with.
+
+    `words` is the command line that SageMaker's toolkit passes. An error is also left where SageMaker shows it.
+    """
     try:
         _require_one_job()
-        values = _hyperparameters(words)
-        run = Path(values.pop("run", "") or _base() / "checkpoints")
-        config = _config(values)
+        hyperparameters = _read_hyperparameters(words)
+        run = Path(hyperparameters.pop("run", "") or _base_folder() / "checkpoints")
+        config = _make_config(hyperparameters)
         if local_rank() == 0:
-            settle(run)
+            discard_incomplete_upload(run)
         summary = train(config, run)
         if summary["rank"] == 0:
             _write_model(run, _folder("SM_MODEL_DIR", "model"))
@@ -41,25 +48,29 @@ def run_job(words: Sequence[str]) -> int:
     return STOPPED_STATUS if summary.get("stop_reason") == "SIGTERM" else 0
 
 
-def _base() -> Path:
-    """/opt/ml, but for a job that is laid out elsewhere."""
+def _base_folder() -> Path:
+    """Returns /opt/ml, unless the job is laid out elsewhere."""
     model = os.environ.get("SM_MODEL_DIR")
     return Path(model).parent if model else Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
 
 
-def _folder(variable: str, name: str) -> Path:
-    return Path(os.environ.get(variable) or _base() / name)
+def _folder(variable: str, usual_name: str) -> Path:
+    return Path(os.environ.get(variable) or _base_folder() / usual_name)
 
 
-def _json(text: str | bytes, place: object, kind: type) -> Any:
+def _parse_json(text: str | bytes, place: str | Path, expected_type: type) -> Any:
+    """Returns the dict or the list in the text. Raises InputError if it holds anything else."""
     with contextlib.suppress(ValueError):
-        if isinstance(data := json.loads(text), kind):
+        data = json.loads(text)
+        if isinstance(data, expected_type):
             return data
-    raise InputError(f"{place}: should hold a JSON {'object' if kind is dict else 'list'}.")
+    raise InputError(f"{place}: should hold a JSON {'object' if expected_type is dict else 'list'}.")
 
 
 def _require_one_job() -> None:
-    hosts, launcher = _json(os.environ.get("SM_HOSTS", "[]"), "SM_HOSTS", list), detect_launcher()
+    """Raises InputError if there are several hosts, and no launcher has joined them."""
+    hosts = _parse_json(os.environ.get("SM_HOSTS", "[]"), "SM_HOSTS", list)
+    launcher = detect_launcher()
     if len(hosts) > 1 and not (launcher and launcher.tasks > 1):
         raise InputError(
             f"SM_HOSTS: each of these {len(hosts)} hosts would train alone, and overwrite the others' checkpoints. "
@@ -67,45 +78,54 @@ def _require_one_job() -> None:
         )
 
 
-def _hyperparameters(words: Sequence[str]) -> dict[str, str]:
-    """As the command line's texts. The toolkit's arguments garble mappings and nulls, so its JSON wins."""
-    names, texts = words[::2], words[1::2]
-    if len(names) != len(texts) or not all(name.startswith("-") for name in names):
-        raise InputError("command line: expected pairs such as --config cartpole --train.env_steps 50000.")
-    values: dict[str, Any] = {name.lstrip("-"): text for name, text in zip(names, texts, strict=True)}
-    file = _base() / "input/config/hyperparameters.json"
+def _read_hyperparameters(words: Sequence[str]) -> dict[str, str]:
+    """Returns our hyper-parameters, each as the text that it would be on a command line.
+
+    The toolkit gives them as arguments and in SM_HPS, which wins because the arguments garble mappings and nulls.
+    Without the toolkit they are in a file, and arguments win over that.
+    """
+    values: dict[str, object] = dict(_parse_arguments(words))
+    file = _base_folder() / "input/config/hyperparameters.json"
     if "SM_HPS" in os.environ:
-        values |= _json(os.environ["SM_HPS"], "SM_HPS", dict)
+        values |= _parse_json(os.environ["SM_HPS"], "SM_HPS", dict)
     elif file.exists():
-        values = _json(file.read_bytes(), file, dict) | values
-        values |= {name: _unquoted(values[name]) for name in ("config", "run") if name in values}
+        values = _parse_json(file.read_bytes(), file, dict) | values
+        # The SDK writes each value as JSON. A setting is read as YAML, which drops the quotes, but these are not.
+        for name in ("config", "run"):
+            if name in values:
+                values[name] = str(values[name]).strip('"')
     return {
         name: value if isinstance(value, str) else json.dumps(value)
         for name, value in values.items()
-        if not name.startswith(_NOT_OURS)
+        if not name.startswith(_SAGEMAKERS_OWN_PREFIXES)
     }
 
 
-def _unquoted(text: Any) -> str:
-    """The SDK writes each value as JSON, which a setting reads as YAML."""
-    return str(text).strip('"')
+def _parse_arguments(words: Sequence[str]) -> dict[str, str]:
+    flags = words[::2]
+    texts = words[1::2]
+    if len(flags) != len(texts) or not all(flag.startswith("-") for flag in flags):
+        raise InputError("command line: expected pairs such as --config cartpole --train.env_steps 50000.")
+    return {flag.lstrip("-"): text for flag, text in zip(flags, texts, strict=True)}
 
 
-def _config(values: dict[str, str]) -> Config:
-    if not (source := values.pop("config", None)):
+def _make_config(hyperparameters: dict[str, str]) -> Config:
+    """Returns the job's config. An offline run that names no dataset takes the training channel."""
+    source = hyperparameters.get("config")
+    if not source:
         raise InputError(
             "hyper-parameters: config is missing. Give a preset's name, such as cartpole, or a YAML file's path."
         )
-    overrides = [f"{name}={text}" for name, text in values.items()]
-    channel = next(filter(None, map(os.environ.get, _DATASET_CHANNELS)), None)
+    overrides = [f"{name}={text}" for name, text in hyperparameters.items() if name != "config"]
     config = load_config(source, overrides)
-    if config.online or config.dataset.paths or channel is None:
+    channel = os.environ.get("SM_CHANNEL_TRAIN") or os.environ.get("SM_CHANNEL_TRAINING")
+    if config.online or config.dataset.paths or not channel:
         return config
     return load_config(source, [f"dataset.path={json.dumps(channel)}", *overrides])
 
 
 def _write_model(run: Path, model: Path) -> None:
-    """A run folder without its checkpoints, which `load_policy`, `evaluate` and `export` open."""
+    """Copies the run without its checkpoints, as a folder that `load_policy`, `evaluate` and `export` open."""
     try:
         model.mkdir(parents=True, exist_ok=True)
         for name in _MODEL_FILES:
@@ -118,8 +138,8 @@ def _write_model(run: Path, model: Path) -> None:
 
 
 def _report_failure(cause: str) -> None:
-    """SageMaker shows the first 1,024 characters, and a traceback has its cause at the end."""
-    text = cause if len(cause) <= 1024 else f"{cause[:400]}\n...\n{cause[-600:]}"
+    """Writes the cause where SageMaker shows it. A long one loses its middle, as a traceback ends with its cause."""
+    text = cause if len(cause) <= _MAX_FAILURE_LENGTH else f"{cause[:400]}\n...\n{cause[-600:]}"
     output = _folder("SM_OUTPUT_DIR", "output")
     with contextlib.suppress(OSError):  # the cause is still shown
         output.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""A run folder that somebody else copied to a bucket and back, file by file and in no promised order."""
+"""Makes a run folder fit to resume from, after another program has copied it to a bucket and back.
+
+SageMaker does that file by file and in no promised order, and may be cut off at any point.
+"""
 
 import contextlib
 from pathlib import Path
@@ -10,45 +13,57 @@ from hvd_rl.runs.policy_file import policy_path, read_policy
 from hvd_rl.runs.summary_file import read_summary
 
 
-def settle(run: Path) -> None:
-    """Sets aside what arrived ahead of the files that it stands for. Every host has the same copy to judge.
+def discard_incomplete_upload(run: Path) -> None:
+    """Sets aside the manifests, the summary and the policy that arrived ahead of the files that they stand for.
 
-    Resuming checks the checksums, but takes a file that one of several hosts lacks to be on another.
+    Resuming alone would not do. It checks the checksums, but takes a file that one of several hosts lacks to be on
+    another. Here every host has the same copy, so each comes to the same result.
     """
-    root = run / "checkpoints"
-    numbers = manifests.committed_numbers(root)
-    whole = next((number for number in numbers if _has_arrived(root, number)), None)
-    if whole is not None and whole != numbers[0]:
+    checkpoints = run / "checkpoints"
+    newest_first = manifests.committed_numbers(checkpoints)
+    newest_complete = next((number for number in newest_first if _is_complete(checkpoints, number)), None)
+    if newest_complete is not None and newest_complete != newest_first[0]:
         Console().warn(
-            f"The upload of checkpoint {numbers[0]} is incomplete, so checkpoint {whole} is taken."
+            f"The upload of checkpoint {newest_first[0]} is incomplete, so checkpoint {newest_complete} is taken."
         )
-        manifests.set_aside_after(root, whole)
-    if (summary := read_summary(run)) and summary["updates"] != _policy_updates(run):
+        manifests.set_aside_after(checkpoints, newest_complete)
+
+    summary = read_summary(run)
+    if summary and summary["updates"] != _policy_updates(run):
         (run / "summary.json").unlink()  # the job goes on from its checkpoint, and writes both anew
-    if whole is None and _is_first_upload(run):
+
+    if newest_complete is None and _has_unusable_first_checkpoint(run):
         Console().warn("The upload of the first checkpoint is incomplete, so the run starts afresh.")
-        manifests.set_aside_after(root, 0)
+        manifests.set_aside_after(checkpoints, 0)
         with contextlib.suppress(FileNotFoundError):
             policy_path(run).rename(run / "damaged-policy.npz")
 
 
-def _has_arrived(root: Path, number: int) -> bool:
-    manifest = manifests.read_manifest(root, number)
-    return manifest is not None and all((root / entry["file"]).exists() for entry in manifest.files)
+def _is_complete(checkpoints: Path, number: int) -> bool:
+    manifest = manifests.read_manifest(checkpoints, number)
+    return manifest is not None and all((checkpoints / entry["file"]).exists() for entry in manifest.files)
 
 
 def _policy_updates(run: Path) -> int | None:
+    """Returns the updates that the saved policy has had, or None if there is none that can be read."""
     try:
         return read_policy(policy_path(run)).updates
     except InputError:
         return None
 
 
-def _is_first_upload(run: Path) -> bool:
-    """And too little of it to resume from. A later one is left for the user to restore."""
-    first = run / "checkpoints" / manifests.folder_name(1)
+def _has_unusable_first_checkpoint(run: Path) -> bool:
+    """Returns whether the run's only checkpoint is its first, and too little of that arrived to resume from.
+
+    A run that had come further has more to lose, and is left for the user to restore.
+    """
+    checkpoints = run / "checkpoints"
+    first = checkpoints / manifests.folder_name(1)
     summary = read_summary(run)
-    if (summary and summary["status"] == "finished") or set(first.parent.glob("[0-9]*/")) - {first}:
+    if summary and summary["status"] == "finished":
         return False
-    manifest, learner = first / "manifest.json", first / "learner.npz"
-    return (manifest.exists() or policy_path(run).exists()) and not (manifest.exists() and learner.exists())
+    if any(folder != first for folder in checkpoints.glob("[0-9]*/")):
+        return False
+    if (first / "manifest.json").exists():
+        return not (first / "learner.npz").exists()
+    return policy_path(run).exists()

@@ -1,4 +1,4 @@
-"""The frozen copy of the network that actors and evaluations use while the learner moves on."""
+"""Acts in a rank's envs, for training and for evaluation, with a frozen copy of the network."""
 
 import functools
 from collections.abc import Callable
@@ -18,50 +18,84 @@ from hvd_rl.training.envs import Envs, takes_turns
 
 
 class Acting:
+    """Collects steps and plays evaluation episodes.
+
+    Both use a copy of the network, which changes only when `refresh` copies the learner's weights into it. So
+    the learner can move on meanwhile, and no action depends on how far it has come.
+    """
+
     def __init__(
         self, config: Config, network: Network, envs: Envs, plan: DevicePlan, coordinator: Coordinator
     ) -> None:
-        self._config, self.envs, self._coordinator = config, envs, coordinator
-        self._agent, self.failed = network.agent, False
-        for pool in filter(None, (envs.training, envs.evaluation)) if network.recurrent else ():
-            pool.policy_inputs.use_recurrent_state(network.state_size)
+        self._config = config
+        self._coordinator = coordinator
+        self._agent = network.agent
+        self.envs = envs
+        self.failed = False  # an env or an actor has failed
         self.takes_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
+        if network.recurrent:
+            for pool in envs.pools:
+                pool.policy_inputs.use_recurrent_state(network.state_size)
+
         device = acting_device(config, plan.placement, network.name)
         with tf.device(device):
-            copy = network.twin()
-        self.refresh: Callable[[], None] = tf.function(
-            lambda: copy.copy_from(network), autograph=False
-        ).get_concrete_function()
-        behaviour = functools.partial(
-            ActingPolicy, copy, seed=config.seed, device=device, eager=config.train.eager
+            frozen_network = network.twin()
+        copy_weights = tf.function(lambda: frozen_network.copy_from(network), autograph=False)
+        self.refresh: Callable[[], None] = copy_weights.get_concrete_function()
+
+        make_policy = functools.partial(
+            ActingPolicy, frozen_network, seed=config.seed, device=device, eager=config.train.eager
         )
-        self._explorer = behaviour(explore=True, stores=True)
-        self._evaluated = behaviour(explore=samples_in_evaluation(config, network), like=self._explorer)
+        self._behaviour_policy = make_policy(explore=True, stores=True)
+        self._evaluation_policy = make_policy(
+            explore=samples_in_evaluation(config, network), like=self._behaviour_policy
+        )
 
     def collect(self, steps: range) -> Collector:
-        config, pool = self._config, self.envs.training
+        """Takes this rank's share of the job's env steps `steps`, and returns the collector that holds them."""
+        config = self._config
+        pool = self.envs.training
         assert pool is not None
-        epsilon = functools.partial(self._agent.epsilon, config)
-        envs, least = config.actors.envs, 1 if self._agent.sampler.on_policy else MAX_STEPS_AHEAD
-        ahead = max(config.train.round_env_steps // envs, least)
-        collection = Collector(pool, self._explorer, steps, envs, epsilon, config.seed, ahead)
-        self._run(pool, collection)
-        return collection
+        # How many steps an env may run ahead of the slowest: a round's worth, and off-policy no fewer than usual.
+        steps_per_env = config.train.round_env_steps // config.actors.envs
+        fewest_steps_ahead = 1 if self._agent.sampler.on_policy else MAX_STEPS_AHEAD
+        collector = Collector(
+            pool,
+            self._behaviour_policy,
+            steps,
+            config.actors.envs,
+            functools.partial(self._agent.epsilon, config),
+            config.seed,
+            max(steps_per_env, fewest_steps_ahead),
+        )
+        self._run(pool, collector)
+        return collector
 
     def play(self) -> list[PlayedEpisode]:
-        """The job's evaluation episodes, which the ranks share. Every evaluation of a run plays the same seeds."""
-        settings, pool, coordinator = self._config.evaluation, self.envs.evaluation, self._coordinator
+        """Plays the job's evaluation episodes with the learner's present weights, and returns them in order.
 
-        def play() -> list[PlayedEpisode]:
-            if pool is None:
-                return []
-            limits = settings.epsilon, settings.max_episode_steps, self._config.seed
-            self._run(pool, trial := EvaluationDriver(pool, self._evaluated, self.envs.episodes, *limits))
-            return trial.episodes
-
+        All ranks call this together, and each plays a share. Every evaluation of a run plays the same seeds.
+        """
         self.refresh()
-        played = coordinator.ranks.gather(coordinator.run_in_background(play, supervised=False))
-        return sorted(PlayedEpisode(*fields) for own in played for fields in own)
+        local_episodes = self._coordinator.run_in_background(self._play_local_share, supervised=False)
+        by_rank = self._coordinator.ranks.gather(local_episodes)
+        return sorted(PlayedEpisode(*fields) for episodes in by_rank for fields in episodes)
+
+    def _play_local_share(self) -> list[PlayedEpisode]:
+        pool = self.envs.evaluation
+        if pool is None:
+            return []
+        settings = self._config.evaluation
+        driver = EvaluationDriver(
+            pool,
+            self._evaluation_policy,
+            self.envs.episodes,
+            settings.epsilon,
+            settings.max_episode_steps,
+            self._config.seed,
+        )
+        self._run(pool, driver)
+        return driver.episodes
 
     def _run(self, pool: ActorPool, driver: Driver) -> None:
         try:

@@ -1,9 +1,7 @@
 """A rank's share of the job's envs: the actors that train, and those that evaluate."""
 
 import contextlib
-import itertools
 import json
-from typing import Any
 
 from hvd_rl.actors.pool import ActorPool, default_processes
 from hvd_rl.cluster.coordinator import Coordinator
@@ -28,70 +26,88 @@ def takes_turns(config: Config, local_ranks: int) -> bool:
 
 
 class Envs(contextlib.ExitStack):
-    """Actors start in the background, before TensorFlow has loaded."""
+    """Starts this rank's actor pools, and closes them when its `with` block ends.
+
+    The actors start in the background, so that they make their envs while TensorFlow loads. `size` is the number
+    of ranks in the job, and `local_size` that on this host.
+    """
 
     def __init__(self, config: Config, rank: int, size: int, local_size: int) -> None:
         super().__init__()
-        self._config, total = config, config.actors.envs
-        if config.online and total < size:
+        total_envs = config.actors.envs
+        if config.online and total_envs < size:
             raise InputError(
-                f"{config.place('actors.envs')}: {total} envs cannot be shared among {size} ranks."
+                f"{config.place('actors.envs')}: {total_envs} envs cannot be shared among {size} ranks."
             )
-        self.ids = share(total, size, rank) if config.online else range(0)
-        self.episodes = share(config.evaluation.episodes if config.env.given else 0, size, rank)
-        # Evaluation envs are numbered after the training envs, so that no two envs of a job share an index.
-        spare = share(max(total, size), size, rank)[: len(self.episodes)]
-        wanted = config.actors.processes
-        self._processes = wanted and max(1, len(share(wanted, size, rank)))
+        self._config = config
         self._cores = config.cluster.threads or cores_per_rank(local_size)
-        self.training = self._start(self.ids, evaluation=False)
-        self.evaluation = self._start(range(total + spare.start, total + spare.stop), evaluation=True)
-        self._pools = [pool for pool in (self.training, self.evaluation) if pool]
+        self._wanted_processes: int | None = None
+        if config.actors.processes:
+            self._wanted_processes = max(1, len(share(config.actors.processes, size, rank)))
 
-    def _start(self, ids: range, *, evaluation: bool) -> ActorPool | None:
+        # The job's numbers of this rank's training envs, and of its evaluation episodes.
+        self.ids = share(total_envs, size, rank) if config.online else range(0)
+        self.episodes = share(config.evaluation.episodes if config.env.given else 0, size, rank)
+        # A rank evaluates in as many envs as its share of `actors.envs`, at least one, and no more than it has
+        # episodes. They are numbered after the training envs, so that no two envs of a job share a number.
+        evaluation_share = share(max(total_envs, size), size, rank)[: len(self.episodes)]
+        evaluation_ids = range(total_envs + evaluation_share.start, total_envs + evaluation_share.stop)
+
+        self.training = self._start_pool(self.ids, evaluation=False)
+        self.evaluation = self._start_pool(evaluation_ids, evaluation=True)
+        self.pools = [pool for pool in (self.training, self.evaluation) if pool]
+
+    def _start_pool(self, ids: range, *, evaluation: bool) -> ActorPool | None:
         if not ids:
             return None
-        config, recipe = self._config, env_recipe(self._config, evaluation=evaluation)
-        processes = self._processes or default_processes(recipe, len(ids), self._cores)
-        pool = ActorPool(recipe, ids, processes, config.seed, config.actors)
+        recipe = env_recipe(self._config, evaluation=evaluation)
+        processes = self._wanted_processes or default_processes(recipe, len(ids), self._cores)
+        pool = ActorPool(recipe, ids, processes, self._config.seed, self._config.actors)
         self.callback(pool.close)
         return pool
 
     def describe(self, coordinator: Coordinator) -> tuple[TaskSpec, int] | None:
-        """The task and its usual frame stack; None if the job has no env."""
+        """Waits for the envs, and returns their task and its usual frame stack, or None if the job has no env.
 
-        def ask() -> list[Any]:
-            found = [pool.describe(coordinator.cancel) for pool in self._pools]
-            for task, _ in found[1:]:
-                require_same_task(found[0][0], task, ("The env", "with evaluation.env_kwargs it"))
-            return [json.dumps([task.to_json(), frames]) for task, frames in found[:1]]
-
-        described = {
-            text for own in coordinator.ranks.gather(coordinator.run_in_background(ask)) for text in own
-        }
-        if len(described) > 1:
+        All ranks call this together, so one that has no env itself learns the task too.
+        """
+        local_description = coordinator.run_in_background(lambda: self._describe_local_envs(coordinator))
+        descriptions = set(coordinator.ranks.gather(local_description)) - {None}
+        if not descriptions:
+            return None
+        if len(descriptions) > 1:
             coordinator.fail(
                 InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")
             )
-        if not described:
+        task_json, frame_stack = json.loads(descriptions.pop())
+        return TaskSpec.from_json(task_json), frame_stack
+
+    def _describe_local_envs(self, coordinator: Coordinator) -> str | None:
+        """Returns the task and the frame stack as a JSON text. Raises InputError if evaluation has other spaces."""
+        if not self.pools:
             return None
-        task, frames = json.loads(described.pop())
-        return TaskSpec.from_json(task), frames
+        task, frame_stack = self.pools[0].describe(coordinator.cancel)
+        if self.training and self.evaluation:
+            evaluation_task, _ = self.evaluation.describe(coordinator.cancel)
+            require_same_task(task, evaluation_task, ("The env", "with evaluation.env_kwargs it"))
+        return json.dumps([task.to_json(), frame_stack])
 
     def pass_on_warnings(self, coordinator: Coordinator, console: Console) -> None:
-        """What the actors have noticed about their envs, once for the job. A collective."""
-        own = list(dict.fromkeys(text for pool in self._pools for text in pool.warnings))
-        for text in itertools.chain(*coordinator.ranks.gather(own)):
-            console.warn(text)
+        """Says what the actors have noticed about their envs, once for the job. All ranks call this together."""
+        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.warnings))
+        for warnings in coordinator.ranks.gather(local_warnings):
+            for warning in warnings:
+                console.warn(warning)
 
     def prepare(self, frame_stack: int, state_size: int = 0) -> None:
-        for pool in self._pools:
+        """Readies the pools for a policy with this frame stack and this size of recurrent state."""
+        for pool in self.pools:
             pool.prepare(frame_stack, state_size)
 
     @property
     def pids(self) -> list[int]:
-        return [pid for pool in self._pools for pid in pool.pids]
+        return [pid for pool in self.pools for pid in pool.pids]
 
     @property
     def restarts(self) -> int:
-        return sum(pool.restarts for pool in self._pools)
+        return sum(pool.restarts for pool in self.pools)

@@ -11,11 +11,15 @@ from hvd_rl.training.schedule import Schedule
 
 
 def choose_strategy(config: Config, ranks: Ranks, plan: DevicePlan) -> Strategy:
-    """All ranks call this together."""
-    placement, period = plan.placement, config.train.sync_period_updates
+    """Returns the strategy: replicas in one process, local SGD, or else a sum of the gradients at every update.
+
+    All ranks call this together.
+    """
+    placement = plan.placement
+    sync_period = config.train.sync_period_updates
     execution = Execution(placement, masked=plan.masks_updates, eager=config.train.eager)
     if placement.replicas:
         return TpuStrategy(execution) if placement.on_tpu else MirroredStrategy(execution)
-    if period > 1 and ranks.size > 1:
-        return LocalSgdStrategy(execution, ranks, period, Schedule(config).round_updates)
+    if sync_period > 1 and ranks.size > 1:
+        return LocalSgdStrategy(execution, ranks, sync_period, Schedule(config).round_updates)
     return Strategy(execution, allreduce_for(ranks, placement))

@@ -15,6 +15,7 @@ from tests.support.networks import arrays_of, network_of
 
 
 def command(*words):
+    """Runs an `hvd-rl` command in this process, requires it to succeed, and returns its output."""
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
@@ -25,15 +26,11 @@ def task_of(observations, actions, *, masked=False):
 
 
 def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
-    """Every weight is random and large enough for the action to depend on the observation."""
-    config, generator = hvd_rl.load_config(preset, overrides), np.random.default_rng(int(best))
+    """Writes a run folder that holds an untrained policy, and returns it."""
+    config = hvd_rl.load_config(preset, overrides)
+    generator = np.random.default_rng(int(best))
     network = network_of(config.agent, task, frames)
-    weights = [
-        generator.normal(0, 1.5 / np.sqrt(np.prod(w.shape[:-1])) if w.ndim > 1 else 0.1, w.shape) + (w == 1)
-        if w.ndim
-        else np.array(2.0)  # the limit of a standardised feature
-        for w in arrays_of(network)
-    ]
+    weights = [_random_weight(initial, generator) for initial in arrays_of(network)]
     run.mkdir(parents=True, exist_ok=True)
     write_config(run, config)
     named = dict(zip(network.named_weights, map(np.float32, weights), strict=True))
@@ -41,20 +38,37 @@ def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     return run
 
 
-def logged_run(run, score, *overrides, preset="cartpole", status="finished", lines=10, **facts):
-    """Its training return rises in a straight line to `score`, at 100 steps and 2 seconds a line."""
+def _random_weight(initial, generator):
+    """Returns values large enough for the action to depend on the observation."""
+    if initial.ndim == 0:
+        return np.array(2.0)  # the limit of a standardised feature
+    deviation = 1.5 / np.sqrt(np.prod(initial.shape[:-1])) if initial.ndim > 1 else 0.1
+    centre = np.where(initial == 1, 1.0, 0.0)  # a scale stays near 1
+    return generator.normal(0, deviation, initial.shape) + centre
+
+
+def logged_run(run, score, *overrides, preset="cartpole", status="finished", lines=10, **summary_fields):
+    """Writes a run folder with metrics and, unless `status` is None, a summary. Returns the folder.
+
+    Its training return rises in a straight line to `score`, at 100 steps and 2 seconds a line.
+    """
     run.mkdir(parents=True)
     write_config(run, hvd_rl.load_config(preset, overrides))
     with (run / "metrics.jsonl").open("w") as file:
-        for n in range(1, lines + 1):
-            line = {"env_steps": 100 * n, "updates": 10 * n, "seconds": 2 * n, "train/loss": 1 / n}
-            line |= {
-                "time/learning_seconds": n,
-                "time/allreduce_seconds": n / 4,
-                "time/waiting_seconds": n / 2,
+        for number in range(1, lines + 1):
+            line = {
+                "env_steps": 100 * number,
+                "updates": 10 * number,
+                "seconds": 2 * number,
+                "train/loss": 1 / number,
+                "time/learning_seconds": number,
+                "time/allreduce_seconds": number / 4,
+                "time/waiting_seconds": number / 2,
             }
-            print(json.dumps(line | ({} if score is None else {"train/return": score * n / 10})), file=file)
+            if score is not None:
+                line["train/return"] = score * number / 10
+            print(json.dumps(line), file=file)
     if status:
         summary = {"format_version": 1, "status": status, "world_size": 1, "eval_return": score}
-        (run / "summary.json").write_text(json.dumps(summary | facts))
+        (run / "summary.json").write_text(json.dumps(summary | summary_fields))
     return run

@@ -4,7 +4,7 @@ import pytest
 
 from hvd_rl import InputError
 from hvd_rl.experiments.sweep.grid import expand, split_values
-from hvd_rl.experiments.sweep.packing import array_share, pack
+from hvd_rl.experiments.sweep.packing import array_task, pack
 from tests.experiments.made_up import command, logged_run
 
 
@@ -36,6 +36,16 @@ def test_a_grid_covers_every_combination_before_its_second_seed():
     ]
     last = grid.runs[7].config
     assert (last.agent.name, last.env.id, last.seed, last.agent.gamma) == ("ppo", "Acrobot-v1", 8, 0.5)
+
+
+def test_a_grid_may_vary_a_key_that_only_some_of_its_agents_have():
+    grid = expand("cartpole", ["agent.name=dqn,ppo", "agent.clip_range=0.1,0.2"], 1)
+    assert {run.name: getattr(run.config.agent, "clip_range", None) for run in grid.runs} == {
+        "agent.name=dqn,agent.clip_range=0.1/seed=0": None,
+        "agent.name=dqn,agent.clip_range=0.2/seed=0": None,
+        "agent.name=ppo,agent.clip_range=0.1/seed=0": 0.1,
+        "agent.name=ppo,agent.clip_range=0.2/seed=0": 0.2,
+    }
 
 
 def test_any_values_get_folders_of_their_own_inside_the_sweep():
@@ -107,7 +117,7 @@ def test_each_run_gets_a_gpu_for_each_of_its_replicas():
 
 def test_array_tasks_know_their_place_if_their_ids_are_evenly_spaced():
     def share(**values):
-        return array_share({f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()})
+        return array_task({f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()})
 
     assert share() == (0, 1)
     assert share(ID=2, COUNT=3) == (2, 3)

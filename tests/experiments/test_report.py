@@ -14,7 +14,7 @@ from hvd_rl import InputError
 from hvd_rl.experiments.report.aggregate import aggregate
 from hvd_rl.experiments.report.curves import curves_of, phase_seconds
 from hvd_rl.experiments.report.grouping import group
-from hvd_rl.experiments.report.results import read_results
+from hvd_rl.experiments.report.runs import read_runs
 from tests.experiments.made_up import command, logged_run
 
 HOSTILE = "=<img src=//127.0.0.1:9/x onerror=alert(1)>$\\frac$ {{7*7}} 試"
@@ -36,7 +36,7 @@ def study(tmp_path):
 
 
 def tasks_of(*paths):
-    return {task.name: task for task in group(read_results(paths).runs, [])}
+    return {task.name: task for task in group(read_runs(paths).runs, [])}
 
 
 def hostile_runs(folder):
@@ -54,9 +54,13 @@ def test_the_page_has_the_scores_and_settings_and_the_figures_are_saved(study, t
     assert "cluster.threads" not in text
     rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
     scored = {
-        (r["task"], r["variant"], int(r["seed"])): float(r["eval_return"]) for r in rows if r["eval_return"]
+        (row["task"], row["variant"], int(row["seed"])): float(row["eval_return"])
+        for row in rows
+        if row["eval_return"]
     }
-    assert scored == {(*key, seed): s for key, scores in SCORES.items() for seed, s in enumerate(scores)}
+    assert scored == {
+        (*key, seed): score for key, scores in SCORES.items() for seed, score in enumerate(scores)
+    }
     assert [row["env_steps"] for row in rows if row["status"] == "unfinished"] == ["400"]
     assert len([*(tmp_path / "figures").iterdir()]) == 3 * (1 + 2 * 5)
     with Image.open(tmp_path / "figures/CartPole-v1-train_return-by-env_steps.png") as figure:
@@ -72,7 +76,7 @@ def test_curves_average_the_finished_seeds_and_time_is_split_without_overlap(stu
     assert np.array(curves.mean) == pytest.approx(np.array([range(2, 21, 2), range(1, 11)]))
     assert (curves.margin[-1], len(curves.others)) == (pytest.approx(4.969, abs=1e-3), 1)
     spent = phase_seconds(tasks_of(study)["Acrobot-v1"].variants[0])
-    assert {k: v for k, v in spent.items() if v} == {
+    assert {phase: seconds for phase, seconds in spent.items() if seconds} == {
         "learning": 7.5,
         "allreduce": 2.5,
         "waiting": 5,
@@ -84,15 +88,20 @@ def test_the_time_of_an_ended_run_includes_its_final_evaluation(tmp_path):
     summary = '{"status": "finished", "seconds": 30, "phase_seconds": {"acting": 9, "learning": 10, "evaluating": 8}}'
     (logged_run(tmp_path / "run", 1) / "summary.json").write_text(summary)
     spent = phase_seconds(tasks_of(tmp_path)["CartPole-v1"].variants[0])
-    assert {k: v for k, v in spent.items() if v} == {"learning": 10, "evaluating": 8, "other": 12}
+    assert {phase: seconds for phase, seconds in spent.items() if seconds} == {
+        "learning": 10,
+        "evaluating": 8,
+        "other": 12,
+    }
 
 
 def test_tasks_are_scaled_by_their_own_range_or_by_baselines(study, tmp_path):
     logged_run(study / "alone", 9, "agent.name=c51")
-    tasks, baselines = list(tasks_of(study).values()), tmp_path / "baselines.csv"
+    tasks = list(tasks_of(study).values())
+    baselines = tmp_path / "baselines.csv"
     across = aggregate(tasks, None)
     # dqn has 0, 0.2, 0.4 and 0, 0.5, 1. Rainbow has 0.6, 0.8, 1 and 0.1, 0.9, 0.8.
-    assert {k: e.value for k, e in across.estimates.items()} == pytest.approx(
+    assert {label: estimate.value for label, estimate in across.estimates.items()} == pytest.approx(
         {"dqn": 0.275, "rainbow": 0.775}
     )
     assert across.notes == ["c51 is left out: it has no final score on Acrobot-v1."]
@@ -121,7 +130,7 @@ def test_runs_are_pooled_only_if_they_differ_in_nothing_but_the_seed(tmp_path):
         "offline from shop.csv",
     ]
     first = next(iter(tasks.values()))
-    assert {v.label: v.scores for v in first.variants} == {
+    assert {variant.label: variant.scores for variant in first.variants} == {
         "dqn, optimizer.learning_rate=0.1": [1],
         "dqn, optimizer.learning_rate=0.2": [2],
     }
@@ -129,14 +138,15 @@ def test_runs_are_pooled_only_if_they_differ_in_nothing_but_the_seed(tmp_path):
 
 
 def test_damaged_and_half_written_runs_are_listed(tmp_path):
-    torn, broken = logged_run(tmp_path / "torn", 5, status=None), logged_run(tmp_path / "broken", 5)
+    torn = logged_run(tmp_path / "torn", 5, status=None)
+    broken = logged_run(tmp_path / "broken", 5)
     with (torn / "metrics.jsonl").open("ab") as file:
         file.write(b'[1]\n\xff\n{"env_steps": NaN, "seconds": "x"}\n{"env_steps": 11')
     with (broken / "config.yaml").open("a") as file:
         file.write("what: [")
     logged_run(tmp_path / "empty", None, "agent.name=c51", status=None, lines=0)
     assert "2 unfinished, 1 unreadable" in command("report", tmp_path, "--out", tmp_path / "r.html")
-    assert read_results([torn]).runs[0].last("env_steps") == 1000
+    assert read_runs([torn]).runs[0].last("env_steps") == 1000
     for path, message in [(broken, "config.yaml"), (tmp_path / "nothing", "neither a run nor a sweep")]:
         with pytest.raises(InputError, match=message):
             command("report", path, "--out", tmp_path / "r.html")
@@ -152,14 +162,16 @@ def test_names_and_values_stay_text_in_the_page_the_figures_and_the_csv(tmp_path
     figure = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', page)[1]))
     assert "$\\frac$" in "".join(figure.itertext())
     rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
-    assert [(r["task"], r["run"], r["eval_return"]) for r in rows] == [
+    assert [(row["task"], row["run"], row["eval_return"]) for row in rows] == [
         (f"'{HOSTILE}", "'=1+1<script>", "-2.5"),
         (f"'{HOSTILE}", "'@plain", "3.0"),
     ]
 
 
 def test_a_report_replaces_only_what_a_report_wrote(tmp_path):
-    run, page, table = logged_run(tmp_path / "run", 1, lines=1), tmp_path / "r.html", tmp_path / "s.csv"
+    run = logged_run(tmp_path / "run", 1, lines=1)
+    page = tmp_path / "r.html"
+    table = tmp_path / "s.csv"
     words = "report", run, "--out", page, "--csv", table, "--figures", tmp_path
     table.write_text("mine")
     with pytest.raises(InputError, match="no report wrote it"):
@@ -179,7 +191,9 @@ def test_chromium_shows_the_page_without_an_error_a_request_or_sideways_scrollin
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     assert program, "this test needs Chromium on PATH"
     hostile_runs(study)
-    file, complaints, requests = tmp_path / "r.html", [], []
+    file = tmp_path / "r.html"
+    complaints = []
+    requests = []
     command("report", study, "--out", file)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page()

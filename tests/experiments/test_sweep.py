@@ -27,7 +27,9 @@ def stamps(folder):
 
 @pytest.mark.slow
 def test_a_killed_sweep_finishes_without_repeating_work_and_each_run_is_as_if_alone(tmp_path):
-    sweep, settings, seeds = tmp_path / "sweep", [*QUICK, "cluster.threads=1"], 3
+    sweep = tmp_path / "sweep"
+    settings = [*QUICK, "cluster.threads=1"]
+    seeds = 3
     words = (
         "sweep",
         "cartpole",
@@ -92,9 +94,13 @@ def test_a_run_in_use_is_passed_over_and_a_signal_stops_the_others_with_checkpoi
 @pytest.mark.slow
 def test_an_array_task_runs_its_share_and_a_failure_is_listed_without_holding_up_the_rest(tmp_path):
     write_log(tmp_path / "good", TwoRooms(), 20)
-    grid, sweep = "dataset.path=gone,other,good,another", tmp_path / "sweep"
+    grid = "dataset.path=gone,other,good,another"
+    sweep = tmp_path / "sweep"
     words = "sweep", "offline", grid, "train.updates=20", "train.round_updates=5", "agent.hidden_units=[8]"
-    array = {f"SLURM_ARRAY_TASK_{k}": v for k, v in {"ID": "1", "MIN": "1", "MAX": "2", "COUNT": "2"}.items()}
+    array = {
+        f"SLURM_ARRAY_TASK_{name}": value
+        for name, value in {"ID": "1", "MIN": "1", "MAX": "2", "COUNT": "2"}.items()
+    }
     job = run(*words, "--seeds", 1, "--run", sweep, "--parallel", 1, env=array, cwd=tmp_path, status=1)
     assert "1 failed, 1 finished" in the_error(job)
     assert str(tmp_path / "gone") in read_failure(sweep / "dataset.path=gone/seed=0")

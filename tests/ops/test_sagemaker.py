@@ -9,7 +9,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl.ops.sagemaker import run_job
-from hvd_rl.ops.synced_folder import settle
+from hvd_rl.ops.synced_folder import discard_incomplete_upload
 from hvd_rl.runs.policy_file import read_policy
 from tests.support.jobs import QUICK, ROOT, run, summary_of, train
 
@@ -52,7 +52,7 @@ def test_a_finished_run_whose_last_upload_is_incomplete_is_trained_to_its_end(ba
 def test_a_whole_upload_is_left_as_it_is(uploaded, tmp_path):
     restored = shutil.copytree(uploaded[0], tmp_path / "run")
     files = set(restored.rglob("*"))
-    settle(restored)
+    discard_incomplete_upload(restored)
     assert set(restored.rglob("*")) == files
 
 
@@ -60,9 +60,12 @@ def test_a_whole_upload_is_left_as_it_is(uploaded, tmp_path):
 def test_only_an_incomplete_first_upload_starts_afresh(uploaded, tmp_path, left, afresh):
     restored = shutil.copytree(uploaded[0], tmp_path / "run")
     for folder in restored.glob("checkpoints/0*"):
-        (folder / "learner.npz").unlink() if folder.name == left else shutil.rmtree(folder)
+        if folder.name == left:
+            (folder / "learner.npz").unlink()
+        else:
+            shutil.rmtree(folder)
     (restored / "summary.json").unlink()
-    settle(restored)
+    discard_incomplete_upload(restored)
     assert (restored / "damaged-policy.npz").exists() == afresh
     assert (restored / "checkpoints" / left).exists() != afresh
 

@@ -25,7 +25,8 @@ def test_only_a_bundled_game_on_one_core_takes_turns_with_the_learner(
 @pytest.mark.slow
 @needs_two_cores
 def test_taking_turns_gives_the_weights_of_overlapping(tmp_path):
-    train, core = ["train", "cartpole", *QUICK, "cluster.threads=1", "--run"], min(os.sched_getaffinity(0))
+    train = ["train", "cartpole", *QUICK, "cluster.threads=1", "--run"]
+    core = min(os.sched_getaffinity(0))
     run(*train, tmp_path / "overlap")
     run("-c", core, BIN / "hvd-rl", *train, tmp_path / "turns", program=shutil.which("taskset"))
     assert (

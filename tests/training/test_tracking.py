@@ -58,9 +58,9 @@ def test_mlflow_holds_the_numbers_of_the_metrics_file_after_a_kill_and_a_resume(
     client = importlib.import_module("mlflow").MlflowClient(f"sqlite:///{tmp_path}/my store/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("hvd_rl").experiment_id])
     held = [
-        (p.key, p.step, p.value)
+        (point.key, point.step, point.value)
         for key in run.data.metrics
-        for p in client.get_metric_history(run.info.run_id, key)
+        for point in client.get_metric_history(run.info.run_id, key)
     ]
     assert sorted(held) == sorted(
         (key, line["env_steps"], value) for line in lines for key, value in line.items()
@@ -80,12 +80,20 @@ def wandb_records(file):
     """The file is a LevelDB log: blocks of 32 KiB, whose records may be cut into pieces."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, at, pieces = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pieces, at = pieces + data[at + 7 : at + 7 + length], at + 7 + length
-        at += (left := -at % 32768) * (left < 7)
-        if kind in (1, 4):
+    header_bytes = 7  # of the file, and of each piece
+    whole_record, last_piece = 1, 4
+    data = file.read_bytes()
+    position = header_bytes
+    pieces = b""
+    while position + header_bytes <= len(data):
+        _checksum, length, kind = struct.unpack_from("<IHB", data, position)
+        position += header_bytes
+        pieces += data[position : position + length]
+        position += length
+        left_in_block = -position % 32768
+        if left_in_block < header_bytes:  # padding
+            position += left_in_block
+        if kind in (whole_record, last_piece):
             yield Record.FromString(pieces)
             pieces = b""
 
@@ -123,7 +131,8 @@ def test_a_store_that_cannot_be_written_does_not_end_training_and_catches_up_lat
 
 @pytest.mark.slow
 def test_wandb_takes_up_its_run_again_after_a_failure(tmp_path):
-    warnings, config = [], hvd_rl.load_config("cartpole", ["tracking.backend=wandb", "tracking.uri=offline"])
+    warnings = []
+    config = hvd_rl.load_config("cartpole", ["tracking.backend=wandb", "tracking.uri=offline"])
     offline = Tracker(config, tmp_path, lambda text, **_: warnings.append(text))
     offline.publish(1)  # of a file that is not there yet
     jobs.wait_for(lambda: warnings)

@@ -1,4 +1,4 @@
-"""Compares variants across tasks, on scores that are brought to one scale."""
+"""Compares variants across tasks, by the interquartile mean of their normalised final scores."""
 
 import csv
 import math
@@ -9,62 +9,102 @@ from hvd_rl.errors import InputError, suggestion
 from hvd_rl.experiments.report.estimates import Estimate, interquartile_mean
 from hvd_rl.experiments.report.grouping import Task
 
-_COLUMNS = ("task", "low", "high")
+_BASELINE_COLUMNS = ("task", "low", "high")
+
+_Scores = dict[str, dict[str, list[float]]]  # by task's name and variant's label, the score of each seed
+
+
+class Scale(NamedTuple):
+    """The scores of a task that count as 0 and as 1."""
+
+    low: float
+    high: float
+
+    def normalize(self, scores: list[float]) -> list[float]:
+        return [(score - self.low) / (self.high - self.low) for score in scores]
 
 
 class Aggregate(NamedTuple):
-    scales: dict[str, tuple[float, float]]  # by task: the scores that count as 0 and as 1
+    """The comparison across tasks."""
+
+    scales: dict[str, Scale]  # by task
     estimates: dict[str, Estimate]  # by variant
-    notes: list[str]
+    notes: list[str]  # what was left out, or weighs more
 
 
 def aggregate(tasks: list[Task], baselines: Path | None) -> Aggregate:
-    scores = {task.name: {v.label: v.scores for v in task.variants if v.scores} for task in tasks}
-    scores = {name: variants for name, variants in scores.items() if variants}
-    notes: list[str] = []
-    if baselines:
-        scales = _read_baselines(baselines, list(scores))
-    else:
-        pooled = {name: [s for own in variants.values() for s in own] for name, variants in scores.items()}
-        scales = {name: (min(own), max(own)) for name, own in pooled.items() if min(own) < max(own)}
-        notes += [f"{name} is left out: all its scores are equal." for name in scores if name not in scales]
+    """Returns an estimate for each variant that has a score on every task. That takes at least two tasks.
+
+    Scores are scaled by the `baselines` file, or else by each task's lowest and highest score.
+    """
+    scores = _final_scores(tasks)
+    scales = _read_baselines(baselines, list(scores)) if baselines else _observed_scales(scores)
     if len(scores) < 2:
         return Aggregate({}, {}, [])
+    notes = [f"{task} is left out: all its scores are equal." for task in scores if task not in scales]
+    if len(scales) < 2:
+        return Aggregate(scales, {}, notes)
+
     estimates = {}
-    for label in dict.fromkeys(label for name in scales for label in scores[name]) if len(scales) > 1 else ():
-        if lacking := [name for name in scales if label not in scores[name]]:
-            notes.append(f"{label} is left out: it has no final score on {'; '.join(lacking)}.")
+    for label in dict.fromkeys(label for task in scales for label in scores[task]):
+        unscored_tasks = [task for task in scales if label not in scores[task]]
+        if unscored_tasks:
+            notes.append(f"{label} is left out: it has no final score on {'; '.join(unscored_tasks)}.")
             continue
-        scaled = [
-            [(s - low) / (high - low) for s in scores[name][label]] for name, (low, high) in scales.items()
-        ]
-        estimates[label] = interquartile_mean(scaled)
-        if len(set(map(len, scaled))) > 1:
+        normalized = [scale.normalize(scores[task][label]) for task, scale in scales.items()]
+        estimates[label] = interquartile_mean(normalized)
+        if len({len(seeds) for seeds in normalized}) > 1:
             notes.append(f"{label} has more seeds on some tasks, and those weigh more.")
     return Aggregate(scales, estimates, notes)
 
 
-def _read_baselines(file: Path, tasks: list[str]) -> dict[str, tuple[float, float]]:
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as stream:
-            reader = csv.DictReader(stream, skipinitialspace=True)
-            if not set(_COLUMNS) <= set(reader.fieldnames or ()):
-                raise InputError(f"{file}: should begin with the line {','.join(_COLUMNS)}.")
-            rows = [(reader.line_num, row) for row in reader]
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise InputError(f"{file}: cannot be read: {getattr(error, 'strerror', error)}.") from None
+def _final_scores(tasks: list[Task]) -> _Scores:
+    """Returns the scores, without the variants and the tasks that have none."""
+    scores = {}
+    for task in tasks:
+        by_label = {variant.label: variant.scores for variant in task.variants if variant.scores}
+        if by_label:
+            scores[task.name] = by_label
+    return scores
+
+
+def _observed_scales(scores: _Scores) -> dict[str, Scale]:
+    """Returns the range of each task's scores. A task whose scores are all equal has none."""
     scales = {}
-    for line, row in rows:
+    for task, by_label in scores.items():
+        pooled = [score for seeds in by_label.values() for score in seeds]
+        if min(pooled) < max(pooled):
+            scales[task] = Scale(min(pooled), max(pooled))
+    return scales
+
+
+def _read_baselines(file: Path, tasks: list[str]) -> dict[str, Scale]:
+    """Returns these tasks' scales from the user's CSV file. Raises InputError if it is wrong or lacks one."""
+    scales = {}
+    for line_number, row in _read_rows(file):
         try:
-            low, high = float(row["low"]), float(row["high"])
+            scale = Scale(float(row["low"]), float(row["high"]))
         except (TypeError, ValueError):
-            low = high = math.nan
-        if not 0 < high - low < math.inf:
-            raise InputError(f"{file}, line {line}: low and high should be numbers, and high the greater.")
+            scale = Scale(math.nan, math.nan)
+        place = f"{file}, line {line_number}"
+        if not 0 < scale.high - scale.low < math.inf:
+            raise InputError(f"{place}: low and high should be numbers, and high the greater.")
         if row["task"] in scales:
-            raise InputError(f"{file}, line {line}: {row['task']} is listed twice.")
-        scales[row["task"] or ""] = low, high
+            raise InputError(f"{place}: {row['task']} is listed twice.")
+        scales[row["task"] or ""] = scale
     for task in tasks:
         if task not in scales:
             raise InputError(f"{file}: has no line for the task {task}.{suggestion(task, scales)}")
     return {task: scales[task] for task in tasks}
+
+
+def _read_rows(file: Path) -> list[tuple[int, dict[str, str]]]:
+    """Returns each row of the baselines, after the number of its line."""
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as stream:
+            reader = csv.DictReader(stream, skipinitialspace=True)
+            if not set(_BASELINE_COLUMNS) <= set(reader.fieldnames or ()):
+                raise InputError(f"{file}: should begin with the line {','.join(_BASELINE_COLUMNS)}.")
+            return [(reader.line_num, row) for row in reader]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise InputError(f"{file}: cannot be read: {getattr(error, 'strerror', error)}.") from None

@@ -19,15 +19,24 @@ from hvd_rl.console import clock_text
 from hvd_rl.datasets.command_line import printable
 from hvd_rl.experiments.report.curves import PHASES, Curves
 from hvd_rl.experiments.report.estimates import Estimate
+from hvd_rl.experiments.report.runs import Line
 
-MARK = "hvd_rl report, format version 1"
-_WIDTH_INCHES, _WIDTH_LETTERS = 4.6, 52
+# Every page and figure holds this text, by which a later report knows that it may replace the file.
+REPORT_MARK = "hvd_rl report, format version 1"
+_WIDTH_INCHES = 4.6
+_LINE_INCHES = 0.2  # the height of a line of a title or a legend
+_WIDTH_LETTERS = 52
 _HEIGHT_LETTERS = 34
+_SMALLEST_LABELLED_SHARE = 0.08
 # Okabe and Ito's palette, which stays apart under the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("-", "--", "-.")
-_TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
-_NO_DATES: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
+# Without a date in them, the same runs give the same files.
+_NO_DATES: dict[str, dict[str, str | None]] = {
+    "svg": {"Date": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
 _STYLE: Any = {
     "text.parse_math": False,  # labels hold the user's text
     "font.size": 9.5,
@@ -46,13 +55,15 @@ _STYLE: Any = {
 
 
 class ScoreRow(NamedTuple):
+    """One variant's row in a figure of scores."""
+
     estimate: Estimate
-    seeds: list[float]
+    seed_scores: list[float]
 
 
 @contextlib.contextmanager
-def house_style() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says."""
+def report_style() -> Iterator[None]:
+    """Applies the report's style while the block draws and renders, whatever the user's matplotlibrc says."""
     with mpl.rc_context(), warnings.catch_warnings():
         mpl.rcdefaults()
         mpl.rcParams.update(_STYLE)
@@ -60,109 +71,180 @@ def house_style() -> Iterator[None]:
         yield
 
 
-def render(figure: Figure, form: str) -> bytes:
+def render(figure: Figure, file_format: str) -> bytes:
     data = io.BytesIO()
-    figure.savefig(data, format=form, metadata={"Creator": MARK} | _NO_DATES[form])
+    figure.savefig(data, format=file_format, metadata={"Creator": REPORT_MARK, **_NO_DATES[file_format]})
     return data.getvalue()
 
 
 class Painter:
-    """A variant has the same colour in every figure."""
+    """Draws the figures that compare variants, and gives a variant the same colour and dashes in all of them."""
 
     def __init__(self, labels: list[str]) -> None:
-        self._colour = {label: _COLOURS[i % len(_COLOURS)] for i, label in enumerate(labels)}
-        self._dashes = {label: _DASHES[i // len(_COLOURS) % len(_DASHES)] for i, label in enumerate(labels)}
+        self._colours: dict[str, str] = {}
+        self._dashes: dict[str, str] = {}
+        for index, label in enumerate(labels):
+            self._colours[label] = _COLOURS[index % len(_COLOURS)]
+            self._dashes[label] = _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
-    def curves(
-        self, title: str, x: str, y_label: str, variants: Mapping[str, Curves], seen: tuple[float, float]
+    def draw_curves(
+        self,
+        title: str,
+        x_metric: str,
+        y_label: str,
+        variants: Mapping[str, Curves],
+        limits: tuple[float, float],
     ) -> Figure:
-        """Bands are cut at the range that was `seen`."""
-        names = [_wrapped(f"{label} ({_seeds(len(own.averaged))})") for label, own in variants.items()]
-        columns = 2 if max(map(len, names)) < _WIDTH_LETTERS // 2 - 4 else 1
-        figure, axes = _figure(title, 2.9 + 0.2 * sum(name.count("\n") + 1 for name in names) / columns)
-        longest = max(xs[-1] for own in variants.values() for xs, _ in own.averaged + own.others)
-        unit, size = next(((u, s) for u, s in _TIME_UNITS if longest >= 3 * s), _TIME_UNITS[-1])
-        scale = size if x == "seconds" else 1
-        for label, own in variants.items():
-            for lines, dashes in [(own.averaged, "-"), (own.others, ":")]:
-                for xs, ys in lines:
-                    alpha, marker = 0.35 if dashes == "-" else 0.8, "." * (len(xs) == 1)
-                    axes.plot(
-                        xs / scale, ys, c=self._colour[label], ls=dashes, lw=0.7, alpha=alpha, marker=marker
-                    )
-        axes.set_ylim(axes.get_ylim())  # the interval of two or three seeds would dwarf the curves
-        for label, own in variants.items():
-            xs, mean = own.mean
-            axes.plot(xs / scale, mean, marker="o" * (len(xs) == 1), **self._line(label))
-            if own.margin is not None:
-                band = np.clip([mean - own.margin, mean + own.margin], *seen)
-                axes.fill_between(xs / scale, *band, color=self._colour[label], alpha=0.12, lw=0)
-        if x != "seconds":
+        """Draws each seed thinly, and each variant's mean in a band, which is cut at `limits`."""
+        legend = [_legend_entry(label, len(curves.averaged)) for label, curves in variants.items()]
+        legend_columns = 2 if max(map(len, legend)) < _WIDTH_LETTERS // 2 - 4 else 1
+        legend_lines = sum(entry.count("\n") + 1 for entry in legend)
+        figure, axes = _new_figure(title, 2.9 + _LINE_INCHES * legend_lines / legend_columns)
+
+        if x_metric == "seconds":
+            longest = max(
+                line.x[-1] for curves in variants.values() for line in curves.averaged + curves.others
+            )
+            unit, x_divisor = _time_unit(longest)
+            x_label = f"wall time ({unit})"
+        else:
+            x_divisor = 1
+            x_label = x_metric.replace("_", " ")
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set(
-            xlabel=f"wall time ({unit})" if x == "seconds" else x.replace("_", " "),
-            ylabel=textwrap.fill(printable(y_label), _HEIGHT_LETTERS, max_lines=2),
-        )
+
+        for label, curves in variants.items():
+            for line in curves.averaged:
+                self._draw_seed(axes, label, line, x_divisor, dashes="-", alpha=0.35)
+            for line in curves.others:
+                self._draw_seed(axes, label, line, x_divisor, dashes=":", alpha=0.8)
+        axes.set_ylim(
+            axes.get_ylim()
+        )  # fixed now, or the interval of two or three seeds would dwarf the curves
+        for label, curves in variants.items():
+            self._draw_mean(axes, label, curves, x_divisor, limits)
+
+        axes.set(xlabel=x_label, ylabel=textwrap.fill(printable(y_label), _HEIGHT_LETTERS, max_lines=2))
         axes.set_xlim(left=0)
         axes.grid()
-        handles = [Line2D([], [], **self._line(label)) for label in variants]
-        figure.legend(handles, names, loc="outside lower center", ncols=columns)
+        handles = [Line2D([], [], **self._mean_style(label)) for label in variants]
+        figure.legend(handles, legend, loc="outside lower center", ncols=legend_columns)
         return figure
 
-    def _line(self, label: str) -> dict[str, Any]:
-        return {"color": self._colour[label], "linestyle": self._dashes[label], "linewidth": 1.8}
+    def _draw_seed(
+        self, axes: Axes, label: str, line: Line, x_divisor: int, dashes: str, alpha: float
+    ) -> None:
+        axes.plot(
+            line.x / x_divisor,
+            line.y,
+            color=self._colours[label],
+            linestyle=dashes,
+            linewidth=0.7,
+            alpha=alpha,
+            marker="." if len(line.x) == 1 else "",
+        )
 
-    def scores(self, title: str, x_label: str, rows: Mapping[str, ScoreRow]) -> Figure:
-        figure, axes, heights = labelled_rows(title, list(rows), 0)
-        for y, (label, (estimate, seeds)) in zip(heights, rows.items(), strict=True):
-            colour = self._colour[label]
-            if estimate.interval:
-                axes.plot(estimate.interval, [y, y], c=colour, lw=13, alpha=0.25, solid_capstyle="butt")
-            axes.plot([estimate.value], [y], "|", c=colour, ms=16, mew=2.2)
-            spread = np.linspace(-0.3, 0.3, len(seeds)) * (len(seeds) > 1)  # equal scores stay visible
-            axes.plot(seeds, y + spread, "o", ms=4.5, mfc="white", mec=colour)
+    def _draw_mean(
+        self, axes: Axes, label: str, curves: Curves, x_divisor: int, limits: tuple[float, float]
+    ) -> None:
+        x = curves.mean.x / x_divisor
+        mean = curves.mean.y
+        axes.plot(x, mean, marker="o" if len(x) == 1 else "", **self._mean_style(label))
+        if curves.margin is not None:
+            low, high = np.clip([mean - curves.margin, mean + curves.margin], *limits)
+            axes.fill_between(x, low, high, color=self._colours[label], alpha=0.12, linewidth=0)
+
+    def _mean_style(self, label: str) -> dict[str, Any]:
+        return {"color": self._colours[label], "linestyle": self._dashes[label], "linewidth": 1.8}
+
+    def draw_scores(self, title: str, x_label: str, rows: Mapping[str, ScoreRow]) -> Figure:
+        """Draws a row for each variant, with its estimate and a circle for each seed."""
+        figure, axes, row_positions = labelled_rows(title, list(rows))
+        for y, (label, row) in zip(row_positions, rows.items(), strict=True):
+            colour = self._colours[label]
+            draw_estimate(axes, y, row.estimate.value, row.estimate.interval, colour)
+            seeds = len(row.seed_scores)
+            offsets = (
+                np.linspace(-0.3, 0.3, seeds) if seeds > 1 else np.zeros(seeds)
+            )  # equal scores stay apart
+            axes.plot(
+                row.seed_scores,
+                y + offsets,
+                "o",
+                markersize=4.5,
+                markerfacecolor="white",
+                markeredgecolor=colour,
+            )
         axes.set_xlabel(x_label)
         return figure
 
 
-def time_shares(title: str, variants: Mapping[str, dict[str, float]]) -> Figure:
-    labels = [f"{label} ({clock_text(sum(spent.values()))} a run)" for label, spent in variants.items()]
-    figure, axes, heights = labelled_rows(title, labels, 0.6)
-    shades = mpl.colormaps["Set2"]([2, 1, 0, 5, 3, 4, 7])
-    for y, spent in zip(heights, variants.values(), strict=True):
-        shares = np.array([spent[phase] for phase in PHASES]) / sum(spent.values())
-        bars = axes.barh(y, shares, 1.0, np.cumsum(shares) - shares, color=shades)
-        axes.bar_label(bars, [f"{s:.0%}" * bool(s >= 0.08) for s in shares], label_type="center", size=8)
+def draw_estimate(
+    axes: Axes, y: float, value: float, interval: tuple[float, float] | None, colour: str
+) -> None:
+    """Draws the value as a tick in the row at `y`, on a pale bar that spans its interval."""
+    if interval:
+        axes.plot(interval, [y, y], color=colour, linewidth=13, alpha=0.25, solid_capstyle="butt")
+    axes.plot([value], [y], "|", color=colour, markersize=16, markeredgewidth=2.2)
+
+
+def draw_time_shares(title: str, variants: Mapping[str, dict[str, float]]) -> Figure:
+    """Draws a bar for each variant, split by the seconds that it spent in each phase."""
+    labels = [f"{label} ({clock_text(sum(seconds.values()))} a run)" for label, seconds in variants.items()]
+    figure, axes, row_positions = labelled_rows(title, labels, legend_inches=0.6)
+    phase_colours = mpl.colormaps["Set2"]([2, 1, 0, 5, 3, 4, 7])
+    for y, seconds in zip(row_positions, variants.values(), strict=True):
+        shares = np.array([seconds[phase] for phase in PHASES]) / sum(seconds.values())
+        bars = axes.barh(y, shares, height=1.0, left=np.cumsum(shares) - shares, color=phase_colours)
+        texts = [f"{share:.0%}" if share >= _SMALLEST_LABELLED_SHARE else "" for share in shares]
+        axes.bar_label(bars, texts, label_type="center", size=8)
     axes.set(xlim=(0, 1), xlabel="share of the wall time")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend([Patch(color=shade) for shade in shades], PHASES, loc="outside lower center", ncols=3)
+    figure.legend(
+        [Patch(color=colour) for colour in phase_colours], PHASES, loc="outside lower center", ncols=3
+    )
     return figure
 
 
-def _figure(title: str, height: float) -> tuple[Figure, Axes]:
+def labelled_rows(
+    title: str, labels: list[str], legend_inches: float = 0
+) -> tuple[Figure, Axes, list[float]]:
+    """Returns a figure with an empty row for each label, its axes, and the y at which to draw in each row.
+
+    Each label stands above its row, so that a long one takes no width from the data. The y axis counts lines of
+    text, downwards.
+    """
+    texts = [_wrapped(label) for label in labels]
+    row_bottoms = np.cumsum([text.count("\n") + 2.7 for text in texts])
+    figure, axes = _new_figure(title, 0.8 + legend_inches + 0.18 * row_bottoms[-1])
+    row_positions = [bottom - 0.9 for bottom in row_bottoms.tolist()]
+    for text, y in zip(texts, row_positions, strict=True):
+        axes.text(0, y - 0.65, text, transform=axes.get_yaxis_transform(), va="bottom", in_layout=False)
+    axes.set(ylim=(row_bottoms[-1], 0), yticks=[])
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    return figure, axes, row_positions
+
+
+def _new_figure(title: str, height_inches: float) -> tuple[Figure, Axes]:
+    """Returns a figure and its axes. It is taller than asked where the title takes more than a line."""
     title = _wrapped(title)
-    figure = Figure((_WIDTH_INCHES, height + 0.2 * title.count("\n")))
+    figure = Figure((_WIDTH_INCHES, height_inches + _LINE_INCHES * title.count("\n")))
     figure.suptitle(title, size=10)
     return figure, figure.add_subplot()
 
 
-def labelled_rows(title: str, labels: list[str], legend_inches: float) -> tuple[Figure, Axes, list[float]]:
-    """Each label stands above its row, so that a long one takes no width from the data. Units are lines."""
-    texts = [_wrapped(label) for label in labels]
-    ends = np.cumsum([text.count("\n") + 2.7 for text in texts])
-    figure, axes = _figure(title, 0.8 + legend_inches + 0.18 * ends[-1])
-    heights = [end - 0.9 for end in ends.tolist()]
-    for text, y in zip(texts, heights, strict=True):
-        axes.text(0, y - 0.65, text, transform=axes.get_yaxis_transform(), va="bottom", in_layout=False)
-    axes.set(ylim=(ends[-1], 0), yticks=[])
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    return figure, axes, heights
+def _time_unit(seconds: float) -> tuple[str, int]:
+    """Returns the name and the seconds of the largest unit that fits into this time at least three times."""
+    for name, unit_seconds in [("hours", 3600), ("minutes", 60)]:
+        if seconds >= 3 * unit_seconds:
+            return name, unit_seconds
+    return "seconds", 1
+
+
+def _legend_entry(label: str, seeds: int) -> str:
+    noun = "seeds" if seeds > 1 else "seed"
+    return _wrapped(f"{label} ({seeds} {noun})")
 
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(printable(text), _WIDTH_LETTERS, max_lines=6, placeholder=" …")
-
-
-def _seeds(count: int) -> str:
-    return f"{count} seed{'s' * (count > 1)}"

@@ -6,39 +6,48 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from hvd_rl.agents.unused_settings import unused_keys
 from hvd_rl.config.keys import OPEN_KEYS, flatten, is_agent_key, open_key_of
-from hvd_rl.experiments.report.results import Result
+from hvd_rl.config.settings import Config
+from hvd_rl.experiments.report.runs import Run
 
-Settings = dict[str, str]  # values as they are shown
-_UNSET, _UNUSED = "null", "not used"
-_CHANGES = "changes"
-# They say how a job was hosted and watched, and not what it learned or how it was scored.
-_INCIDENTAL = (
-    *(
-        "seed",
-        "checkpoint.",
-        "cluster.",
-        "tracking.",
-        "evaluation.every_",
-        "env.info_metrics",
-        "train.max_seconds",
-        "replay.device",
-    ),
-    *("actors.processes", "actors.python", "actors.timeout_seconds", "actors.max_restarts"),
-    *("dataset.cache_folder", "dataset.memory_budget_gb"),
+ShownSettings = dict[str, str]  # by dotted key, the value as the page shows it
+_UNSET = "null"
+_UNUSED = "not used"
+_CHANGES_KEY = "changes"
+
+# In these lists, a name stands for every key that begins with it.
+# These keys say how a job was hosted and watched, and not what it learned or how it was scored.
+_INCIDENTAL_KEYS = (
+    "seed",
+    "checkpoint.",
+    "cluster.",
+    "tracking.",
+    "evaluation.every_",
+    "env.info_metrics",
+    "train.max_seconds",
+    "replay.device",
+    "actors.processes",
+    "actors.python",
+    "actors.timeout_seconds",
+    "actors.max_restarts",
+    "dataset.cache_folder",
+    "dataset.memory_budget_gb",
 )
-ENV_SETTINGS = ("env.kwargs.", "env.max_episode_steps", "evaluation.env_kwargs.")
-RETURNS = ("train/return", "train/new_return", "eval/return")
+_ENV_OPTION_KEYS = ("env.kwargs.", "env.max_episode_steps", "evaluation.env_kwargs.")
+
+_RETURN_METRICS = ("train/return", "train/new_return", "eval/return")
 
 
 @dataclass
 class Variant:
+    """The runs of one task that have the same settings, in the order of their seeds."""
+
     label: str
-    settings: Settings
-    runs: list[Result] = field(default_factory=list)
+    settings: ShownSettings
+    runs: list[Run] = field(default_factory=list)
 
     @property
     def scores(self) -> list[float]:
@@ -47,148 +56,223 @@ class Variant:
 
 @dataclass
 class Task:
+    """The runs whose scores can be compared: those on one env and, if they are offline, on one dataset."""
+
     name: str
     variants: list[Variant]
-    repeats: list[Result]  # a seed's second run is no new evidence, so it is only listed
+    repeats: list[Run]  # a seed's second run is no new evidence, so it is only listed
 
     @property
-    def runs(self) -> list[Result]:
+    def runs(self) -> list[Run]:
         return [run for variant in self.variants for run in variant.runs]
 
     def range_of(self, metric: str) -> tuple[float, float]:
-        """The lowest and highest that any run has seen. For a return, single episodes and training count too."""
-        names = RETURNS if metric in RETURNS else (metric,)
-        seen = [float(value) for run in self.runs for name in names for value in run.curve(name, name)[1]]
-        if metric in RETURNS:
+        """Returns the lowest and highest value that any run has seen.
+
+        For a return, all kinds of return count, in training and in evaluation, and single episodes too.
+        """
+        metrics = _RETURN_METRICS if metric in _RETURN_METRICS else (metric,)
+        seen = [float(value) for run in self.runs for name in metrics for value in run.values(name)]
+        if metric in _RETURN_METRICS:
             seen += [score for variant in self.variants for score in variant.scores]
             seen += [score for run in self.runs for score in run.episode_returns]
         return min(seen), max(seen)
 
 
-def group(runs: Sequence[Result], swept_keys: Sequence[str], *, compare_envs: bool = False) -> list[Task]:
-    """An offline run's task includes its dataset. Variants of different tasks are matched by label.
+class _Member(NamedTuple):
+    """A run of a task, with the settings that decide its variant."""
 
-    With `compare_envs`, an env's settings make variants of one task, and not tasks.
+    run: Run
+    settings: ShownSettings
+
+
+def group(runs: Sequence[Run], swept_keys: Sequence[str], *, compare_envs: bool = False) -> list[Task]:
+    """Returns the tasks of these runs. Variants of different tasks correspond if they have the same label.
+
+    Labels name the `swept_keys` in preference to others. With `compare_envs`, an env's options make variants of
+    one task, and not tasks.
     """
-    by_task: dict[str, list[tuple[Result, Settings]]] = {}
+    members_by_task: dict[str, list[_Member]] = {}
     for run in runs:
-        task, settings = _split_settings(run, compare_envs)
-        by_task.setdefault(json.dumps(task, sort_keys=True), []).append((run, settings))
-    for members in by_task.values():
+        task_settings, variant_settings = _split_settings(run, compare_envs)
+        task_json = json.dumps(task_settings, sort_keys=True)
+        members_by_task.setdefault(task_json, []).append(_Member(run, variant_settings))
+    memberships = list(members_by_task.values())
+    for members in memberships:
         _add_ranks(members)
-        _add_sources(members)
-    keys = _telling_keys([[settings for _, settings in members] for members in by_task.values()], swept_keys)
-    names = _task_names([json.loads(task) for task in by_task])
-    tasks = [_task(name, members, keys) for name, members in zip(names, by_task.values(), strict=True)]
-    order = labels_of(tasks)
-    for each in tasks:
-        each.variants.sort(key=lambda variant: order.index(variant.label))
+        _add_changed_digests(members)
+
+    label_keys = _label_keys([[member.settings for member in members] for members in memberships], swept_keys)
+    names = _task_names([json.loads(task_json) for task_json in members_by_task])
+    tasks = [_make_task(name, members, label_keys) for name, members in zip(names, memberships, strict=True)]
+    labels = labels_of(tasks)
+    for task in tasks:
+        task.variants.sort(key=lambda variant: labels.index(variant.label))
     return tasks
 
 
 def labels_of(tasks: Sequence[Task]) -> list[str]:
+    """Returns the label of every variant once, in the order of first appearance."""
     return list(dict.fromkeys(variant.label for task in tasks for variant in task.variants))
 
 
-def differing_keys(all_settings: Sequence[Settings]) -> list[str]:
-    """Among those that use them."""
+def differing_keys(all_settings: Sequence[ShownSettings]) -> list[str]:
+    """Returns the keys that have several values among the settings that use them."""
     keys = dict.fromkeys(key for settings in all_settings for key in settings)
-    return [
-        key for key in keys if len({settings.get(key, _UNSET) for settings in all_settings} - {_UNUSED}) > 1
-    ]
+    return [key for key in keys if _differs(key, all_settings)]
 
 
-def _split_settings(run: Result, compare_envs: bool) -> tuple[Settings, Settings]:
+def _differs(key: str, all_settings: Sequence[ShownSettings]) -> bool:
+    values_in_use = {settings.get(key, _UNSET) for settings in all_settings} - {_UNUSED}
+    return len(values_in_use) > 1
+
+
+# A run's settings
+
+
+def _split_settings(run: Run, compare_envs: bool) -> tuple[ShownSettings, ShownSettings]:
+    """Returns the settings that decide the run's task, and those that decide its variant."""
     config = run.config
-    own = (
-        "env.id",
-        "env.factory",
-        *ENV_SETTINGS * (not compare_envs),
-        *["dataset.path"] * (not config.online),
-    )
-    flat = {k: v for k, v in flatten(config.model_dump(), run.name).items() if not k.startswith(_INCIDENTAL)}
-    shown = {key: _text(value) for key, value in flat.items() if value not in (None, {})}
-    task = {key: value for key, value in shown.items() if key.startswith(own)}
-    unused = set() if config.agent.is_plug_in else unused_keys(config)  # a report runs no code of the user's
-    shown |= {key: _UNUSED for key in flat if (open_key_of(key) or key) in unused}
+    values = flatten(config.model_dump(), run.name)
+    values = {key: value for key, value in values.items() if not key.startswith(_INCIDENTAL_KEYS)}
+    shown = {key: _as_text(value) for key, value in values.items() if value not in (None, {})}
+    task_keys = _task_keys(config, compare_envs)
+    task_settings = {key: text for key, text in shown.items() if key.startswith(task_keys)}
+
+    # Asking a plug-in which keys it uses would run the user's code, which a report never does.
+    unused = set() if config.agent.is_plug_in else unused_keys(config)
+    shown |= {key: _UNUSED for key in values if (open_key_of(key) or key) in unused}
     shown |= {key: _UNUSED for key in sorted(unused) if is_agent_key(key) and key not in OPEN_KEYS}
-    shown |= {_CHANGES: run.changes} if run.changes else {}
-    return task, {key: value for key, value in shown.items() if not key.startswith(own)}
+    if run.changes:
+        shown[_CHANGES_KEY] = run.changes
+    return task_settings, {key: text for key, text in shown.items() if not key.startswith(task_keys)}
 
 
-def _text(value: Any) -> str:
+def _task_keys(config: Config, compare_envs: bool) -> tuple[str, ...]:
+    keys = ["env.id", "env.factory"]
+    if not compare_envs:
+        keys += _ENV_OPTION_KEYS
+    if not config.online:
+        keys.append("dataset.path")
+    return tuple(keys)
+
+
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _add_ranks(members: list[tuple[Result, Settings]]) -> None:
-    """Ranks change the wall time. A run that has no summary yet is taken to have those of its like."""
-    ranks = [
-        run.ranks or next((other.ranks for other, same in members if other.ranks and same == settings), None)
-        for run, settings in members
-    ]
-    usual = next(filter(None, ranks), 1)
-    for (_, settings), count in zip(members, ranks, strict=True):
-        settings["ranks"] = str(count or usual)
+def _add_ranks(members: list[_Member]) -> None:
+    """Adds the number of ranks to each run's settings, because it changes the wall time.
+
+    A run that has no summary yet is taken to have the ranks of another with its settings, or else of any other.
+    """
+
+    def ranks_of(member: _Member) -> int | None:
+        if member.run.ranks:
+            return member.run.ranks
+        alike = [other.run for other in members if other.settings == member.settings]
+        return next((run.ranks for run in alike if run.ranks), None)
+
+    counts = [ranks_of(member) for member in members]
+    fallback = next((count for count in counts if count), 1)
+    for member, count in zip(members, counts, strict=True):
+        member.settings["ranks"] = str(count or fallback)
 
 
-def _add_sources(members: list[tuple[Result, Settings]]) -> None:
-    """Runs of the same settings are no seeds of one variant if the data or the code behind a path has changed."""
+def _add_changed_digests(members: list[_Member]) -> None:
+    """Adds the digest of any data or code that differs between two runs with the same settings.
+
+    The file behind a path has then changed, so those runs are no seeds of one variant.
+    """
     changed = {
         name
-        for (run, settings), (other, same) in itertools.combinations(members, 2)
-        for name in run.sources.keys() & other.sources.keys()
-        if run.sources[name] != other.sources[name] and same == settings
+        for first, second in itertools.combinations(members, 2)
+        for name in first.run.digests.keys() & second.run.digests.keys()
+        if first.run.digests[name] != second.run.digests[name] and first.settings == second.settings
     }
     for run, settings in members:
-        settings |= {name: digest for name, digest in run.sources.items() if name in changed}
+        settings.update({name: digest for name, digest in run.digests.items() if name in changed})
 
 
-def _telling_keys(tasks: list[list[Settings]], swept_keys: Sequence[str]) -> list[str]:
-    """A few keys that tell apart the variants of every task. An agent's own parts follow from its name."""
+# Variants and their labels
 
-    def distinct(keys: list[str]) -> int:
-        return sum(len({tuple(settings.get(key) for key in keys) for settings in task}) for task in tasks)
 
-    chosen = ["agent.name"]
-    for key in [*swept_keys, *(key for task in tasks for key in differing_keys(task))]:
-        if distinct([*chosen, key]) > distinct(chosen):
+def _label_keys(settings_by_task: list[list[ShownSettings]], swept_keys: Sequence[str]) -> list[str]:
+    """Returns a few keys that, with the agent's name, tell apart the variants of every task.
+
+    A key is taken only if it differs among runs that use it and would otherwise share a label. So what follows
+    from an agent's name is left out, and so is a key that another setting merely switches on.
+    """
+    candidates = [*swept_keys, *(key for task in settings_by_task for key in differing_keys(task))]
+    chosen: list[str] = []
+    alike = _split_by("agent.name", settings_by_task)
+    for key in candidates:
+        if any(_differs(key, same_label) for same_label in alike):
             chosen.append(key)
+            alike = _split_by(key, alike)
     return chosen
 
 
-def _task(name: str, members: list[tuple[Result, Settings]], keys: list[str]) -> Task:
+def _split_by(key: str, groups: list[list[ShownSettings]]) -> list[list[ShownSettings]]:
+    """Splits each group into smaller ones, whose settings have the same value of the key."""
+    smaller_groups: list[list[ShownSettings]] = []
+    for all_settings in groups:
+        by_value: dict[str, list[ShownSettings]] = {}
+        for settings in all_settings:
+            by_value.setdefault(settings.get(key, _UNSET), []).append(settings)
+        smaller_groups += by_value.values()
+    return smaller_groups
+
+
+def _label(settings: ShownSettings, label_keys: list[str]) -> str:
+    """Returns a text such as `c51, agent.atoms=21`."""
+    parts = [settings["agent.name"]]
+    for key in label_keys:
+        text = settings.get(key, _UNSET)
+        says_nothing_changed = key == _CHANGES_KEY and key not in settings
+        if text != _UNUSED and not says_nothing_changed:
+            parts.append(f"{key}={text}")
+    return ", ".join(parts)
+
+
+def _make_task(name: str, members: list[_Member], label_keys: list[str]) -> Task:
     variants: dict[str, Variant] = {}
-    for _, settings in members:
-        label = _label(settings, keys)
-        variants.setdefault(label, Variant(label, settings))
-    task = Task(name, list(variants.values()), [])
-    for run, settings in sorted(
-        members, key=lambda pair: (pair[0].config.seed, pair[0].status != "finished")
-    ):
-        runs = variants[_label(settings, keys)].runs
-        (task.repeats if runs and runs[-1].config.seed == run.config.seed else runs).append(run)
-    return task
+    for member in members:
+        label = _label(member.settings, label_keys)
+        variants.setdefault(label, Variant(label, member.settings))
+
+    repeats = []
+    by_seed_finished_first = sorted(
+        members, key=lambda member: (member.run.config.seed, member.run.status != "finished")
+    )
+    for run, settings in by_seed_finished_first:
+        variant = variants[_label(settings, label_keys)]
+        if variant.runs and variant.runs[-1].config.seed == run.config.seed:
+            repeats.append(run)
+        else:
+            variant.runs.append(run)
+    return Task(name, list(variants.values()), repeats)
 
 
-def _label(settings: Settings, keys: list[str]) -> str:
-    used = [key for key in keys[1:] if settings.get(key) != _UNUSED and (key in settings or key != _CHANGES)]
-    return ", ".join([settings["agent.name"], *(f"{key}={settings.get(key, _UNSET)}" for key in used)])
+# The names of tasks
 
 
-def _task_names(tasks: list[Settings]) -> list[str]:
-    """Short names, with only as much added as it takes to tell them apart."""
-    short = [_short_name(task) for task in tasks]
+def _task_names(tasks: list[ShownSettings]) -> list[str]:
+    """Returns short names, with only as much added as it takes to tell them apart."""
     names = []
-    for name, task in zip(short, tasks, strict=True):
-        keys = differing_keys([other for same, other in zip(short, tasks, strict=True) if same == name])
-        names.append(", ".join([name, *(f"{key}={task.get(key, _UNSET)}" for key in keys)]))
+    for task in tasks:
+        short_name = _short_name(task)
+        namesakes = [other for other in tasks if _short_name(other) == short_name]
+        differences = [f"{key}={task.get(key, _UNSET)}" for key in differing_keys(namesakes)]
+        names.append(", ".join([short_name, *differences]))
     uses = Counter(names)
-    return [name if uses[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(names)]
+    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _short_name(task: Settings) -> str:
+def _short_name(task: ShownSettings) -> str:
     env = Path(task["env.factory"]).name if "env.factory" in task else task.get("env.id")
     if "dataset.path" not in task:
         return env or "unnamed"
-    dataset = "several datasets" if task["dataset.path"].startswith("[") else Path(task["dataset.path"]).name
+    is_list = task["dataset.path"].startswith("[")
+    dataset = "several datasets" if is_list else Path(task["dataset.path"]).name
     return f"{env}, offline from {dataset}" if env else f"offline from {dataset}"

@@ -1,47 +1,68 @@
-"""A report's part on what `evaluate --dataset` found: each run's lift over the logger, with its interval."""
+"""A report's section on what `evaluate --dataset` found: each policy's lift over the behaviour policy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from hvd_rl.experiments.report.figures import labelled_rows
-from hvd_rl.ope.estimates_file import ESTIMATORS, StoredEstimate, read_estimates
+from hvd_rl.experiments.report.figures import draw_estimate, labelled_rows
+from hvd_rl.ope.estimates_file import StoredEstimate, read_estimates
 
-_COLOURS = {"better": "#009e73", "worse": "#d55e00"}
-_UNKNOWN = "#555555"
+_VERDICT_COLOURS = {"better": "#009e73", "worse": "#d55e00"}
+_UNDECIDED_COLOUR = "#555555"
+
+Ranking = dict[str, StoredEstimate]  # the policies that were judged on one log, by label, the best first
 
 
-def verdicts_section(runs: Sequence[str], keep: Callable[[str, str, Figure], Any]) -> dict[str, Any]:
-    """What `verdicts.html` shows. `keep` adds a figure to the report, by its name and description."""
-    logs: dict[str, list[tuple[str, StoredEstimate]]] = {}
-    unreadable = []
+class Verdicts(NamedTuple):
+    """The off-policy evaluations that are stored in some runs."""
+
+    rankings: list[Ranking]  # one for each log, since lifts on different logs cannot be compared
+    unreadable_files: list[Path]
+
+
+def read_verdicts(runs: Sequence[str]) -> Verdicts:
+    by_log: dict[str, list[tuple[str, StoredEstimate]]] = {}
+    unreadable_files: list[Path] = []
     for run in runs:
-        found, others = read_estimates(Path(run))
-        unreadable += others
-        for only_best, estimate in found:
-            label = ", ".join(filter(None, [run, "--best" * only_best, estimate.acting]))
-            logs.setdefault(estimate.fingerprint, []).append((label, estimate))
-    ranked = [dict(sorted(own, key=lambda row: -row[1].lift)) for own in logs.values()]
-    drawn = [
-        keep(f"lifts-{at}", "lifts and their intervals", _lifts(own)) for at, own in enumerate(ranked, 1)
-    ]
-    return {"logs": list(zip(ranked, drawn, strict=True)), "unreadable": unreadable, "names": ESTIMATORS}
+        estimates, unreadable = read_estimates(Path(run))
+        unreadable_files += unreadable
+        for is_best_policy, estimate in estimates:
+            label = _label(run, is_best_policy, estimate)
+            by_log.setdefault(estimate.fingerprint, []).append((label, estimate))
+    return Verdicts([_ranked(labelled) for labelled in by_log.values()], unreadable_files)
 
 
-def _lifts(estimates: dict[str, StoredEstimate]) -> Figure:
-    title = f"Judged on {next(iter(estimates.values())).log}"
-    figure, axes, heights = labelled_rows(
-        title, [f"{label}: {own.verdict}" for label, own in estimates.items()], 0
-    )
-    axes.axvline(0, c="black", lw=0.8)
-    for y, own in zip(heights, estimates.values(), strict=True):
-        colour = _COLOURS.get(own.verdict, _UNKNOWN)
-        if own.lift_low is not None and own.lift_high is not None:
-            axes.plot(
-                [own.lift_low, own.lift_high], [y, y], c=colour, lw=13, alpha=0.25, solid_capstyle="butt"
-            )
-        axes.plot([own.lift], [y], "|", c=colour, ms=16, mew=2.2)
+def _label(run: str, is_best_policy: bool, estimate: StoredEstimate) -> str:
+    parts = [run]
+    if is_best_policy:
+        parts.append("--best")
+    if estimate.acting:
+        parts.append(estimate.acting)
+    return ", ".join(parts)
+
+
+def _ranked(labelled: list[tuple[str, StoredEstimate]]) -> Ranking:
+    def negated_lift(entry: tuple[str, StoredEstimate]) -> float:
+        _, estimate = entry
+        return -estimate.lift
+
+    return dict(sorted(labelled, key=negated_lift))
+
+
+def draw_lifts(ranking: Ranking) -> Figure:
+    """Draws a row for each policy, with its lift and that lift's interval in the colour of its verdict."""
+    log = next(iter(ranking.values())).log
+    labels = [f"{label}: {estimate.verdict}" for label, estimate in ranking.items()]
+    figure, axes, row_positions = labelled_rows(f"Judged on {log}", labels)
+    axes.axvline(0, color="black", linewidth=0.8)
+    for y, estimate in zip(row_positions, ranking.values(), strict=True):
+        interval = None
+        if estimate.lift_low is not None and estimate.lift_high is not None:
+            interval = (estimate.lift_low, estimate.lift_high)
+        draw_estimate(
+            axes, y, estimate.lift, interval, _VERDICT_COLOURS.get(estimate.verdict, _UNDECIDED_COLOUR)
+        )
     axes.set_xlabel("lift over the logging policy, with its 95% interval")
     return figure

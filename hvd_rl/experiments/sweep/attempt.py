@@ -1,4 +1,4 @@
-"""One run of a sweep as a `train` process, which ends when the sweep does."""
+"""One attempt at a run of a sweep: a `train` process, which ends when the sweep does."""
 
 import contextlib
 import ctypes
@@ -8,42 +8,55 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from hvd_rl.cluster.launcher import detect_launcher, environment_without_launcher
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.sweep_files import FAILURE
+from hvd_rl.experiments.sweep_files import FAILURE_FILE
 from hvd_rl.runs.config_file import SWEEP_MARK, write_sweep_config
 from hvd_rl.runs.summary_file import reached_its_return, read_summary
 
-LOG = "output.log"
-_PR_SET_PDEATHSIG = 1
-_TAIL_BYTES = 1 << 14
-_MAX_CAUSE = 2000
+LOG_FILE = "output.log"
+_CONFIG_FILE = "launch.yaml"
+_PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
+_LOG_TAIL_BYTES = 1 << 14
+_MAX_CAUSE_LENGTH = 2000
+_HOROVODRUN_PREFIX = re.compile(r"(?m)^\[\d+\]<std(?:out|err)>:")
+_ERROR_INDENT = " " * len("error: ")
+_ERROR_MESSAGE = re.compile(rf"(?m)^error: (.*(?:\n{_ERROR_INDENT}.*)*)")
+
+
+class Outcome(NamedTuple):
+    """How an attempt ended."""
+
+    status: str  # finished, stopped or failed
+    cause: str = ""
 
 
 def require_own_files(run: Path) -> None:
-    """Before a sweep first writes to a folder, nothing there may have the name of one of its files."""
-    settings = run / "launch.yaml"
-    if not (settings.is_file() and settings.read_bytes().startswith(SWEEP_MARK.encode())):
-        for file in (settings, run / FAILURE, run / LOG):
-            if (
-                file.exists()
-                and file.stat().st_size
-                and not (file.name == FAILURE and b'"format_version"' in file.read_bytes())
-            ):
-                raise InputError(f"{file}: no sweep wrote this, and one would. Choose another --run folder.")
+    """Raises InputError if the sweep would overwrite a file in this folder that no sweep wrote."""
+    config_file = run / _CONFIG_FILE
+    if config_file.is_file() and config_file.read_bytes().startswith(SWEEP_MARK.encode()):
+        return
+    for file in (config_file, run / FAILURE_FILE, run / LOG_FILE):
+        if not file.exists() or file.stat().st_size == 0:
+            continue
+        if file.name == FAILURE_FILE and b'"format_version"' in file.read_bytes():
+            continue  # a sweep's note on a run that it could not start
+        raise InputError(f"{file}: no sweep wrote this, and one would. Choose another --run folder.")
 
 
 def claim(run: Path) -> BinaryIO | None:
-    """The run's log, locked; None while another sweep, or a run that one left stopping, has it.
+    """Returns the run's log, locked. Returns None while another sweep, or a run that outlived one, has it.
 
-    The lock passes to the run's processes with their standard output, and lasts until the last has ended.
+    The lock is an `flock` on the log itself. So it passes to the run's processes with their standard output, and
+    lasts until the last of them has ended, which a lock file would not.
     """
     run.mkdir(parents=True, exist_ok=True)
-    log = (run / LOG).open("ab")
+    log = (run / LOG_FILE).open("ab")
     try:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -55,33 +68,23 @@ def claim(run: Path) -> BinaryIO | None:
 
 
 class Attempt:
+    """Starts training the run, with its output going to the `log` that `claim` returned."""
+
     def __init__(self, run: Path, config: Config, log: BinaryIO, ranks: int, gpus: list[str]) -> None:
-        self._run, self._log_start = run, os.fstat(log.fileno()).st_size
-        self._earlier_summary = self._summary_stamp()
+        self._run = run
+        self._log_start = os.fstat(log.fileno()).st_size
+        self._earlier_summary_stamp = self._summary_stamp()
         # A copy, so that editing the user's file cannot change the runs that are still waiting.
-        settings = run.absolute() / "launch.yaml"
-        write_sweep_config(settings, config)
-        (run / FAILURE).unlink(missing_ok=True)
-        python = [sys.executable, "-P", "-m"]
-        horovodrun = [*python, "horovod.runner.launch", "--gloo", "-np", str(ranks)] if ranks > 1 else []
-        environment = environment_without_launcher() if detect_launcher() else dict(os.environ)
-        if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        prctl, sweep = ctypes.CDLL(None).prctl, os.getpid()
-
-        def stop_with_the_sweep() -> None:
-            prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-            if os.getppid() != sweep:
-                os._exit(1)
-
+        write_sweep_config(run.absolute() / _CONFIG_FILE, config)
+        (run / FAILURE_FILE).unlink(missing_ok=True)
         self._process = subprocess.Popen(
-            [*horovodrun, *python, "hvd_rl", "train", str(settings), "--run", str(run.absolute())],
+            _train_command(run.absolute(), ranks),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=environment,
+            env=_environment(gpus),
             start_new_session=True,  # Ctrl-C reaches only the sweep, which then stops its runs in order
-            preexec_fn=stop_with_the_sweep,
+            preexec_fn=_stop_with_this_process(),
         )
 
     @property
@@ -89,7 +92,10 @@ class Attempt:
         return self._process.poll() is None
 
     def ask_to_stop(self) -> None:
-        """By file, since horovodrun gives ranks only seconds after a signal. A starting job removes the file."""
+        """Asks for a checkpoint and a stop. Call it until the run ends, as a job that is starting removes the file.
+
+        It asks by the STOP file, because horovodrun gives its ranks only seconds after a signal.
+        """
         with contextlib.suppress(OSError):
             (self._run / "STOP").touch()
 
@@ -97,31 +103,78 @@ class Attempt:
         self._process.kill()
         self._process.wait()
 
-    def outcome(self, *, stopping: bool) -> tuple[str, str]:
-        """Status and cause. horovodrun hides the exit status, so a new summary counts for more."""
+    def finish(self, *, stopping: bool) -> Outcome:
+        """Removes the STOP file once the process has ended, and returns how it ended.
+
+        horovodrun hides the ranks' exit status, so a new summary counts for more than that.
+        """
         with contextlib.suppress(OSError):
             (self._run / "STOP").unlink(missing_ok=True)
-        summary, status = read_summary(self._run), self._process.returncode
-        if summary and (status == 0 or self._summary_stamp() != self._earlier_summary):
-            return "finished" if reached_its_return(summary) else summary["status"], summary.get("error", "")
+        summary = read_summary(self._run)
+        exit_status = self._process.returncode
+        if summary and (exit_status == 0 or self._summary_stamp() != self._earlier_summary_stamp):
+            status = "finished" if reached_its_return(summary) else summary["status"]
+            return Outcome(status, summary.get("error", ""))
         if stopping:
-            return "stopped", ""
-        if status < 0:
-            hint = " The host may have run out of memory: lower --parallel." * (status == -signal.SIGKILL)
-            return "failed", f"Ended by signal {-status} ({signal.strsignal(-status)}).{hint}"
-        return "failed", self._last_error() or f"Ended with status {status}."
+            return Outcome("stopped")
+        if exit_status < 0:
+            return Outcome("failed", _describe_signal(-exit_status))
+        return Outcome("failed", self._last_error() or f"Ended with status {exit_status}.")
 
     def _summary_stamp(self) -> tuple[int, int] | None:
+        """Returns a value that changes whenever the summary is written."""
         try:
-            facts = (self._run / "summary.json").stat()
+            stat = (self._run / "summary.json").stat()
         except OSError:
             return None
-        return facts.st_ino, facts.st_mtime_ns
+        return stat.st_ino, stat.st_mtime_ns
 
     def _last_error(self) -> str:
-        with contextlib.suppress(OSError), (self._run / LOG).open("rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            text = re.sub(r"(?m)^\[\d+\]<std(?:out|err)>:", "", log.read().decode(errors="replace"))
-            errors = re.findall(r"(?m)^error: (.*(?:\n {7}.*)*)", text) or text.strip().splitlines()
-            return errors[-1].replace("\n" + " " * 7, "\n")[:_MAX_CAUSE] if errors else ""
-        return ""
+        """Returns the last error message in this attempt's output, or else its last line."""
+        try:
+            with (self._run / LOG_FILE).open("rb") as log:
+                size = log.seek(0, os.SEEK_END)
+                log.seek(max(self._log_start, size - _LOG_TAIL_BYTES))
+                output = _HOROVODRUN_PREFIX.sub("", log.read().decode(errors="replace"))
+        except OSError:
+            return ""
+        messages = _ERROR_MESSAGE.findall(output) or output.strip().splitlines()
+        if not messages:
+            return ""
+        return messages[-1].replace(f"\n{_ERROR_INDENT}", "\n")[:_MAX_CAUSE_LENGTH]
+
+
+def _train_command(run: Path, ranks: int) -> list[str]:
+    python = [sys.executable, "-P", "-m"]
+    train = [*python, "hvd_rl", "train", str(run / _CONFIG_FILE), "--run", str(run)]
+    if ranks == 1:
+        return train
+    return [*python, "horovod.runner.launch", "--gloo", "-np", str(ranks), *train]
+
+
+def _environment(gpus: list[str]) -> dict[str, str]:
+    """Returns the run's variables. It must not take itself for a rank of whatever launched the sweep."""
+    environment = environment_without_launcher() if detect_launcher() else dict(os.environ)
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return environment
+
+
+def _stop_with_this_process() -> Callable[[], None]:
+    """Returns a function for a forked child to call, after which it gets SIGTERM when this process dies."""
+    prctl = ctypes.CDLL(None).prctl
+    parent_pid = os.getpid()
+
+    def in_child() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+        if os.getppid() != parent_pid:  # it died before the line above
+            os._exit(1)
+
+    return in_child
+
+
+def _describe_signal(number: int) -> str:
+    cause = f"Ended by signal {number} ({signal.strsignal(number)})."
+    if number == signal.SIGKILL:
+        cause += " The host may have run out of memory: lower --parallel."
+    return cause

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.outputs import digest, file_names
+from hvd_rl.experiments.file_names import file_names, short_digest
 from hvd_rl.loading import load_config, override
 
 MAX_RUNS = 10_000
-_MAX_FOLDER_NAME = 200
-_QUOTED = re.compile(r"""'(?:[^']|'')*'|"(?:[^"\\]|\\.)*\"""")
+_MAX_FOLDER_NAME_LENGTH = 200
+_YAML_QUOTED_TEXT = re.compile(r"""'(?:[^']|'')*'|"(?:[^"\\]|\\.)*\"""")
+
+_Axes = dict[str, list[str]]  # by key, its values as they were typed; `config` stands for the preset or file
 
 
 class GridRun(NamedTuple):
@@ -24,66 +26,116 @@ class GridRun(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """All the runs that a sweep's command asks for."""
+
     keys: list[str]  # those that have several values; `config` stands for the preset or file
     runs: list[GridRun]  # seed by seed, so that a sweep that is cut short has covered every setting
 
 
 def expand(source: str, overrides: Sequence[str], seeds: int) -> Grid:
-    """Every run's settings are checked here, before any of them starts."""
-    axes = _axes(source, overrides)
-    if (count := seeds * math.prod(map(len, axes.values()))) > MAX_RUNS:
+    """Returns a run for each combination of values and each seed.
+
+    Every run's config is loaded here, so a wrong one raises InputError before any run starts.
+    """
+    axes = _read_axes(source, overrides)
+    count = seeds * math.prod(len(values) for values in axes.values())
+    if count > MAX_RUNS:
         raise InputError(f"command line: that makes {count:,} runs, and a sweep holds at most {MAX_RUNS:,}.")
-    keys = [key for key, values in axes.items() if len(values) > 1]
-    short = {key: dict(zip(axes[key], file_names(axes[key]), strict=True)) for key in keys}
-    settings: dict[str, GridRun] = {}
+    swept_keys = [key for key, values in axes.items() if len(values) > 1]
+    name_parts = {key: _name_parts(key, axes[key]) for key in swept_keys}
+
+    runs_by_settings: dict[str, GridRun] = {}
     for values in itertools.product(*axes.values()):
-        chosen = dict(zip(axes, values, strict=True))
-        config = load_config(values[0], [f"{key}={value}" for key, value in list(chosen.items())[1:]])
-        name = ",".join(f"{file_names([key])[0]}={short[key][chosen[key]]}" for key in keys)
-        if len(name) > _MAX_FOLDER_NAME:
-            name = f"{name[:_MAX_FOLDER_NAME]}_{digest(name)}"
-        identity = json.dumps([config.model_dump(), config.provenance.ignored])
-        if twin := settings.get(identity):
+        combination = dict(zip(axes, values, strict=True))
+        config = _load(combination)
+        name = _folder_name([name_parts[key][combination[key]] for key in swept_keys])
+        # Keys that this agent ignores count, so that a grid can vary a key which only some of its agents have.
+        settings = json.dumps([config.model_dump(), config.provenance.ignored])
+        if twin := runs_by_settings.get(settings):
             raise InputError(f"command line: {twin.name} and {name} are the same settings. Leave one out.")
-        settings[identity] = GridRun(name, config)
-    return Grid(keys, [_seeded(run, offset) for offset in range(seeds) for run in settings.values()])
+        runs_by_settings[settings] = GridRun(name, config)
+    runs = [_with_seed(run, offset) for offset in range(seeds) for run in runs_by_settings.values()]
+    return Grid(swept_keys, runs)
 
 
-def _seeded(run: GridRun, offset: int) -> GridRun:
+def _load(combination: dict[str, str]) -> Config:
+    overrides = [f"{key}={value}" for key, value in combination.items() if key != "config"]
+    return load_config(combination["config"], overrides)
+
+
+def _name_parts(key: str, values: list[str]) -> dict[str, str]:
+    """Returns, for each of a key's values, the `key=value` that stands for it in a folder's name."""
+    (safe_key,) = file_names([key])
+    return {value: f"{safe_key}={name}" for value, name in zip(values, file_names(values), strict=True)}
+
+
+def _folder_name(parts: list[str]) -> str:
+    name = ",".join(parts)
+    if len(name) > _MAX_FOLDER_NAME_LENGTH:
+        return f"{name[:_MAX_FOLDER_NAME_LENGTH]}_{short_digest(name)}"
+    return name
+
+
+def _with_seed(run: GridRun, offset: int) -> GridRun:
     seed = f"seed={run.config.seed + offset}"
-    return GridRun(f"{run.name}/{seed}".lstrip("/"), override(run.config, [seed], ("seed",)))
+    name = f"{run.name}/{seed}" if run.name else seed
+    return GridRun(name, override(run.config, [seed], ("seed",)))
 
 
-def _axes(source: str, overrides: Sequence[str]) -> dict[str, list[str]]:
-    axes = {"config": [source] if os.path.exists(source) else split_values(source)}  # noqa: PTH110
+def _read_axes(source: str, overrides: Sequence[str]) -> _Axes:
+    is_one_file = os.path.exists(source)  # noqa: PTH110 (pathlib's check raises on a very long name)
+    axes = {"config": [source] if is_one_file else split_values(source)}
     for word in overrides:
         key, equals, text = (part.strip() for part in word.partition("="))
         if not equals or key in ("", "config"):
             raise InputError(f"command line: {word!r} should be a setting, such as agent.name=dqn,c51.")
         if len(axes.get(key, ())) > 1:  # a lone value gives way to a later one, as in `train`
             raise InputError(f"command line: {key} is given twice. List its values in one place: {key}=a,b.")
-        axes[key] = values = split_values(text)
-        if key == "seed" and len(values) > 1:
+        axes[key] = split_values(text)
+        if key == "seed" and len(axes[key]) > 1:
             raise InputError("command line: seed: give only the first one. --seeds counts up from it.")
-        if re.fullmatch(r"\d{1,3}(,\d{3})+", text) and ",0" in text:
+        if _has_thousands_separators(text):
             raise InputError(
                 f"command line: {key}: commas separate a grid's values. Write {text.replace(',', '_')}."
             )
     return axes
 
 
+def _has_thousands_separators(text: str) -> bool:
+    """Returns True for `50,000`, and False for `128,256`, which may well be two values."""
+    return bool(re.fullmatch(r"\d{1,3}(,\d{3})+", text)) and ",0" in text
+
+
 def split_values(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes. With nothing on one side, a comma is only a comma."""
-    values, depth, start, at = [], 0, 0, 0
-    while at < len(text):
-        begins_value = text[:at].rstrip()[-1:] in ("", ",", "[", "{", ":")
-        if begins_value and (quoted := _QUOTED.match(text, at)):
-            at = quoted.end()
+    """Splits at the commas that are outside brackets and quotes.
+
+    If that would leave an empty value, the whole text is one value, as in `dataset.delimiter=,`.
+    """
+    values = []
+    bracket_depth = 0
+    value_start = 0
+    position = 0
+    while position < len(text):
+        quoted = _quoted_text_at(text, position)
+        if quoted:
+            position = quoted.end()
             continue
-        depth += (text[at] in "[{") - (text[at] in "]}")
-        if text[at] == "," and depth == 0:
-            values.append(text[start:at].strip())
-            start = at + 1
-        at += 1
-    values.append(text[start:].strip())
+        character = text[position]
+        if character in "[{":
+            bracket_depth += 1
+        elif character in "]}":
+            bracket_depth -= 1
+        elif character == "," and bracket_depth == 0:
+            values.append(text[value_start:position].strip())
+            value_start = position + 1
+        position += 1
+    values.append(text[value_start:].strip())
     return values if all(values) else [text]
+
+
+def _quoted_text_at(text: str, position: int) -> re.Match[str] | None:
+    """Matches a quoted text. As in YAML, a quote opens one only where a value begins, and not in `bob's`."""
+    before = text[:position].rstrip()
+    if before and not before.endswith((",", "[", "{", ":")):
+        return None
+    return _YAML_QUOTED_TEXT.match(text, position)

@@ -12,11 +12,11 @@ from hvd_rl.cluster.horovod.version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
-from hvd_rl.experiments.sweep.attempt import Attempt, claim, require_own_files
+from hvd_rl.experiments.sweep.attempt import Attempt, Outcome, claim, require_own_files
 from hvd_rl.experiments.sweep.grid import Grid, GridRun
-from hvd_rl.experiments.sweep.packing import array_share, pack, visible_gpus
-from hvd_rl.experiments.sweep.table import Row, watching
-from hvd_rl.experiments.sweep_files import Manifest, read_manifest, write_failure, write_manifest
+from hvd_rl.experiments.sweep.packing import ArrayTask, Packing, array_task, pack, visible_gpus
+from hvd_rl.experiments.sweep.progress import SweepRun, progress_display
+from hvd_rl.experiments.sweep_files import SweepManifest, read_manifest, write_failure, write_manifest
 from hvd_rl.loading import override
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.config_file import is_run
@@ -27,143 +27,190 @@ from hvd_rl.urls import require_local_run
 _POLL_SECONDS = 0.1
 
 
-def run_sweep(grid: Grid, folder: Path, ranks: int, parallel: int | None) -> list[Row]:
-    """Returns this process's share of the runs, each `finished`, `failed`, `stopped` or still `waiting`."""
-    task, tasks = array_share(os.environ)
+def run_sweep(grid: Grid, folder: Path, ranks: int, parallel: int | None) -> list[SweepRun]:
+    """Trains this process's share of the grid, and returns those runs with their last status.
+
+    Everything that can be refused raises InputError before anything is written.
+    """
+    task = array_task(os.environ)
     replicas = max(run.config.cluster.replicas for run in grid.runs)
-    if ranks > 1 and replicas > 1:
-        raise InputError(
-            f"--ranks {ranks}: the {replicas} of cluster.replicas share one process. Use only one of the two."
-        )
-    if ranks > 1 and (problem := horovod_problem()):
-        raise InputError(f"--ranks {ranks}: {problem}")
+    _require_usable_ranks(ranks, replicas)
     manifest = _extended_manifest(grid, folder)
-    own = grid.runs[task::tasks]
-    wanted = [run.config.cluster.threads or 0 for run in own]
-    # Finished runs count too, so that the same command always gives a run the same threads.
+    share = grid.runs[task.position :: task.total]
     packing = pack(
-        len(own), ranks, max(wanted, default=0), parallel, cores_per_rank(1), visible_gpus(), replicas
+        runs=len(
+            share
+        ),  # finished runs count too, so that the same command always gives a run the same threads
+        ranks=ranks,
+        threads=max((run.config.cluster.threads or 0 for run in share), default=None),
+        parallel=parallel,
+        cores=cores_per_rank(1),
+        gpus=visible_gpus(),
+        replicas=replicas,
     )
-    rows = [_row(run, folder, packing.threads) for run in own]
+    runs = [_prepare(run, folder, packing.threads) for run in share]
     write_manifest(folder, manifest)
+
     console = Console()
-    share = f", of which array task {task + 1} of {tasks} takes {len(own)}" if tasks > 1 else ""
-    console.say(
-        f"{folder}: {_count(len(grid.runs), 'run')}{share}; {sum(r.status == 'finished' for r in rows)} finished. "
-        f"{len(packing.slots)} at a time, each with {_count(ranks, 'rank')} of {_count(packing.threads, 'thread')}"
-        + (f" and {_count(len(packing.slots[0]), 'GPU')}." if packing.slots[0] else ".")
-    )
+    console.say(f"{folder}: {_describe_share(grid, task, runs)} {_describe_packing(packing, ranks)}")
     if left_out := sorted(set(manifest.runs) - {run.name for run in grid.runs}):
         console.warn(
             f"These runs of the sweep are not in this command, and stay as they are: {' '.join(left_out)}"
         )
-    _Slots(rows, ranks, packing.slots).run()
-    return rows
+    _Scheduler(runs, ranks, packing.slot_gpus).run()
+    return runs
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _require_usable_ranks(ranks: int, replicas: int) -> None:
+    if ranks == 1:
+        return
+    if replicas > 1:
+        raise InputError(
+            f"--ranks {ranks}: the {replicas} of cluster.replicas share one process. Use only one of the two."
+        )
+    if problem := horovod_problem():
+        raise InputError(f"--ranks {ranks}: {problem}")
 
 
-def _extended_manifest(grid: Grid, folder: Path) -> Manifest:
+def _extended_manifest(grid: Grid, folder: Path) -> SweepManifest:
+    """Returns the folder's manifest with the grid's runs added. Raises InputError if it holds something else."""
     require_local_run(folder)
     if is_run(folder):
         raise InputError(f"{folder}: holds a single run. Choose another --run folder for the sweep.")
-    earlier = read_manifest(folder) or Manifest(grid.keys, [])
-    if earlier.keys != grid.keys:
-        there, now = (", ".join([*keys, "seeds"]) for keys in (earlier.keys, grid.keys))
+    stored = read_manifest(folder) or SweepManifest(grid.keys, [])
+    if stored.keys != grid.keys:
+        stored_keys = ", ".join([*stored.keys, "seeds"])
+        given_keys = ", ".join([*grid.keys, "seeds"])
         raise InputError(
-            f"{folder}: is a sweep over {there}, and this command is one over {now}. "
+            f"{folder}: is a sweep over {stored_keys}, and this command is one over {given_keys}. "
             "Keep its keys and their order, or choose another --run folder."
         )
-    return Manifest(grid.keys, list(dict.fromkeys([*earlier.runs, *(run.name for run in grid.runs)])))
+    names = [*stored.runs, *(run.name for run in grid.runs)]
+    return SweepManifest(grid.keys, list(dict.fromkeys(names)))
 
 
-def _row(run: GridRun, folder: Path, threads: int) -> Row:
-    """Raises InputError if its folder holds another experiment."""
+def _prepare(run: GridRun, folder: Path, threads: int) -> SweepRun:
+    """Returns the run with the config to launch it with. Raises InputError if its folder holds another experiment."""
     path = folder / run.name
     config = settled_config(run.config, config_of_begun_run(path))
     require_own_files(path)
     if checkpoint := manifests.newest(path / "checkpoints"):
         require_same_experiment(path, checkpoint, config)
     status = "finished" if finished_summary(path, config) else "waiting"
-    # Left to itself, each run would size its threads and actors for the whole host.
-    share = [f"cluster.threads={config.cluster.threads or threads}"]
-    if mirror := config.checkpoint.mirror:
-        share.append(
-            f"checkpoint.mirror={json.dumps(mirror.rstrip('/') + '/' + run.name, ensure_ascii=False)}"
+
+    # Left to itself, each run would size its threads and actors for the whole host, and all would share a mirror.
+    overrides = [f"cluster.threads={config.cluster.threads or threads}"]
+    if config.checkpoint.mirror:
+        mirror = f"{config.checkpoint.mirror.rstrip('/')}/{run.name}"
+        overrides.append(f"checkpoint.mirror={json.dumps(mirror, ensure_ascii=False)}")
+    return SweepRun(run.name, path, override(config, overrides, ("cluster.", "checkpoint.")), status)
+
+
+def _describe_share(grid: Grid, task: ArrayTask, runs: list[SweepRun]) -> str:
+    text = _counted(len(grid.runs), "run")
+    if task.total > 1:
+        text += f", of which array task {task.position + 1} of {task.total} takes {len(runs)}"
+    finished = sum(run.status == "finished" for run in runs)
+    return f"{text}; {finished} finished."
+
+
+def _describe_packing(packing: Packing, ranks: int) -> str:
+    resources = f"{_counted(ranks, 'rank')} of {_counted(packing.threads, 'thread')}"
+    if gpus := packing.slot_gpus[0]:
+        resources += f" and {_counted(len(gpus), 'GPU')}"
+    return f"{len(packing.slot_gpus)} at a time, each with {resources}."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+class _Scheduler:
+    """Keeps every slot busy with a run, until all have ended or a signal stops the sweep."""
+
+    def __init__(self, runs: list[SweepRun], ranks: int, slot_gpus: list[list[str]]) -> None:
+        self._runs = runs
+        self._ranks = ranks
+        self._slot_gpus = slot_gpus
+        self._busy_slots: dict[int, tuple[SweepRun, Attempt]] = {}
+        self._stopping = (
+            False  # no run starts, and those that are running are asked to stop with a checkpoint
         )
-    return Row(run.name, path, override(config, share, ("cluster.", "checkpoint.")), status)
-
-
-class _Slots:
-    def __init__(self, rows: list[Row], ranks: int, slots: list[list[str]]) -> None:
-        self._rows, self._ranks, self._gpus = rows, ranks, slots
-        self._running: dict[int, tuple[Row, Attempt]] = {}
-        self._signals = 0
+        self._killing = False  # they are not waited for
 
     def run(self) -> None:
-        with self._counting_signals(), watching(self._rows) as show:
-            while self._running or (self._pending() and not self._signals):
-                self._collect()
-                if not self._signals:
-                    self._fill()
-                show(stopping=self._signals > 0)
+        with self._handling_signals(), progress_display(self._runs) as display:
+            while self._busy_slots or (self._pending() and not self._stopping):
+                self._check_on_attempts()
+                if not self._stopping:
+                    self._fill_free_slots()
+                display.update(stopping=self._stopping)
                 time.sleep(_POLL_SECONDS)
 
-    def _pending(self) -> list[Row]:
-        return [row for row in self._rows if row.status in ("waiting", "in use")]
+    def _pending(self) -> list[SweepRun]:
+        return [run for run in self._runs if run.status in ("waiting", "in use")]
 
-    def _collect(self) -> None:
-        for slot, (row, attempt) in list(self._running.items()):
-            if self._signals > 1:
+    def _check_on_attempts(self) -> None:
+        """Frees the slots of the attempts that have ended, and passes a stop on to the others."""
+        for slot, (run, attempt) in list(self._busy_slots.items()):
+            if self._killing:
                 attempt.kill()
             if not attempt.running:
-                del self._running[slot]
-                self._end(row, *attempt.outcome(stopping=self._signals > 0))
-            elif self._signals:
+                del self._busy_slots[slot]
+                self._record(run, attempt.finish(stopping=self._stopping))
+            elif self._stopping:
                 attempt.ask_to_stop()
 
-    def _fill(self) -> None:
-        free = [slot for slot in range(len(self._gpus)) if slot not in self._running]
-        for row in self._pending():
-            if not free:
+    def _fill_free_slots(self) -> None:
+        free_slots = [slot for slot in range(len(self._slot_gpus)) if slot not in self._busy_slots]
+        for run in self._pending():
+            if not free_slots:
                 return
+            slot = free_slots[0]
             try:
-                if attempt := self._start(row, self._gpus[free[0]]):
-                    self._running[free.pop(0)] = row, attempt
+                attempt = self._start(run, self._slot_gpus[slot])
             except (OSError, InputError) as error:
-                self._end(row, "failed", str(error))
+                self._record(run, Outcome("failed", str(error)))
+                continue
+            if attempt:
+                self._busy_slots[slot] = (run, attempt)
+                free_slots.remove(slot)
 
-    def _start(self, row: Row, gpus: list[str]) -> Attempt | None:
-        log = claim(row.path)
+    def _start(self, run: SweepRun, gpus: list[str]) -> Attempt | None:
+        """Starts an attempt. Returns None if another process has the run, or has finished it meanwhile."""
+        log = claim(run.path)
         if log is None:
-            row.status = "in use"
+            run.status = "in use"
             return None
         with log:
-            if finished_summary(row.path, row.config):  # by whoever had it
-                row.status = "finished"
+            if finished_summary(run.path, run.config):
+                run.status = "finished"
                 return None
-            row.status = "running"
-            return Attempt(row.path, row.config, log, self._ranks, gpus)
+            run.status = "running"
+            return Attempt(run.path, run.config, log, self._ranks, gpus)
 
-    def _end(self, row: Row, status: str, cause: str) -> None:
-        row.status, row.cause = status, cause
-        if status == "failed":
+    def _record(self, run: SweepRun, outcome: Outcome) -> None:
+        run.status = outcome.status
+        run.cause = outcome.cause
+        if outcome.status == "failed":
             with contextlib.suppress(InputError):  # the disk may be full; the cause is still shown
-                write_failure(row.path, cause)
+                write_failure(run.path, outcome.cause)
 
     @contextlib.contextmanager
-    def _counting_signals(self) -> Iterator[None]:
-        """The first stops every run with a checkpoint, and the second does not wait for that."""
+    def _handling_signals(self) -> Iterator[None]:
+        """Lets the first signal stop every run with a checkpoint, and a Ctrl-C after it kill them."""
 
-        def note(number: int, frame: object) -> None:
-            # `timeout` and Slurm may deliver one SIGTERM twice, so only Ctrl-C can be the second.
-            self._signals += number == signal.SIGINT or not self._signals
+        def handle(number: int, frame: object) -> None:
+            # `timeout` and Slurm may deliver one SIGTERM twice, so only Ctrl-C counts as a second signal.
+            if self._stopping and number == signal.SIGINT:
+                self._killing = True
+            self._stopping = True
 
-        earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        earlier_handlers = {
+            number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)
+        }
         try:
             yield
         finally:
-            for number, handler in earlier.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
