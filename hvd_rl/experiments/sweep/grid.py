@@ -109,7 +109,7 @@ def _has_thousands_separators(text: str) -> bool:
 def split_values(text: str) -> list[str]:
     """Splits at the commas that are outside brackets and quotes.
 
-    If that would leave an empty value, the whole text is one value, as in `dataset.delimiter=,`.
+    If that would leave an empty value, the whole text is one value, as in `dataset.decimal=,`.
     """
     values = []
     bracket_depth = 0
