@@ -17,6 +17,7 @@ ShownSettings = dict[str, str]  # by dotted key, the value as the page shows it
 _UNSET = "null"
 _UNUSED = "not used"
 _CHANGES_KEY = "changes"
+_IN_LABEL_ONLY_IF_SET = (_CHANGES_KEY, "agent.loss")
 
 # In these lists, a name stands for every key that begins with it.
 # These keys say how a job was hosted and watched, and not what it learned or how it was scored.
@@ -229,9 +230,9 @@ def _label(settings: ShownSettings, label_keys: list[str]) -> str:
     parts = [settings["agent.name"]]
     for key in label_keys:
         text = settings.get(key, _UNSET)
-        says_nothing_changed = key == _CHANGES_KEY and key not in settings
-        if text != _UNUSED and not says_nothing_changed:
-            parts.append(f"{key}={text}")
+        if text == _UNUSED or (key in _IN_LABEL_ONLY_IF_SET and key not in settings):
+            continue
+        parts.append(f"{key}={text}")
     return ", ".join(parts)
 
 
