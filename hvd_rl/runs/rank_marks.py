@@ -2,7 +2,7 @@
 
 A failed collective does not name the rank at fault. So each rank keeps a file of its own in `RUN/.job`, its mark. It
 locks the mark, and the system frees that lock when the rank dies. It also touches the mark all the time, so a stale
-mark is a frozen rank's.
+mark is a frozen rank's. On a file system without locks, a dead rank too shows only by its stale mark.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ _RANK_MARK = re.compile(rf"[0-9a-f]{{{JOB_ID_LENGTH}}}-\d+")
 _FAILURE_MARK = re.compile(rf"[0-9a-f]{{{JOB_ID_LENGTH}}}-failed")
 _SILENT_SECONDS = 3.0
 _DYING_SECONDS = 2.0  # a killed process may close its sockets well before it lets go of its lock
+_GOING_STALE_SECONDS = _SILENT_SECONDS + 1.0  # a file's time may be rounded to the second
 
 
 def run_held_by(file: Path) -> Path | None:
@@ -108,7 +109,7 @@ class RankMarks:
 
     def lost_rank(self) -> str | None:
         """After a collective has failed, returns a message that names the dead or frozen rank, if it is known."""
-        deadline = time.monotonic() + _DYING_SECONDS
+        deadline = time.monotonic() + (_DYING_SECONDS if self.has_locks else _GOING_STALE_SECONDS)
         with contextlib.suppress(OSError):
             while self._other_ranks and time.monotonic() < deadline:
                 self.pulse()
@@ -132,18 +133,19 @@ class RankMarks:
             with self._mark(rank).open("r+") as mark:
                 try:
                     _lock_at_once(mark)
-                except BlockingIOError:
-                    continue
                 except OSError:
-                    pass  # without locks, nothing shows that the rank is alive
+                    continue  # the rank holds its lock, or there are no locks to tell by
                 return _died(rank)
         return None
 
     def _silent_rank(self) -> str | None:
         now = self._mark(self._rank).stat().st_mtime  # by the file server's clock, as the other marks are
         for rank in self._other_ranks:
-            if now - self._mark(rank).stat().st_mtime > _SILENT_SECONDS:
+            if now - self._mark(rank).stat().st_mtime <= _SILENT_SECONDS:
+                continue
+            if self.has_locks:
                 return f"Rank {rank} stopped answering: it is frozen, or its host is cut off."
+            return f"Rank {rank} died or stopped answering."
         return None
 
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ def claim(path):
     only_rank = SimpleNamespace(rank=0, size=1, gather=lambda value: [value])
     folder = RunFolder(path)
     try:
-        folder.claim(SimpleNamespace(ranks=only_rank, each=lambda work: work()))
+        folder.claim(SimpleNamespace(ranks=only_rank, run_here=lambda work: work()))
     except InputError:
         folder.release()
         raise
@@ -101,6 +102,27 @@ def test_a_rank_that_ends_without_signing_out_has_died(two_ranks):
 def test_a_rank_whose_mark_is_stale_has_stopped_answering(tmp_path, two_ranks):
     os.utime(tmp_path / f".job/{JOB_ID}-1", (0, 0))
     assert two_ranks[0].lost_rank().startswith("Rank 1 stopped answering")
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+def test_without_locks_the_rank_that_is_named_is_the_one_that_died(tmp_path, monkeypatch, lost):
+    remove_locks(monkeypatch, errno.ENOLCK)
+    ranks = [RankMarks(tmp_path, JOB_ID, rank) for rank in range(3)]
+    for marks in ranks:
+        marks.sign_in()
+        marks.watch([0, 1, 2], hosts=["alpha"] * 3)
+    ranks.pop(lost).close()
+    asking, also_alive = ranks
+    sleep = time.sleep
+
+    def sleep_while_the_other_rank_runs(seconds):
+        sleep(seconds)
+        also_alive.pulse()
+
+    monkeypatch.setattr(time, "sleep", sleep_while_the_other_rank_runs)
+    assert asking.lost_rank() == f"Rank {lost} died or stopped answering."
+    for marks in ranks:
+        marks.close()
 
 
 def test_only_one_rank_is_the_first_to_fail(two_ranks):
