@@ -2,10 +2,11 @@
 
 import hashlib
 import io
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import TypedDict
 
 from hvd_rl.atomic import write_whole
@@ -18,27 +19,35 @@ class FileEntry(TypedDict):
     sha256: str
 
 
+def sha256_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def write_entry(root: Path, name: str, data: bytes) -> FileEntry:
-    (root / name).parent.mkdir(parents=True, exist_ok=True)
-    write_whole(root / name, data)
-    return {"file": name, "sha256": hashlib.sha256(data).hexdigest()}
+    """Writes a file, which appears whole or not at all, and returns its entry for a manifest."""
+    file = root / name
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(file, data)
+    return {"file": name, "sha256": sha256_of(data)}
 
 
 def read_entry(root: Path, entry: FileEntry) -> bytes | None:
-    """None if the file is missing, or is not what was written."""
+    """Returns the file's contents, or None if it is missing or is not what was written."""
     try:
         data = (root / entry["file"]).read_bytes()
     except OSError:
         return None
-    return data if hashlib.sha256(data).hexdigest() == entry["sha256"] else None
+    return data if sha256_of(data) == entry["sha256"] else None
 
 
-def pack(arrays: dict[str, Any]) -> bytes:
+def pack(arrays: Mapping[str, ArrayLike]) -> bytes:
+    """Returns the arrays as the bytes of an `.npz` file. Nothing is pickled."""
     stream = io.BytesIO()
     np.savez(stream, allow_pickle=False, **arrays)
     return stream.getvalue()
 
 
 def unpack(data: bytes) -> dict[str, np.ndarray]:
+    """Returns the arrays of an `.npz` file. It refuses pickles, which could run code."""
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         return dict(archive)

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and the TensorBoard events, which hold the same values."""
+"""Writes `metrics.jsonl` and the TensorBoard events, which hold the same values."""
 
 import io
 import json
@@ -7,57 +7,82 @@ import socket
 import time
 import uuid
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hvd_rl.atomic import write_whole
 
-_OWN_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\..*\.[0-9a-f]{6}")
+# The names of the event files that we write. Any others are the user's or the profiler's.
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\..*\.[0-9a-f]{6}")
 
 
 class MetricsLog:
-    def __init__(self, run: Path, kept_lines: int, progress: tuple[int, int], position: int) -> None:
-        """A checkpoint at `progress`, its env steps and updates, followed the first `kept_lines`.
+    """One job's log of metrics, on rank 0. A position is in env steps, or offline in updates."""
 
-        Later lines describe work that was lost and is about to be done again, but for an evaluation right there.
+    def __init__(self, run: Path, kept_lines: int, progress: tuple[int, int], position: int) -> None:
+        """Cuts the run's log back to the checkpoint that the job resumes from, and begins a new event file.
+
+        That checkpoint covers the first `kept_lines`, and `progress` is its env steps and updates. Later lines
+        describe work that was lost and is about to be done again, so they are dropped. Only an evaluation of that
+        very checkpoint stays.
         """
         self._file = run / "metrics.jsonl"
-        lines = self._file.read_bytes().splitlines(keepends=True) if self._file.exists() else []
-        lines = [line for line in lines if line.endswith(b"\n")]
-        here = json.dumps({"env_steps": progress[0], "updates": progress[1]})[:-1].encode() + b","
-        evaluations = [
-            line for line in lines[kept_lines:] if line.startswith(here) and b'"train/' not in line
-        ]
-        kept, self.ends_with_evaluation = lines[:kept_lines] + evaluations, bool(evaluations)
-        for events in run.glob("tensorboard/*") if self._file.exists() and not kept else ():
-            if _OWN_EVENTS.fullmatch(events.name):
-                events.unlink()
-        write_whole(self._file, b"".join(kept))
-        self.lines = len(kept)
-        (run / "tensorboard").mkdir(exist_ok=True)
+        event_folder = run / "tensorboard"
+
+        old_lines = _read_whole_lines(self._file)
+        env_steps, updates = progress
+        evaluations = [line for line in old_lines[kept_lines:] if _is_evaluation_at(line, env_steps, updates)]
+        lines = old_lines[:kept_lines] + evaluations
+        if self._file.exists() and not lines:  # the run starts over
+            _remove_event_files(event_folder)
+        write_whole(self._file, b"".join(lines))
+        self.lines = len(lines)
+        self.ends_with_evaluation = bool(evaluations)
+
+        event_folder.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
-        self._events = run / "tensorboard" / name
+        self._event_file = event_folder / name
         self._add_event(file_version="brain.Event:2")
         # This makes TensorBoard drop the lost work too.
         self._add_event(step=position + 1, session_log={"status": tf.compat.v1.SessionLog.START})
 
     def write(self, position: int, values: dict[str, float]) -> None:
+        """Adds a line. TensorBoard gets the values with a group, such as `train/loss`, and not the counters."""
         _append(self._file, json.dumps(values).encode() + b"\n")
         self.lines += 1
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items() if "/" in name]
         self._add_event(step=position, summary={"value": scalars})
 
-    def _add_event(self, **fields: Any) -> None:
+    def _add_event(self, **fields: object) -> None:
+        event = tf.compat.v1.Event(wall_time=time.time(), **fields)
         record = io.BytesIO()
-        RecordWriter(record).write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
-        _append(self._events, record.getvalue())
+        RecordWriter(record).write(event.SerializeToString())
+        _append(self._event_file, record.getvalue())
+
+
+def _read_whole_lines(file: Path) -> list[bytes]:
+    """Returns the file's lines, without a last one that a killed job left unfinished."""
+    if not file.exists():
+        return []
+    return [line for line in file.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
+
+
+def _is_evaluation_at(line: bytes, env_steps: int, updates: int) -> bool:
+    counters = json.dumps({"env_steps": env_steps, "updates": updates})
+    beginning = counters.removesuffix("}") + ","
+    return line.startswith(beginning.encode()) and b'"train/' not in line
+
+
+def _remove_event_files(folder: Path) -> None:
+    for file in folder.glob("*"):
+        if _EVENT_FILE.fullmatch(file.name):
+            file.unlink()
 
 
 def _append(file: Path, data: bytes) -> None:
     try:
         with file.open("ab") as stream:
             stream.write(data)
-    except OSError as error:
+    except OSError as error:  # the error of a full disk does not name the file
         raise OSError(error.errno, error.strerror, str(file)) from None

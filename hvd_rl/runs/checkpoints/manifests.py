@@ -1,24 +1,28 @@
-"""The checkpoints in one folder. A checkpoint exists from the moment its manifest does."""
+"""What a checkpoint holds, and how the checkpoints of one folder are listed, committed and deleted.
+
+`root` is always a run's `checkpoints` folder. Nothing here uses a collective.
+"""
 
 import contextlib
-import hashlib
 import json
 import re
 import uuid
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from hvd_rl.atomic import remove_abandoned_drafts, write_whole
 from hvd_rl.runs import migrations
-from hvd_rl.runs.array_files import FileEntry
+from hvd_rl.runs.array_files import FileEntry, sha256_of
 from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
 
 # The names that we write. Whatever else lies among them is the user's.
 _CHECKPOINT_FILE = re.compile(r"manifest\.json|learner\.npz|(priorities-\d+|[0-9a-f]{32})\.npz\.lz4")
+
+# What a checkpoint holds
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Progress:
 
 
 class Change(BaseModel):
-    """Of one setting, made on purpose when the run resumed."""
+    """A change of one setting, made on purpose when the run resumed."""
 
     key: str
     old: Any
@@ -47,11 +51,18 @@ class Change(BaseModel):
 
 
 class Segment(FileEntry):
-    """Rows `starts[i]` to `stops[i]` of env `first_env + i`, or their priorities."""
+    """A file that holds rows `starts[i]` to `stops[i]` of env `first_env + i`, or their priorities."""
 
     first_env: int
     starts: list[int]
     stops: list[int]
+
+
+class JobStart(NamedTuple):
+    """Where one job took a run up."""
+
+    job_id: str
+    first_number: int  # of the first checkpoint that it writes
 
 
 class Snapshot(BaseModel):
@@ -79,7 +90,7 @@ class Manifest(Snapshot):
     number: int
     world_size: int
     run_id: str
-    jobs: list[tuple[str, int]]  # the id of each job that led here, with the number of its first checkpoint
+    jobs: list[JobStart]  # every job that led here. The last one wrote this checkpoint
 
     learner: FileEntry  # `Learner.state_dict`
     replay: list[Segment]
@@ -90,54 +101,75 @@ class Manifest(Snapshot):
     highest_priority: float  # which a new transition gets
 
     @property
-    def key(self) -> tuple[str, int]:
-        """Tells it from every other checkpoint, also from one of the same number."""
-        return self.jobs[-1][0], self.number
-
-    @property
     def files(self) -> list[FileEntry]:
-        """All that it names."""
         return [*self.replay, *self.priorities, self.learner]
 
     def follows(self, other: "Manifest") -> bool:
-        """Whether this is `other`, or was trained on from it. Two jobs may each go on from one checkpoint."""
-        earlier = [job for job in self.jobs if job[1] <= other.number]
-        return other.number <= self.number and earlier[-1:] == other.jobs[-1:]
+        """Returns whether this is `other`, or was trained on from it.
+
+        The numbers alone do not tell, because two jobs may each go on from the same checkpoint.
+        """
+        if self.number < other.number:
+            return False
+        jobs_until_then = [job for job in self.jobs if job.first_number <= other.number]
+        return bool(jobs_until_then) and jobs_until_then[-1] == other.jobs[-1]
 
 
-def same(first: Manifest | None, second: Manifest | None) -> bool:
-    return (first and first.key) == (second and second.key)
+def same_checkpoint(first: Manifest | None, second: Manifest | None) -> bool:
+    """Returns whether both have the same number and were written by the same job, or both are None."""
+    if first is None or second is None:
+        return first is second
+    return first.number == second.number and first.jobs[-1].job_id == second.jobs[-1].job_id
+
+
+# A manifest as bytes
+
+
+def encode(manifest: Manifest) -> bytes:
+    fields = manifest.model_dump()
+    return json.dumps({"sha256": _checksum(fields), "checkpoint": fields}).encode()
+
+
+def decode(data: bytes, file: str) -> Manifest | None:
+    """Returns the manifest, or None if it is damaged. Raises InputError, naming `file`, for a newer format.
+
+    The checksum covers the version, so damage never passes for a newer format.
+    """
+    try:
+        stored = json.loads(data)
+        fields = stored["checkpoint"]
+        if stored["sha256"] != _checksum(fields):
+            return None
+    except (ValueError, KeyError, TypeError):
+        return None
+    require_readable(file, fields["format_version"])
+    return Manifest(**migrations.manifest(fields))
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return sha256_of(json.dumps(fields, sort_keys=True).encode())
+
+
+# The checkpoints in a folder
 
 
 def folder_name(number: int) -> str:
     return f"{number:06d}"
 
 
-def _numbered(root: Path) -> list[int]:
-    """Newest first, whether whole or not."""
-    names = (path.name for path in root.glob("[0-9]*/") if path.name.isdecimal())
-    return sorted((int(name) for name in names if name == folder_name(int(name))), reverse=True)
+def commit(root: Path, manifest: Manifest) -> None:
+    """Writes the manifest, which makes its checkpoint exist. The files that it names must be on disk."""
+    write_whole(_manifest_path(root, manifest.number), encode(manifest))
 
 
 def committed_numbers(root: Path) -> list[int]:
-    return [number for number in _numbered(root) if (root / folder_name(number) / "manifest.json").exists()]
-
-
-def _digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-def encode(manifest: Manifest) -> bytes:
-    data = manifest.model_dump()
-    return json.dumps({"sha256": _digest(data), "checkpoint": data}).encode()
-
-
-def commit(root: Path, manifest: Manifest) -> None:
-    write_whole(root / folder_name(manifest.number) / "manifest.json", encode(manifest))
+    """Returns the numbers of the checkpoints that have a manifest, newest first."""
+    return [number for number in _folder_numbers(root) if _manifest_path(root, number).exists()]
 
 
 def read_manifest(root: Path, number: int) -> Manifest | None:
-    file = root / folder_name(number) / "manifest.json"
+    """Returns a checkpoint's manifest, or None if it is missing or damaged."""
+    file = _manifest_path(root, number)
     try:
         return decode(file.read_bytes(), str(file))
     except OSError:
@@ -145,47 +177,64 @@ def read_manifest(root: Path, number: int) -> Manifest | None:
 
 
 def newest(root: Path) -> Manifest | None:
-    """Of those that can be read."""
-    return next(filter(None, (read_manifest(root, number) for number in committed_numbers(root))), None)
+    """Returns the newest manifest that can be read, without checking the files that it names."""
+    for number in committed_numbers(root):
+        if manifest := read_manifest(root, number):
+            return manifest
+    return None
 
 
-def decode(data: bytes, file: str) -> Manifest | None:
-    """None if it is damaged. The version is inside the checksum, so damage never passes for a newer format."""
-    try:
-        stored = json.loads(data)
-        manifest = stored["checkpoint"]
-        if stored["sha256"] != _digest(manifest):
-            return None
-    except (ValueError, KeyError, TypeError):
-        return None
-    require_readable(file, manifest["format_version"])
-    return Manifest(**migrations.manifest(manifest))
+def _manifest_path(root: Path, number: int) -> Path:
+    return root / folder_name(number) / "manifest.json"
+
+
+def _folder_numbers(root: Path) -> list[int]:
+    """Returns the numbers of all checkpoint folders, committed or not, newest first."""
+    names = [path.name for path in root.glob("[0-9]*/") if path.name.isdecimal()]
+    return sorted((int(name) for name in names if name == folder_name(int(name))), reverse=True)
+
+
+# Deleting
 
 
 def set_aside_after(root: Path, resumed: int) -> None:
-    """Clears the numbers that the resumed run will use. What was once committed is renamed, not deleted."""
+    """Frees the numbers that a run resumed from checkpoint `resumed` will use.
+
+    A checkpoint that was once committed is renamed, not deleted.
+    """
     committed = committed_numbers(root)
-    for number in _numbered(root):
+    # A job that died can have begun one more checkpoint. A folder with a higher number is the user's.
+    last_begun = max(committed, default=0) + 1
+    for number in _folder_numbers(root):
+        if not resumed < number <= last_begun:
+            continue
         folder = root / folder_name(number)
-        if number > resumed and number in committed:
+        if number in committed:
             folder.rename(root / f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}")
-        elif resumed < number <= max(committed, default=0) + 1:  # no later one can be a draft of ours
-            _remove(folder)
+        else:
+            _remove_files(folder)
 
 
 def prune(root: Path, keep: int, pinned: Iterable[str] = ()) -> None:
-    """Deletes older checkpoints, and the replay that only they needed, but no pinned file. No rank may be writing."""
-    kept, needed = committed_numbers(root)[:keep], {root / name for name in pinned}
-    for number in {number for number in _numbered(root) if number < max(kept, default=0)} - set(kept):
-        (root / folder_name(number) / "manifest.json").unlink(missing_ok=True)
-        _remove(root / folder_name(number), needed)
-    manifests = filter(None, (read_manifest(root, number) for number in kept))
-    needed |= {root / segment["file"] for manifest in manifests for segment in manifest.replay}
-    _remove(root / "replay", needed)
+    """Deletes all but the `keep` newest checkpoints, and the replay that only the deleted ones needed.
+
+    The `pinned` files stay, since they are on their way to the mirror. No rank may be writing meanwhile.
+    """
+    kept = committed_numbers(root)[:keep]
+    newest_number = max(kept, default=0)
+    needed = {root / name for name in pinned}
+    for number in reversed(_folder_numbers(root)):
+        if number < newest_number and number not in kept:
+            _manifest_path(root, number).unlink(missing_ok=True)  # first, so that it never outlives its files
+            _remove_files(root / folder_name(number), needed)
+    for number in kept:
+        if manifest := read_manifest(root, number):
+            needed.update(root / segment["file"] for segment in manifest.replay)
+    _remove_files(root / "replay", needed)
 
 
-def _remove(folder: Path, needed: Container[Path] = ()) -> None:
-    """Our own files in it, and the folder if that empties it."""
+def _remove_files(folder: Path, needed: Container[Path] = ()) -> None:
+    """Removes our files that are not `needed`, and then the folder if it is empty."""
     remove_abandoned_drafts(folder)
     migrations.remove_drafts(folder)
     for file in folder.glob("*"):

@@ -1,34 +1,20 @@
-"""What a mirror holds: a run folder's files under the same names, and `mirror.json`, which says whose they are."""
+"""Reads what a mirror holds: its files, its newest checkpoint, and `mirror.json`, which says whose they are."""
 
-import contextlib
 import json
-import re
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
 from hvd_rl.errors import InputError
-from hvd_rl.runs.array_files import FileEntry
 from hvd_rl.runs.checkpoints import manifests
-from hvd_rl.runs.checkpoints.manifests import Manifest
-from hvd_rl.runs.code import FOLDER
+from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
+from hvd_rl.runs.remote_sync import layout
+from hvd_rl.runs.summary_file import Summary
 from hvd_rl.storage.remote_folder import RemoteFolder
 
-FORMAT_VERSION = 1
-RECORD, SUMMARY = "mirror.json", "summary.json"
-POLICIES = ("best_policy.npz", "policy.npz")
-# All that a run has beside its checkpoints and its summary.
-COMMON_FILES = ("config.yaml", "metrics.jsonl", "changes.jsonl", "tracking.json", *POLICIES)
-COMMON_FOLDERS = (FOLDER, "tensorboard")
-_PART = r"/(?!\.|__pycache__)[^/]+"
-_IN_COMMON_FOLDER = re.compile(
-    rf"{FOLDER}(/[0-9a-f]{{16}}({_PART})*)?|tensorboard(/events\.out\.tfevents\.[^/]+)?"
-)
-_IN_CHECKPOINTS = re.compile(
-    r"checkpoints(/replay(/[0-9a-f]{32}\.npz\.lz4)?"
-    r"|/(?P<number>\d{6}|[1-9]\d{6,})(/(manifest\.json|learner\.npz|priorities-\d+\.npz\.lz4))?)?"
-)
+RECORD_FORMAT_VERSION = 1  # of `mirror.json` alone. The run's own files carry the run's version
+
+FileSizes = dict[str, int | None]  # by name. A server may give no size
 
 
 class ForeignMirrorError(InputError):
@@ -36,110 +22,118 @@ class ForeignMirrorError(InputError):
 
 
 class Record(BaseModel):
-    format_version: int = FORMAT_VERSION
+    """The mirror's `mirror.json`. A job claims the mirror by writing it."""
+
+    format_version: int = RECORD_FORMAT_VERSION
     run_id: str
     job_id: str  # of the one job that may write
     settings: dict[str, Any]
     trained: bool = False  # a whole checkpoint or a final policy has arrived
 
 
-def is_common(name: str) -> bool:
-    return name in COMMON_FILES or bool(_IN_COMMON_FOLDER.fullmatch(name))
+class Contents(BaseModel):
+    """What a mirror held at one moment."""
 
-
-def in_checkpoints(name: str) -> bool:
-    return bool(_IN_CHECKPOINTS.fullmatch(name))
-
-
-def number_of(name: str) -> int | None:
-    """Of the checkpoint in whose folder the file lies."""
-    match = _IN_CHECKPOINTS.fullmatch(name)
-    return int(match["number"]) if match and match["number"] else None
-
-
-def manifest_name(number: int) -> str:
-    return f"checkpoints/{manifests.folder_name(number)}/manifest.json"
-
-
-def name_of(entry: FileEntry) -> str:
-    return f"checkpoints/{entry['file']}"
-
-
-def own_files(remote: RemoteFolder, folder: str = "") -> dict[str, int | None]:
-    """With their sizes. Whatever else lies in the mirror is the user's."""
-    found = remote.files(folder, lambda n: n in (RECORD, SUMMARY) or is_common(n) or in_checkpoints(n))
-    return {name: entry.size for name, entry in found.items()}
-
-
-def committed_numbers(files: dict[str, Any]) -> list[int]:
-    """Newest first."""
-    numbers = {number for name in files if (number := number_of(name)) is not None}
-    return sorted((number for number in numbers if manifest_name(number) in files), reverse=True)
-
-
-def read_manifest(remote: RemoteFolder, number: int) -> Manifest | None:
-    name = manifest_name(number)
-    return manifests.decode(remote.read(name) or b"", f"{remote.url}/{name}")
-
-
-def read_record(remote: RemoteFolder) -> Record | None:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        data = json.loads(remote.read(RECORD) or b"")
-        if data["format_version"] > FORMAT_VERSION:
-            raise ForeignMirrorError(
-                f"{remote.url}/{RECORD}: has format version {data['format_version']}. Upgrade hvd_rl."
-            )
-        return Record(**data)
-    return None
-
-
-@dataclass
-class Contents:
-    files: dict[str, int | None]
+    files: FileSizes
     record: Record | None
-    newest: Manifest | None  # of those that can be read
-    summary: dict[str, Any] | None
-
-    @classmethod
-    def read(cls, remote: RemoteFolder) -> "Contents":
-        record, files, summary = read_record(remote), own_files(remote), None
-        found = (read_manifest(remote, number) for number in committed_numbers(files))
-        with contextlib.suppress(ValueError, TypeError):
-            summary = dict(json.loads(remote.read(SUMMARY) or b"")) if SUMMARY in files else None
-        return cls(files, record, next(filter(None, found), None), summary)
-
-    def to_json(self) -> list[Any]:
-        return [self.files, *(own and own.model_dump() for own in (self.record, self.newest)), self.summary]
-
-    @classmethod
-    def from_json(cls, data: list[Any]) -> "Contents":
-        files, record, newest, summary = data
-        return cls(files, record and Record(**record), newest and Manifest(**newest), summary)
+    newest: Manifest | None  # of the checkpoints whose manifests can be read
+    summary: Summary | None
 
     @property
     def run_id(self) -> str | None:
-        return self.newest.run_id if self.newest else self.record.run_id if self.record else None
+        source = self.newest or self.record
+        return source.run_id if source else None
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        source = self.newest or self.record
+        return source.settings if source else None
+
+    @property
+    def job_id(self) -> str | None:
+        """The id of the job that has claimed the mirror."""
+        return self.record.job_id if self.record else None
 
     @property
     def status(self) -> str | None:
-        return (self.summary or {}).get("status")
+        """How the latest job ended, if it has."""
+        return self.summary.get("status") if self.summary else None
 
     @property
-    def trained(self) -> bool:
-        return bool(committed_numbers(self.files) or (self.record and self.record.trained))
+    def is_trained(self) -> bool:
+        """Whether something learned has ever arrived, even if it is damaged or gone by now."""
+        if layout.committed_numbers(self.files):
+            return True
+        return self.record is not None and self.record.trained
 
     @property
-    def vacant(self) -> bool:
-        """Empty, or left by a job that failed before it had learned anything."""
-        failed = self.record and self.status == "failed" and not self.files.keys() & POLICIES
-        return not self.trained and (bool(failed) or all(map(in_checkpoints, self.files)))
+    def is_vacant(self) -> bool:
+        """Whether any run may take the mirror: it is empty, or its job failed before it had learned anything."""
+        if self.is_trained:
+            return False
+        has_policy = layout.POLICY in self.files or layout.BEST_POLICY in self.files
+        if self.record and self.status == "failed" and not has_policy:
+            return True
+        return all(layout.in_checkpoints(name) for name in self.files)  # which no manifest names
 
-    def is_held_by(self, local: Manifest | None) -> bool:
-        """Whether a folder whose newest checkpoint is `local` has come at least as far."""
-        return bool(local and (not self.newest or local.follows(self.newest)))
+    def is_reached_by(self, local: Manifest | None) -> bool:
+        """Returns whether a folder whose newest checkpoint is `local` has come at least as far as the mirror."""
+        if local is None:
+            return False
+        return self.newest is None or local.follows(self.newest)
 
-    def is_as(self, earlier: "Contents") -> bool:
-        jobs = {own.record and own.record.job_id for own in (self, earlier)}
+    def is_unchanged_since(self, earlier: "Contents") -> bool:
+        """Returns whether no other job has claimed the mirror, or taken its run further, in the meantime."""
         return (
-            len(jobs) == 1 and manifests.same(self.newest, earlier.newest) and self.vacant == earlier.vacant
+            self.job_id == earlier.job_id
+            and same_checkpoint(self.newest, earlier.newest)
+            and self.is_vacant == earlier.is_vacant
         )
+
+
+def read_contents(remote: RemoteFolder) -> Contents:
+    record = read_record(remote)
+    files = list_files(remote)
+    summary = _read_summary(remote) if layout.SUMMARY in files else None
+    newest = _read_newest_manifest(remote, files)
+    return Contents(files=files, record=record, newest=newest, summary=summary)
+
+
+def list_files(remote: RemoteFolder) -> FileSizes:
+    """Returns the mirror's files, without any that the user keeps among them."""
+    return {name: entry.size for name, entry in remote.files(wanted=layout.is_ours).items()}
+
+
+def read_record(remote: RemoteFolder) -> Record | None:
+    """Returns `mirror.json`, or None if it is missing or damaged. Raises ForeignMirrorError for a newer format."""
+    try:
+        fields = json.loads(remote.read(layout.RECORD) or b"")
+        version = fields["format_version"]
+        if version > RECORD_FORMAT_VERSION:
+            raise ForeignMirrorError(
+                f"{remote.url}/{layout.RECORD}: has format version {version}. Upgrade hvd_rl."
+            )
+        return Record(**fields)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def read_manifest(remote: RemoteFolder, number: int) -> Manifest | None:
+    """Returns a checkpoint's manifest, or None if it is missing or damaged."""
+    name = layout.manifest_name(number)
+    return manifests.decode(remote.read(name) or b"", f"{remote.url}/{name}")
+
+
+def _read_newest_manifest(remote: RemoteFolder, files: FileSizes) -> Manifest | None:
+    for number in layout.committed_numbers(files):
+        if manifest := read_manifest(remote, number):
+            return manifest
+    return None
+
+
+def _read_summary(remote: RemoteFolder) -> Summary | None:
+    try:
+        summary = json.loads(remote.read(layout.SUMMARY) or b"")
+    except ValueError:
+        return None
+    return summary if isinstance(summary, dict) else None

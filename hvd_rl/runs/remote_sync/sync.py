@@ -1,8 +1,10 @@
-"""When a job reads its mirror, claims it and waits for it."""
+"""A job's calls to its mirror: `open_mirror`, `restore`, then `begin` and `finish` around training, or `complete`."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
+
+from pydantic import BaseModel
 
 from hvd_rl.cluster.agreement import require_agreement
 from hvd_rl.cluster.coordinator import Coordinator
@@ -11,36 +13,49 @@ from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.checkpoints import manifests
-from hvd_rl.runs.checkpoints.manifests import Manifest
+from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
 from hvd_rl.runs.folder import RunFolder
-from hvd_rl.runs.remote_sync.contents import COMMON_FILES, Record, name_of
+from hvd_rl.runs.remote_sync import layout
+from hvd_rl.runs.remote_sync.contents import Record
 from hvd_rl.runs.remote_sync.restoring import Restorer
 from hvd_rl.runs.remote_sync.uploading import Uploader
 from hvd_rl.runs.resume.plan import Checkpointed, Refusal, Request, StoredRun, plan_resume
+from hvd_rl.runs.summary_file import Summary
 from hvd_rl.storage.remote_folder import RemoteFolder
+
+
+class _FinishedFolder(BaseModel):
+    """What a rank reports of its folder when the run turns out to be finished."""
+
+    summary: Summary | None  # None unless the rank owns a folder that holds the finished run
+    newest: Manifest | None
+    has_unsent_files: bool
 
 
 def open_mirror(
     config: Config, folder: RunFolder, coordinator: Coordinator, console: Console, held: contextlib.ExitStack
 ) -> "RemoteSync | None":
+    """Looks at the job's mirror, or returns None if it has none. Leaving `held` stops the uploads."""
     require_agreement(coordinator, {"checkpoint.mirror": config.checkpoint.mirror})
     if not config.checkpoint.mirror:
         return None
-    mirror = RemoteSync(config, folder, coordinator, console)
-    held.callback(mirror.uploader.close)
-    return mirror
+    remote_sync = RemoteSync(config, folder, coordinator, console)
+    held.callback(remote_sync.uploader.close)
+    return remote_sync
 
 
 class RemoteSync:
-    """All ranks call each method together."""
+    """Keeps a run's folders and its mirror in step. All ranks make every call together."""
 
     def __init__(self, config: Config, folder: RunFolder, coordinator: Coordinator, console: Console) -> None:
-        self._config, self._folder, self._coordinator = config, folder, coordinator
-        self._remote = remote = coordinator.run_here(self._open)
-        self.restorer = Restorer(remote, folder, coordinator, console)
-        self.uploader = Uploader(remote, folder, coordinator, console, config.checkpoint.keep)
+        self._config = config
+        self._folder = folder
+        self._coordinator = coordinator
+        self._remote = coordinator.run_here(self._open_remote)
+        self.restorer = Restorer(self._remote, folder, coordinator, console)
+        self.uploader = Uploader(self._remote, folder, coordinator, console, config.checkpoint.keep)
 
-    def _open(self) -> RemoteFolder:
+    def _open_remote(self) -> RemoteFolder:
         place = self._config.place("checkpoint.mirror")
         try:
             remote = RemoteFolder(self._config.checkpoint.mirror or "")
@@ -63,29 +78,56 @@ class RemoteSync:
 
         self.restorer.restore(require_same_experiment, check_folder)
 
-    def begin(self, config: Config, resumed: Manifest | None, lead: int = 0) -> str:
-        """Returns the run's id. A run whose first checkpoint never arrived keeps the one that it was given."""
-        seen, job_id = self.restorer.seen, self._folder.job_id
-        run_id = resumed.run_id if resumed else (seen and not seen.vacant and seen.run_id) or job_id
-        record = Record(run_id=run_id, job_id=job_id, settings=experiment_settings(config))
-        self.uploader.begin(record, seen, resumed, lead)
+    def begin(self, config: Config, resumed: Manifest | None, lead_rank: int = 0) -> str:
+        """Claims the mirror for a job with this settled config, and returns the run's id."""
+        run_id = self._run_id(resumed)
+        record = Record(run_id=run_id, job_id=self._folder.job_id, settings=experiment_settings(config))
+        self.uploader.begin(record, self.restorer.at_start, resumed, lead_rank)
         return run_id
 
+    def _run_id(self, resumed: Manifest | None) -> str:
+        """Returns the id of the job that began the run, even if that job's first checkpoint never arrived."""
+        if resumed:
+            return resumed.run_id
+        mirror = self.restorer.at_start
+        if mirror and not mirror.is_vacant and mirror.run_id:
+            return mirror.run_id
+        return self._folder.job_id
+
     def finish(self) -> None:
+        """Sends what is left at the job's end, and waits for it."""
         self.uploader.finish(self._config.cluster.stall_seconds)
 
-    def complete(self, config: Config, summary: dict[str, Any] | None) -> None:
-        """Sends what the mirror lacks of a run that needs no more training. Some rank has its summary."""
-        ranks, seen = self._coordinator.ranks, self.restorer.seen
-        own = self._coordinator.run_here(
+    def complete(self, config: Config, summary: Summary | None) -> None:
+        """Sends what the mirror lacks of a run that needs no more training.
+
+        At least one rank passes the run's `summary`, and the first of those leads.
+        """
+        newest_here = self._coordinator.run_here(
             lambda: manifests.newest(self._folder.checkpoints) if summary else None
         )
-        names = [*COMMON_FILES, *map(name_of, own.files if own else [])]
-        lacks = seen and any(name not in seen.files and (self._folder.path / name).exists() for name in names)
-        found = ranks.gather([summary, own and own.model_dump(), lacks])
-        lead, (summary, data, _) = next(pair for pair in enumerate(found) if pair[1][0])
-        newest = Manifest(**data) if data else None
-        same = seen and seen.summary == summary and manifests.same(seen.newest, newest)
-        if not same or any(lacks for *_, lacks in found):
-            self.begin(config, newest, lead)
+        report_here = _FinishedFolder(
+            summary=summary, newest=newest_here, has_unsent_files=self._has_unsent_files(newest_here)
+        )
+        gathered = self._coordinator.ranks.gather(report_here.model_dump())
+        reports = [_FinishedFolder(**fields) for fields in gathered]
+        lead_rank = next(rank for rank, report in enumerate(reports) if report.summary)
+        lead = reports[lead_rank]
+
+        mirror = self.restorer.at_start
+        has_the_end = (
+            mirror and mirror.summary == lead.summary and same_checkpoint(mirror.newest, lead.newest)
+        )
+        if not has_the_end or any(report.has_unsent_files for report in reports):
+            self.begin(config, lead.newest, lead_rank)
             self.finish()
+
+    def _has_unsent_files(self, newest: Manifest | None) -> bool:
+        """Returns whether this rank's folder has a common file, or one of `newest`, that the mirror lacks."""
+        mirror = self.restorer.at_start
+        if mirror is None:
+            return False
+        names = list(layout.COMMON_FILES)
+        if newest:
+            names += [layout.name_of(entry) for entry in newest.files]
+        return any(name not in mirror.files and (self._folder.path / name).exists() for name in names)
