@@ -20,7 +20,8 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 import_tensorflow()
 from hvd_rl.training.job import Job  # noqa: E402
 
-NEW_STEPS, REPEATS = 8000, 5
+NEW_STEPS = 8000
+REPEATS = 5
 
 
 class MeasuredError(BaseException):
@@ -28,16 +29,16 @@ class MeasuredError(BaseException):
 
 
 def measure(job: Job, *_: object) -> None:
-    """In place of the training loop."""
+    """Stands in for the training loop: it fills the replay buffer, and times checkpoints."""
     job._acting.refresh()
     envs, rows = job._acting.collect(range(NEW_STEPS)).rows()
     for _ in range(job._config.replay.capacity // NEW_STEPS + 1):
-        job.replica.sampler.add(envs, rows)
+        job._state.sampler.add(envs, rows)
         job._checkpoints.spill()
     job._checkpoint()
     seconds = []
     for _ in range(REPEATS):
-        job.replica.sampler.add(envs, rows)
+        job._state.sampler.add(envs, rows)
         began = time.perf_counter()
         job._checkpoint(hurried=True)
         seconds.append(time.perf_counter() - began)
@@ -45,16 +46,19 @@ def measure(job: Job, *_: object) -> None:
 
 
 def main() -> None:
-    Job._run_rounds, medians = measure, []
+    Job._run_rounds = measure
+    medians = []
     for capacity in (100_000, 1_000_000):
         config = hvd_rl.load_config("atari", [f"replay.capacity={capacity}", "evaluation.episodes=0"])
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(sys.stdout):
             try:
                 hvd_rl.train(config, Path(folder))
             except MeasuredError as measured:
-                print(f"{capacity:,} steps of replay, {NEW_STEPS:,} new: {spread(measured.args[0])} s")
-                medians.append(np.median(measured.args[0]))
-    print(f"ratio {medians[1] / medians[0]:.2f}")
+                (seconds,) = measured.args
+                print(f"{capacity:,} steps of replay, {NEW_STEPS:,} new: {spread(seconds)} s")
+                medians.append(np.median(seconds))
+    small, large = medians
+    print(f"ratio {large / small:.2f}")
 
 
 if __name__ == "__main__":

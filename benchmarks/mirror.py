@@ -18,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import fsspec
 from harness import machine, spread
@@ -29,7 +29,7 @@ SETTINGS = ["train.warmup_env_steps=256", "evaluation.episodes=0"]
 
 
 @contextlib.contextmanager
-def s3_server() -> Iterator[Any]:
+def s3_server() -> Iterator[fsspec.AbstractFileSystem]:
     """Yields a client. The keys are dummies, and no client asks a cloud's metadata address."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -48,7 +48,8 @@ def s3_server() -> Iterator[Any]:
         try:
             while server.poll() is None and not _listens(port):
                 time.sleep(0.1)
-            (client := fsspec.filesystem("s3")).mkdir("bucket")
+            client = fsspec.filesystem("s3")
+            client.mkdir("bucket")
             yield client
         finally:
             server.kill()
@@ -59,24 +60,31 @@ def _listens(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+class Mark(NamedTuple):
+    seconds: float
+    env_steps: int
+
+
 class Stopwatch:
+    """A callback that notes the time of each checkpoint, and stops the job at the third."""
+
     def __init__(self) -> None:
-        self.marks: list[tuple[float, int]] = []
+        self.marks: list[Mark] = []
 
     def on_checkpoint(self, path: Path) -> bool:
-        steps = json.loads((path / "manifest.json").read_bytes())["checkpoint"]["progress"]["env_steps"]
-        self.marks.append((time.perf_counter(), steps))
+        manifest = json.loads((path / "manifest.json").read_bytes())["checkpoint"]
+        self.marks.append(Mark(time.perf_counter(), manifest["progress"]["env_steps"]))
         return len(self.marks) >= 3
 
 
 def steps_per_second(settings: list[str]) -> float:
-    watch = Stopwatch()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as told:
-        hvd_rl.train(hvd_rl.load_config("atari", settings), folder, callbacks=[watch])
-    if "warning" in told.getvalue():
-        sys.exit(told.getvalue())
-    (began, first), _, (ended, last) = watch.marks[:3]
-    return (last - first) / (ended - began)
+    stopwatch = Stopwatch()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()) as output:
+        hvd_rl.train(hvd_rl.load_config("atari", settings), folder, callbacks=[stopwatch])
+    if "warning" in output.getvalue():
+        sys.exit(output.getvalue())
+    first, _, third = stopwatch.marks[:3]
+    return (third.env_steps - first.env_steps) / (third.seconds - first.seconds)
 
 
 def main() -> None:
@@ -88,17 +96,24 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     settings = [*SETTINGS, f"checkpoint.every_seconds={options.every}", *options.overrides]
-    rates: dict[bool, list[float]] = {False: [], True: []}
+    plain_rates = []
+    mirrored_rates = []
     with s3_server() as client:
         for pair in range(options.pairs):
-            for mirrored in (False, True) if pair % 2 else (True, False):
-                mirror = [f"checkpoint.mirror=s3://bucket/{pair}"] * mirrored
-                rates[mirrored].append(steps_per_second(settings + mirror))
-        held = client.du("bucket/0") / 1e6
-    slowdowns = [100 * (1 - own / plain) for plain, own in zip(*rates.values(), strict=True)]
-    print(f"{machine()}; a checkpoint every {options.every:g} s; a mirror holds {held:.0f} MB")
-    print(f"without a mirror: {spread(rates[False], '.0f')} steps/s")
-    print(f"with a mirror: {spread(rates[True], '.0f')} steps/s")
+            with_mirror = [*settings, f"checkpoint.mirror=s3://bucket/{pair}"]
+            if pair % 2:  # each goes first in half of the pairs
+                plain_rates.append(steps_per_second(settings))
+                mirrored_rates.append(steps_per_second(with_mirror))
+            else:
+                mirrored_rates.append(steps_per_second(with_mirror))
+                plain_rates.append(steps_per_second(settings))
+        megabytes = client.du("bucket/0") / 1e6
+    slowdowns = [
+        100 * (1 - mirrored / plain) for plain, mirrored in zip(plain_rates, mirrored_rates, strict=True)
+    ]
+    print(f"{machine()}; a checkpoint every {options.every:g} s; a mirror holds {megabytes:.0f} MB")
+    print(f"without a mirror: {spread(plain_rates, '.0f')} steps/s")
+    print(f"with a mirror: {spread(mirrored_rates, '.0f')} steps/s")
     print(f"slower by {spread(slowdowns, '.1f')} %")
 
 

@@ -8,15 +8,15 @@ from hvd_rl.cluster.devices import claim_device
 claim_device(0, 1)
 from hvd_rl.training.job import Job  # noqa: E402
 
-PLAYED = 4000
+PLAYED_STEPS = 4000
 train = Job.train
 
 
 def fill_and_train(job, *arguments, **options):
     job._acting.refresh()
-    ids, rows = job._acting.collect(range(PLAYED)).rows()
-    for repeat in range(job._config.replay.capacity // PLAYED + 2):
-        job.replica.sampler.add(ids - job._envs.ids.start, rows)
+    env_ids, rows = job._acting.collect(range(PLAYED_STEPS)).rows()
+    for repeat in range(job._config.replay.capacity // PLAYED_STEPS + 2):
+        job._state.sampler.add(env_ids - job._envs.ids.start, rows)
         if repeat % 5 == 2:  # which leaves a tail for the stop to write, as a real run would
             job._checkpoints.spill()
     train(job, *arguments, **options)

@@ -1,7 +1,12 @@
-"""Resumes a run, and reports what the job holds before it would take its first step."""
+"""Resumes a run, and reports what the job holds before it would take its first step.
+
+Its arguments are the overrides as JSON, the run folder and, if it is not `cartpole`, the preset.
+"""
 
 import json
 import sys
+
+import numpy as np
 
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
@@ -12,33 +17,47 @@ import_tensorflow()
 from hvd_rl.training.job import Job  # noqa: E402
 
 
-def report(job, *_, **__):
-    source = job.replica.sampler
-    buffer, slots = source.buffer, source.buffer.usable_slots()
+def transitions_of(job):
+    """Returns this rank's transitions.
+
+    Each is: env, position, observation, action, reward, next observation, priority, and any recurrent state.
+    """
+    sampler = job._state.sampler
+    buffer = sampler.buffer
+    slots = buffer.usable_slots()
     streams, positions = buffer.locate(slots)
     columns, frames = buffer.transitions(streams, positions, 1, 1, None)
-    seen, following = (buffer.arrays["observation"][frames[name][:, -1]] for name in frames)
-    priorities = source.priorities.tree.weights[slots] if source.priorities else 0 * slots
-    table = (
+    observations, next_observations = (
+        buffer.arrays["observation"][stack[:, -1]] for stack in frames.values()
+    )
+    priorities = sampler.priorities.tree.weights[slots] if sampler.priorities else np.zeros_like(slots)
+    table = [
         streams + job._envs.ids.start,
         positions,
-        seen,
+        observations,
         columns["action"],
         columns["reward"],
-        following,
+        next_observations,
         priorities,
-        *[buffer.arrays[MEMORY][slots] for _ in buffer.arrays.keys() & {MEMORY}],
+    ]
+    if MEMORY in buffer.arrays:
+        table.append(buffer.arrays[MEMORY][slots])
+    return list(zip(*(column.tolist() for column in table), strict=True))
+
+
+def report(job, *_, **__):
+    by_rank = job._coordinator.ranks.gather(transitions_of(job))
+    hand_over(
+        {
+            "transitions": sorted(transition for transitions in by_rank for transition in transitions),
+            "progress": [job._progress.env_steps, job._progress.updates],
+            "weights": job._state.learner.weights_sha256(),
+        }
     )
-    own = list(zip(*(column.tolist() for column in table), strict=True))
-    held = {
-        "transitions": sorted(row for rows in job._coordinator.ranks.gather(own) for row in rows),
-        "progress": [job.progress.env_steps, job.progress.updates],
-        "weights": job.replica.learner.weights_sha256(),
-    }
-    hand_over(held)
     sys.exit()
 
 
 Job.train = report
-overrides, folder, preset, *_ = *sys.argv[1:], "cartpole"
+overrides, folder = sys.argv[1:3]
+preset = sys.argv[3] if len(sys.argv) > 3 else "cartpole"
 hvd_rl.train(hvd_rl.load_config(preset, json.loads(overrides)), folder)

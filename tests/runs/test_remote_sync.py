@@ -30,6 +30,7 @@ class AtCheckpoints:
 
 
 def train_with(act, run, *overrides):
+    """Trains, and calls `act` with each checkpoint's number. The job stops once that returns true."""
     return hvd_rl.train(hvd_rl.load_config("cartpole", overrides), run, callbacks=[AtCheckpoints(act)])
 
 
@@ -51,11 +52,11 @@ def test_the_bucket_always_holds_a_whole_checkpoint_and_gets_each_row_once(bucke
     monkeypatch.setattr(writing, "_SPILL_BYTES", 5000)
     settings = [*QUICK, "replay.capacity=600", "replay.prioritized=true", "checkpoint.keep=1"]
     settings += ["checkpoint.every_seconds=0.1", f"checkpoint.mirror={bucket.url('run')}", ENDLESS]
-    rows, named = Counter(), {}
+    manifests = {}  # all that the bucket has ever held, by key
 
     def inspect(request):  # what is about to be deleted is still there
         if request.method in ("DELETE", "POST") and request.key.endswith("manifest.json"):
-            named[request.key] = json.loads(bucket.get(request.key))["checkpoint"]
+            manifests[request.key] = json.loads(bucket.get(request.key))["checkpoint"]
 
     def enough(_):
         return len([key for key in bucket.requests("PUT") if key.endswith("manifest.json")]) >= 4
@@ -63,25 +64,34 @@ def test_the_bucket_always_holds_a_whole_checkpoint_and_gets_each_row_once(bucke
     bucket.before = inspect
     stopped = train_with(enough, tmp_path / "run", *settings)
     (last,) = manifests_in(bucket)
-    named[f"run/checkpoints/{last['number']:06d}/manifest.json"] = last
-    there, committed = set(), False
+    manifests[f"run/checkpoints/{last['number']:06d}/manifest.json"] = last
+    stored = set()  # the bucket's keys, as its log is played back
+    committed = False
     for method, key in bucket.log:
-        if method == "PUT" and key in named:
-            assert {"run/config.yaml", "run/policy.npz", "run/metrics.jsonl"} <= there
+        if method == "PUT" and key in manifests:
+            assert {"run/config.yaml", "run/policy.npz", "run/metrics.jsonl"} <= stored
             committed = True
-        there = there | {key} if method == "PUT" else there - {key} if method == "DELETE" else there
-        assert bool(there & named.keys()) == committed
-        assert all(files_of(named[key]) <= there for key in there & named.keys())
-    assert len(named) >= 4
-    assert set(bucket.keys("run/checkpoints/")) == files_of(last) | (there & named.keys())
+        if method == "PUT":
+            stored.add(key)
+        elif method == "DELETE":
+            stored.discard(key)
+        stored_manifests = stored & manifests.keys()
+        assert bool(stored_manifests) == committed
+        assert all(files_of(manifests[key]) <= stored for key in stored_manifests)
+    assert len(manifests) >= 4
+    assert set(bucket.keys("run/checkpoints/")) == files_of(last) | stored_manifests
 
     uploads = Counter(key for key in bucket.requests("PUT") if "/replay/" in key)
     assert set(uploads.values()) == {1}
-    for segment in {s["file"]: s for manifest in named.values() for s in manifest["replay"]}.values():
+    segments = {segment["file"]: segment for manifest in manifests.values() for segment in manifest["replay"]}
+    rows = Counter()
+    for segment in segments.values():
         spans = enumerate(zip(segment["starts"], segment["stops"], strict=True))
         rows.update((env, position) for env, span in spans for position in range(*span))
     assert set(rows.values()) == {1}
-    held = [lz4.frame.decompress(bucket.get(f"run/checkpoints/{s['file']}")) for s in last["replay"]]
+    held = [
+        lz4.frame.decompress(bucket.get(f"run/checkpoints/{segment['file']}")) for segment in last["replay"]
+    ]
     assert 600 <= sum(len(np.load(io.BytesIO(data))["kind"]) for data in held) < 1000
 
     assert json.loads(bucket.get("run/summary.json")) == stopped
@@ -117,18 +127,19 @@ def test_a_finished_run_comes_back_as_finished_and_its_mirror_opens_as_a_run(mir
 )
 def test_what_one_side_of_a_finished_run_lacks_is_copied_again(mirrored, tmp_path, lost):
     """A host lacks the metrics if it has just become rank 0."""
-    before, file = snapshot(tmp_path), max(tmp_path.glob(lost))
-    file.unlink()
+    before = snapshot(tmp_path)
+    max(tmp_path.glob(lost)).unlink()
     train(tmp_path / "run", *mirrored)
     assert snapshot(tmp_path) | {"mirror/mirror.json": b""} == before | {"mirror/mirror.json": b""}
 
 
 def test_a_policy_loads_from_a_url_and_follows_it(mirrored, bucket, tmp_path):
     bucket.upload(tmp_path / "mirror", "a run")
-    seen, url = np.array([[0.1, -0.2, 0.03, 0.4]]), bucket.url("a run")
-    expected = hvd_rl.load_policy(tmp_path / "run").q_values(seen).tolist()
-    assert hvd_rl.load_policy(url).q_values(seen).tolist() == expected
-    assert hvd_rl.load_policy(f"{url}/", best=True).q_values(seen).tolist() == expected
+    observations = np.array([[0.1, -0.2, 0.03, 0.4]])
+    url = bucket.url("a run")
+    expected = hvd_rl.load_policy(tmp_path / "run").q_values(observations).tolist()
+    assert hvd_rl.load_policy(url).q_values(observations).tolist() == expected
+    assert hvd_rl.load_policy(f"{url}/", best=True).q_values(observations).tolist() == expected
     assert not [key for key in bucket.requests("GET") if "checkpoints/" in key]
     with pytest.raises(hvd_rl.InputError, match=f"Name the run's folder: {url}$"):
         hvd_rl.load_policy(f"{url}/policy.npz")
@@ -171,7 +182,7 @@ def test_no_mirror_and_no_folder_of_another_run_is_overwritten(mirrored, tmp_pat
     (tmp_path / "theirs/config.yaml").write_text("theirs: true\n")
     shutil.copytree(tmp_path / "twin", tmp_path / "policy only", ignore=shutil.ignore_patterns("checkpoints"))
     before = snapshot(tmp_path)
-    for run, changes, told in [
+    for run, changes, message in [
         ("new", ["seed=1"], r"mirror holds a different experiment:\n  seed: 0 there, 1 now"),
         ("new", ["optimizer.learning_rate=0.5", LONGER], "Add --allow-changes"),
         ("twin", [], "holds another run than .*twin does"),
@@ -185,14 +196,14 @@ def test_no_mirror_and_no_folder_of_another_run_is_overwritten(mirrored, tmp_pat
         ("run", [f"checkpoint.mirror={tmp_path}/run"], "lies in the run folder"),
         ("new", [f"checkpoint.mirror={tmp_path}/new/backup"], "lies in the run folder"),
     ]:
-        with pytest.raises(hvd_rl.InputError, match=told):
+        with pytest.raises(hvd_rl.InputError, match=message):
             train(tmp_path / run, *mirrored, *changes)
         assert snapshot(tmp_path) == before
     assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize(
-    ("victims", "data", "told"),
+    ("victims", "data", "message"),
     [
         ("checkpoints/*/manifest.json", b"{", "its checkpoints are missing or damaged"),
         ("checkpoints/*/*", None, "its checkpoints are missing or damaged"),
@@ -200,12 +211,15 @@ def test_no_mirror_and_no_folder_of_another_run_is_overwritten(mirrored, tmp_pat
         slow("checkpoints/*/learner.npz", b"", "every checkpoint is damaged"),
     ],
 )
-def test_a_damaged_mirror_is_not_started_afresh(mirrored, tmp_path, victims, data, told):
+def test_a_damaged_mirror_is_not_started_afresh(mirrored, tmp_path, victims, data, message):
     (tmp_path / "mirror/summary.json").unlink()
     for file in (tmp_path / "mirror").glob(victims):
-        file.unlink() if data is None else file.write_bytes(data)
+        if data is None:
+            file.unlink()
+        else:
+            file.write_bytes(data)
     before = snapshot(tmp_path / "mirror")
-    with pytest.raises(hvd_rl.InputError, match=told):
+    with pytest.raises(hvd_rl.InputError, match=message):
         train(tmp_path / "empty", *mirrored)
     assert snapshot(tmp_path / "mirror") == before
 
@@ -262,8 +276,11 @@ def test_a_run_resumes_from_its_folder_in_an_outage_and_the_mirror_catches_up(
     summary = train_with(
         act, tmp_path / "run", *EVERY_ROUND, ENDLESS, f"checkpoint.mirror={bucket.url('run')}"
     )
-    told = capsys.readouterr().err
-    assert (told.count("warning: The mirror is delayed"), told.count("the mirror has caught up")) == (1, 1)
+    output = capsys.readouterr().err
+    assert (output.count("warning: The mirror is delayed"), output.count("the mirror has caught up")) == (
+        1,
+        1,
+    )
     last = manifests_in(bucket)[0]
     assert (summary["resumed_from_updates"], last["progress"]["updates"]) == (48, summary["updates"])
     assert files_of(last) <= set(bucket.keys())
@@ -273,9 +290,14 @@ def test_a_run_resumes_from_its_folder_in_an_outage_and_the_mirror_catches_up(
 def test_a_job_that_ends_in_an_outage_says_so_and_the_same_command_sends_the_rest(
     bucket, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr(RemoteSync, "finish", lambda mirror: mirror.uploader.finish(patience=8))
+    monkeypatch.setattr(RemoteSync, "finish", lambda mirror: mirror.uploader.finish(patience_seconds=8))
     settings = [*EVERY_ROUND, f"checkpoint.mirror={bucket.url('run')}"]
-    summary = train_with(lambda number: number == 1 and bucket.stop(), tmp_path / "run", *settings)
+
+    def stop_the_server(number):
+        if number == 1:
+            bucket.stop()
+
+    summary = train_with(stop_the_server, tmp_path / "run", *settings)
     assert summary["status"] == "finished"
     assert "The same command there sends the rest" in capsys.readouterr().err
     bucket.start()
@@ -285,7 +307,7 @@ def test_a_job_that_ends_in_an_outage_says_so_and_the_same_command_sends_the_res
 
 @pytest.mark.slow
 def test_a_slow_mirror_skips_checkpoints_and_needs_no_round_to_commit_one(bucket, tmp_path):
-    bucket.before = lambda request: time.sleep(0.1 * (request.method == "PUT"))
+    bucket.before = lambda request: time.sleep(0.1 if request.method == "PUT" else 0)
 
     def act(number):
         if number == 1:
@@ -314,14 +336,17 @@ def test_an_emptied_mirror_is_filled_again_and_one_that_is_taken_over_is_left(
             wait_for(lambda: json.loads(bucket.get("run/mirror.json"))["trained"])
             record = json.loads(bucket.get("run/mirror.json")) | {"job_id": "another"}
             if event == "emptied":
-                list(map(bucket.delete, bucket.keys()))
+                keys = bucket.keys()
+                for key in keys:
+                    bucket.delete(key)
             else:
                 bucket.put("run/mirror.json", json.dumps(record))
             marks.append(len(bucket.log))
 
     train_with(act, tmp_path / "run", *EVERY_ROUND, f"checkpoint.mirror={bucket.url('run')}")
     if event == "emptied":
-        assert files_of(last := manifests_in(bucket)[0]) <= set(bucket.keys())
+        last = manifests_in(bucket)[0]
+        assert files_of(last) <= set(bucket.keys())
         assert last["progress"]["updates"] == 48
     else:
         assert "another job has taken it over. This job goes on" in capsys.readouterr().err
@@ -344,22 +369,24 @@ def test_a_failed_job_leaves_its_checkpoint_and_cause_or_else_a_mirror_for_the_n
 
 @pytest.mark.slow
 def test_the_users_code_travels_with_the_policy_and_needs_trust(bucket, tmp_path):
-    (code := tmp_path / "net.py").write_text(NETWORK)
+    code = tmp_path / "net.py"
+    code.write_text(NETWORK)
     settings = [*TINY, *factory("Counting", endings=[[5, True]]), f"agent.network={code}:torso"]
     train(tmp_path / "run", *settings, f"checkpoint.mirror={bucket.url('run')}")
-    seen = np.array([[1.0, 2.0, 3.0]])
-    expected = hvd_rl.load_policy(tmp_path / "run", trust_code=True).q_values(seen).tolist()
+    observations = np.array([[1.0, 2.0, 3.0]])
+    expected = hvd_rl.load_policy(tmp_path / "run", trust_code=True).q_values(observations).tolist()
     code.unlink()
     with pytest.raises(hvd_rl.InputError, match="--trust-code"):
         hvd_rl.load_policy(bucket.url("run"))
-    assert hvd_rl.load_policy(bucket.url("run"), trust_code=True).q_values(seen).tolist() == expected
+    assert hvd_rl.load_policy(bucket.url("run"), trust_code=True).q_values(observations).tolist() == expected
 
 
 @pytest.mark.slow
 def test_a_run_of_the_first_release_gains_a_mirror(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "data/run_format_1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
-    config, mirror = tmp_path / "run/config.yaml", f"checkpoint.mirror={tmp_path / 'mirror'}"
+    config = tmp_path / "run/config.yaml"
+    mirror = f"checkpoint.mirror={tmp_path / 'mirror'}"
     hvd_rl.train(hvd_rl.load_config(config, [mirror]), tmp_path / "run")
     longer = hvd_rl.load_config(config, [mirror, LONGER])
     summary = hvd_rl.train(longer, tmp_path / "empty")

@@ -32,20 +32,27 @@ COUNTING = [
     *factory("Counting", endings=[[5, True], [9, False]]),
     "actors.envs=6",
     "actors.processes=3",
+    "replay.capacity=3000",
+    "replay.prioritized=true",
+    ENDLESS,
 ]
-COUNTING += ["replay.capacity=3000", "replay.prioritized=true", ENDLESS]
 
 
 def test_a_job_killed_at_ten_random_moments_resumes_whole_on_empty_machines(bucket, tmp_path):
     settings = [*COUNTING, "checkpoint.every_seconds=0.2", f"checkpoint.mirror={bucket.url('run')}"]
-    generator, folder, updates = random.Random(0), tmp_path / "run", 0
+    generator = random.Random(0)
+    folder = tmp_path / "run"
+    updates = 0
     writes = ["/replay/", "learner.npz", "priorities-1", "policy.npz", "manifest.json"]
     moments = [*(("PUT", word) for word in writes), ("DELETE", "manifest.json"), ("DELETE", "/replay/")]
     for attempt, moment in enumerate(generator.sample([*moments, None, None, None], 10)):
-        start, reached, killed = newest_number(bucket), threading.Event(), threading.Event()
+        start = newest_number(bucket)
+        reached = threading.Event()
+        killed = threading.Event()
 
         def hold(request, moment=moment, reached=reached, killed=killed):
-            if request.method == moment[0] and moment[1] in request.key and not killed.is_set():
+            method, part_of_key = moment
+            if request.method == method and part_of_key in request.key and not killed.is_set():
                 reached.set()
                 killed.wait(30)
                 return "InternalError", "The client is gone"
@@ -59,16 +66,17 @@ def test_a_job_killed_at_ten_random_moments_resumes_whole_on_empty_machines(buck
         killed.set()
         time.sleep(0.5)
         shutil.rmtree(folder)
-        last, since = manifests_in(bucket)[0], len(bucket.log)
+        last = manifests_in(bucket)[0]
+        since = len(bucket.log)
         assert last["progress"]["updates"] >= updates
         updates = last["progress"]["updates"]
         held = run_script("resumed_replay.py", json.dumps(settings), folder, ranks=1 + attempt % 3)
         assert held["progress"] == [last["progress"]["env_steps"], updates]
         assert len(held["transitions"]) == last["transitions"] > 0
-        for _, _, seen, action, reward, following, priority in held["transitions"]:
-            assert (reward, following) == (
-                10 * seen[1] + seen[2] + (action - 1) / 4,
-                [*seen[:2], seen[2] + 1],
+        for _, _, observation, action, reward, next_observation, priority in held["transitions"]:
+            assert (reward, next_observation) == (
+                10 * observation[1] + observation[2] + (action - 1) / 4,
+                [*observation[:2], observation[2] + 1],
             )
             assert priority > 0
         fetched = Counter(
@@ -83,7 +91,8 @@ def test_a_job_killed_at_ten_random_moments_resumes_whole_on_empty_machines(buck
 def test_with_the_server_down_for_a_minute_training_goes_on_and_the_mirror_catches_up(bucket, tmp_path):
     settings = [*QUICK, ENDLESS, *factory("Uneven"), "actors.processes=2"]
     settings += ["checkpoint.every_seconds=2", f"checkpoint.mirror={bucket.url('run')}"]
-    folder, usual_retries = tmp_path / "run", {"AWS_MAX_ATTEMPTS": "5"}
+    folder = tmp_path / "run"
+    usual_retries = {"AWS_MAX_ATTEMPTS": "5"}
 
     def local_number():
         return max(int(file.parent.name) for file in folder.glob("checkpoints/0*/manifest.json"))
@@ -102,7 +111,8 @@ def test_with_the_server_down_for_a_minute_training_goes_on_and_the_mirror_catch
         job.process.send_signal(signal.SIGTERM)
         job.finish()
     assert (job.err.count("warning: The mirror is delayed"), job.err.count("has caught up")) == (1, 1)
-    summary, last = summary_of(folder), manifests_in(bucket)[0]
+    summary = summary_of(folder)
+    last = manifests_in(bucket)[0]
     assert (summary["status"], summary["updates"]) == ("stopped", last["progress"]["updates"])
     assert files_of(last) <= set(bucket.keys())
     assert bucket.get("run/metrics.jsonl") == (folder / "metrics.jsonl").read_bytes()
@@ -111,19 +121,21 @@ def test_with_the_server_down_for_a_minute_training_goes_on_and_the_mirror_catch
 def test_hosts_without_a_shared_disk_each_fetch_their_share_whatever_one_has_kept(bucket, tmp_path):
     settings = [*QUICK, "replay.prioritized=true", f"checkpoint.mirror={bucket.url('run')}"]
 
-    def job(hosts, steps):
-        return [["cartpole", [*settings, f"train.env_steps={steps}"], tmp_path / hosts / "host{rank}"]]
+    def job(hosts, steps, *overrides):
+        return [
+            ["cartpole", [*settings, f"train.env_steps={steps}", *overrides], tmp_path / hosts / "host{rank}"]
+        ]
 
     first, second = train_each(job("a", 1024) + job("b", 1280), 2)
     assert (second["resumed_from_updates"], second["replay_restored"]) == (first["updates"], 1024)
     for rank in (0, 1):
-        own = {s["file"] for s in manifests_in(bucket)[0]["replay"] if s["first_env"] == 2 * rank}
+        segments = manifests_in(bucket)[0]["replay"]
+        share = {segment["file"] for segment in segments if segment["first_env"] == 2 * rank}
         root = tmp_path / f"b/host{rank}/checkpoints"
-        assert {str(file.relative_to(root)) for file in root.glob("replay/*")} == own
-        assert len(own) == 2
-    shutil.copytree(
-        tmp_path / "a/host1", tmp_path / "c/host0"
-    )  # finished, stale, and with another rank's rows
+        assert {str(file.relative_to(root)) for file in root.glob("replay/*")} == share
+        assert len(share) == 2
+    # These hosts' folders are finished, stale, and have another rank's rows.
+    shutil.copytree(tmp_path / "a/host1", tmp_path / "c/host0")
     shutil.copytree(tmp_path / "a/host0", tmp_path / "d/host1")
     third, fourth = train_each(job("c", 1536) + job("d", 1792), 2)
     assert (third["replay_restored"], fourth["replay_restored"]) == (1280, 1536)
@@ -133,11 +145,9 @@ def test_hosts_without_a_shared_disk_each_fetch_their_share_whatever_one_has_kep
     ]
 
     # One host got further than the mirror, but the rows of the other are gone with it.
-    alone = job("d", 2048)
-    alone[0][1].append("checkpoint.mirror=null")
     shutil.copytree(tmp_path / "d/host1", tmp_path / "e/host1")
     script = [PROGRAMS / "train_each.py", json.dumps(job("e", 2048), default=str)]
-    train_each(alone, 2)
+    train_each(job("d", 2048, "checkpoint.mirror=null"), 2)
     shutil.rmtree(tmp_path / "d/host0")
     assert train_each(job("d", 2304), 2)[0]["replay_restored"] == 1792
 

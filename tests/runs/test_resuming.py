@@ -1,3 +1,5 @@
+"""A run resumes from its own folder: on any number of ranks, and past damaged checkpoints."""
+
 import json
 import shutil
 import tarfile
@@ -9,8 +11,8 @@ import pytest
 
 import hvd_rl
 from hvd_rl.runs.array_files import unpack
-from hvd_rl.runs.checkpoints import manifests
-from hvd_rl.runs.checkpoints import writing as checkpoints
+from hvd_rl.runs.checkpoints import manifests, writing
+from tests.runs.mirrors import EVERY_ROUND, snapshot
 from tests.support.jobs import (
     PROGRAMS,
     QUICK,
@@ -26,22 +28,15 @@ from tests.support.jobs import (
 )
 from tests.support.marks import slow
 
-EVERY_ROUND = [*QUICK, "checkpoint.every_seconds=0"]
-
 
 def newest(folder):
     root = folder / "checkpoints"
     return manifests.read_manifest(root, manifests.committed_numbers(root)[0])
 
 
-def snapshot(folder):
-    return {
-        file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and ".job" not in file.parts
-    }
-
-
 def test_a_finished_run_is_kept_continued_or_refused(tmp_path):
-    first, before = train(tmp_path, *QUICK), snapshot(tmp_path)
+    first = train(tmp_path, *QUICK)
+    before = snapshot(tmp_path)
     assert train(tmp_path, *QUICK) == first
     with pytest.raises(hvd_rl.InputError, match=r"agent\.gamma: 0\.99 there, 0\.9 now"):
         train(tmp_path, *QUICK, "agent.gamma=0.9", "train.env_steps=2048")
@@ -86,27 +81,31 @@ def test_a_run_stopped_on_two_ranks_comes_back_whole_on_any_number(tmp_path, pri
     assert (stopped["status"], len(set(stopped["weights_sha256"]))) == ("stopped", 1)
     held = {}
     for ranks in counts:
-        shutil.copytree(tmp_path / "2", copy := tmp_path / f"on {ranks}")
+        copy = shutil.copytree(tmp_path / "2", tmp_path / f"on {ranks}")
         held[ranks] = run_script("resumed_replay.py", json.dumps(settings), copy, ranks=ranks)
         assert held[ranks]["progress"] == [stopped["env_steps"], stopped["updates"]]
         assert held[ranks]["weights"] == stopped["weights_sha256"][0]
         assert held[ranks] == held[1]
     assert len(held[1]["transitions"]) == sum(stopped["transitions"]) > 200
-    for _, _, seen, action, reward, following, _ in held[1]["transitions"]:
-        assert (reward, following) == (10 * seen[1] + seen[2] + (action - 1) / 4, [*seen[:2], seen[2] + 1])
+    for _, _, observation, action, reward, next_observation, _ in held[1]["transitions"]:
+        assert (reward, next_observation) == (
+            10 * observation[1] + observation[2] + (action - 1) / 4,
+            [*observation[:2], observation[2] + 1],
+        )
     assert (len({row[-1] for row in held[1]["transitions"]}) > 10) == prioritized
 
 
 @pytest.mark.slow
 def test_without_a_shared_folder_each_rank_restores_what_it_can_see(tmp_path):
     settings = [*QUICK, "train.warmup_env_steps=900"]
-    own = [["cartpole", settings, tmp_path / "host{rank}"]]
-    first = train_each(own, 2)[0]
-    own[0][1] = [*settings, "train.env_steps=1152"]
-    assert train_each(own, 2)[0]["replay_restored"] == 1024
+
+    def until(steps):
+        return [["cartpole", [*settings, f"train.env_steps={steps}"], tmp_path / "host{rank}"]]
+
+    first = train_each(until(1024), 2)[0]
+    assert train_each(until(1152), 2)[0]["replay_restored"] == 1024
     shutil.rmtree(tmp_path / "host0")  # rank 0's machine is replaced
-    own[0][1] = [*settings, "train.env_steps=2048"]
-    job = run(PROGRAMS / "train_each.py", json.dumps(own, default=str), ranks=2, program="python")
+    job = run(PROGRAMS / "train_each.py", json.dumps(until(2048), default=str), ranks=2, program="python")
     assert "576 of the replay's 1,152 transitions are missing" in job.err
     assert "Updates pause for 324 steps" in job.err
     last = summary_of(tmp_path / "host0")
@@ -131,7 +130,8 @@ def finished(tmp_path_factory):
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, capsys, victim, damage):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
-    last, root = newest(tmp_path), tmp_path / "checkpoints"
+    last = newest(tmp_path)
+    root = tmp_path / "checkpoints"
     assert len(manifests.committed_numbers(root)) == 4
     names = {"manifest": f"{last.number:06d}/manifest.json", "learner": last.learner["file"]}
     file = root / names.get(victim, last.replay[-1]["file"])
@@ -141,9 +141,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(finished, tmp_path, ca
     # The last rows are in the three newest checkpoints: those of the last two rounds, and the final one.
     taken = last.number - (3 if victim == "replay" else 1)
     expected = manifests.read_manifest(root, taken)
-    summary, told = train(tmp_path, *QUICK, "train.env_steps=1152"), capsys.readouterr().err
-    assert f"Checkpoint {last.number} is damaged" in told
-    assert f"resumed from checkpoints/{taken:06d}" in told
+    summary = train(tmp_path, *QUICK, "train.env_steps=1152")
+    output = capsys.readouterr().err
+    assert f"Checkpoint {last.number} is damaged" in output
+    assert f"resumed from checkpoints/{taken:06d}" in output
     assert summary["resumed_from_updates"] == expected.progress.updates
     assert summary["replay_restored"] == expected.progress.env_steps
     assert summary["updates"] == 56
@@ -160,7 +161,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(finished, tmp_path):
 
 
 def test_each_row_is_written_once_and_old_rows_are_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_SPILL_BYTES", 5000)
+    monkeypatch.setattr(writing, "_SPILL_BYTES", 5000)
     summary = train(tmp_path, *QUICK, "replay.capacity=600", "train.env_steps=4096", "checkpoint.keep=1")
     files = list(tmp_path.glob("checkpoints/replay/*"))
     rows = sum(len(unpack(lz4.frame.decompress(file.read_bytes()))["kind"]) for file in files)
@@ -176,7 +177,7 @@ def test_a_stop_that_is_killed_while_writing_the_replay_keeps_the_learner(tmp_pa
         def killed(self):
             raise KeyboardInterrupt
 
-        patch.setattr(checkpoints.Checkpoints, "spill", killed)
+        patch.setattr(writing.Checkpoints, "spill", killed)
         train(tmp_path, *QUICK, "train.env_steps=1_000_000", "train.max_seconds=4")
     progress = vars(newest(tmp_path).progress)
     summary = train(tmp_path, *QUICK, f"train.env_steps={progress['env_steps'] + 512}")

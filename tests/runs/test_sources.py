@@ -20,16 +20,21 @@ def torso(o):
     return keras.layers.Dense(8, ACTIVATION)(o)
 """
 ENV = "import gymnasium\ndef make():\n    return gymnasium.make('CartPole-v1', max_episode_steps=5)\n"
-SEEN = np.float32([[0.5, -1, 0.2, 2]])
+OBSERVATIONS = np.float32([[0.5, -1, 0.2, 2]])
 
 
 def write_log(file, episodes):
-    rows = [f"{e},{t},{(e + t) % 2},{t},{int(t == 3)}" for e in range(episodes) for t in range(4)]
+    rows = [
+        f"{episode},{step},{(episode + step) % 2},{step},{int(step == 3)}"
+        for episode in range(episodes)
+        for step in range(4)
+    ]
     file.write_text("\n".join(["episode,level,action,reward,terminated", *rows]))
 
 
 def test_a_finished_run_is_no_answer_for_other_data_but_is_for_the_same_data_elsewhere(tmp_path):
-    write_log(log := tmp_path / "log.csv", 6)
+    log = tmp_path / "log.csv"
+    write_log(log, 6)
     settings = "train.updates=1", "agent.hidden_units=[]"
     first = train(tmp_path / "run", *settings, f"dataset.path={log}", preset="offline")
     moved = shutil.copy(log, tmp_path / "moved.csv")
@@ -43,6 +48,7 @@ def test_a_finished_run_is_no_answer_for_other_data_but_is_for_the_same_data_els
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    """Trains with a network and an env of the user's. Returns their folder, the settings and the Q-values."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("net", "sizes_of_net"):  # of an earlier test's project
         sys.modules.pop(name, None)
@@ -62,7 +68,7 @@ def project(tmp_path, monkeypatch):
         "actors.processes=1",
     ]
     train(folder / "run", *settings)
-    return folder, settings, hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN)
+    return folder, settings, hvd_rl.load_policy(folder / "run", trust_code=True).q_values(OBSERVATIONS)
 
 
 @pytest.mark.parametrize(
@@ -71,21 +77,25 @@ def project(tmp_path, monkeypatch):
 def test_edited_code_is_noticed_and_the_policy_stays_the_one_that_was_trained(
     project, capsys, name, old, new
 ):
-    folder, settings, q = project
+    folder, settings, q_values = project
     file = folder / f"{name}.py"
     file.write_text(file.read_text().replace(old, new))
-    assert np.array_equal(hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN), q)
+    assert np.array_equal(
+        hvd_rl.load_policy(folder / "run", trust_code=True).q_values(OBSERVATIONS), q_values
+    )
     assert "has changed since" in capsys.readouterr().err
     with pytest.raises(hvd_rl.InputError, match=r"agent\.network: .* was trained with another version"):
         train(folder / "run", *settings)
     train(folder / "run", *settings, "train.env_steps=384")
     assert "has changed, and the run goes on with today's" in capsys.readouterr().err
     # No update was made, so only today's code can make a difference, also in this process.
-    assert not np.allclose(hvd_rl.load_policy(folder / "run", trust_code=True).q_values(SEEN), q)
+    assert not np.allclose(
+        hvd_rl.load_policy(folder / "run", trust_code=True).q_values(OBSERVATIONS), q_values
+    )
 
 
 def test_a_run_opens_without_its_project_but_only_with_trust(project, tmp_path):
-    folder, _, q = project
+    folder, _, q_values = project
     moved = shutil.move(folder / "run", tmp_path / "moved")
     shutil.rmtree(folder)
     assert sorted(file.name for file in moved.glob("code/*/*.py")) == [
@@ -95,7 +105,7 @@ def test_a_run_opens_without_its_project_but_only_with_trust(project, tmp_path):
     ]
     with pytest.raises(hvd_rl.InputError, match="--trust-code"):
         hvd_rl.load_policy(moved)
-    assert np.array_equal(hvd_rl.load_policy(moved, trust_code=True).q_values(SEEN), q)
+    assert np.array_equal(hvd_rl.load_policy(moved, trust_code=True).q_values(OBSERVATIONS), q_values)
     job = run("evaluate", moved, "--trust-code")
     assert (job.out.startswith("return 5 ± 0"), job.err) == (True, "")
 
@@ -104,12 +114,10 @@ def test_a_package_is_followed_through_its_imports_and_an_installed_one_is_not(t
     files = {
         "sims/__init__.py": "import gymnasium\ngymnasium.register('A-v0', entry_point='sims.a:A')",
         "sims/a.py": "from . import b\nfrom .deep.c import x\nimport numpy",
-        **{
-            "sims/b.py": "",
-            "sims/deep/c.py": "from ..d import *",
-            "sims/d.py": "x = 1\n",
-            "sims/unused.py": "",
-        },
+        "sims/b.py": "",
+        "sims/deep/c.py": "from ..d import *",
+        "sims/d.py": "x = 1\n",
+        "sims/unused.py": "",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -171,7 +179,7 @@ def test_a_warm_start_into_another_network_and_a_best_score_of_another_env_are_n
     (folder / "sizes_of_net.py").write_text("ACTIVATION = 'sigmoid'")
     (folder / "short_pole.py").write_text(ENV.replace("5", "3"))
     train(folder / "warm", *settings, f"agent.initial_weights={folder / 'run'}", "agent.standardize=false")
-    told = capsys.readouterr().err
-    assert "the code of agent.network is not the one" in told
-    assert "agent.standardize: null there, false now" in told
+    output = capsys.readouterr().err
+    assert "the code of agent.network is not the one" in output
+    assert "agent.standardize: null there, false now" in output
     assert train(folder / "run", *settings, "train.env_steps=384")["best_eval_return"] == 3
