@@ -132,7 +132,11 @@ def test_a_run_goes_on_with_its_replay_at_a_new_rate_when_asked_to(tmp_path):
     summary = hvd_rl.train(command_of(*new), tmp_path, allow_changes=True)
     assert (summary["replay_restored"], summary["resumed_from_updates"], summary["updates"]) == (512, 16, 48)
     after = read_policy(policy_path(tmp_path))
-    assert 0 < max(abs(a - b).max() for a, b in zip(after.weights, before.weights, strict=True)) < 32 * 4e-7
+    assert (
+        0
+        < max(abs(a - b).max() for a, b in zip(after.weights.values(), before.weights.values(), strict=True))
+        < 32 * 4e-7
+    )
     changes = [json.loads(line) for line in (tmp_path / "changes.jsonl").read_text().splitlines()]
     assert [(c["key"], c["old"], c["new"], c["env_steps"]) for c in changes] == [
         ("exploration.ladder", False, True, 512),

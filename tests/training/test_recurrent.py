@@ -124,7 +124,7 @@ def test_a_whole_run_on_two_uneven_ranks_is_that_of_one(tmp_path):
         assert [summary["updates"] for summary in train_each(runs, ranks)] == [24, 24]
     for name in ("ppo-memory", "pqn-memory"):
         one, two = (read_policy(policy_path(tmp_path / f"{name}{ranks}")).weights for ranks in (1, 2))
-        for first, second in zip(one, two, strict=True):
+        for first, second in zip(one.values(), two.values(), strict=True):
             assert first == pytest.approx(second, abs=1e-5)
 
 
