@@ -1,12 +1,13 @@
-"""The tf.data pipeline that gathers a round's batches from the store, in chunks of several updates."""
+"""The tf.data pipeline that gathers a round's batches from the replay buffer, in chunks of several updates."""
 
 from __future__ import annotations
 
 import collections
 import itertools
+import math
 import threading
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,16 +19,30 @@ from hvd_rl.specs.spaces import ObservationSpec
 
 # A chunk is one graph call, which no signal can interrupt, so it has to stay short.
 _MAX_CHUNK_UPDATES = 64
-_MAX_CHUNK_BYTES, _MAX_UPLOADED_BYTES, _MAX_MIRRORED_BYTES = 8 << 20, 32 << 20, 256 << 20
+_MAX_HOST_CHUNK_BYTES = 8 << 20
+_MAX_UPLOADED_CHUNK_BYTES = 32 << 20
+_MAX_CACHED_CHUNK_BYTES = 256 << 20
 _LARGE_BATCH_THREADS = 2
-_Work = tuple[Transitions, int]  # a round's draw, and a chunk's first update in it
+_ENDLESS = 1 << 62
+
+# Columns of [chunk_updates, samples, ...] by name. An observation is a tuple of them, one for each field.
+Chunk = dict[str, Any]
+
+
+class _ChunkRequest(NamedTuple):
+    drawn: Transitions  # the whole round's samples
+    first_update: int  # the chunk's place in them
 
 
 class InputPipeline:
-    """Indices are drawn beforehand, so nothing here is random and reading ahead cannot go stale.
+    """Gathers the observations of samples on background threads, while the learner works on earlier ones.
 
-    With a mirror the pipeline carries only indices and small columns. One iterator serves all rounds, because
-    a new one takes tens of milliseconds on a GPU. Between rounds it reads ahead empty chunks, which are skipped.
+    The samples are drawn beforehand, so nothing here is random and reading ahead cannot go stale. With a device
+    cache, the pipeline carries only the frames' slots and the small columns.
+
+    One endless iterator serves all rounds, because a new one takes tens of milliseconds on a GPU. Each of its
+    numbered elements claims the next request in a queue. Between rounds the queue is empty, so the elements that it
+    reads ahead are empty too, and are skipped.
     """
 
     def __init__(
@@ -40,116 +55,171 @@ class InputPipeline:
         device_cache: DeviceCache | None = None,
     ) -> None:
         """No chunk reaches across a multiple of `period` updates."""
-        self._buffer, self._names = buffer, [field.name for field in spec.fields]
-        self._period, self._ranks, self._device, self.device_cache = period, ranks, device, device_cache
-        self._lock, self._closed = threading.Lock(), False
-        self._waiting: collections.deque[_Work] = collections.deque()
-        self._begun: dict[int, _Work | None] = {}  # by the element's number
-        self._iterator: Any = None
-        self._taken, self.chunk_updates = 0, 1
+        self.device_cache = device_cache
+        self.chunk_updates = 1  # settled by the first call of `chunks`
+        self._buffer = buffer
+        self._field_names = [field.name for field in spec.fields]
+        self._period = period
+        self._ranks = ranks
+        self._device = device
 
-    def observations(self, frame_slots: np.ndarray) -> tuple[Any, ...]:
-        """One array of [..., frame_stack, *shape] per field, from wherever they are nearest."""
+        self._iterator: Iterator[Chunk] | None = None
+        self._next_element = 0
+        self._closed = False
+        self._lock = threading.Lock()  # held while requests leave the queue
+        self._queued: collections.deque[_ChunkRequest] = collections.deque()
+        self._claimed: dict[int, _ChunkRequest | None] = {}  # by the element's number
+
+    def observations(self, frame_slots: np.ndarray) -> tuple[np.ndarray | tf.Tensor, ...]:
+        """Returns [..., frame_stack, *field.shape] for each field, from the device cache if there is one."""
         if self.device_cache:
             return self.device_cache.observations(frame_slots)
-        return self._buffer.observations(self._names, frame_slots)
+        return self._buffer.observations(self._field_names, frame_slots)
 
-    def chunks(self, drawn: Transitions) -> Generator[tuple[dict[str, Any], int], None, None]:
-        """Tensors of [chunk_updates, samples, ...] on the device, and how many of those updates are not padding.
+    def chunks(self, drawn: Transitions) -> Generator[tuple[Chunk, int], None, None]:
+        """Yields each chunk of a round as tensors on the device, and how many of its updates are not padding.
 
-        When this generator ends or is closed, nothing is reading the store any more. The first call is a collective.
+        Once this generator has ended or is closed, nothing is reading the buffer. The first call is a collective.
         """
-        self._iterator = self._iterator or self._start(drawn)
-        total = len(drawn.columns["weight"])
-        starts = [start for start in range(total) if start % self._period % self.chunk_updates == 0]
+        if self._iterator is None:
+            self._iterator = self._start(drawn)
+        update_count = len(drawn.columns["weight"])
+        starts = [update for update in range(update_count) if update % self._period % self.chunk_updates == 0]
         unread = len(starts)
-        self._waiting.extend((drawn, start) for start in starts)
+        self._queued.extend(_ChunkRequest(drawn, start) for start in starts)
         try:
-            for start, end in itertools.pairwise([*starts, total]):
+            for start, stop in itertools.pairwise([*starts, update_count]):
                 unread -= 1
-                yield self._on_device(self._take(), drawn), end - start
+                yield self._with_cached_observations(self._next_chunk(), drawn), stop - start
         finally:
-            with self._lock:
-                unread -= len(self._waiting)
-                self._waiting.clear()
-            for _ in range(unread):
-                self._take()
+            self._discard(unread)
 
     def close(self) -> None:
         """Ends the pipeline's threads, which must not call into an interpreter that is exiting."""
         self._closed = True
-        collections.deque(self._iterator or (), maxlen=0)
+        if self._iterator is not None:
+            for _ in self._iterator:
+                pass
 
-    def _take(self) -> dict[str, Any]:
+    # On the learner's thread
+
+    def _next_chunk(self) -> Chunk:
+        """Returns the next element that claimed a request."""
+        assert self._iterator is not None
         while True:
-            number, self._taken = self._taken, self._taken + 1
+            element = self._next_element
+            self._next_element += 1
             chunk = next(self._iterator)
-            if self._begun.pop(number):
+            if self._claimed.pop(element) is not None:
                 return chunk
 
-    def _on_device(self, chunk: dict[str, Any], drawn: Transitions) -> dict[str, Any]:
+    def _discard(self, unread: int) -> None:
+        """Cancels the unread chunks that are still queued, and waits for those that are being gathered."""
+        with self._lock:
+            in_flight = unread - len(self._queued)
+            self._queued.clear()
+        for _ in range(in_flight):
+            self._next_chunk()
+
+    def _with_cached_observations(self, chunk: Chunk, drawn: Transitions) -> Chunk:
+        """With a device cache, moves the chunk to the device and replaces its slots with their frames."""
         if not self.device_cache:
             return chunk
         with tf.device(self._device):
             chunk = {name: tf.identity(column) for name, column in chunk.items()}
         return chunk | {name: self.device_cache.observations(chunk[name]) for name in drawn.frames}
 
-    def _start(self, drawn: Transitions) -> Any:
-        frame_bytes = sum(self._buffer.arrays[name][0].nbytes for name in self._names)
-        size = sum(column[0].nbytes for column in drawn.columns.values())
-        size += frame_bytes * sum(slots[0].size for slots in drawn.frames.values())
-        uploads = "GPU" in self._device and not self.device_cache
-        limit = (
-            _MAX_MIRRORED_BYTES if self.device_cache else _MAX_UPLOADED_BYTES if uploads else _MAX_CHUNK_BYTES
-        )
+    # Building the pipeline, once
+
+    @property
+    def _uploads_observations(self) -> bool:
+        return "GPU" in self._device and not self.device_cache
+
+    def _start(self, drawn: Transitions) -> Iterator[Chunk]:
+        """Settles the size of a chunk, and returns the iterator, for samples that are shaped like these."""
+        batch_bytes = self._batch_bytes(drawn)
+        self.chunk_updates = self._agree_on_chunk_updates(batch_bytes)
+        has_large_batches = batch_bytes > _MAX_HOST_CHUNK_BYTES and not self.device_cache
+        parallel_calls = _LARGE_BATCH_THREADS if has_large_batches else None
+        dataset = self._dataset(self._gather(_ChunkRequest(drawn, 0)), parallel_calls)
+        if self._uploads_observations:
+            dataset = dataset.apply(tf.data.experimental.prefetch_to_device(self._device, 1))
+        return iter(dataset)
+
+    def _batch_bytes(self, drawn: Transitions) -> int:
+        """Returns the size of one update's batch, observations included."""
+        frame_bytes = sum(self._buffer.arrays[name][0].nbytes for name in self._field_names)
+        frame_count = sum(slots[0].size for slots in drawn.frames.values())
+        column_bytes = sum(column[0].nbytes for column in drawn.columns.values())
+        return column_bytes + frame_bytes * frame_count
+
+    def _agree_on_chunk_updates(self, batch_bytes: int) -> int:
+        """Returns the updates in a chunk: a period split evenly, for the least padding, into the fewest chunks."""
+        if self.device_cache:
+            max_bytes = _MAX_CACHED_CHUNK_BYTES
+        elif self._uploads_observations:
+            max_bytes = _MAX_UPLOADED_CHUNK_BYTES
+        else:
+            max_bytes = _MAX_HOST_CHUNK_BYTES
+        max_updates_here = max(1, min(_MAX_CHUNK_UPDATES, max_bytes // batch_bytes))
         # A halt takes effect at the end of a chunk, which therefore has to be the same update on all ranks.
-        most = min(self._ranks.gather(max(1, min(_MAX_CHUNK_UPDATES, limit // size))))
-        self.chunk_updates = -(-self._period // -(-self._period // most))  # the least padding
-        example = self._gather(drawn, 0)
-        self._empty = [leaf[:0].copy() for leaf in tf.nest.flatten(example)]
+        max_updates = min(self._ranks.gather(max_updates_here))
+        chunks_per_period = math.ceil(self._period / max_updates)
+        return math.ceil(self._period / chunks_per_period)
+
+    def _dataset(self, example: Chunk, parallel_calls: int | None) -> tf.data.Dataset:
+        """Returns a dataset of chunks like `example`, which ends when the pipeline is closed."""
+        empty_leaves = [leaf[:0].copy() for leaf in tf.nest.flatten(example)]
         structure = tf.nest.map_structure(lambda leaf: None, example)
 
-        def begin(number: tf.Tensor) -> tf.Tensor:
-            return _in_python(self._begin, number, [np.zeros((), bool)])[0]
+        def leaves_of(element: int) -> list[np.ndarray]:
+            request = self._claimed[int(element)]
+            return empty_leaves if request is None else tf.nest.flatten(self._gather(request))
 
-        def gather(number: tf.Tensor) -> Any:
-            return tf.nest.pack_sequence_as(structure, _in_python(self._leaves, number, self._empty))
+        @tf.autograph.experimental.do_not_convert
+        def claim(element: tf.Tensor) -> tf.Tensor:
+            (is_open,) = _call_python(self._claim_request, element, [np.zeros((), bool)])
+            return is_open
+
+        @tf.autograph.experimental.do_not_convert
+        def gather(element: tf.Tensor) -> Chunk:
+            return tf.nest.pack_sequence_as(structure, _call_python(leaves_of, element, empty_leaves))
 
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
-        threads = _LARGE_BATCH_THREADS if size > _MAX_CHUNK_BYTES and not self.device_cache else None
-        options.threading.private_threadpool_size = threads or 1
-        plain = tf.autograph.experimental.do_not_convert
+        options.threading.private_threadpool_size = parallel_calls or 1
         with tf.device("/CPU:0"):
-            chunks = tf.data.Dataset.range(1 << 62).take_while(plain(begin)).map(plain(gather), threads)
-            chunks = chunks.prefetch(1).with_options(options)
-        if uploads:
-            chunks = chunks.apply(tf.data.experimental.prefetch_to_device(self._device, 1))
-        return iter(chunks)
+            # Elements claim their requests one by one, so chunks keep their order even if gathered in parallel.
+            elements = tf.data.Dataset.range(_ENDLESS).take_while(claim)
+            return elements.map(gather, num_parallel_calls=parallel_calls).prefetch(1).with_options(options)
 
-    def _begin(self, number: int) -> bool:
+    # On tf.data's threads
+
+    def _claim_request(self, element: int) -> bool:
+        """Gives the element the next request, if there is one. Returns whether the pipeline is still open."""
         with self._lock:
-            self._begun[int(number)] = self._waiting.popleft() if self._waiting else None
+            self._claimed[int(element)] = self._queued.popleft() if self._queued else None
         return not self._closed
 
-    def _leaves(self, number: int) -> list[np.ndarray]:
-        work = self._begun[int(number)]
-        return tf.nest.flatten(self._gather(*work)) if work else self._empty
-
-    def _gather(self, drawn: Transitions, start: int) -> dict[str, Any]:
-        last = len(drawn.columns["weight"]) - 1
-        updates = np.minimum(np.arange(start, start + self.chunk_updates), last)
-        chunk: dict[str, Any] = {name: column[updates] for name, column in drawn.columns.items()}
+    def _gather(self, request: _ChunkRequest) -> Chunk:
+        """Returns a chunk as NumPy arrays. One that overruns the round is padded with the round's last batch."""
+        drawn = request.drawn
+        last_update = len(drawn.columns["weight"]) - 1
+        updates = np.arange(request.first_update, request.first_update + self.chunk_updates)
+        updates = np.minimum(updates, last_update)
+        chunk: Chunk = {name: column[updates] for name, column in drawn.columns.items()}
         for name, slots in drawn.frames.items():
             chunk[name] = slots[updates] if self.device_cache else self.observations(slots[updates])
         return chunk
 
 
-def _in_python(function: Callable[[int], Any], number: tf.Tensor, likes: list[np.ndarray]) -> list[tf.Tensor]:
-    """Declared stateless, or under op determinism tf.data would not read ahead."""
-    results = tf.numpy_function(
-        function, [number], [tf.as_dtype(like.dtype) for like in likes], stateful=False
-    )
-    shapes = [[None, *like.shape[1:]] if like.ndim else [] for like in likes]
-    return list(map(tf.ensure_shape, tf.nest.flatten(results), shapes))
+def _call_python(
+    function: Callable[[int], object], element: tf.Tensor, examples: list[np.ndarray]
+) -> list[tf.Tensor]:
+    """Calls `function` from a graph. Its results are like `examples`, but for the length of their first axis."""
+    dtypes = [tf.as_dtype(example.dtype) for example in examples]
+    shapes = [[None, *example.shape[1:]] if example.ndim else [] for example in examples]
+    # Unless it is declared stateless, tf.data does not read ahead under op determinism.
+    results = tf.nest.flatten(tf.numpy_function(function, [element], dtypes, stateful=False))
+    return [tf.ensure_shape(result, shape) for result, shape in zip(results, shapes, strict=True)]

@@ -1,7 +1,7 @@
-"""Draws a round's batches from one rank's shard, weighted so that the ranks together sample one buffer."""
+"""Draws a round's batches from one rank's replay buffer, weighted so that the ranks together sample one buffer."""
 
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 
@@ -16,76 +16,126 @@ from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.shares import share
 
 
+class _ShardReport(TypedDict):
+    """What each rank tells the others about its draw."""
+
+    mass: float
+    lowest: NotRequired[list[float]]  # for each update, the lowest priority that it drew
+    highest: NotRequired[float]  # the highest priority that it has seen
+
+
 class ReplaySampler(Sampler):
-    batch, name, size_key = Batch, "replay", "replay.capacity"
+    """Samples n-step transitions, uniformly or by priority.
+
+    A rank's buffer is one *shard* of the job's. Its *mass* is its number of transitions, or with prioritized replay
+    the sum of their priorities. Here "priority" always means the value after `replay.priority_exponent`.
+    """
+
+    batch: ClassVar[Any] = Batch
+    name = "replay"
+    size_key = "replay.capacity"
 
     def __init__(self, buffer: ReplayBuffer, config: Config, total_updates: int, ranks: Ranks) -> None:
-        self.buffer, self._config, self._total_updates, self._ranks = buffer, config, total_updates, ranks
+        self.buffer = buffer
         self.batch_size = config.train.batch_size // self.sample_steps(config)
         self.samples = share(self.batch_size, ranks.size, ranks.rank)
-        self._drawn = np.zeros(0, np.int64)
+        self._config = config
+        self._total_updates = total_updates
+        self._ranks = ranks
+        self._drawn_slots = np.zeros(0, np.int64)  # [update, sample], of the latest draw by priority
         if config.replay.prioritized:
             self.priorities = self._new_priorities(config.replay.priority_exponent)
             self.priorities.admit(buffer.usable_slots())
 
     @staticmethod
     def cadence(config: Config) -> Cadence:
-        ratio = Fraction(config.train.updates_per_env_step).limit_denominator(10**9)
-        return Cadence(ratio, config.train.warmup_env_steps)
+        replay_ratio = Fraction(config.train.updates_per_env_step).limit_denominator(10**9)
+        return Cadence(replay_ratio, warmup_steps=config.train.warmup_env_steps)
 
     @staticmethod
     def capacities(config: Config, frame_stack: int) -> list[int]:
-        return [
-            len(share(config.replay.capacity, config.actors.envs, env)) for env in range(config.actors.envs)
-        ]
+        env_count = config.actors.envs
+        return [len(share(config.replay.capacity, env_count, env)) for env in range(env_count)]
 
     def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
         if held >= saved or not self._config.online:
             return None
-        short = max(min(self._config.train.warmup_env_steps, saved) - held, 0)
-        cure = f"Updates pause for {short:,} steps" if short else "Training goes on"
+        pause_steps = max(min(self._config.train.warmup_env_steps, saved) - held, 0)
+        meanwhile = f"Updates pause for {pause_steps:,} steps" if pause_steps else "Training goes on"
         return Setback(
             f"{saved - held:,} of the replay's {saved:,} transitions are missing: their files are not "
-            f"where this job's ranks can read them. {cure} while it refills.",
-            pause_steps=short,
+            f"where this job's ranks can read them. {meanwhile} while it refills.",
+            pause_steps=pause_steps,
         )
 
     def draw(self, updates: range) -> Transitions | None:
-        """A sample on rank r weighs (m_r / M) / b_r: its share of all transitions or priority, over its batch."""
-        numbers, samples = np.array(updates)[:, None], np.array(self.samples)
-        mass = self.priorities.tree.total if self.priorities else len(self.buffer)
-        own = np.ones((len(numbers), len(samples)))
-        if not mass:  # an empty shard takes part with weight 0
-            streams = positions = np.zeros(own.shape, np.int64)
-            self._drawn = streams[:0]
-        elif self.priorities:
-            within = uniform(self._config.seed, "sample", numbers, samples)
-            self._drawn = self.priorities.tree.find((np.arange(len(samples)) + within) / len(samples))
-            own = self.priorities.tree.weights[self._drawn].astype(np.float64)
-            streams, positions = self.buffer.locate(self._drawn)
-        else:
-            streams, positions = draw_uniformly(self.buffer, self._config.seed, numbers, samples)
+        """Returns this rank's samples. Together they weigh the shard's share of the job's mass.
 
-        report: dict[str, Any] = {"mass": mass}
-        if self.priorities and mass:
-            report |= {"lowest": own.min(1).tolist(), "highest": self.priorities.highest}
-        reports = [report for report in self._ranks.gather(report) if report["mass"]]
-        if not reports:
+        With prioritized replay, each weight is then multiplied by the sample's importance weight.
+        """
+        update_numbers = np.array(updates)[:, None]  # [update, 1]
+        sample_numbers = np.array(self.samples)  # [sample]
+        shape = (len(updates), len(self.samples))  # of all other arrays here
+        mass = self.priorities.tree.total if self.priorities else len(self.buffer)
+        report = _ShardReport(mass=mass)
+        drawn_priorities = np.ones(shape)
+        if not mass:
+            self._drawn_slots = np.zeros(0, np.int64)
+        elif self.priorities:
+            self._drawn_slots = _draw_by_priority(
+                self.priorities, self._config.seed, update_numbers, sample_numbers
+            )
+            streams, positions = self.buffer.locate(self._drawn_slots)
+            drawn_priorities = self.priorities.tree.weights[self._drawn_slots].astype(np.float64)
+            report["lowest"] = drawn_priorities.min(axis=1).tolist()
+            report["highest"] = self.priorities.highest
+        else:
+            streams, positions = _draw_uniformly(
+                self.buffer, self._config.seed, update_numbers, sample_numbers
+            )
+
+        shards: list[_ShardReport] = [shard for shard in self._ranks.gather(report) if shard["mass"]]
+        if not shards:
             return None
-        weight = np.full(own.shape, mass / sum(report["mass"] for report in reports) / len(samples))
+        job_mass = sum(shard["mass"] for shard in shards)
+        weight = np.full(shape, mass / job_mass / len(self.samples))
         if self.priorities:
-            # (N P(i)) ** -beta over its maximum in the job's batch, in which N and M cancel.
-            lowest = np.min([report["lowest"] for report in reports], axis=0)
-            weight *= (lowest[:, None] / own) ** self._beta(numbers)
-            self.priorities.highest = max(report["highest"] for report in reports)
-        drawn = self._cut(streams, positions) if mass else self._blank(own.shape)
+            weight *= self._importance_weights(drawn_priorities, shards, update_numbers)
+            self.priorities.highest = max(shard["highest"] for shard in shards)
+
+        # An empty shard still takes part in the updates, with filler of weight 0.
+        drawn = self._cut(streams, positions) if mass else self._blank(shape)
         drawn.columns["weight"] = weight.astype(np.float32)
         return drawn
+
+    def learned(self, errors: np.ndarray, whole: bool = True) -> None:
+        if not self.priorities or not self._drawn_slots.size:
+            return
+        # Offline, the rest of a stopped round has to be drawn from the same priorities as it would have been.
+        defer = not whole and not self._config.online
+        self.priorities.update(self._drawn_slots[: len(errors)], errors, defer=defer)
+
+    def _importance_weights(
+        self, drawn_priorities: np.ndarray, shards: list[_ShardReport], update_numbers: np.ndarray
+    ) -> np.ndarray:
+        """Returns (N * P(i)) ** -beta over its maximum in the job's batch, as [update, sample].
+
+        The number of transitions N and the job's mass cancel in that ratio, which leaves only priorities.
+        """
+        settings = self._config.replay
+        beta = np.interp(
+            update_numbers, [0, self._total_updates], [settings.initial_beta, settings.final_beta]
+        )
+        lowest_in_batch = np.min([shard["lowest"] for shard in shards], axis=0)
+        return (lowest_in_batch[:, None] / drawn_priorities) ** beta
+
+    # `SequenceReplay` overrides these three, to sample sequences in place of transitions.
 
     def _new_priorities(self, exponent: float) -> Priorities:
         return Priorities(self.buffer, exponent)
 
     def _cut(self, streams: np.ndarray, positions: np.ndarray) -> Transitions:
+        """Returns the samples that these drawn steps stand for."""
         agent = self._config.agent
         assert isinstance(agent, OffPolicySettings)
         return self.buffer.transitions(streams, positions, agent.gamma, agent.n_step, agent.reward_clip)
@@ -93,32 +143,37 @@ class ReplaySampler(Sampler):
     def _blank(self, shape: tuple[int, ...]) -> Transitions:
         return self.buffer.blank_transitions(shape)
 
-    def learned(self, errors: np.ndarray, whole: bool = True) -> None:
-        if self.priorities and self._drawn.size:
-            # Offline, the rest of a stopped round has to be drawn as it would have been.
-            self.priorities.update(
-                self._drawn[: len(errors)], errors, defer=not (whole or self._config.online)
-            )
 
-    def _beta(self, updates: np.ndarray) -> np.ndarray:
-        settings = self._config.replay
-        return np.interp(updates, [0, self._total_updates], [settings.initial_beta, settings.final_beta])
+def _draw_by_priority(
+    priorities: Priorities, seed: int, update_numbers: np.ndarray, sample_numbers: np.ndarray
+) -> np.ndarray:
+    """Returns slots, as [update, sample]. Each sample of a batch comes from its own equal stratum of the mass."""
+    strata = len(sample_numbers)
+    within_stratum = uniform(seed, "sample", update_numbers, sample_numbers)
+    return priorities.tree.find((np.arange(strata) + within_stratum) / strata)
 
 
-def draw_uniformly(
-    buffer: ReplayBuffer, seed: int, numbers: np.ndarray, samples: np.ndarray
+def _draw_uniformly(
+    buffer: ReplayBuffer, seed: int, update_numbers: np.ndarray, sample_numbers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draws among all rows, and again for those that complete no transition."""
-    ends = np.cumsum(buffer.heads - buffer.tails)
-    numbers, samples = np.broadcast_arrays(numbers, samples)
-    streams, positions = np.zeros((2, *numbers.shape), np.int64)
-    wanted, attempt = np.ones(numbers.shape, bool), 0
-    while wanted.any():
-        fractions = uniform(seed, "sample", numbers[wanted], samples[wanted], attempt)
-        rows = (fractions * ends[-1]).astype(np.int64)
-        found = np.searchsorted(ends, rows, side="right")
-        at = buffer.heads[found] - (ends[found] - rows)
-        streams[wanted], positions[wanted] = found, at
-        wanted[wanted.copy()] = ~buffer.usable(found, at)
+    """Returns the streams and positions of usable steps, as [update, sample].
+
+    It draws among all rows, as if the streams lay end to end, and draws again where a row is not usable.
+    """
+    stream_ends = np.cumsum(buffer.heads - buffer.tails)
+    row_count = stream_ends[-1]
+    update_numbers, sample_numbers = np.broadcast_arrays(update_numbers, sample_numbers)
+    streams, positions = np.zeros((2, *update_numbers.shape), np.int64)
+    pending = np.ones(update_numbers.shape, bool)
+    attempt = 0
+    while pending.any():
+        fractions = uniform(seed, "sample", update_numbers[pending], sample_numbers[pending], attempt)
+        row_indices = (fractions * row_count).astype(np.int64)
+        new_streams = np.searchsorted(stream_ends, row_indices, side="right")
+        rows_before_head = stream_ends[new_streams] - row_indices
+        new_positions = buffer.heads[new_streams] - rows_before_head
+        streams[pending] = new_streams
+        positions[pending] = new_positions
+        pending[pending.copy()] = ~buffer.usable(new_streams, new_positions)
         attempt += 1
     return streams, positions

@@ -1,4 +1,4 @@
-"""`agent.normalize_rewards`: the running deviation of discounted returns (Engstrom et al., 2020)."""
+"""`agent.normalize_rewards`: divides rewards by the running deviation of returns (Engstrom et al., 2020)."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,38 +7,54 @@ import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.moments import Moments
+from hvd_rl.replay.moments import Moments, safe_divisor
 from hvd_rl.specs.rows import NO_STEP, Rows
 
 
 class RewardNormalizer:
-    """The store keeps the env's own rewards, and scales them when they are drawn, so old and new ones agree."""
+    """Keeps a replay buffer's `reward_scale` up to date.
+
+    The buffer holds the env's own rewards and scales them when they are drawn, so that old and new ones agree.
+    """
 
     def __init__(self, buffer: ReplayBuffer, gamma: float, ranks: Ranks) -> None:
-        self._buffer, self._gamma, self._ranks = buffer, gamma, ranks
-        self._moments = Moments()
-        # Of each env's episode so far. They are not saved, since a resumed job begins new episodes.
-        self._returns: dict[int, float] = defaultdict(float)
+        self._buffer = buffer
+        self._gamma = gamma
+        self._ranks = ranks
+        self._return_moments = Moments()
+        # By env, of its episode so far. They are not saved, since a resumed job begins new episodes.
+        self._running_returns: dict[int, float] = defaultdict(float)
 
     def observe(self, envs: np.ndarray, rows: Rows) -> None:
-        """Takes in a round's rows, each env's in the order of time. A collective."""
-        returns, gamma, seen = self._returns, self._gamma, []
-        columns = (envs, rows["kind"], rows["reward"]) if len(envs) else ()
-        for env, kind, reward in zip(*(column.tolist() for column in columns), strict=True):
-            if kind == NO_STEP:
-                returns[env] = 0.0
-            else:
-                returns[env] = total = gamma * returns[env] + reward
-                seen.append(total)
-        self._use(self._moments.merged(Moments.of(np.array(seen)).over_ranks(self._ranks)))
+        """Takes in a round's rows, each env's in the order of time. This is a collective."""
+        new_returns = self._advance_returns(envs, rows)
+        new_moments = Moments.of(np.array(new_returns)).over_ranks(self._ranks)
+        self._set_moments(self._return_moments.merged(new_moments))
 
-    def _use(self, moments: Moments) -> None:
-        """Returns that have never varied are divided by their size."""
-        self._moments, size, deviation = moments, abs(float(moments.mean)), float(moments.deviation)
-        self._buffer.reward_scale = 1 / (deviation if deviation > 1e-6 * size else size or 1)
+    def _advance_returns(self, envs: np.ndarray, rows: Rows) -> list[float]:
+        """Adds each step to the discounted return of its env, and returns that return as it was after each."""
+        if not len(envs):
+            return []
+        running_returns = self._running_returns
+        gamma = self._gamma
+        new_returns = []
+        for env, kind, reward in zip(
+            envs.tolist(), rows["kind"].tolist(), rows["reward"].tolist(), strict=True
+        ):
+            if kind == NO_STEP:
+                running_returns[env] = 0.0
+            else:
+                discounted_return = gamma * running_returns[env] + reward
+                running_returns[env] = discounted_return
+                new_returns.append(discounted_return)
+        return new_returns
+
+    def _set_moments(self, moments: Moments) -> None:
+        self._return_moments = moments
+        self._buffer.reward_scale = 1 / safe_divisor(float(moments.deviation), float(moments.mean))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"returns": self._moments.to_json()}
+        return {"returns": self._return_moments.to_json()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._use(Moments.from_json(state["returns"]))
+        self._set_moments(Moments.from_json(state["returns"]))

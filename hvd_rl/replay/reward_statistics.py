@@ -1,4 +1,7 @@
-"""The sizes of a log's rewards and returns, by which agents and estimators learn alike in any unit."""
+"""The sizes of a log's rewards and returns, by which agents and estimators learn alike in any unit.
+
+A function here that is given `ranks` is a collective, and describes the steps of all ranks together.
+"""
 
 from typing import NamedTuple
 
@@ -6,92 +9,139 @@ import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.moments import Moments
+from hvd_rl.replay.moments import Moments, safe_divisor
 from hvd_rl.specs.rows import TERMINAL
 
 MAX_HORIZON = 10_000
 
 
 class ValueUnits(NamedTuple):
-    """The sizes of a log's rewards and values. All are proportional to the rewards' unit."""
+    """The sizes of a log's rewards and values. All but `ending` are proportional to the rewards' unit."""
 
-    reward: float  # their deviation
+    reward: float  # the deviation of the rewards
     mean_reward: float
     ending: float  # the share of steps that are terminal
-    offset: float  # roughly the logger's mean value
-    spread: float  # of the logged returns
+    offset: float  # roughly the behaviour policy's mean value
+    spread: float  # the deviation of the logged returns, and at least `reward`
+
+
+class StoredSteps(NamedTuple):
+    """The steps of a dataset in their order. Each array is [steps]."""
+
+    rewards: np.ndarray
+    terminal: np.ndarray
+    last: np.ndarray  # whether the step is the last of its episode, terminal or not
 
 
 def returns_to_go(rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
-    """x[t] = rewards[t] + discounts[t] * x[t + 1]"""
-    totals, discounts, reach = rewards.astype(np.float64), discounts.astype(np.float64), 1
-    while reach < len(totals) and discounts.any():  # each pass doubles the steps that a total holds
-        totals[:-reach] += discounts[:-reach] * totals[reach:]
-        discounts[:-reach] *= discounts[reach:].copy()
-        reach *= 2
+    """Returns the totals for which totals[t] = rewards[t] + discounts[t] * totals[t + 1].
+
+    Each pass doubles the number of steps that a total holds, so a log of millions of steps needs few passes.
+    """
+    totals = rewards.astype(np.float64)  # totals[t] sums `span` steps from t on,
+    span_discounts = discounts.astype(np.float64)  # and this is the product of their discounts
+    span = 1
+    while span < len(totals) and span_discounts.any():
+        totals[:-span] += span_discounts[:-span] * totals[span:]
+        span_discounts[:-span] *= span_discounts[span:].copy()
+        span *= 2
     return totals
 
 
 def horizon(gamma: float, ending: float) -> float:
-    """The discounted length of an episode that ends with this chance at each step."""
+    """Returns the discounted length of an episode that ends with the probability `ending` at each step."""
     return 1 / max(1 - gamma * (1 - ending), 1 / MAX_HORIZON)
 
 
 def value_units(
     rewards: np.ndarray, terminal: np.ndarray, last: np.ndarray, gamma: float, ranks: Ranks | None = None
 ) -> ValueUnits:
-    """`last` marks each episode's last step. With `ranks` it is a collective, over all their steps."""
+    """Returns the units of these steps. The arrays are those of `StoredSteps`."""
     rewards = rewards.astype(np.float64)
-    moments = Moments.of(np.stack([rewards, terminal, returns_to_go(rewards, gamma * ~last)], 1))
-    moments = moments.over_ranks(ranks) if ranks else moments
-    (mean, ending, _), (deviation, _, spread) = moments.mean, moments.deviation
-    size = deviation if deviation > 1e-6 * abs(mean) else abs(mean) or 1.0
-    return ValueUnits(*map(float, (size, mean, ending, mean * horizon(gamma, ending), max(spread, size))))
-
-
-def stored_steps(buffer: ReplayBuffer, clip: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of a dataset's steps: the rewards, which are terminal, and which are the last of their episode."""
-    slots = np.flatnonzero(buffer.arrays["kind"])
-    rewards, terminal = buffer.arrays["reward"][slots], buffer.arrays["kind"][slots] == TERMINAL
-    return rewards.clip(-clip, clip) if clip else rewards, terminal, np.diff(slots, append=-1) != 1
-
-
-def buffer_units(buffer: ReplayBuffer, gamma: float, clip: float | None, ranks: Ranks) -> ValueUnits:
-    return value_units(*stored_steps(buffer, clip), gamma, ranks)
-
-
-def return_bounds(rewards: np.ndarray, gamma: float, ranks: Ranks | None = None) -> tuple[float, float]:
-    """The least and the most that an episode of such rewards can return. With `ranks` it is a collective."""
-    own = [float(rewards.min(initial=0)), float(rewards.max(initial=0))]
-    ends = np.array(ranks.gather(own) if ranks else own)
-    return (
-        (float(ends.min()) / (1 - gamma), float(ends.max()) / (1 - gamma)) if gamma < 1 else (-np.inf, np.inf)
+    returns = returns_to_go(rewards, np.where(last, 0.0, gamma))
+    moments = Moments.of(np.stack([rewards, terminal, returns], axis=1))
+    if ranks:
+        moments = moments.over_ranks(ranks)
+    mean_reward, terminal_share, _ = moments.mean
+    reward_deviation, _, return_deviation = moments.deviation
+    reward_size = safe_divisor(reward_deviation, mean_reward)
+    return ValueUnits(
+        reward=float(reward_size),
+        mean_reward=float(mean_reward),
+        ending=float(terminal_share),
+        offset=float(mean_reward * horizon(gamma, terminal_share)),
+        spread=float(max(return_deviation, reward_size)),
     )
 
 
+def stored_steps(buffer: ReplayBuffer, clip: float | None) -> StoredSteps:
+    """Returns the steps of a buffer that holds a dataset, with their rewards clipped to `clip` if it is given."""
+    slots = np.flatnonzero(buffer.arrays["kind"])
+    return StoredSteps(
+        rewards=_clipped(buffer.arrays["reward"][slots], clip),
+        terminal=buffer.arrays["kind"][slots] == TERMINAL,
+        last=np.diff(slots, append=-1) != 1,
+    )
+
+
+def buffer_units(buffer: ReplayBuffer, gamma: float, clip: float | None, ranks: Ranks) -> ValueUnits:
+    """Returns the units of the dataset that the ranks' buffers hold."""
+    steps = stored_steps(buffer, clip)
+    return value_units(steps.rewards, steps.terminal, steps.last, gamma, ranks)
+
+
+def return_bounds(rewards: np.ndarray, gamma: float, ranks: Ranks | None = None) -> tuple[float, float]:
+    """Returns the lowest and the highest discounted return that an episode of such rewards can have."""
+    extremes_here = [float(rewards.min(initial=0)), float(rewards.max(initial=0))]
+    extremes = np.array(ranks.gather(extremes_here) if ranks else extremes_here)
+    if gamma >= 1:
+        return -np.inf, np.inf
+    return float(extremes.min()) / (1 - gamma), float(extremes.max()) / (1 - gamma)
+
+
 def reward_scale(buffer: ReplayBuffer, ranks: Ranks, clip: float | None) -> float:
-    """The longest episode over the range of returns, as IQL's authors scale D4RL. A collective.
+    """Returns the length of the longest episode over the range of returns, as IQL's authors scale D4RL.
 
     Where episodes earn much the same that would be huge, so it is at most 1 over the rewards' deviation.
     """
     slots = buffer.usable_slots()
-    rewards = buffer.arrays["reward"][slots].astype(np.float64)
-    rewards = rewards.clip(-clip, clip) if clip else rewards
-    starts = _episode_starts(slots)
-    returns, lengths = np.add.reduceat(rewards, starts), np.diff(starts, append=len(slots))
-    own = [float(returns.min()), float(returns.max()), int(lengths.max())] if len(slots) else None
-    lowest, highest, longest = np.transpose([report for report in ranks.gather(own) if report] or [[0, 0, 1]])
+    rewards = _clipped(buffer.arrays["reward"][slots].astype(np.float64), clip)
+    range_per_step = _return_range_per_step(slots, rewards, ranks)
     moments = Moments.of(rewards).over_ranks(ranks)
-    size = abs(float(moments.mean))
-    spread = max((highest.max() - lowest.min()) / longest.max(), float(moments.deviation))
-    return float(1 / (spread if spread > 1e-6 * size else size or 1))
+    spread = max(range_per_step, float(moments.deviation))
+    return 1 / safe_divisor(spread, float(moments.mean))
 
 
 def longest_episode(buffer: ReplayBuffer, ranks: Ranks) -> int:
-    """In steps. A collective."""
+    """Returns the number of steps in the dataset's longest episode, which is at least 1."""
     slots = buffer.usable_slots()
-    return max(ranks.gather(int(np.diff(_episode_starts(slots), append=len(slots)).max(initial=1))))
+    lengths = np.diff(_episode_starts(slots), append=len(slots))
+    return max(ranks.gather(int(lengths.max(initial=1))))
+
+
+def _return_range_per_step(slots: np.ndarray, rewards: np.ndarray, ranks: Ranks) -> float:
+    """Returns the range of the episodes' undiscounted returns, over the length of the longest episode."""
+    report = None
+    if len(slots):
+        starts = _episode_starts(slots)
+        returns = np.add.reduceat(rewards, starts)
+        lengths = np.diff(starts, append=len(slots))
+        report = {
+            "lowest": float(returns.min()),
+            "highest": float(returns.max()),
+            "longest": int(lengths.max()),
+        }
+    shards = [shard for shard in ranks.gather(report) if shard]
+    if not shards:
+        return 0.0
+    return_range = max(shard["highest"] for shard in shards) - min(shard["lowest"] for shard in shards)
+    return return_range / max(shard["longest"] for shard in shards)
 
 
 def _episode_starts(slots: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.diff(slots, prepend=-1) > 1)  # a first observation lies between two episodes
+    """Returns the indices in `slots` at which episodes start. A first observation's slot lies between any two."""
+    return np.flatnonzero(np.diff(slots, prepend=-1) > 1)
+
+
+def _clipped(rewards: np.ndarray, clip: float | None) -> np.ndarray:
+    return rewards.clip(-clip, clip) if clip else rewards

@@ -1,4 +1,4 @@
-"""A way of learning from the store: what is kept, how often it is learned from, and how batches are drawn."""
+"""The base class of samplers, which say how much a replay buffer keeps and when and how batches are drawn from it."""
 
 import abc
 import math
@@ -12,71 +12,91 @@ from hvd_rl.replay.buffer import ReplayBuffer, Transitions
 from hvd_rl.replay.priorities import Priorities
 from hvd_rl.specs.rows import Rows
 
-_USUAL_SEQUENCE_STEPS, _USUAL_LEAST_SEQUENCES = 32, 4
+_DEFAULT_MAX_SEQUENCE_STEPS = 32
+_DEFAULT_MIN_SEQUENCES = 4  # in a batch
 
 
 def sequence_steps(config: Config, *multiples: int) -> int:
-    """`agent.sequence_steps`. By default the most up to 32 that divide these counts, and a batch by 4 or more."""
-    whole = math.gcd(config.train.batch_size, *multiples)
-    most = max(1, min(_USUAL_SEQUENCE_STEPS, config.train.batch_size // _USUAL_LEAST_SEQUENCES))
-    fitting = (steps for steps in range(most, 0, -1) if whole % steps == 0)
-    return config.agent.sequence_steps or next(fitting)
+    """Returns `agent.sequence_steps`, or else its default.
+
+    The default is the longest length, up to 32, that divides the batch into 4 or more sequences and also divides
+    each of `multiples`.
+    """
+    if config.agent.sequence_steps:
+        return config.agent.sequence_steps
+    batch_size = config.train.batch_size
+    common_divisor = math.gcd(batch_size, *multiples)
+    longest = max(1, min(_DEFAULT_MAX_SEQUENCE_STEPS, batch_size // _DEFAULT_MIN_SEQUENCES))
+    return max(steps for steps in range(1, longest + 1) if common_divisor % steps == 0)
 
 
 class Cadence(NamedTuple):
+    """How updates are paced against env steps."""
+
     updates_per_step: Fraction
-    warmup_steps: int = 0
-    length_multiple: int = 1  # a run is rounded up to this
-    round_multiple: int = 1  # a round has to be a multiple of this
+    warmup_steps: int = 0  # before the first update
+    length_multiple: int = 1  # a run's env steps are rounded up to a multiple of this
+    round_multiple: int = 1  # a round's env steps have to be a multiple of this
 
 
 class Setback(NamedTuple):
     """What a resumed job does about steps that it could not read back."""
 
     warning: str
-    skips_round: bool = False
-    pause_steps: int = 0
+    skips_round: bool = False  # the updates of the round that it resumes in are not made
+    pause_steps: int = 0  # env steps without updates, while the buffer refills
 
 
 class Sampler(abc.ABC):
-    batch: ClassVar[Any]  # the NamedTuple that a loss gets
-    name: ClassVar[str]  # of its store, for messages
-    size_key: ClassVar[str]  # the setting that sizes it
-    # Whether input statistics follow all the data. Values that are learned from old steps need one scale.
+    """Draws this rank's part of each batch from this rank's replay buffer."""
+
+    batch: ClassVar[Any]  # the NamedTuple class that a loss gets
+    name: ClassVar[str]  # what messages call its buffer
+    size_key: ClassVar[str]  # the config key that sizes its buffer
+    # Whether input statistics keep following the data. Values that are learned from old steps need a fixed scale.
     rescales_inputs: ClassVar[bool] = False
-    on_policy: ClassVar[bool] = False  # it needs steps of a recent policy
+    on_policy: ClassVar[bool] = False  # whether it needs the steps of a recent policy
 
     buffer: ReplayBuffer
     samples: range  # this rank's places in the job's batch
-    batch_size: int  # in samples
+    batch_size: int  # the samples in the job's batch
     priorities: Priorities | None = None
 
     @staticmethod
     def sample_steps(config: Config) -> int:
-        """The steps of `train.batch_size` that make one sample."""
+        """Returns how many steps of `train.batch_size` make one sample."""
         return 1
 
     @staticmethod
     @abc.abstractmethod
-    def cadence(config: Config) -> Cadence: ...
+    def cadence(config: Config) -> Cadence:
+        """Returns how updates are paced against env steps."""
 
     @staticmethod
     @abc.abstractmethod
     def capacities(config: Config, frame_stack: int) -> list[int]:
-        """Rows in the ring of each of the job's envs."""
+        """Returns how many rows are kept for each of the job's envs."""
 
     @abc.abstractmethod
     def draw(self, updates: range) -> Transitions | None:
-        """Arrays of [update, sample], with each sample's `weight`; None if there are none. A collective."""
+        """Returns the samples of these updates as [update, sample, ...], or None if the job has none to draw.
+
+        The column `weight` is each sample's weight in the job's loss. This is a collective.
+        """
 
     @abc.abstractmethod
     def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
-        """A checkpoint had `saved` transitions, and the job holds `held`. Its newest may not be `complete`."""
+        """Returns what a resumed job has to do about lost steps, or None if it need do nothing.
+
+        The checkpoint counted `saved` transitions, and the job holds `held`. `complete` says whether the
+        checkpoint's newest rows were all written.
+        """
 
     def add(self, streams: np.ndarray, rows: Rows) -> None:
+        """Appends rows to the buffer, sorted by stream and then by time."""
         slots = self.buffer.append(streams, rows)
         if self.priorities:
             self.priorities.admit(slots)
 
     def learned(self, errors: np.ndarray, whole: bool = True) -> None:  # noqa: B027 (optional)
-        """The priorities from the updates that ran, which after a stop are not the `whole` round."""
+        """Takes the errors, [update, sample], of the updates that ran. A stop may leave the round less than `whole`."""

@@ -24,43 +24,46 @@ SHAPES = {
     "int32": (2,),
     "int8": (1,),
 }
-TASK = TaskSpec(ObservationSpec(tuple(Field((d,), shape, d) for d, shape in SHAPES.items())), ActionSpec(2))
+FIELDS = tuple(Field((dtype,), shape, dtype) for dtype, shape in SHAPES.items())
+TASK = TaskSpec(ObservationSpec(FIELDS), ActionSpec(2))
 
 
-def episode(generator):
+def random_episode(generator):
     steps = generator.integers(1, 7)
-    frames = tuple(
-        generator.normal(0, 50, (steps + 1, *shape)).clip(0).astype(d) for d, shape in SHAPES.items()
+    observations = tuple(
+        generator.normal(0, 50, (steps + 1, *field.shape)).clip(0).astype(field.dtype) for field in FIELDS
     )
     return Episode(
-        0, frames, generator.integers(0, 2, steps), generator.random(steps), generator.random() < 0.5
+        id=0,
+        observations=observations,
+        actions=generator.integers(0, 2, steps),
+        rewards=generator.random(steps),
+        terminated=generator.random() < 0.5,
     )
 
 
-def test_the_mirror_gives_the_host_s_batches_bit_for_bit_across_episodes_and_wrap_around():
-    tf, generator = import_tensorflow(), np.random.default_rng(0)
-    buffer = ReplayBuffer.empty(row_columns(TASK), [23, 40, 31], 4, 2)
-    replay = ReplaySampler(buffer, hvd_rl.load_config("cartpole", ["agent.n_step=3"]), 100, Ranks())
-    device_cache = DeviceCache(buffer, [field.name for field in TASK.observation.fields], "/CPU:0")
-    with contextlib.ExitStack() as held:
-        feeds = [
-            InputPipeline(buffer, TASK.observation, 2, Ranks(), device_cache=own)
-            for own in (None, device_cache)
-        ]
-        for pipeline in feeds:
-            held.callback(pipeline.close)
-        for number, episodes in enumerate([2, 1, 9, 0, 60, 5, 5]):  # 60 lap every ring
+def first_chunk(pipeline, drawn):
+    """Returns the dtype, shape and bytes of each array in a draw's first chunk."""
+    chunk, _ = next(pipeline.chunks(drawn))
+    arrays = [tensor.numpy() for tensor in import_tensorflow().nest.flatten(chunk)]
+    return [(array.dtype, array.shape, array.tobytes()) for array in arrays]
+
+
+def test_the_device_cache_gives_the_host_s_batches_bit_for_bit_across_episodes_and_wrap_around():
+    import_tensorflow()
+    generator = np.random.default_rng(0)
+    buffer = ReplayBuffer.empty(row_columns(TASK), [23, 40, 31], frame_stack=4, action_count=2)
+    sampler = ReplaySampler(buffer, hvd_rl.load_config("cartpole", ["agent.n_step=3"]), 100, Ranks())
+    device_cache = DeviceCache(buffer, [field.name for field in FIELDS], "/CPU:0")
+    from_host = InputPipeline(buffer, TASK.observation, 2, Ranks())
+    from_cache = InputPipeline(buffer, TASK.observation, 2, Ranks(), device_cache=device_cache)
+    with contextlib.closing(from_host), contextlib.closing(from_cache):
+        for round_number, episodes in enumerate([2, 1, 9, 0, 60, 5, 5]):  # 60 lap every ring
             for _ in range(episodes):
-                rows = episode_rows(episode(generator), TASK)
-                replay.add(np.full(len(rows["kind"]), generator.integers(3)), rows)
+                rows = episode_rows(random_episode(generator), TASK)
+                sampler.add(np.full(len(rows["kind"]), generator.integers(3)), rows)
             device_cache.catch_up()
-            drawn = replay.draw(range(2 * number, 2 * number + 2))
-            host, device = (
-                [leaf.numpy() for leaf in tf.nest.flatten(next(pipeline.chunks(drawn))[0])]
-                for pipeline in feeds
-            )
-            assert [(a.dtype, a.shape, a.tobytes()) for a in device] == [
-                (a.dtype, a.shape, a.tobytes()) for a in host
-            ]
+            drawn = sampler.draw(range(2 * round_number, 2 * round_number + 2))
+            assert first_chunk(from_cache, drawn) == first_chunk(from_host, drawn)
     assert (buffer.heads > 2 * buffer.capacities).all()
     assert (drawn.frames["observation"] == 0).any(), "some stacks have to begin an episode"

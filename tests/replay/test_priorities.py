@@ -1,10 +1,11 @@
+"""Drawing by priority, on one rank and on several."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvd_rl.replay.moments import Moments
-from hvd_rl.replay.sum_tree import SumTree
+from hvd_rl.replay.priorities import SumTree
 from tests.support.jobs import run_script
 
 
@@ -12,16 +13,9 @@ from tests.support.jobs import run_script
 def test_the_tree_draws_each_index_in_proportion_to_its_weight(weights):
     tree = SumTree(len(weights))
     tree.set(np.arange(len(weights)), np.array(weights))
-    found = tree.find((np.arange(sum(weights)) + 0.5) / sum(weights))
-    assert np.bincount(found, minlength=len(weights)).tolist() == weights
+    drawn = tree.find((np.arange(sum(weights)) + 0.5) / sum(weights))
+    assert np.bincount(drawn, minlength=len(weights)).tolist() == weights
     assert all(weights[index] for index in tree.find(np.array([0.0, 1.0])))
-
-
-def test_merged_moments_equal_those_of_the_whole_despite_a_large_mean():
-    values = 1e9 + np.random.default_rng(0).normal(size=(100, 2))
-    merged = Moments().merged(Moments.of(values[:3])).merged(Moments.of(values[3:]))
-    assert merged.deviation == pytest.approx(values.std(0), rel=1e-6)
-    assert merged.mean == pytest.approx(values.mean(0), abs=1e-5)
 
 
 def test_unlike_shards_together_give_the_mean_of_one_uniform_buffer():

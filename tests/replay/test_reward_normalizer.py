@@ -13,11 +13,11 @@ from tests.support.jobs import TINY, factory, train, train_each
 
 
 def normalized(*rounds):
-    """Each round is rows of (env, kind, reward)."""
+    """Returns a buffer and its normalizer after these rounds, each a list of (env, kind, reward)."""
     buffer = ReplayBuffer.empty(row_columns(TASK), [16, 16], 1, 3)
     normalizer = RewardNormalizer(buffer, 0.5, Ranks())
-    for own in rounds:
-        envs, kind, reward = map(np.array, zip(*own, strict=True))
+    for round_rows in rounds:
+        envs, kind, reward = map(np.array, zip(*round_rows, strict=True))
         rows = {"kind": kind, "reward": reward, "depth": kind != NO_STEP}
         buffer.append(envs, rows)
         normalizer.observe(envs, rows)
@@ -30,17 +30,19 @@ def test_returns_are_discounted_within_each_envs_episode_across_rounds():
     deviation = np.std([8, -2, 44, 6])
     drawn = buffer.transitions(np.array([0]), np.array([1]), 0.5, 2, reward_clip=1)
     assert drawn.columns["reward"] == pytest.approx([8 / deviation + 0.5 * 1])  # only the 40 is clipped
-    other, restored = normalized()
-    restored.load_json(json.loads(json.dumps(normalizer.to_json())))
-    assert other.reward_scale == buffer.reward_scale
+    restored_buffer, restored = normalized()
+    restored.load_state_dict(json.loads(json.dumps(normalizer.state_dict())))
+    assert restored_buffer.reward_scale == buffer.reward_scale
 
 
 @pytest.mark.parametrize(("reward", "scale"), [(0, 1), (-50, 1 / 50)])
 def test_returns_that_never_vary_are_not_blown_up(reward, scale):
-    assert normalized([(0, NO_STEP, 0), (0, TERMINAL, reward)] * 3)[0].reward_scale == scale
+    buffer, _ = normalized([(0, NO_STEP, 0), (0, TERMINAL, reward)] * 3)
+    assert buffer.reward_scale == scale
 
 
-def saved(run):
+def saved_moments(run):
+    """Returns the count, mean and spread of the returns in a run's latest checkpoint."""
     manifest = json.loads(max(run.glob("checkpoints/*/manifest.json")).read_text())
     return manifest["checkpoint"]["parts"]["reward_normalizer"]["returns"]
 
@@ -49,23 +51,25 @@ def test_a_resumed_run_draws_rewards_at_the_scale_of_all_its_steps(tmp_path, mon
     """Each episode has the returns 1 and 1.5 before the change, and only 0 after it."""
     settings = [*TINY, "agent.normalize_rewards=true", "agent.gamma=0.5", "env.max_episode_steps=2"]
     train(tmp_path, *settings, "actors.processes=1")
-    assert saved(tmp_path) == pytest.approx([256, 1.25, 256 * 0.25**2])
-    scales, observe = [], RewardNormalizer.observe
-    monkeypatch.setattr(
-        RewardNormalizer,
-        "observe",
-        lambda own, *rows: [scales.append(own._buffer.reward_scale), observe(own, *rows)],
-    )
+    assert saved_moments(tmp_path) == pytest.approx([256, 1.25, 256 * 0.25**2])
+    scales = []
+    observe = RewardNormalizer.observe
+
+    def record_scale_and_observe(normalizer, envs, rows):
+        scales.append(normalizer._buffer.reward_scale)
+        observe(normalizer, envs, rows)
+
+    monkeypatch.setattr(RewardNormalizer, "observe", record_scale_and_observe)
     settings += ["actors.processes=1", "train.env_steps=512", "env.kwargs.sutton_barto_reward=true"]
     hvd_rl.train(hvd_rl.load_config("cartpole", settings), tmp_path, allow_changes=True)
     assert scales[0] == pytest.approx(4)
-    assert saved(tmp_path) == pytest.approx([512, 0.625, 512 * np.var([1, 1.5, 0, 0])])
+    assert saved_moments(tmp_path) == pytest.approx([512, 0.625, 512 * np.var([1, 1.5, 0, 0])])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["dqn", "ppo"])
 def test_the_unit_of_rewards_changes_no_weight(tmp_path, preset):
-    """A power of two rounds nothing."""
+    """The units differ by a power of two, so that scaling causes no rounding."""
     (tmp_path / "unit.py").write_text(
         "import gymnasium as gym\n"
         "def make(unit): return gym.wrappers.TransformReward(gym.make('CartPole-v1'), lambda r: r * unit)\n"
@@ -84,7 +88,7 @@ def test_the_statistics_are_the_same_on_two_ranks_and_go_on_after_resuming(tmp_p
     settings = [*factory("TwoRooms"), "actors.processes=3", "actors.envs=3", "train.env_steps=600"]
     train(tmp_path / "one", *settings, preset="dqn")
     train_each([("dqn", settings, tmp_path / "two")], ranks=2)
-    assert saved(tmp_path / "two") == pytest.approx(saved(tmp_path / "one"), rel=1e-12)
+    assert saved_moments(tmp_path / "two") == pytest.approx(saved_moments(tmp_path / "one"), rel=1e-12)
     train(tmp_path / "two", *settings, "train.env_steps=900", preset="dqn")
-    steps, mean, _ = saved(tmp_path / "two")
+    steps, mean, _ = saved_moments(tmp_path / "two")
     assert (steps, mean) == (900, pytest.approx((0.5 * 0.5 + 0.25 * 2) / 1.5, abs=0.08))  # of random play

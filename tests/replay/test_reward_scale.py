@@ -4,18 +4,20 @@ import pytest
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import longest_episode, reward_scale
+from hvd_rl.specs.rows import NO_STEP, STEP
 
 
 def store_of(episodes):
-    def column(of_episode, dtype):
-        return np.array([0, *(value for rewards in episodes for value in of_episode(rewards))], dtype)
-
-    arrays = {
-        "reward": column(lambda rewards: [0, *rewards], np.float32),
-        "kind": column(lambda rewards: [0] + [1] * len(rewards), np.uint8),
-        "depth": column(lambda rewards: range(len(rewards) + 1), np.uint8),
-    }
-    return ReplayBuffer.over(arrays, 1, 1)
+    """Returns a buffer of episodes that are given as lists of rewards."""
+    rewards = [0]  # each column begins with the zero row
+    kinds = [NO_STEP]
+    depths = [0]
+    for episode in episodes:
+        rewards += [0, *episode]
+        kinds += [NO_STEP] + [STEP] * len(episode)
+        depths += range(len(episode) + 1)
+    arrays = {"reward": np.float32(rewards), "kind": np.uint8(kinds), "depth": np.uint8(depths)}
+    return ReplayBuffer.over(arrays, frame_stack=1, action_count=1)
 
 
 @pytest.mark.parametrize(

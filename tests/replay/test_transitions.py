@@ -21,7 +21,8 @@ from hvd_rl.specs.rows import row_columns
 from tests.support.envs import Counting
 from tests.support.jobs import factory
 
-GAMMA, ENVS = 0.5, 3
+GAMMA = 0.5
+ENVS = 3
 
 
 def action_index(observation):
@@ -29,6 +30,7 @@ def action_index(observation):
 
 
 def naive_transitions(index, endings, steps, capacity, stack, n_step):
+    """Plays one env by hand, and returns the transitions that its ring should hold, by their observation."""
     env = Counting(endings, index)
     episodes = [{"seen": [env.reset(seed=0)[0].copy()], "rewards": [], "terminal": False}]
     for _ in range(steps):
@@ -41,21 +43,28 @@ def naive_transitions(index, endings, steps, capacity, stack, n_step):
         if episode["terminal"] or truncated:
             episodes.append({"seen": [env.reset()[0].copy()], "rewards": [], "terminal": False})
     kept = [tuple(seen) for episode in episodes for seen in episode["seen"]][-capacity:]
-    found = {}
+    transitions = {}
     for episode in episodes:
         seen, rewards = episode["seen"], episode["rewards"]
         padded = [np.zeros(3)] * (stack - 1) + seen
         for t in range(len(rewards)):
             end = min(t + n_step, len(rewards))
             if tuple(seen[max(t - stack + 1, 0)]) in kept:
-                found[tuple(seen[t])] = {
+                transitions[tuple(seen[t])] = {
                     "observation": padded[t : t + stack],
                     "action": action_index(seen[t]),
                     "reward": sum(GAMMA**k * reward for k, reward in enumerate(rewards[t:end])),
                     "discount": 0 if episode["terminal"] and end == len(rewards) else GAMMA ** (end - t),
                     "next_observation": padded[end : end + stack],
                 }
-    return found
+    return transitions
+
+
+def as_arrays(chunk):
+    """Returns a chunk as NumPy arrays, with each observation's only field in place of its tuple."""
+    return {
+        name: np.array(column[0] if isinstance(column, tuple) else column) for name, column in chunk.items()
+    }
 
 
 @settings(max_examples=20)
@@ -74,22 +83,20 @@ def test_every_sampled_transition_matches_a_naive_list(endings, capacity, stack,
         task, _ = pool.describe(threading.Event())
         pool.prepare(stack)
         buffer = ReplayBuffer.empty(row_columns(task), [capacity] * ENVS, stack, 3)
-        replay, pipeline, done = (
-            ReplaySampler(buffer, config, 100, Ranks()),
-            InputPipeline(buffer, task.observation, 3, Ranks()),
-            0,
-        )
+        replay = ReplaySampler(buffer, config, 100, Ranks())
+        pipeline = InputPipeline(buffer, task.observation, 3, Ranks())
+        done = 0
         acted_on = {}
 
         def choose(latest, *_):
             frames = latest.frames[0]
-            acted_on.update({tuple(own[-1]): own.copy() for own in frames})
+            acted_on.update({tuple(stacked[-1]): stacked.copy() for stacked in frames})
             return Decisions(action_index(frames[:, -1]), {}, latest.state)
 
         for steps in rounds:
-            collection = Collector(pool, choose, range(done, done + steps), ENVS, np.zeros_like, 0)
-            pool.run(collection, threading.Event())
-            replay.add(*collection.rows())
+            collector = Collector(pool, choose, range(done, done + steps), ENVS, np.zeros_like, 0)
+            pool.run(collector, threading.Event())
+            replay.add(*collector.rows())
             done += steps
             expected = {}
             for env in range(ENVS):
@@ -98,7 +105,7 @@ def test_every_sampled_transition_matches_a_naive_list(endings, capacity, stack,
                 )
             sampled = {}
             for chunk, count in pipeline.chunks(replay.draw(range(done, done + 4))):
-                columns = {name: np.array(c[0] if isinstance(c, tuple) else c) for name, c in chunk.items()}
+                columns = as_arrays(chunk)
                 for place in np.ndindex(count, config.train.batch_size):
                     sample = {name: column[place] for name, column in columns.items()}
                     earlier = sampled.setdefault(tuple(sample["observation"][-1]), sample)
