@@ -1,1 +1,1 @@
-"""The shared vocabulary. It needs only NumPy, because actors import it. Internal."""
+"""The types that all other packages share: spaces, episodes and rows. They need only NumPy, since actors use them."""

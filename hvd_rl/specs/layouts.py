@@ -1,45 +1,55 @@
-"""Which axes of an array are an image's frames, channels, height and width. Only its shape can tell."""
+"""Infers from an array's shape which of its axes are an image's frames (F), channels (C), height (H) and width (W)."""
 
 from typing import Literal
 
-# "none" is no image. "CH(FW)" is only ever stored: channels first, with stacked frames side by side.
+# "none" is not an image. "CH(FW)" is never inferred, only stored: channels first, with stacked frames side by side.
 Layout = Literal["none", "HW", "HWC", "CHW", "FHWC", "FCHW", "CH(FW)"]
 
 SMALLEST_IMAGE = 3  # pixels a side; no convolution fits a smaller one
-_COLOURS = 4  # an end axis up to this long is seldom a side
-_USUAL_FRAMES = 16
+_MAX_COLOURS = 4  # a first or last axis up to this long is seldom a side
+_MAX_USUAL_FRAMES = 16
 
 
 def layout_of(shape: tuple[int, ...]) -> Layout:
-    if len(shape) == 4:
-        first = _channels_lead(*shape[1:])
-        side = min(shape[2:] if first else shape[1:3])
-        if side >= SMALLEST_IMAGE and shape[0] <= max(side, _USUAL_FRAMES):
-            return "FCHW" if first else "FHWC"
+    """Returns the likeliest layout of an array of this shape."""
+    if len(shape) == 2:
+        return "HW"
     if len(shape) == 3:
-        return "CHW" if _channels_lead(*shape) else "HWC"
-    return "HW" if len(shape) == 2 else "none"
+        return "CHW" if _channels_come_first(*shape) else "HWC"
+    if len(shape) == 4:
+        frames, *image = shape
+        channels_first = _channels_come_first(*image)
+        shorter_side = min(image[1:] if channels_first else image[:2])
+        if shorter_side >= SMALLEST_IMAGE and frames <= max(shorter_side, _MAX_USUAL_FRAMES):
+            return "FCHW" if channels_first else "FHWC"
+    return "none"
 
 
-def _channels_lead(first: int, middle: int, last: int) -> bool:
-    """An image's sides are alike, and its channels are fewer. In doubt they come last."""
+def _channels_come_first(first: int, middle: int, last: int) -> bool:
+    """Judges three axes by the rule that an image's sides are alike and its channels fewer. In doubt they come last."""
     if min(middle, last) < SMALLEST_IMAGE:
         return False
     if middle == last:
-        return first < last or (first > last > _COLOURS)
-    nearer_square = middle**2 > first * last
-    few = first <= _COLOURS or 2 * first <= middle or nearer_square
-    return last > _COLOURS and first < min(middle, last) and few
+        return first < last or first > last > _MAX_COLOURS
+    if last <= _MAX_COLOURS or first >= min(middle, last):
+        return False
+    last_two_are_squarer = middle**2 > first * last  # than the first two
+    return first <= _MAX_COLOURS or 2 * first <= middle or last_two_are_squarer
 
 
 def is_ambiguous(shape: tuple[int, ...]) -> bool:
-    """Whether the channels might as well be at the other end."""
+    """Returns whether an image's channels might as well be at the other end than `layout_of` puts them."""
     layout = layout_of(shape)
     if layout in ("none", "HW"):
         return False
     first, middle, last = shape[-3:]
-    channels, side = (first, last) if layout.endswith("CHW") else (last, first)
-    if min(shape[-3:]) < SMALLEST_IMAGE or 2 * channels <= min(side, middle):
+    if min(first, middle, last) < SMALLEST_IMAGE:
         return False
-    square = side == middle != channels
-    return not (square and (channels < side or layout.endswith("HWC")))
+    channels_first = layout.endswith("CHW")
+    channels = first if channels_first else last
+    outer_side = last if channels_first else first
+    if 2 * channels <= min(outer_side, middle):
+        return False
+    if outer_side == middle != channels:  # a square, which is in doubt only if it is led by many channels
+        return channels_first and channels > outer_side
+    return True

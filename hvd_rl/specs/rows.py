@@ -1,4 +1,4 @@
-"""The row: the unit that actors produce, the store keeps and checkpoints save.
+"""The row, which actors produce, the replay buffer keeps and checkpoints save; and the batches made of rows.
 
 A row is an observation together with the action and reward that *led to* it. Rows never change once
 written, the final observation of an episode is an ordinary row, and a time limit needs no flag: the next
@@ -18,31 +18,33 @@ STEP = 1
 TERMINAL = 2
 # A row's `depth` counts the rows before it in its episode, up to this.
 MAX_DEPTH = 255
-# The column of a network with memory: its cells' states after the row's step, and so before its observation.
+# The column of a recurrent network's state after the row's step, which is the state that meets the row's observation.
 MEMORY = "cell_states"
 
 Rows = dict[str, np.ndarray]  # columns of equal length
 
 
 class Column(NamedTuple):
+    """The shape and dtype of one row's value in a column."""
+
     shape: tuple[int, ...]
     dtype: str
 
 
 class Batch(NamedTuple):
-    """Transitions for one update. `discount` is gamma to the power of the steps summed, or 0 at the end."""
+    """The transitions of one update from replay."""
 
     observation: Any  # nested as the env nests it, frames stacked, unscaled
     action: Any  # [batch, *field.shape]: indices from 0, or a Box's flat values
     reward: Any  # [batch] float32, the discounted sum over up to n steps
-    discount: Any  # [batch] float32
+    discount: Any  # [batch] float32: gamma to the power of the steps summed, or 0 if the last was terminal
     next_observation: Any  # up to n steps later
     mask: Any  # [batch, actions] bool: the legal actions; all true if the env has no masks
     next_mask: Any
 
 
 class RolloutBatch(NamedTuple):
-    """Steps for one update from rollouts, with the targets that its round prepared."""
+    """The steps of one on-policy update, with the targets that were computed for its round."""
 
     observation: Any
     action: Any
@@ -53,22 +55,29 @@ class RolloutBatch(NamedTuple):
 
 
 class History(NamedTuple):
-    """What a network with memory needs to run along a sequence's observations."""
+    """What a recurrent network needs to run along a sequence's observations.
 
-    state: Any  # [batch, size] of the cells, as acting had it at the `origin`
-    last: Any  # [batch, time, width]: the `last_steps`
-    carried: Any  # [batch, time] bool: the state comes from the place before. Otherwise it is zeros,
-    origin: Any  # [batch, time] bool: or at this one place, `state`
+    At each time it starts from `state` if `origin` is set, from the previous time's state if `carried` is, and
+    otherwise from zeros.
+    """
+
+    state: Any  # [batch, size]: the recurrent state that acting had at the origin
+    last: (
+        Any  # [batch, time, width]: the action and reward before each observation, as `last_steps` packs them
+    )
+    carried: Any  # [batch, time] bool
+    origin: Any  # [batch, time] bool, set at one time of each sequence
 
 
 class SequenceBatch(NamedTuple):
-    """Sequences for one update. The other fields of a `Batch` or a `RolloutBatch` follow, as [batch, steps, ...].
+    """The sequences of one update. The other fields of a `Batch` or a `RolloutBatch` follow, as [batch, steps, ...].
 
-    From replay, `time` is a burn-in, the steps, and n more. Then `successor` is each step's next observation,
-    counted from the end of the burn-in.
+    From replay, `time` spans a burn-in, the steps, and n more. The column `successor` then gives the time of each
+    step's next observation, counted from the end of the burn-in.
     """
 
     frames: Any  # for each field, [batch, time, frame_stack, *shape]
+    # These four are a `History`.
     state: Any
     last: Any
     carried: Any
@@ -77,22 +86,29 @@ class SequenceBatch(NamedTuple):
 
 
 def last_steps(action: np.ndarray, reward: np.ndarray, stepped: np.ndarray) -> np.ndarray:
-    """[..., width]: the action's elements, 1 and the reward. All are 0 where no step has been taken."""
-    elements = action if action.ndim > reward.ndim else action[..., None]
-    columns = np.concatenate([elements, stepped[..., None], reward[..., None]], -1, dtype=np.float32)
-    return np.where(stepped[..., None], columns, np.float32(0))
+    """Packs steps as a recurrent network's input, [..., width]: the action's elements, a 1, and the reward.
+
+    All are 0 where `stepped` is false, as it is at the start of an episode.
+    """
+    action_elements = action if action.ndim > reward.ndim else action[..., None]
+    packed = np.concatenate(
+        [action_elements, stepped[..., None], reward[..., None]], axis=-1, dtype=np.float32
+    )
+    return np.where(stepped[..., None], packed, np.float32(0))
 
 
 def last_step_width(action: ActionSpec) -> int:
+    """Returns the length of the last axis of `last_steps`."""
     return int(np.prod(action.field.shape)) + 2
 
 
 def from_env(column: str) -> bool:
-    """The other columns are the agent's: its action, and whatever it stores with that."""
+    """Returns whether the env fills this column. The agent fills the others: its action, and what it keeps with it."""
     return column in ("mask", "reward", "kind", "depth") or column.partition("/")[0] == "observation"
 
 
 def row_columns(task: TaskSpec) -> dict[str, Column]:
+    """Returns the columns that every row of this task has. An agent may add its own."""
     columns = {field.name: Column(field.shape, field.dtype) for field in task.observation.fields}
     if task.masked:
         columns["mask"] = Column((task.action.count,), "bool")
@@ -109,24 +125,29 @@ def row_bytes(columns: dict[str, Column]) -> int:
 
 
 def step_column(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each step's value on the row that it led to, and 0 on the first row of episodes of these lengths."""
-    return np.insert(values, lengths.cumsum() - lengths, 0, axis=0)
+    """Turns a value for each step into one for each row, by putting a 0 before each episode of these lengths."""
+    first_steps = lengths.cumsum() - lengths
+    return np.insert(values, first_steps, 0, axis=0)
 
 
 def episode_rows(episodes: Episode | EpisodeBlock, task: TaskSpec) -> Rows:
-    """Each episode of T steps as T + 1 rows."""
+    """Returns each episode of T steps as T + 1 rows."""
     block = EpisodeBlock.of(episodes)
-    depth = counting(block.lengths + 1)
-    count = len(depth)
-    kind = np.full(count, STEP, np.uint8)
+    rows_per_episode = block.lengths + 1
+    depth = counting(rows_per_episode)
+    row_count = len(depth)
+    kind = np.full(row_count, STEP, np.uint8)
     kind[block.final_rows[block.terminated]] = TERMINAL
-    kind[depth <= block.leads.repeat(block.lengths + 1)] = NO_STEP
+    kind[depth <= block.leads.repeat(rows_per_episode)] = NO_STEP
+
     rows = {
-        field.name: leaf.reshape(count, *field.shape).astype(field.dtype, copy=False)
+        field.name: leaf.reshape(row_count, *field.shape).astype(field.dtype, copy=False)
         for field, leaf in zip(task.observation.fields, block.observations, strict=True)
     }
     if task.masked:
-        rows["mask"] = np.ones((count, task.action.count), bool) if block.masks is None else block.masks
+        rows["mask"] = np.ones((row_count, task.action.count), bool) if block.masks is None else block.masks
     rows["action"] = step_column(task.action.stored_values(block.actions), block.lengths)
     rows["reward"] = step_column(block.rewards.astype(np.float32, copy=False), block.lengths)
-    return rows | {"kind": kind, "depth": np.minimum(depth, MAX_DEPTH).astype(np.uint8)}
+    rows["kind"] = kind
+    rows["depth"] = np.minimum(depth, MAX_DEPTH).astype(np.uint8)
+    return rows

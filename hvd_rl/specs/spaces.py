@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from hvd_rl.specs.layouts import Layout, is_ambiguous, layout_of
 
 # An observation, flattened: one array per field of its spec, in the spec's order.
 Leaves = tuple[np.ndarray, ...]
+# The Dict keys and Tuple positions that lead to an array of an observation. It is empty for a lone array.
+FieldPath = tuple[str | int, ...]
+
 _NO_BOUND = 1e30  # envs often write the largest float for infinity
 
 
@@ -21,7 +25,7 @@ _NO_BOUND = 1e30  # envs often write the largest float for infinity
 class Field:
     """One array of an observation, or an action."""
 
-    path: tuple[str | int, ...]  # Dict keys and Tuple positions that lead to it; empty for a lone array
+    path: FieldPath
     shape: tuple[int, ...]
     dtype: str
     # Discrete and MultiDiscrete only, one entry per element: how many values it has, and the first.
@@ -34,25 +38,31 @@ class Field:
 
     @property
     def name(self) -> str:
+        """The name of its column in rows, such as `observation/position`."""
         return "/".join(["observation", *map(str, self.path)])
 
     @property
     def layout(self) -> Layout:
-        return self.stored_layout or ("none" if self.counts else layout_of(self.shape))
+        if self.stored_layout:
+            return self.stored_layout
+        return "none" if self.counts else layout_of(self.shape)
 
     @property
     def image_sides(self) -> tuple[int, ...]:
-        """Height and width; empty for an array that is no image."""
+        """The height and width, or an empty tuple if the array is not an image."""
+        if self.layout == "none":
+            return ()
         axes = self.layout.replace("(FW)", "W")
-        return () if axes == "none" else (self.shape[axes.index("H")], self.shape[axes.index("W")])
+        return self.shape[axes.index("H")], self.shape[axes.index("W")]
 
     @property
     def layout_warning(self) -> str | None:
-        """For an image whose channels might as well be at the other end."""
-        minatar = (self.shape, self.dtype) == ((10, 10, 10), "bool")  # a cube whose order is known
-        if self.counts or minatar or not is_ambiguous(self.shape):
+        """A warning, if this is an image whose channels might as well be at the other end."""
+        is_minatar = self.shape == (10, 10, 10) and self.dtype == "bool"  # a cube whose order is known
+        if self.counts or is_minatar or not is_ambiguous(self.shape):
             return None
-        (height, width), end = self.image_sides, "first" if self.layout.endswith("CHW") else "last"
+        height, width = self.image_sides
+        end = "first" if self.layout.endswith("CHW") else "last"
         return (
             f"{self.name} has the shape {list(self.shape)}, whose channels could be first or last. It is read "
             f"as {height} x {width} with channels {end}. If that is wrong, transpose it, or set agent.network "
@@ -60,37 +70,48 @@ class Field:
         )
 
     def with_layout(self, layout: Layout) -> "Field":
-        usual = replace(self, stored_layout=None)
-        return usual if self.counts or layout == usual.layout else replace(self, stored_layout=layout)
+        """Returns this field, read in `layout`. That is stored only if the shape alone would suggest another."""
+        inferred = replace(self, stored_layout=None)
+        if self.counts or layout == inferred.layout:
+            return inferred
+        return replace(self, stored_layout=layout)
 
     @property
     def _frame_axis(self) -> int:
+        """The axis along which frames are stacked: an image's own frames or its channels, or else a new last axis."""
         if self.layout in ("CHW", "FHWC", "FCHW"):
             return 0
         return 2 if len(self.shape) == 3 else len(self.shape)
 
+    @property
+    def _frame_length(self) -> int:
+        """The length of one frame along `_frame_axis`."""
+        axis = self._frame_axis
+        return self.shape[axis] if axis < len(self.shape) else 1
+
     def stacked_shape(self, frames: int) -> tuple[int, ...]:
-        """Frames join an image's channels or its own frames, wherever those are, or else form a new last axis."""
+        """Returns the shape of a stack of this many frames."""
         if frames == 1:
             return self.shape
-        axis, shape = self._frame_axis, self.shape
-        return (*shape[:axis], frames * (*shape, 1)[axis], *shape[axis + 1 :])
+        axis = self._frame_axis
+        return (*self.shape[:axis], frames * self._frame_length, *self.shape[axis + 1 :])
 
-    def join_frames(self, frames: Any, library: Any = np) -> Any:
-        """[batch, frames, *shape] to [batch, *stacked_shape], oldest first, in NumPy or TensorFlow."""
-        count = frames.shape[1]
-        if count > 1 and self._frame_axis:
+    def join_frames(self, frames: Any, library: ModuleType = np) -> Any:
+        """Stacks [batch, frames, *shape], oldest first, as [batch, *stacked_shape]. `library` may be TensorFlow."""
+        frame_count = frames.shape[1]
+        if frame_count > 1 and self._frame_axis > 0:
+            # The axis of frames moves to just before the axis that it joins.
             axes = list(range(2, 2 + len(self.shape)))
             axes.insert(self._frame_axis, 1)
             frames = library.transpose(frames, [0, *axes])
-        return library.reshape(frames, (-1, *self.stacked_shape(count)))
+        return library.reshape(frames, (-1, *self.stacked_shape(frame_count)))
 
     def newest_frame(self, stacked: Any, frames: int) -> Any:
-        """The values of the last frame of [batch, *stacked_shape], in NumPy or TensorFlow."""
+        """Returns the values of the last frame of [batch, *stacked_shape], which is an array or a tensor."""
         if frames == 1:
             return stacked
-        axis = self._frame_axis
-        return stacked[(*[slice(None)] * (axis + 1), slice(-(*self.shape, 1)[axis], None))]
+        earlier_axes = (slice(None),) * (1 + self._frame_axis)  # the batch's included
+        return stacked[(*earlier_axes, slice(-self._frame_length, None))]
 
 
 @dataclass(frozen=True)
@@ -106,11 +127,14 @@ class Feature:
 
     @property
     def width(self) -> int:
-        return len(self.categories) or 1
+        """The number of its elements in the observation."""
+        return len(self.categories) if self.categories else 1
 
     @property
     def element_names(self) -> list[str]:
-        return [f"{self.name}={category}" for category in self.categories] or [self.name]
+        if not self.categories:
+            return [self.name]
+        return [f"{self.name}={category}" for category in self.categories]
 
 
 @dataclass(frozen=True)
@@ -121,7 +145,7 @@ class ObservationSpec:
     features: tuple[Feature, ...] = ()  # set when the observation is one vector made from a table's row
 
     def flatten(self, observation: Any) -> Leaves:
-        """The arrays of a nested observation, as they are: neither copied, cast nor checked for shape."""
+        """Returns the arrays of a nested observation as they are: neither copied, cast nor checked for shape."""
         leaves = []
         for field in self.fields:
             value = observation
@@ -134,25 +158,28 @@ class ObservationSpec:
         return tuple(leaves)
 
     def nest(self, leaves: Sequence[Any]) -> Any:
-        """The inverse of `flatten`: dicts and tuples around the given values."""
+        """Puts dicts and tuples around one value for each field, which undoes `flatten`."""
         return _nest([(field.path, leaf) for field, leaf in zip(self.fields, leaves, strict=True)])
 
-    def join_frames(self, frames: Sequence[Any], library: Any = np) -> Any:
-        """The nested, stacked observations that a policy takes, from each field's separate frames."""
-        pairs = zip(self.fields, frames, strict=True)
-        return self.nest([field.join_frames(leaf, library) for field, leaf in pairs])
+    def join_frames(self, frames: Sequence[Any], library: ModuleType = np) -> Any:
+        """Returns the nested, stacked observations that a policy takes, given each field's separate frames."""
+        stacks = [field.join_frames(leaf, library) for field, leaf in zip(self.fields, frames, strict=True)]
+        return self.nest(stacks)
 
     def read_as(self, stored: "ObservationSpec") -> "ObservationSpec":
-        """With the layouts that a stored policy has for the same arrays."""
-        layouts = {(field.path, field.shape): field.layout for field in stored.fields}
-        fields = (f.with_layout(layouts.get((f.path, f.shape), f.layout)) for f in self.fields)
+        """Returns this spec with the layouts that a stored policy has for the same arrays."""
+        stored_layouts = {(field.path, field.shape): field.layout for field in stored.fields}
+        fields = []
+        for field in self.fields:
+            layout = stored_layouts.get((field.path, field.shape), field.layout)
+            fields.append(field.with_layout(layout))
         return replace(self, fields=tuple(fields))
 
     def describe(self) -> str:
         return ", ".join(f"{field.name} {field.dtype}{list(field.shape)}" for field in self.fields)
 
     def to_json(self) -> dict[str, Any]:
-        """Without layouts: they are a policy's reading, and no property of the data."""
+        """Returns the spec without layouts, since those are how a policy reads the data and not a property of it."""
         data = asdict(self)
         for field in data["fields"]:
             del field["stored_layout"]
@@ -168,10 +195,13 @@ class ObservationSpec:
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """`count` discrete actions. Networks see indices from 0; envs and datasets see `start` + index.
+    """An action space, of one of three kinds.
 
-    Any other action is a flat vector to networks, and `count` is the width of their output. MultiBinary and
-    integer Box actions are MultiDiscrete ones of another dtype.
+    - Discrete: one of `count` actions. Networks see indices from 0, and envs and datasets see `start` + index.
+    - MultiDiscrete, if `counts` is set. MultiBinary and integer Box actions are these too, of another dtype.
+    - Box, if `low` is set.
+
+    Networks see the last two as flat vectors, and `count` is then the width of their output.
     """
 
     count: int
@@ -182,13 +212,15 @@ class ActionSpec:
     starts: tuple[int, ...] = ()
     low: tuple[float, ...] = ()  # Box, one entry per element
     high: tuple[float, ...] = ()
-    # The env's own, if it is known. Weights do not depend on it, so it does not tell two tasks apart.
+    # The env's own dtype, if it is known. Weights do not depend on it, so it does not tell two tasks apart.
     dtype: str | None = dataclasses.field(default=None, compare=False)
     numbers: tuple[int, ...] = ()  # a table's numbered actions by index, rising, if they skip some numbers
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "low", tuple(-math.inf if end < -_NO_BOUND else end for end in self.low))
-        object.__setattr__(self, "high", tuple(math.inf if end > _NO_BOUND else end for end in self.high))
+        low = tuple(-math.inf if bound < -_NO_BOUND else bound for bound in self.low)
+        high = tuple(math.inf if bound > _NO_BOUND else bound for bound in self.high)
+        object.__setattr__(self, "low", low)  # the class is frozen
+        object.__setattr__(self, "high", high)
 
     @property
     def discrete(self) -> bool:
@@ -200,24 +232,29 @@ class ActionSpec:
 
     @property
     def field(self) -> Field:
-        """An action as networks and the store have it."""
-        shape = () if self.discrete else (len(self.counts or self.low),)
-        return Field((), shape, "float32" if self.low else "int32")
+        """The shape and dtype of an action, as networks and the replay buffer have it."""
+        if self.continuous:
+            return Field((), (len(self.low),), "float32")
+        return Field((), () if self.discrete else (len(self.counts),), "int32")
 
     @property
     def names(self) -> list[str]:
-        """Of discrete actions, by index."""
-        return list(map(str, self.labels or self.numbers or range(self.start, self.start + self.count)))
+        """The names of discrete actions, by index."""
+        values = self.labels or self.numbers or range(self.start, self.start + self.count)
+        return [str(value) for value in values]
 
     def includes(self, actions: np.ndarray) -> np.ndarray:
-        """Which of a log's discrete actions are among these."""
+        """Returns which of a log's discrete actions are among these."""
         if self.numbers:
             return np.isin(actions, self.numbers)
         return (actions >= self.start) & (actions < self.start + self.count)
 
     @property
     def own_dtype(self) -> str:
-        return self.dtype or ("float32" if self.low else "int64")
+        """The dtype in which the env takes its actions."""
+        if self.dtype:
+            return self.dtype
+        return "float32" if self.continuous else "int64"
 
     @functools.cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -230,33 +267,38 @@ class ActionSpec:
 
     @property
     def open_sides(self) -> np.ndarray:
-        """[2, elements]: where a Box has no low, and no high bound."""
+        """Where a Box has no lower bound, and where no upper one, as [2, elements]."""
         return np.isinf([self.low, self.high])
 
     @property
     def finite_bounds(self) -> np.ndarray:
-        """[2, elements]. An unbounded side of a Box counts as 2 from the other, or 1 from 0."""
+        """A Box's bounds as [2, elements]. An open side lies 2 from the other, or at -1 or 1 if both are open."""
         bounds = np.array([self.low, self.high])
-        beside = np.where(self.open_sides[::-1], [[-1], [1]], bounds[::-1] + np.array([[-2], [2]]))
-        return np.where(self.open_sides, beside, bounds)
+        outwards = np.array([[-1], [1]])
+        opposite_bounds = bounds[::-1]
+        opposite_is_open = self.open_sides[::-1]
+        substitutes = np.where(opposite_is_open, outwards, opposite_bounds + 2 * outwards)
+        return np.where(self.open_sides, substitutes, bounds)
 
     def stored_values(self, actions: np.ndarray) -> np.ndarray:
-        """A batch of the env's or the log's own actions, in the form of `field`."""
+        """Converts a batch of actions from the env's or the log's own values to the form of `field`."""
         field = self.field
         if self.numbers:
             return np.searchsorted(self.numbers, actions.ravel()).astype(field.dtype)
-        return (actions.reshape(-1, *field.shape) - np.array(self.starts or self.start)).astype(field.dtype)
+        return (actions.reshape(-1, *field.shape) - self._first_values()).astype(field.dtype)
 
     def env_values(self, actions: np.ndarray) -> np.ndarray:
-        """What the env or the log calls this batch of actions."""
+        """Converts a batch of actions from the form of `field` to the env's or the log's own values."""
         if self.labels or self.numbers:
             return np.asarray(self.labels or self.numbers)[actions]
-        if self.low:
-            values = np.clip(actions, *self.bounds)
-        else:
-            values = actions.astype(np.int64) + np.array(self.starts or self.start)
-        values = values.astype(self.own_dtype, copy=False)
+        if self.continuous:
+            return np.clip(actions, *self.bounds).astype(self.own_dtype, copy=False).reshape(-1, *self.shape)
+        values = (actions.astype(np.int64) + self._first_values()).astype(self.own_dtype, copy=False)
         return values if self.discrete else values.reshape(-1, *self.shape)
+
+    def _first_values(self) -> np.ndarray:
+        """Returns the env's value for index 0, with one for each element of a MultiDiscrete action."""
+        return np.array(self.starts or self.start)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -273,12 +315,13 @@ class TaskSpec:
     observation: ObservationSpec
     action: ActionSpec
     masked: bool = False  # each observation comes with the set of legal actions
-    allowed_column: str = dataclasses.field(default="", compare=False)  # the table's that listed them
-    # For a policy with memory, what arranged its table: the columns `episode` and `step` or `time`, and `first_step`.
+    # The column of the table that listed the legal actions.
+    allowed_column: str = dataclasses.field(default="", compare=False)
+    # For a recurrent policy, what ordered its table's rows: the columns `episode`, `step` or `time`, and `first_step`.
     row_order: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def read_as(self, stored: "TaskSpec") -> "TaskSpec":
-        """This task for a run that resumes or starts from `stored`, whose weights fix how images are read."""
+        """Returns this task for a run that resumes or starts from `stored`, whose weights fix how images are read."""
         return replace(self, observation=self.observation.read_as(stored.observation))
 
     def to_json(self) -> dict[str, Any]:
@@ -288,28 +331,35 @@ class TaskSpec:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "TaskSpec":
         observation = ObservationSpec.from_json(data["observation"])
-        fields = tuple(map(Field.with_layout, observation.fields, data["layouts"]))
+        fields = tuple(
+            field.with_layout(layout)
+            for field, layout in zip(observation.fields, data["layouts"], strict=True)
+        )
         return cls(
-            replace(observation, fields=fields),
-            ActionSpec.from_json(data["action"]),
-            data["masked"],
-            data["allowed_column"],
-            data["row_order"],
+            observation=replace(observation, fields=fields),
+            action=ActionSpec.from_json(data["action"]),
+            masked=data["masked"],
+            allowed_column=data["allowed_column"],
+            row_order=data["row_order"],
         )
 
 
 def _with_tuples(data: dict[str, Any]) -> dict[str, Any]:
+    """Turns back into tuples the values that JSON made lists."""
     return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
 
 
-def _nest(items: list[tuple[tuple[str | int, ...], Any]]) -> Any:
-    if not items[0][0]:
-        return items[0][1]
-    children: dict[str | int, list[Any]] = {}
-    for path, leaf in items:
+def _nest(leaves: list[tuple[FieldPath, Any]]) -> Any:
+    """Returns the dicts and tuples in which each of these paths leads to its leaf."""
+    first_path, first_leaf = leaves[0]
+    if not first_path:
+        return first_leaf
+    children: dict[str | int, list[tuple[FieldPath, Any]]] = {}
+    for path, leaf in leaves:
         children.setdefault(path[0], []).append((path[1:], leaf))
-    if isinstance(items[0][0][0], int):
-        # A position whose arrays were all left out stays, empty, so that the others keep their numbers.
-        positions = range(int(max(children)) + 1)
-        return tuple(_nest(children[at]) if at in children else () for at in positions)
-    return {key: _nest(child) for key, child in children.items()}
+    is_tuple = isinstance(first_path[0], int)
+    if not is_tuple:
+        return {key: _nest(child) for key, child in children.items()}
+    # A position whose arrays were all left out stays, empty, so that the others keep their numbers.
+    positions = range(int(max(children)) + 1)
+    return tuple(_nest(children[position]) if position in children else () for position in positions)

@@ -36,8 +36,9 @@ def test_a_stored_reading_survives_being_stored_again():
     task = TaskSpec(ObservationSpec((Field((), (3, 8, 8), "uint8"),)), ActionSpec(2))
     data = json.loads(json.dumps(task.to_json()))
     assert TaskSpec.from_json(data) == task
-    del data["layouts"]
-    old = TaskSpec.from_json(data)
-    assert TaskSpec.from_json(old.to_json()) == old == task.read_as(old) != task
+    old = TaskSpec.from_json(data | {"layouts": ["HWC"]})  # the shape alone suggests CHW
+    assert old != task
+    assert TaskSpec.from_json(old.to_json()) == old
+    assert task.read_as(old) == old
     # A recorded dataset has no weights to keep, so it gets today's reading.
     assert ObservationSpec.from_json(old.observation.to_json()) == task.observation
