@@ -12,7 +12,7 @@ import io
 import sys
 import types
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -20,9 +20,13 @@ from hvd_rl.atomic import staged
 from hvd_rl.config.frames import cache_folder
 from hvd_rl.errors import InputError
 
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
+
 # Ids with these entry points are known to a new interpreter too.
-_BUNDLED = ("hvd_rl.", "ale_py", "minatar", "minigrid")
-_FILE = '''"""Written by hvd_rl from an object of a running program, with the digest {digest}."""
+_BUNDLED_ENTRY_POINTS = ("hvd_rl.", "ale_py", "minatar", "minigrid")
+# Runs keep a copy of this file, so its text is a stored format.
+_FILE_TEMPLATE = '''"""Written by hvd_rl from an object of a running program, with the digest {digest}."""
 # hvd_rl: pickled below
 import base64
 import pickle
@@ -39,48 +43,72 @@ for _spec in _specs:
 
 
 def reference_to(code: Any, place: str) -> str:
-    """`module:name` or `file.py:name`."""
-    module, name = getattr(code, "__module__", None) or "", getattr(code, "__name__", "")
-    if module != "__main__" and getattr(sys.modules.get(module), name, None) is code:
+    """Returns `module:name` for code that another process can import, and otherwise `file.py:name`."""
+    module = getattr(code, "__module__", None) or ""
+    name = getattr(code, "__name__", "")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
+    if is_importable:
         return f"{module}:{name}"
-    name = getattr(getattr(code, "func", code), "__name__", type(code).__name__)
-    name = name if name.isidentifier() else "function"
-    return f"{_file_with(code, name, place)}:{name}"
+    variable = _variable_name(code)
+    return f"{_write_pickled_file(code, variable, place)}:{variable}"
 
 
 def portable_id(name: str, place: str) -> str:
-    """An env that this process has registered gets a file that registers it in the actors."""
-    return f"{_file_with(name, '_id', place)}:{name}" if _own_spec(name) else name
-
-
-def _own_spec(name: str) -> Any:
-    """The registration of an id that a new interpreter would not know."""
-    gymnasium: Any = sys.modules.get("gymnasium")
-    spec = getattr(gymnasium, "registry", {}).get(name)
-    if (
-        spec is None
-        or str(spec.entry_point).startswith(_BUNDLED)
-        or f'"{name}"' in inspect.getsource(gymnasium.envs)
-    ):
-        return None
-    spec = copy.copy(spec)
-    spec.entry_point, spec.vector_entry_point = in_main(spec.entry_point), in_main(spec.vector_entry_point)
-    return spec
+    """Returns an env id as actors need it. One that this program registered gets a file that registers it again."""
+    if _local_registration(name) is None:
+        return name
+    return f"{_write_pickled_file(name, '_id', place)}:{name}"
 
 
 def in_main(value: Any) -> Any:
-    """The object that `__main__:name` stands for. Any other value stays."""
+    """Returns the object that `__main__:name` stands for. Any other value is returned as it is."""
     if isinstance(value, str) and value.startswith("__main__:"):
         return getattr(sys.modules["__main__"], value.removeprefix("__main__:"), value)
     return value
 
 
-def _file_with(thing: Any, name: str, place: str) -> Path:
-    """It also registers the ids that the code mentions, so that `gymnasium.make` finds them."""
+def _variable_name(code: Any) -> str:
+    """Returns the name that a class, function, `functools.partial` or callable object gets in its file."""
+    unwrapped = getattr(code, "func", code)
+    name = getattr(unwrapped, "__name__", type(code).__name__)
+    return name if name.isidentifier() else "function"  # a lambda's is "<lambda>"
+
+
+def _local_registration(env_id: str) -> "EnvSpec | None":
+    """Returns the registration of an env id that this process knows and a new interpreter would not, or else None."""
+    gymnasium = sys.modules.get("gymnasium")
+    if gymnasium is None:
+        return None
+    spec = getattr(gymnasium, "registry", {}).get(env_id)
+    if spec is None or str(spec.entry_point).startswith(_BUNDLED_ENTRY_POINTS):
+        return None
+    comes_with_gymnasium = f'"{env_id}"' in inspect.getsource(gymnasium.envs)
+    if comes_with_gymnasium:
+        return None
+    spec = copy.copy(spec)
+    spec.entry_point = in_main(spec.entry_point)
+    spec.vector_entry_point = in_main(spec.vector_entry_point)
+    return spec
+
+
+def _mentioned_registrations(value: object) -> "list[EnvSpec]":
+    """Returns the local registration of each env id that occurs as text anywhere in `value` or its code."""
+    pickler = _DigestPickler(io.BytesIO())
+    pickler.dump(value)
+    specs = [_local_registration(text) for text in sorted(pickler.texts)]
+    return [spec for spec in specs if spec is not None]
+
+
+def _write_pickled_file(value: object, variable: str, place: str) -> Path:
+    """Writes a Python file that defines `variable` as `value`, and returns its path.
+
+    The file also registers the env ids that `value` mentions, so that `gymnasium.make` finds them. Its path is the
+    same in every run of the same program, so that such a run can resume.
+    """
     try:
-        (outliner := _Outliner(io.BytesIO())).dump(thing)
-        whole = thing, list(filter(None, map(_own_spec, sorted(outliner.texts))))
-        data, outline = _pickled(_Pickler, whole), _pickled(_Outliner, whole)
+        contents = (value, _mentioned_registrations(value))
+        pickled = _pickle_with(_UntrackedPickler, contents)
+        outline = _pickle_with(_DigestPickler, contents)
     except Exception as error:
         raise InputError(
             f"{place}: it uses something that cannot be sent to another process ({error}). "
@@ -90,43 +118,53 @@ def _file_with(thing: Any, name: str, place: str) -> Path:
     digest = hashlib.sha256(repr(version).encode() + outline).hexdigest()[:16]
     file = cache_folder().absolute() / "objects" / digest / "from_python.py"
     if not file.exists():
-        text = base64.encodebytes(data).decode().strip()
+        data = base64.encodebytes(pickled).decode().strip()
+        text = _FILE_TEMPLATE.format(digest=digest, version=version, data=data, name=variable)
         with staged(file) as draft:
-            draft.write_text(_FILE.format(digest=digest, version=version, data=text, name=name), "utf-8")
+            draft.write_text(text, "utf-8")
     return file
 
 
-def _pickled(pickler: type[cloudpickle.Pickler], thing: Any) -> bytes:
-    pickler(stream := io.BytesIO()).dump(thing)
+def _pickle_with(pickler_class: type[cloudpickle.Pickler], value: object) -> bytes:
+    stream = io.BytesIO()
+    pickler_class(stream).dump(value)
     return stream.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, thing: Any) -> Any:
-        """cloudpickle tags a class at random, and loading it here would then overwrite the original's methods."""
-        reduced = super().reducer_override(thing)
-        if isinstance(thing, type) and reduced is not NotImplemented and len(reduced) > 2:
-            return reduced[0], (*reduced[1][:-2], None, None), *reduced[2:]
-        return reduced
+class _UntrackedPickler(cloudpickle.Pickler):
+    """Pickles classes without the random tracking id that cloudpickle gives them.
+
+    With that id, loading a class in this process would overwrite the methods of the original.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        is_class_by_value = isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2
+        if not is_class_by_value:
+            return reduced
+        make_class, arguments, *state = reduced
+        *definition, _tracking_id, _extra = arguments  # private to cloudpickle
+        return make_class, (*definition, None, None), *state
 
 
-class _Outliner(_Pickler):
-    """Its bytes are for hashing. They leave out what differs between two runs of the same program."""
+class _DigestPickler(_UntrackedPickler):
+    """Writes bytes that are only for hashing, and leave out what differs between two runs of the same program."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
-        self.texts: set[str] = set()
+        self.texts: set[str] = set()  # every string that it has met
 
-    def persistent_id(self, thing: Any) -> Any:
-        if isinstance(thing, str):  # pickle shares equal texts only if they are one object
-            self.texts.add(thing)
-            return int.from_bytes(thing.encode(errors="backslashreplace"))
-        if type(thing) in (set, frozenset):
-            return sorted(_pickled(_Outliner, member).hex() for member in thing)
-        if isinstance(thing, types.CodeType):  # without its file and lines
-            return [thing.co_code.hex(), list(thing.co_consts), list(thing.co_names), list(thing.co_varnames)]
-        if type(thing) is list and all(isinstance(member, types.ModuleType) for member in thing):
+    def persistent_id(self, value: Any) -> Any:
+        """Returns what is written in place of `value`, or None to pickle it as usual."""
+        if isinstance(value, str):  # pickle shares equal strings only if they happen to be one object
+            self.texts.add(value)
+            return int.from_bytes(value.encode(errors="backslashreplace"))
+        if type(value) in (set, frozenset):  # their order depends on the process's hash seed
+            return sorted(_pickle_with(_DigestPickler, member).hex() for member in value)
+        if isinstance(value, types.CodeType):  # without its file name and line numbers
+            return [value.co_code.hex(), list(value.co_consts), list(value.co_names), list(value.co_varnames)]
+        if type(value) is list and all(isinstance(member, types.ModuleType) for member in value):
             return 0  # the submodules that happen to be imported
-        if type(thing) is dict and thing.get("__name__") == "__main__" and "__package__" in thing:
-            return 0  # where the script lies
+        if type(value) is dict and value.get("__name__") == "__main__" and "__package__" in value:
+            return 0  # the script's globals that say where it lies
         return None

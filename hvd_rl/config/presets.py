@@ -4,12 +4,16 @@ from pathlib import Path
 
 
 def preset_files() -> dict[str, Path]:
+    """Returns each preset's file by the preset's name, in the order of the names."""
     package = Path(__file__).resolve().parent.parent
-    # Installed, they are inside the package; in a checkout, beside it.
-    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
-    return {file.stem: file for file in sorted(folder.glob("*.yaml"), key=lambda file: file.stem)}
+    folder = package / "presets"
+    if not folder.is_dir():  # in a checkout they lie beside the package
+        folder = package.parent / "configs"
+    files = sorted(folder.glob("*.yaml"), key=lambda file: file.stem)
+    return {file.stem: file for file in files}
 
 
 def preset_summary(file: Path) -> str:
-    """A preset's first line, which is a comment that says what it is."""
-    return file.read_text(encoding="utf-8").splitlines()[0].lstrip("# ")
+    """Returns a preset's first line, which is a comment that says what the preset is for."""
+    first_line = file.read_text(encoding="utf-8").splitlines()[0]
+    return first_line.lstrip("# ")

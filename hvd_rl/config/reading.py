@@ -8,7 +8,7 @@ from hvd_rl.config.section import Section
 
 
 def _as_names(value: Any) -> Any:
-    """One name stands for a list of one, and YAML reads a name such as 2024 as a number."""
+    """Returns a list of names. One name stands for a list of one, and a name that YAML read as a number is text."""
     items = value if isinstance(value, list | tuple) else [value]
     return [str(item) if type(item) is int else item for item in items]
 

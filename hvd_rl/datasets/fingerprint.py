@@ -1,4 +1,7 @@
-"""A digest of all of a dataset's contents, which every host agrees on."""
+"""A dataset's fingerprint: a digest of its files, spaces and reading options, which is the same on every host.
+
+Runs store it to notice changed data, so the bytes that go into it must stay as they are.
+"""
 
 import contextlib
 import hashlib
@@ -16,33 +19,47 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import reading
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
-# The smallest files, up to this much in all, are read each time. A larger one's digest is remembered.
+# The smallest files, up to this much in all, are read each time. A larger file's digest is cached.
 _SHA256_BYTES = 512 << 20
 _ALWAYS_SMALL_BYTES = 512 << 10
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file systems, where a second edit may not change a file's times
+_DIGEST_BYTES = 16
+
+# Spelled out, because a spec's own `repr` would change every fingerprint when the spec gains an attribute.
+_FIELD_ATTRIBUTES = ("path", "shape", "dtype", "counts", "starts", "high")
+_FEATURE_ATTRIBUTES = ("name", "categories")
+_ACTION_ATTRIBUTES = ("count", "start", "labels", "shape", "counts", "starts", "low", "high")
 
 
 def whole_digest(file: Path) -> bytes:
-    """The file is read again unless its place, size and times are those of the last reading."""
-    memo = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(file.resolve()))
-    settled, stamp = file.stat().st_ctime < time.time() - _CLOCK_TICK_SECONDS, _stamp(file)
+    """Returns a digest of all of a file's bytes, from a cache if its path, inode, size and times have not changed."""
+    cache_file = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(file.resolve()))
+    is_settled = file.stat().st_ctime < time.time() - _CLOCK_TICK_SECONDS
+    stamp = _stamp(file)
     with contextlib.suppress(OSError):
-        if (digest := (stored := memo.read_bytes())[:16]) and stored[16:] == xxhash.xxh3_64_digest(
-            digest + stamp
-        ):
-            return digest
+        entry = cache_file.read_bytes()
+        cached_digest = entry[:_DIGEST_BYTES]
+        if entry == _cache_entry(cached_digest, stamp):
+            return cached_digest
+
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, xxhash.xxh3_128).digest()
-    if settled and _stamp(file) == stamp:
+    if is_settled and _stamp(file) == stamp:
         with contextlib.suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(memo, digest + xxhash.xxh3_64_digest(digest + stamp))
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(cache_file, _cache_entry(digest, stamp))
     return digest
 
 
 def _stamp(file: Path) -> bytes:
-    facts = file.stat()
-    return repr((facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)).encode()
+    """Returns what the file system changes whenever the file is edited or replaced."""
+    status = file.stat()
+    return repr((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+
+
+def _cache_entry(digest: bytes, stamp: bytes) -> bytes:
+    """Returns the digest with a checksum, which fails if the file has changed or the entry is damaged."""
+    return digest + xxhash.xxh3_64_digest(digest + stamp)
 
 
 def fingerprint_of(
@@ -52,42 +69,47 @@ def fingerprint_of(
     action: ActionSpec | None,
     large_file: Callable[[Path], bytes] = whole_digest,
 ) -> str:
+    """Returns a dataset's fingerprint. Small files go into it by their SHA-256, and the others by `large_file`."""
     options = settings.model_dump(include=set(ReadingSettings.model_fields), exclude_defaults=True)
-    digest = hashlib.sha256(json.dumps([options, _spaces_text(spec, action)], sort_keys=True).encode())
+    fingerprint = hashlib.sha256(json.dumps([options, _spaces_text(spec, action)], sort_keys=True).encode())
     sizes = [file.stat().st_size for file in files]
-    limit = _largest_small_file(sizes)
+    max_small_size = _max_small_size(sizes)
     for file, size in zip(files, sizes, strict=True):
-        digest.update(size.to_bytes(8, "little"))
         with reading(file), file.open("rb") as stream:
-            digest.update(
-                hashlib.file_digest(stream, "sha256").digest() if size <= limit else large_file(file)
-            )
-    return digest.hexdigest()
+            is_small = size <= max_small_size
+            file_digest = hashlib.file_digest(stream, "sha256").digest() if is_small else large_file(file)
+        fingerprint.update(size.to_bytes(8, "little"))
+        fingerprint.update(file_digest)
+    return fingerprint.hexdigest()
 
 
-def _spaces_text(spec: ObservationSpec, action: ActionSpec | None) -> str:
-    """Spelled out, because a spec's own `repr` would change every fingerprint when it gains an attribute."""
-
-    def text(value: object, attributes: str) -> str:
-        pairs = (f"{name}={getattr(value, name)!r}" for name in attributes.split())
-        return f"{type(value).__name__}({', '.join(pairs)})"
-
-    def listed(values: Sequence[object], attributes: str) -> str:
-        return f"({', '.join(text(value, attributes) for value in values)}{',' * (len(values) == 1)})"
-
-    fields, features = (
-        listed(spec.fields, "path shape dtype counts starts high"),
-        listed(spec.features, "name categories"),
-    )
-    actions = action and text(action, "count start labels shape counts starts low high")
-    return f"(ObservationSpec(fields={fields}, features={features}), {actions})"
-
-
-def _largest_small_file(sizes: list[int]) -> int:
-    limit, total = _ALWAYS_SMALL_BYTES, 0
+def _max_small_size(sizes: list[int]) -> int:
+    """Returns the size up to which a file counts as small. Files of equal size are all small or all large."""
+    max_size = _ALWAYS_SMALL_BYTES
+    total = 0
     for size in sorted(sizes):
         total += size
         if total > _SHA256_BYTES:
-            return max(_ALWAYS_SMALL_BYTES, min(limit, size - 1))
-        limit = max(limit, size)
-    return limit
+            return max(_ALWAYS_SMALL_BYTES, min(max_size, size - 1))
+        max_size = max(max_size, size)
+    return max_size
+
+
+def _spaces_text(spec: ObservationSpec, action: ActionSpec | None) -> str:
+    fields = _tuple_text([_spec_text(field, _FIELD_ATTRIBUTES) for field in spec.fields])
+    features = _tuple_text([_spec_text(feature, _FEATURE_ATTRIBUTES) for feature in spec.features])
+    action_text = "None" if action is None else _spec_text(action, _ACTION_ATTRIBUTES)
+    return f"(ObservationSpec(fields={fields}, features={features}), {action_text})"
+
+
+def _spec_text(spec: object, attributes: Sequence[str]) -> str:
+    """Returns what `repr` would for a dataclass with only these attributes."""
+    arguments = ", ".join(f"{name}={getattr(spec, name)!r}" for name in attributes)
+    return f"{type(spec).__name__}({arguments})"
+
+
+def _tuple_text(items: list[str]) -> str:
+    """Joins texts as Python writes a tuple."""
+    if len(items) == 1:
+        return f"({items[0]},)"
+    return f"({', '.join(items)})"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -95,6 +96,21 @@ def test_code_that_holds_what_cannot_be_copied_is_refused():
         hvd_rl.load_config("cartpole", {"env.factory": lambda: next(numbers)})
 
 
+def test_loading_a_pickled_class_leaves_the_original_as_it_is():
+    """This pins the place of the tracking id in cloudpickle's private form of a class."""
+
+    class Local(gymnasium.Env):
+        def step(self, action):
+            return "stepped"
+
+    original_step = Local.step
+    file, _, name = hvd_rl.load_config("cartpole", {"env.factory": Local}).env.factory.rpartition(":")
+    loaded = runpy.run_path(file)[name]
+    assert loaded is not Local
+    assert loaded().step(0) == "stepped"
+    assert Local.step is original_step
+
+
 PROGRAM = """
 import json, sys, gymnasium as gym, numpy as np, hvd_rl
 REWARD, NAMES = float(sys.argv[1]), {"a", "b", "c", "d"}
@@ -125,7 +141,9 @@ def test_a_programs_own_envs_reach_another_process_and_are_known_again_in_its_ne
 
     first = envs_of("1", "1")
     assert envs_of("1", "2") == first
-    assert [one == other for one, other in zip(first, envs_of("3", "1"), strict=True)] == [*[False] * 4, True]
+    with_other_reward = envs_of("3", "1")
+    unchanged = [before == after for before, after in zip(first, with_other_reward, strict=True)]
+    assert unchanged == [False, False, False, False, True]  # only the last env does not use the reward
     rewards = []
     for env in first:
         config = hvd_rl.load_config("dqn", {"env": {key: value for key, value in env.items() if value}})

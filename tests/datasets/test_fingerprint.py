@@ -1,3 +1,5 @@
+"""A dataset keeps its fingerprint across versions, and any change to its files gives another."""
+
 import os
 
 import pytest
@@ -32,19 +34,24 @@ def test_small_data_keeps_the_fingerprint_of_version_0_1_0(tmp_path):
 def test_large_data_is_recognised_by_its_fingerprint_of_version_0_1_0(tmp_path, all_is_large):
     dataset = open_dataset(large_log(tmp_path / "log.json"))
     assert dataset.fingerprint != SAMPLED
-    stored = SAMPLED, dataset.fingerprint, WHOLE, None
-    assert [has_fingerprint(dataset, fingerprint) for fingerprint in stored] == [True, True, False, False]
+    assert has_fingerprint(dataset, SAMPLED)
+    assert has_fingerprint(dataset, dataset.fingerprint)
+    assert not has_fingerprint(dataset, WHOLE)
+    assert not has_fingerprint(dataset, None)
 
 
 def test_one_reward_changed_in_place_is_noticed_even_with_the_old_date(tmp_path, all_is_large):
     file = large_log(tmp_path / "log.json")
-    before, facts, data = open_dataset(file).fingerprint, file.stat(), file.read_bytes()
+    before = open_dataset(file).fingerprint
+    status = file.stat()
+    data = file.read_bytes()
     with file.open("r+b") as stream:
         stream.seek(data.index(b'"rewards":1', 20_000))  # between two of the old samples
         stream.write(b'"rewards":2')
-    os.utime(file, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     changed = open_dataset(file)
-    assert has_fingerprint(changed, SAMPLED) and not has_fingerprint(changed, before)
+    assert has_fingerprint(changed, SAMPLED)
+    assert not has_fingerprint(changed, before)
 
 
 def test_an_untouched_file_is_not_digested_twice(tmp_path, all_is_large, monkeypatch):
