@@ -56,10 +56,8 @@ class BRQ(DQN):
 
     settings: Settings
     defaults = NO_EXTRA_TERMS | {"agent.double": True}
-    _return_bounds = (
-        -math.inf,
-        math.inf,
-    )  # online they stay open, since an env may pay what its log never did
+    # Online these stay open, since an env may pay what its log never did.
+    _return_bounds = (-math.inf, math.inf)
 
     @property
     def behaviour_weights(self) -> tuple[float, ...]:
@@ -67,6 +65,9 @@ class BRQ(DQN):
         if self.settings.behaviour_weight is not None:
             return (self.settings.behaviour_weight,)
         return (0.0,) if self.settings.loss else _BEHAVIOUR_WEIGHTS
+
+    def unused_keys(self) -> dict[str, str]:
+        return super().unused_keys() | {"agent.value_rescaling": ""}
 
     def problems(self, config: Config) -> Iterator[Problem]:
         yield from super().problems(config)
