@@ -21,26 +21,41 @@ TASK = TaskSpec(ObservationSpec((Field((), (84, 84), "uint8"),)), ActionSpec(6))
 UPDATES = 4
 
 
+def random_chunk(size: int) -> dict:
+    """Returns the columns of `UPDATES` batches of this size."""
+    generator = np.random.default_rng(0)
+    frames, next_frames = generator.integers(0, 256, (2, UPDATES, size, 4, 84, 84), np.uint8)
+    reward, discount = generator.random((2, UPDATES, size), np.float32)
+    legal = np.ones((UPDATES, size, 6), bool)
+    return {
+        "observation": (frames,),
+        "next_observation": (next_frames,),
+        "reward": reward,
+        "discount": discount,
+        "action": generator.integers(0, 6, reward.shape, np.int32),
+        "mask": legal,
+        "next_mask": legal,
+        "weight": np.full((UPDATES, size), 1 / size, np.float32),
+    }
+
+
 def main() -> None:
-    folder, config = Path(sys.argv[1]), hvd_rl.load_config("atari", sys.argv[2:])
+    folder = Path(sys.argv[1])
+    config = hvd_rl.load_config("atari", sys.argv[2:])
     placement = claim_device(None)
     from hvd_rl.learner.allreduce import GradientSum
+    from hvd_rl.learner.stats import ChunkRequest
     from hvd_rl.learner.strategy import Strategy
     from hvd_rl.learner.xla_plan import Execution
 
-    generator, size = np.random.default_rng(0), config.train.batch_size
-    before, after = generator.integers(0, 256, (2, UPDATES, size, 4, 84, 84), np.uint8)
-    reward, discount = generator.random((2, UPDATES, size), np.float32)
-    legal, weight = np.ones((UPDATES, size, 6), bool), np.full((UPDATES, size), 1 / size, np.float32)
-    chunk = {"observation": (before,), "next_observation": (after,), "reward": reward, "discount": discount}
-    chunk |= {"action": generator.integers(0, 6, reward.shape, np.int32), "mask": legal, "next_mask": legal}
-    inputs = chunk | {"weight": weight}, np.int32(UPDATES), np.float32([UPDATES, 0])
-    inputs = tf.nest.map_structure(tf.constant, inputs)
+    size = config.train.batch_size
+    chunk = tf.nest.map_structure(tf.constant, random_chunk(size))
+    inputs = chunk, tf.constant(UPDATES), ChunkRequest(UPDATES, stop=False).pack()
     strategy = Strategy(Execution(placement, masked=True), GradientSum())
     learner = strategy.learner(lambda: make_agent(config.agent).network(TASK, 4), config.optimizer, 1000)
     loop = strategy.update_loop(learner, range(size), size)
     with mock.patch("hvd_rl.learner.xla_plan.suits_xla", return_value=True):  # as on a GPU
-        loop.run(inputs[0], UPDATES, False)
+        loop.run(chunk, UPDATES, False)
     function = tf.function(loop.loop, autograph=False, jit_compile=True)
     graph = function.get_concrete_function(*inputs)
     variables = {id(variable.handle): variable for variable in graph.variables}

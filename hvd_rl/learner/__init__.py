@@ -1,1 +1,1 @@
-"""Turns batches into updates of the weights, on one device or several. Internal."""
+"""Turns batches into updates of the weights, on one device or several. Start at `update.py`."""

@@ -8,7 +8,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -31,7 +30,9 @@ class GradientSum:
     description = ""
     total: Callable[[tf.Tensor], tf.Tensor] | None = None  # sums any tensor over the replicas
 
-    def make_optimizer(self, rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> Optimizer:
+    def make_optimizer(
+        self, rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]
+    ) -> Optimizer:
         """Returns an optimizer that takes the gradients as `unpack` gives them."""
         return Optimizer(rule, weights)
 
@@ -63,6 +64,7 @@ class BucketSum(GradientSum, abc.ABC):
     fits_in_xla = False
 
     def _places_alone(self, optimizer: Optimizer, largest_first: bool) -> list[int]:
+        """Returns the places, among the optimizer's weights, of those whose gradients go alone."""
         sizes = [math.prod(weight.shape) for weight in optimizer.weights]
         return [sizes.index(max(sizes))] if largest_first and max(sizes) >= _LARGE_FLOATS else []
 
@@ -89,9 +91,13 @@ class BucketSum(GradientSum, abc.ABC):
 
 
 class _RankSum(BucketSum):
+    """A sum over Horovod's ranks, each of which is one replica."""
+
     def __init__(self, ranks: Ranks, allreduce: Allreduce) -> None:
-        self.replicas, self.index = ranks.size, ranks.rank
-        self.total = self._allreduce = allreduce
+        self.replicas = ranks.size
+        self.index = ranks.rank
+        self.total = allreduce
+        self._allreduce = allreduce
         self.description = f"allreduce: {allreduce.description}"
 
     def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -118,7 +124,8 @@ class DirectSum(_RankSum):
             return super().sum(buckets)
 
     def seconds_spent(self, updates: int) -> float:
-        earlier, self._reported_seconds = self._reported_seconds, self.exchange.seconds
+        earlier = self._reported_seconds
+        self._reported_seconds = self.exchange.seconds
         return self._reported_seconds - earlier
 
 
@@ -127,13 +134,14 @@ class NegotiatedSum(_RankSum):
 
     def __init__(self, ranks: Ranks, allreduce: Allreduce, placement: Placement) -> None:
         super().__init__(ranks, allreduce)
-        self._ranks, self._device = ranks, placement.device
+        self._ranks = ranks
+        self._device = placement.device
         # A GPU runs behind the host's clock, and op determinism refuses to read that. The time is then estimated.
         self._has_clock = not any(ranks.gather(placement.on_gpu or ops_are_deterministic()))
         with tf.device("/CPU:0"):
             self._seconds = tf.Variable(0, dtype=tf.float64)
         self._reported_seconds = 0.0
-        self._estimate = 0.0
+        self._estimate = 0.0  # of one update's seconds
         self._bucket_sizes: set[int] = set()
 
     def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -147,12 +155,15 @@ class NegotiatedSum(_RankSum):
 
     def seconds_spent(self, updates: int) -> float:
         if not self._has_clock:
-            self._estimate = self._estimate or sum(map(self._time_alone, sorted(self._bucket_sizes)))
+            if not self._estimate:
+                self._estimate = sum(map(self._time_alone, sorted(self._bucket_sizes)))
             return updates * self._estimate
-        earlier, self._reported_seconds = self._reported_seconds, float(self._seconds.numpy())
+        earlier = self._reported_seconds
+        self._reported_seconds = float(self._seconds.numpy())
         return self._reported_seconds - earlier
 
     def _time_alone(self, floats: int) -> float:
+        """Returns the seconds that a sum of this many floats takes when nothing else runs."""
         seconds = []
         with tf.device(self._device), self._ranks.naming_lost_peers():
             bucket = tf.zeros(floats)

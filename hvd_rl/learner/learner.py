@@ -5,7 +5,7 @@ It is the same on every device and at every rank count. `update.py` puts the ste
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,18 +13,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvd_rl.agents.agent import Networks
+from hvd_rl.agents.agent import Agent, Loss, Networks, Objective
+from hvd_rl.agents.sequence_loss import over_sequences
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.learner.optimizers import MakeOptimizer, Optimizer, optimizer_of
 from hvd_rl.learner.target import TargetNetwork
+from hvd_rl.networks.agent_protocol import named_batch
 from hvd_rl.networks.batch_parts import Samples
 from hvd_rl.networks.compiling import traced
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.training_mode import TrainingMode, running_in
-from hvd_rl.networks.user_layers import adapt_layers
+from hvd_rl.networks.training_mode import SumOverReplicas, TrainingMode, running_in
+from hvd_rl.networks.user_layers import moving_weights
 from hvd_rl.networks.weights import (
     SavedVariable,
     Weights,
@@ -34,8 +36,10 @@ from hvd_rl.networks.weights import (
     under,
     weights_sha256,
 )
-from hvd_rl.plugins.checks import own_code, refuse_unowned_weights, reviewed
-from hvd_rl.plugins.losses import checked_objectives, loss_layer, named_batch
+from hvd_rl.plugins import user_code_keys
+from hvd_rl.plugins.checks import review
+from hvd_rl.plugins.loose_weights import LooseWeightCheck
+from hvd_rl.plugins.losses import build_loss_layer, with_user_losses
 from hvd_rl.specs.randomness import seeds
 
 Columns = dict[str, Any]  # nested tensors of [samples, ...]
@@ -47,12 +51,12 @@ class BatchPart:
 
     samples: Samples  # its places in the batch
     batch_size: int
-    total: Callable[[tf.Tensor], tf.Tensor] | None = None  # sums a tensor over all parts, if there are others
+    total: SumOverReplicas | None = None  # sums a tensor over all parts, if there are others
     random_stream: int = 0  # the parts of one batch have the same
 
 
 class Gradient(NamedTuple):
-    """Of one objective, from one part of a batch. The parts' gradients and metrics add up to the batch's."""
+    """One objective's gradient from one part of a batch. The parts' gradients and metrics add up to the batch's."""
 
     gradients: list[tf.Tensor]  # by weight
     metrics: list[tf.Tensor]  # in the order of `Learner.metric_names`
@@ -62,7 +66,7 @@ class Gradient(NamedTuple):
 
 
 class Learner:
-    """Methods that take an `index` concern that one of the agent's objectives."""
+    """Owns all that updates change. Methods that take an `index` concern that one of the agent's objectives."""
 
     def __init__(
         self,
@@ -72,21 +76,25 @@ class Learner:
         seed: int = 0,
         make_optimizer: MakeOptimizer = Optimizer,
     ) -> None:
-        self.network, self.settings, self._seed = network, network.settings, seed
+        assert isinstance(network.agent, Agent)
+        self._agent = network.agent
+        self.network = network
+        self.settings = network.settings
+        self._seed = seed
         self.target_network = TargetNetwork(network)
         self.target = self.target_network.network
-        self._loss_layer = loss_layer(network, int(seeds(seed, "loss weights")[0]))
-        objectives = network.agent.objectives(network, optimizer)
-        self.objectives = checked_objectives(self.settings, objectives, self._loss_layer)
+        self._loss_layer = build_loss_layer(self._agent, network, int(seeds(seed, "loss weights")[0]))
+        self.objectives = self._build_objectives(optimizer)
         # Calling the loss changes these, as it does BatchNorm's averages.
         self.moving_weights = list(network.moving_weights)
         if self._loss_layer:
-            self.moving_weights += adapt_layers(self._loss_layer)
+            self.moving_weights += moving_weights(self._loss_layer)
+        self._loose_weights = LooseWeightCheck(self.settings, self._all_weights().values())
         # The job may be ahead of the optimizer's count: by updates that other ranks made, and those it skipped.
         self._updates_elsewhere = tf.Variable(0, dtype=tf.int64)
         self._skipped_updates = 0
         self._schedule_offset = tf.Variable(0, dtype=tf.int64)
-        undecayed = network.agent.undecayed_weights(network)
+        undecayed = self._agent.undecayed_weights(network)
         self.optimizers = [
             optimizer_of(objective, undecayed, total_updates, self._schedule_offset, make_optimizer)
             for objective in self.objectives
@@ -94,55 +102,87 @@ class Learner:
         self._updates_done = self.optimizers[0].rule.iterations
         self.metric_names: dict[int, list[str]] = {}  # known once an objective's gradient has been traced
 
+    def _build_objectives(self, optimizer: OptimizerSettings) -> list[Objective]:
+        """Returns the agent's objectives, with losses that take batches as its sampler draws them."""
+        objectives = self._agent.objectives(self.network, optimizer)
+        if objectives[0].period != 1:
+            raise InputError(
+                f"agent.name: {self.settings.name}: the first objective counts the updates, so its period has to be 1."
+            )
+        objectives = with_user_losses(objectives, self.settings, self._loss_layer)
+        if self.settings.recurrent:
+            return [objective._replace(loss=over_sequences(objective.loss)) for objective in objectives]
+        return objectives
+
     def review_own_code(self, sharing: Ranks | None) -> list[str]:
         """Returns warnings about the user's network, loss or agent. Every rank calls it before the first update.
 
         `sharing` has the ranks among whose replicas each batch is split, if it is.
         """
         networks = Networks(self.network, self.target, self.settings)
-        self.objectives, warnings = reviewed(self.objectives, networks, self._loss_layer, sharing)
+        self.objectives, warnings = review(self.objectives, networks, self._loss_layer, sharing)
         return warnings
+
+    # The steps of an update
 
     def gradient(self, index: int, columns: Columns, part: BatchPart) -> Gradient:
         """Differentiates the weighted sum of the samples' losses. Frames in `columns` are already stacked."""
-        objective, sample_weight = self.objectives[index], columns["weight"]
-        key = self._key(objective.name, part)
-        mode = TrainingMode(key, part.samples, part.batch_size, sample_weight, part.total)
-        networks = Networks(self.network.in_training(mode), self.target, self.settings)
-        batch = named_batch(self.network.agent, columns)
+        objective = self.objectives[index]
+        sample_weights = columns["weight"]
         variables = [weight.value for weight in objective.weights]
-        with (
-            tf.GradientTape(watch_accessed_variables=bool(own_code(self.settings))) as tape,
-            running_in(mode),
-        ):
-            tape.watch(variables)
-            result = objective.loss(networks, batch, key)
-            losses, metrics = result.losses, dict(result.metrics)
-            if penalties := [penalty for of_layer in mode.penalties.values() for penalty in of_layer]:
-                metrics["regularization"] = tf.add_n(penalties)
-                losses += metrics["regularization"]
-            loss = tf.reduce_sum(sample_weight * losses)
-        gradients = self._differentiate(tape, loss, variables)
-        sums = {name: tf.reduce_sum(sample_weight * value) for name, value in metrics.items()} | {
-            "loss": loss
-        }
-        self.metric_names[index] = list(sums)
-        is_finite = tf.math.is_finite(loss + tf.reduce_sum(result.priorities))
-        return Gradient(gradients, list(sums.values()), result.priorities, is_finite, mode.collectives)
+        key = self._key(objective.name, part)
 
-    def _key(self, objective: str, part: BatchPart) -> Key:
-        # Keys are folded into the lower 32 bits.
+        def call_loss(sum_over_replicas: SumOverReplicas | None) -> tuple[Loss, TrainingMode]:
+            mode = TrainingMode(key, part.samples, part.batch_size, sample_weights, sum_over_replicas)
+            networks = Networks(self.network.in_training(mode), self.target, self.settings)
+            with running_in(mode):
+                return objective.loss(networks, named_batch(self._agent, columns), key), mode
+
+        def call_loss_alone() -> None:
+            call_loss(tf.identity if part.total else None)
+
+        # The user's code may read variables that the learner does not know, and the tape has to see those too.
+        with tf.GradientTape(watch_accessed_variables=bool(user_code_keys(self.settings))) as tape:
+            tape.watch(variables)
+            result, mode = call_loss(part.total)
+            losses = result.losses
+            metrics = dict(result.metrics)
+            if mode.penalties:
+                metrics["regularization"] = tf.add_n(mode.penalties)
+                losses += metrics["regularization"]
+            loss = tf.reduce_sum(sample_weights * losses)
+        gradients = self._differentiate(tape, loss, variables, call_loss_alone)
+        metric_sums = {name: tf.reduce_sum(sample_weights * values) for name, values in metrics.items()}
+        metric_sums["loss"] = loss
+        self.metric_names[index] = list(metric_sums)
+        is_finite = tf.math.is_finite(loss + tf.reduce_sum(result.priorities))
+        return Gradient(gradients, list(metric_sums.values()), result.priorities, is_finite, mode.collectives)
+
+    def _key(self, objective_name: str, part: BatchPart) -> Key:
+        """Returns the key of this update. `Key.fold` adds to the seed's lower 32 bits, so streams use the upper."""
         stream = seeds(self._seed, "loss")[0] + (part.random_stream << 32)
         seed = tf.stack([tf.constant(stream, tf.int64), tf.cast(self._updates_done, tf.int64)])
-        return Key(seed, part.samples, part.batch_size, objective)
+        return Key(seed, part.samples, part.batch_size, objective_name)
 
     def _differentiate(
-        self, tape: tf.GradientTape, loss: tf.Tensor, variables: list[tf.Variable]
+        self,
+        tape: tf.GradientTape,
+        loss: tf.Tensor,
+        variables: list[tf.Variable],
+        call_loss_alone: Callable[[], None],
     ) -> list[tf.Tensor]:
-        known = {id(weight.value) for weight in self._all_weights().values()}
-        unknown = [variable for variable in tape.watched_variables() if id(variable) not in known]
+        """Returns a dense gradient for each variable. Raises InputError if the loss would train the wrong ones.
+
+        `call_loss_alone` computes the loss again, without meeting any other replica.
+        """
+        unknown = self._loose_weights.unknown(tape.watched_variables())
         gradients, gradients_of_unknown = tape.gradient(loss, (variables, unknown))
-        refuse_unowned_weights(self.settings, unknown, gradients_of_unknown)
+        unknown_in_loss = [
+            variable
+            for variable, gradient in zip(unknown, gradients_of_unknown, strict=True)
+            if gradient is not None
+        ]
+        self._loose_weights.require_frozen(unknown_in_loss, call_loss_alone)
         if all(gradient is None for gradient in gradients):
             raise InputError(
                 "agent.loss: the loss does not depend on networks.online, so nothing would learn."
@@ -152,24 +192,20 @@ class Learner:
             for gradient, variable in zip(gradients, variables, strict=True)
         ]
 
-    def apply(self, index: int, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Clips the whole batch's gradient and takes the optimizer's step. Returns the norm before clipping."""
-        norm = tf.sqrt(tf.add_n(self.optimizers[index].squared_norms(gradients)))
-        if limit := self.objectives[index].optimizer.max_gradient_norm:
-            gradients = [gradient * (limit / tf.maximum(norm, limit)) for gradient in gradients]
-        self.optimizers[index].apply(gradients)
-        return norm
-
     def kl_exceeded(self, index: int, metrics: tf.Tensor) -> tf.Tensor:
         """Returns whether the whole batch's metrics show that the policy has passed `agent.max_kl`."""
-        names, limit = self.metric_names[index], self.network.agent.max_kl
-        return metrics[names.index("kl")] > limit if limit and "kl" in names else tf.constant(False)
+        names = self.metric_names[index]
+        if not self._agent.max_kl or "kl" not in names:
+            return tf.constant(False)
+        return metrics[names.index("kl")] > self._agent.max_kl
 
     def objective_due(self, index: int) -> tf.Tensor:
         return self._updates_done % self.objectives[index].period == 0
 
     def target_due(self) -> tf.Tensor:
         return (self._updates_done + self._updates_elsewhere) % self.target_network.period == 0
+
+    # Counts and schedules
 
     @property
     def target_copies(self) -> int:
@@ -181,7 +217,7 @@ class Learner:
 
     @functools.cached_property
     def _learning_rate(self) -> Callable[[], tf.Tensor]:
-        """It is traced, because an eager schedule takes as long as several updates."""
+        """The schedule's current value. It is traced, because an eager schedule takes as long as several updates."""
         return traced(lambda: self.optimizers[0].rule.learning_rate, [], xla=False)
 
     def skip_to(self, skipped_updates: int) -> None:
@@ -196,13 +232,14 @@ class Learner:
         self._updates_elsewhere.assign(elsewhere)
         self._schedule_offset.assign(self._skipped_updates + elsewhere)
 
-    def learned_weights(self) -> list[Any]:
+    # Weights and saved state
+
+    def learned_weights(self) -> list[keras.Variable]:
         """Returns the Keras variables that updates change, each once, but for the target network's."""
         weights = [weight for objective in self.objectives for weight in objective.weights]
         optimizer_state = [variable for optimizer in self.optimizers for variable in optimizer.variables]
-        return list(
-            {id(weight): weight for weight in [*weights, *self.moving_weights, *optimizer_state]}.values()
-        )
+        by_id = {id(weight): weight for weight in [*weights, *self.moving_weights, *optimizer_state]}
+        return list(by_id.values())
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.network.state_dict())
@@ -222,6 +259,7 @@ class Learner:
 
     def _saved_variables(self) -> dict[str, SavedVariable]:
         trained = self.network.named_weights | self._loss_weights()
+        # An agent of the user's may also train weights that are not the network's.
         weight_names = defaultdict(lambda: "weight", {id(weight): name for name, weight in trained.items()})
         variables: dict[str, SavedVariable] = dict(self._all_weights())
         for index, optimizer in enumerate(self.optimizers):

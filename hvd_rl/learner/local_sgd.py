@@ -32,7 +32,8 @@ class LocalSgdStrategy(Strategy):
 
     def __init__(self, execution: Execution, ranks: Ranks, sync_period: int, round_updates: int) -> None:
         super().__init__(execution, GradientSum())
-        self._ranks, self._weight_sum = ranks, Allreduce(ranks, execution.placement)
+        self._ranks = ranks
+        self._weight_sum = Allreduce(ranks, execution.placement)
         rank_updates = math.ceil(round_updates / ranks.size)
         periods = math.ceil(rank_updates / max(sync_period // ranks.size, 1))
         self._period = math.ceil(rank_updates / periods)  # so that a round's periods are equally long
@@ -86,11 +87,22 @@ class LocalSgd:
         period: int,
         device: str,
     ) -> None:
-        self._learner, self._loop, self._ranks = learner, loop, ranks
-        self._allreduce, self._period, self._device = allreduce, period, device
+        self._learner = learner
+        self._loop = loop
+        self._ranks = ranks
+        self._allreduce = allreduce
+        self._period = period
+        self._device = device
         self.samples = loop.samples
         self._average: Callable[..., tf.Tensor] | None = None
         self._update_target: Callable[..., None] | None = None
+        # The current round, from the current period on.
+        self._shares = np.zeros(0)  # this rank's share of the job's data, in each of its batches
+        self._updates_done = 0  # by the job
+        self._updates_left = 0
+        # The current period.
+        self._asked_in_period = 0
+        self._results: list[ChunkResult] = []
 
     def begin_round(self, drawn: Transitions, updates_done: int) -> Transitions:
         """Merges each N drawn batches into one. If the round does not fill the last, its rest has weight 0."""
@@ -105,11 +117,12 @@ class LocalSgd:
         is_real = np.repeat(order < drawn_updates, drawn_samples).reshape(rank_updates, -1)
         weight = batches.columns["weight"] * is_real
         # A rank's weights add up to its share of the job's data. That counts in the mean, and not in its gradient.
-        self._shares = weight.sum(1)  # by batch, from the current period on
+        self._shares = weight.sum(1)
         batches.columns["weight"] = weight / np.where(self._shares > 0, self._shares, 1)[:, None]
-        self._updates_done, self._updates_left = updates_done, drawn_updates
+        self._updates_done = updates_done
+        self._updates_left = drawn_updates
         self._asked_in_period = 0
-        self._results: list[ChunkResult] = []
+        self._results = []
         return batches
 
     def run(self, chunk: Chunk, count: int, stop: bool) -> ChunkResult:
@@ -123,7 +136,10 @@ class LocalSgd:
         return ChunkResult(0, {}, self._as_drawn(result.priorities)[:0])
 
     def _end_period(self, stop: bool) -> ChunkResult:
-        began, results, shares = time.perf_counter(), self._results, self._shares[: self._period]
+        """Averages the ranks, and returns what the job did in this period."""
+        began = time.perf_counter()
+        results = self._results
+        shares = self._shares[: self._period]
         planned = min(self._updates_left, len(shares) * self._ranks.size)
         rank_updates = sum(result.updates for result in results)
         metric_sums: Counter[str] = Counter()
@@ -131,10 +147,14 @@ class LocalSgd:
             metric_sums.update(result.metrics)
         faults = np.zeros(self._ranks.size)
         faults[self._ranks.rank] = _FAULTS.index(results[-1].not_finite)
-        means, totals = self._exchange(
-            [total / rank_updates for total in metric_sums.values()],
-            _PeriodTotals(float(shares.sum()) / planned, rank_updates, stop, results[-1].kl_exceeded, faults),
+        rank_totals = _PeriodTotals(
+            share=float(shares.sum()) / planned,
+            updates=rank_updates,
+            stop=stop,
+            kl_exceeded=results[-1].kl_exceeded,
+            faults=faults,
         )
+        means, totals = self._exchange([total / rank_updates for total in metric_sums.values()], rank_totals)
         halted = totals.kl_exceeded or totals.faults.any()
         updates = min(int(totals.updates), planned) if halted else planned
         if totals.kl_exceeded:
@@ -142,7 +162,8 @@ class LocalSgd:
         self._count(updates)
         self._shares = self._shares[self._period :]
         self._updates_left -= planned
-        self._asked_in_period, self._results = 0, []
+        self._asked_in_period = 0
+        self._results = []
         return ChunkResult(
             updates=updates,
             metrics={name: float(mean) * updates for name, mean in zip(metric_sums, means, strict=True)},
@@ -154,12 +175,14 @@ class LocalSgd:
         )
 
     def _as_drawn(self, priorities: np.ndarray) -> np.ndarray:
+        """Splits the rows of merged batches into those of the batches that were drawn."""
         return priorities.reshape(-1, priorities.shape[1] // self._ranks.size)
 
     def _exchange(self, means: list[float], totals: _PeriodTotals) -> tuple[np.ndarray, _PeriodTotals]:
         """Averages the learned variables and `means` by each rank's share, and sums `totals`, in one allreduce."""
         variables = [variable for variable in self._learned_variables() if variable.dtype.is_floating]
-        sizes, total_count = [variable.shape.num_elements() for variable in variables], len(totals.pack())
+        sizes = [variable.shape.num_elements() for variable in variables]
+        totals_size = len(totals.pack())
 
         def average(report: tf.Tensor) -> tf.Tensor:
             rank_means, rank_totals = tf.split(report, [len(means), -1])
@@ -167,39 +190,40 @@ class LocalSgd:
             share = _PeriodTotals.unpack(rank_totals).share
             # A rank with no data yet has learned from padding alone, and may hold NaNs.
             weighted = tf.math.multiply_no_nan(tf.concat([*flat, rank_means], 0), share)
-            sums, job_totals = tf.split(
-                self._allreduce(tf.concat([weighted, rank_totals], 0)), [-1, total_count]
-            )
-            *averages, job_means = tf.split(
-                sums / _PeriodTotals.unpack(job_totals).share, [*sizes, len(means)]
-            )
+            summed = self._allreduce(tf.concat([weighted, rank_totals], 0))
+            weighted_sums, job_totals = tf.split(summed, [-1, totals_size])
+            job_share = _PeriodTotals.unpack(job_totals).share
+            *averages, job_means = tf.split(weighted_sums / job_share, [*sizes, len(means)])
             for variable, values in zip(variables, averages, strict=True):
                 variable.assign(tf.cast(tf.reshape(values, variable.shape), variable.dtype))
             return tf.concat([job_means, job_totals], 0)
 
         with tf.device(self._device):
             report = tf.constant(np.array([*means, *totals.pack()], np.float32))
-            self._average = self._average or traced(average, [report], xla=False)
+            if self._average is None:
+                self._average = traced(average, [report], xla=False)
             job_means, job_totals = np.split(self._average(report).numpy(), [len(means)])
         return job_means, _PeriodTotals.unpack(job_totals)
 
     def _agree_on_counters(self) -> None:
-        """Ranks that halted early have taken fewer steps, so all take the highest count."""
+        """Gives all ranks the highest counts of steps, since those that halted early have taken fewer."""
         counters = [variable for variable in self._learned_variables() if not variable.dtype.is_floating]
         by_rank = self._ranks.gather([counter.numpy().tolist() for counter in counters])
         for counter, values in zip(counters, zip(*by_rank, strict=True), strict=True):
             counter.assign(np.max(values, 0))
 
     def _count(self, updates: int) -> None:
-        """Adds the job's updates, and makes the target network's that fell due among them."""
-        target, before = self._learner.target_network, self._updates_done
+        """Counts the job's updates, and moves the target network as often as fell due among them."""
+        target = self._learner.target_network
+        before = self._updates_done
         self._updates_done += updates
         self._learner.count_as(self._updates_done)
         due = self._updates_done // target.period - before // target.period
         if target.exists and due:
             with tf.device(self._device):
                 times = tf.constant(due, tf.int64)
-                self._update_target = self._update_target or traced(target.update, [times], xla=False)
+                if self._update_target is None:
+                    self._update_target = traced(target.update, [times], xla=False)
                 self._update_target(times)
 
     def _learned_variables(self) -> list[tf.Variable]:

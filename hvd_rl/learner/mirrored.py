@@ -6,7 +6,6 @@ Each has its own copy of all variables. The copies stay equal, because all apply
 
 import abc
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.learner.allreduce import BucketSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.learner.optimizers import Optimizer
+from hvd_rl.learner.replica_optimizer import step_locally
 from hvd_rl.learner.stats import LoopState
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.learner.update import MaskedUpdate, UpdateFunction
@@ -27,7 +27,7 @@ from hvd_rl.learner.update_loop import ChunkRunner, UpdateLoop
 from hvd_rl.learner.xla_plan import Execution, XlaPlan, plan_xla
 from hvd_rl.networks.batch_parts import EqualPart, Samples
 from hvd_rl.networks.network import Network
-from hvd_rl.plugins.checks import own_code
+from hvd_rl.plugins import user_code_keys
 from hvd_rl.specs.shares import share
 
 
@@ -35,18 +35,20 @@ class _ReplicaSum(BucketSum):
     """The sum as one replica sees it, which is the only place where it meets the others."""
 
     def __init__(self, replicas: int, index: int | tf.Tensor = 0) -> None:
-        self.replicas, self.index, self.total = replicas, index, self._total
-        self._context = tf.distribute.get_replica_context()
+        self.replicas = replicas
+        self.index = index
+        self.total = self._total
 
     def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
         return [self._total(bucket) for bucket in buckets]
 
     def _total(self, tensor: tf.Tensor) -> tf.Tensor:
-        with self._context:
-            return self._context.all_reduce(tf.distribute.ReduceOp.SUM, tensor)
+        return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, tensor)
 
 
 class _ReplicatedStrategy(Strategy, abc.ABC):
+    """Builds the learner with a copy of each variable on every device, and runs each update on all of them."""
+
     def __init__(self, execution: Execution) -> None:
         self._replicas = len(execution.placement.replicas)
         super().__init__(execution, _ReplicaSum(self._replicas))
@@ -54,7 +56,7 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
     @property
     @abc.abstractmethod
     def distribution(self) -> tf.distribute.Strategy:
-        """It is made at its first use, since that fixes TensorFlow's threads."""
+        """TensorFlow's strategy. It is made at its first use, since that fixes TensorFlow's threads."""
 
     @abc.abstractmethod
     def _index_and_samples(self, batch_size: int) -> tuple[int | tf.Tensor, Samples]:
@@ -67,7 +69,7 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
         total_updates: int,
         seed: int = 0,
     ) -> Learner:
-        def make_optimizer(rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> Optimizer:
+        def make_optimizer(rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]) -> Optimizer:
             self._require_copies(weights, network)
             return Optimizer(rule, weights)
 
@@ -75,22 +77,27 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
             network = make_network()
             learner = Learner(network, optimizer, total_updates, seed, make_optimizer)
         self._require_copies(learner.moving_weights, network)
+        for built_optimizer in learner.optimizers:
+            for rule in built_optimizer.rules:
+                step_locally(rule)
         return learner
 
-    def _require_copies(self, weights: Sequence[Any], network: Network) -> None:
+    def _require_copies(self, weights: Sequence[keras.Variable], network: Network) -> None:
         for weight in weights:
             if not self._on_each_device([weight.value]):
                 raise InputError(
-                    f"{own_code(network.settings)} learns weights that were made before training, such as "
+                    f"{user_code_keys(network.settings)} learns weights that were made before training, such as "
                     f"{weight.path}, so cluster.replicas cannot copy them to each device. Create the layers "
                     "inside the function or class."
                 )
 
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
         def make_update(example: Columns) -> tuple[UpdateFunction, XlaPlan]:
-            first = share(batch_size, self._replicas, 0)
-            part, example = BatchPart(first, batch_size, self._allreduce.total), _rows(example, first)
-            with _Alone(self.distribution, 0):
+            # The first replica's part stands for all, so what is tried out reads that replica's variables.
+            samples = share(batch_size, self._replicas, 0)
+            part = BatchPart(samples, batch_size, self._allreduce.total)
+            example = _rows(example, samples)
+            with tf.distribute.ReplicaContext(self.distribution, 0):
                 plan = plan_xla(
                     learner, self._execution, self._allreduce, part, example, self._on_each_device
                 )
@@ -111,12 +118,12 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
         index, samples = self._index_and_samples(batch_size)
         allreduce = _ReplicaSum(self._replicas, index)
         update = MaskedUpdate(learner, allreduce, BatchPart(samples, batch_size, allreduce.total), plan)
-        with _Alone(self.distribution, index):
-            return update(columns, state, request)
+        return update(columns, state, request)
 
     def _on_all_replicas(self, update: UpdateFunction) -> UpdateFunction:
         """Returns an update of the whole batch, which deals its samples out and joins their priorities again."""
-        distribution, unconverted = self.distribution, tf.autograph.experimental.do_not_convert(update)
+        distribution = self.distribution
+        without_autograph = tf.autograph.experimental.do_not_convert(update)
 
         def replicated(columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
             def arguments(
@@ -127,23 +134,24 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
                 return _rows(columns, rows), state._replace(priorities=priorities), request
 
             dealt = distribution.experimental_distribute_values_from_function(arguments)
-            states = distribution.experimental_local_results(distribution.run(unconverted, dealt))
+            states = distribution.experimental_local_results(distribution.run(without_autograph, dealt))
             return states[0]._replace(priorities=tf.concat([part.priorities for part in states], 1))
 
         return replicated
 
     def _on_each_device(self, variables: Sequence[tf.Variable]) -> bool:
-        """A layer that the user's code made before training lies on one device only."""
+        """Returns whether all have a copy on each device. What the user's code made before training has not."""
         containers = map(self.distribution.extended.value_container, variables)
         return all(isinstance(container, tf.distribute.DistributedValues) for container in containers)
 
 
 class MirroredStrategy(_ReplicatedStrategy):
-    """For GPUs or logical CPUs. Each replica's update is traced apart, so their parts may differ in size."""
+    """Replicas on GPUs or logical CPUs. Each one's update is traced apart, so their parts may differ in size."""
 
     def __init__(self, execution: Execution) -> None:
         super().__init__(execution)
-        on_gpu, free = execution.placement.on_gpu, free_shared_memory_bytes()
+        on_gpu = execution.placement.on_gpu
+        free = free_shared_memory_bytes()
         self._nccl = on_gpu and not lacks_shared_memory(self._replicas, free)
         way = "NCCL" if self._nccl else "summed on the first"
         if on_gpu and not self._nccl:
@@ -161,7 +169,7 @@ class MirroredStrategy(_ReplicatedStrategy):
 
 
 class TpuStrategy(_ReplicatedStrategy):
-    """The cores all run one program, on equal parts."""
+    """Replicas on a TPU's cores, which all run one program, on equal parts of the batch."""
 
     def __init__(self, execution: Execution) -> None:
         super().__init__(execution)
@@ -192,25 +200,14 @@ def _tpu_distribution(cores: int) -> tf.distribute.Strategy:
 
 
 def _rows(columns: Columns, rows: range) -> Columns:
-    """Slices, because a GPU cannot `tf.split` bytes or flags, and would send them to the host and back."""
+    """Returns these samples. It slices, because a GPU cannot `tf.split` bytes or flags without the host."""
     return tf.nest.map_structure(lambda column: column[rows.start : rows.stop], columns)
 
 
 def _assigned_by_each_replica(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Keras would have the replicas meet to assign some variables, such as an optimizer's count."""
+    """Creates a variable whose copies each replica assigns by itself.
+
+    Keras would have the replicas meet to assign some, such as an optimizer's count.
+    """
     plain = {"aggregation": tf.VariableAggregation.NONE, "synchronization": tf.VariableSynchronization.AUTO}
     return create(**options | plain)
-
-
-class _Alone(tf.distribute.ReplicaContext):
-    """Keras' optimizers would sum the gradients again, and then meet to step all copies, which XLA cannot compile."""
-
-    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
-        return value
-
-    def merge_call(self, merge_fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
-        def update(variable: Any, change: Callable[..., Any], args: Any = (), group: bool = True) -> Any:
-            return change(variable, *args)
-
-        own_copies = types.SimpleNamespace(extended=types.SimpleNamespace(update=update))
-        return merge_fn(own_copies, *args, **kwargs or {})

@@ -4,10 +4,11 @@ import functools
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
+from keras.optimizers.schedules import CosineDecay, LearningRateSchedule, PolynomialDecay
 
 from hvd_rl.agents.agent import Objective
 from hvd_rl.config.settings import OptimizerSettings
@@ -16,53 +17,71 @@ from hvd_rl.networks.weights import SavedVariable, made_unique, under, without_c
 from hvd_rl.user_code import describe_exception, load_callable
 
 _RMSPROP_DECAY = 0.95
+T = TypeVar("T")
 
 
 class _CentredRMSprop(keras.optimizers.RMSprop):
-    """Keras' update can take the root of a variance that rounding made negative, and has one epsilon place."""
+    """Centred RMSprop, with epsilon inside the root as in DQN, or outside it as in PyTorch.
+
+    Keras' own has only the first form, and can take the root of a variance that rounding has made negative.
+    `tests/learner/test_private_apis.py` pins the private names through which this one reaches the moments.
+    """
 
     def __init__(self, *, epsilon_inside_root: bool, epsilon: float, **options: Any) -> None:
         if options.get("momentum"):
             raise ValueError("it has no momentum; Keras' own, optimizer.name=RMSprop, does")
         options = {"rho": _RMSPROP_DECAY} | options
         super().__init__(name="centred_rmsprop", centered=True, epsilon=epsilon, **options)
-        self._inside = epsilon_inside_root
+        self._epsilon_inside_root = epsilon_inside_root
 
-    def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         index = self._get_variable_index(variable)
-        square, mean = self._velocities[index], self._average_gradients[index]
+        square = self._velocities[index]
+        mean = self._average_gradients[index]
         self.assign(square, self.rho * square + (1 - self.rho) * tf.square(gradient))
         self.assign(mean, self.rho * mean + (1 - self.rho) * gradient)
         variance = tf.maximum(square - tf.square(mean), 0.0)
-        scale = tf.sqrt(variance + self.epsilon) if self._inside else tf.sqrt(variance) + self.epsilon
+        epsilon = self.epsilon
+        scale = tf.sqrt(variance + epsilon) if self._epsilon_inside_root else tf.sqrt(variance) + epsilon
         self.assign_sub(variable, learning_rate * gradient / scale)
 
 
-class _OverRun(keras.optimizers.schedules.LearningRateSchedule):
-    def __init__(self, schedule: Any, period: int, skipped: Any) -> None:
-        self._schedule, self._period, self._skipped = schedule, period, skipped
+class _ByJobUpdates(LearningRateSchedule):
+    """Reads a schedule at the job's count of updates, which may be ahead of the optimizer's count of steps."""
+
+    def __init__(self, schedule: LearningRateSchedule, period: int, offset: tf.Variable | int) -> None:
+        self._schedule = schedule
+        self._period = period
+        self._offset = offset
 
     def __call__(self, step: tf.Tensor) -> tf.Tensor:
-        return self._schedule(step * self._period + self._skipped)
+        return self._schedule(step * self._period + self._offset)
 
 
 class Optimizer:
-    """A Keras optimizer, built for the weights that it trains."""
+    """A Keras optimizer, which is called its `rule`, built for the weights that it trains."""
 
-    def __init__(self, rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> None:
-        self.rule, self.weights = rule, list(weights)
+    def __init__(self, rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]) -> None:
+        self.rule = rule
+        self.weights = list(weights)
         rule.build(self.weights)
 
     def squared_norms(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the squared norm of each weight's gradient."""
         return [tf.reduce_sum(tf.square(gradient)) for gradient in gradients]
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> None:
         self.rule.apply(gradients, self.weights)
 
     @property
-    def variables(self) -> list[Any]:
-        """Those that a step changes, besides the weights."""
-        return self.rule.variables
+    def rules(self) -> list[keras.optimizers.Optimizer]:
+        """All the Keras optimizers that a step calls."""
+        return [self.rule]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """The variables that a step changes, besides the weights."""
+        return [variable for rule in self.rules for variable in rule.variables]
 
     def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
         """Returns what a checkpoint holds of it. `weight_names` has each weight's name, by the weight's `id`."""
@@ -85,18 +104,17 @@ def name_variables(
     names = []
     for variable in rule.variables:
         prefix = max(filter(variable.name.startswith, names_by_prefix), key=len, default=None)
-        if prefix is None:
+        if prefix is None:  # it belongs to no weight, as the count of steps does
             names.append(without_counter(variable.name))
         else:
             owners = names_by_prefix[prefix]
-            names.append(
-                f"{owners[repeats[variable.name] % len(owners)]}/{variable.name.removeprefix(prefix)}"
-            )
+            owner = owners[repeats[variable.name] % len(owners)]
+            names.append(f"{owner}/{variable.name.removeprefix(prefix)}")
             repeats[variable.name] += 1
     return dict(zip(made_unique(names), rule.variables, strict=True))
 
 
-MakeOptimizer = Callable[[keras.optimizers.Optimizer, Sequence[Any]], Optimizer]
+MakeOptimizer = Callable[[keras.optimizers.Optimizer, Sequence[keras.Variable]], Optimizer]
 
 
 class _TwoRates(Optimizer):
@@ -106,10 +124,12 @@ class _TwoRates(Optimizer):
         self,
         scheduled: keras.optimizers.Optimizer,
         constant: keras.optimizers.Optimizer,
-        weights: Sequence[Any],
+        weights: Sequence[keras.Variable],
         undecayed: Sequence[bool],
     ) -> None:
-        self.rule, self.weights, self._undecayed = scheduled, list(weights), undecayed
+        self.rule = scheduled
+        self.weights = list(weights)
+        self._undecayed = undecayed
         scheduled_weights, constant_weights = _split(weights, undecayed)
         self._scheduled = Optimizer(scheduled, scheduled_weights)
         self._constant = Optimizer(constant, constant_weights)
@@ -120,33 +140,38 @@ class _TwoRates(Optimizer):
         self._constant.apply(constant)
 
     @property
-    def variables(self) -> list[Any]:
-        return [*self._scheduled.variables, *self._constant.variables]
+    def rules(self) -> list[keras.optimizers.Optimizer]:
+        return [self._scheduled.rule, self._constant.rule]
 
     def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
         undecayed = under("undecayed", self._constant.saved_variables(weight_names))
         return self._scheduled.saved_variables(weight_names) | undecayed
 
 
-def _split(values: Sequence[Any], marks: Sequence[bool]) -> tuple[list[Any], list[Any]]:
+def _split(values: Sequence[T], marks: Sequence[bool]) -> tuple[list[T], list[T]]:
     """Returns the values without a mark, and those with one."""
     pairs = list(zip(values, marks, strict=True))
     return [value for value, mark in pairs if not mark], [value for value, mark in pairs if mark]
 
 
 def optimizer_of(
-    objective: Objective, undecayed: Sequence[Any], total_updates: int, skipped: Any, make: MakeOptimizer
+    objective: Objective,
+    undecayed: Sequence[keras.Variable],
+    total_updates: int,
+    schedule_offset: tf.Variable,
+    make_optimizer: MakeOptimizer,
 ) -> Optimizer:
     """Returns the objective's optimizer. Its variables do not depend on the schedule, which a run may change."""
-    settings, identities = objective.optimizer, set(map(id, undecayed))
-    marks = [id(weight) in identities for weight in objective.weights]
-    scheduled = build_optimizer(settings, total_updates, objective.period, skipped)
-    if not any(marks):
-        return make(scheduled, objective.weights)
+    settings = objective.optimizer
+    undecayed_ids = {id(weight) for weight in undecayed}
+    are_undecayed = [id(weight) in undecayed_ids for weight in objective.weights]
+    scheduled = build_optimizer(settings, total_updates, objective.period, schedule_offset)
+    if not any(are_undecayed):
+        return make_optimizer(scheduled, objective.weights)
     constant = build_optimizer(settings.model_copy(update={"schedule": "constant"}), total_updates)
-    if all(marks):
-        return make(constant, objective.weights)
-    return _TwoRates(scheduled, constant, objective.weights, marks)
+    if all(are_undecayed):
+        return make_optimizer(constant, objective.weights)
+    return _TwoRates(scheduled, constant, objective.weights, are_undecayed)
 
 
 def is_elementwise(rule: keras.optimizers.Optimizer) -> bool:
@@ -156,24 +181,18 @@ def is_elementwise(rule: keras.optimizers.Optimizer) -> bool:
 
 
 def build_optimizer(
-    settings: OptimizerSettings, total_updates: int, period: int = 1, skipped: Any = 0
+    settings: OptimizerSettings, total_updates: int, period: int = 1, schedule_offset: tf.Variable | int = 0
 ) -> keras.optimizers.Optimizer:
-    """It steps once in `period` updates. The variable `skipped` holds the updates that the run has left out."""
-    first, last = settings.learning_rate, settings.final_learning_rate
-    updates = settings.decay_updates or max(total_updates, 1)
-    # A constant rate is a schedule too, so that every optimizer has the same variables to save.
-    rate = (
-        keras.optimizers.schedules.CosineDecay(first, updates, alpha=last / first)
-        if settings.schedule == "cosine"
-        else keras.optimizers.schedules.PolynomialDecay(
-            first, updates, last if settings.schedule == "linear" else first
-        )
-    )
-    rate = _OverRun(rate, period, skipped)
-    make = _optimizer_class(settings.name)
+    """Returns the Keras optimizer that the settings name, for one step in every `period` updates.
+
+    `schedule_offset` holds the job's updates that this optimizer has had no part in.
+    """
+    learning_rate = _ByJobUpdates(_schedule(settings, total_updates), period, schedule_offset)
+    factory = _optimizer_factory(settings.name)
     try:
-        epsilon = {"epsilon": settings.epsilon} if "epsilon" in inspect.signature(make).parameters else {}
-        optimizer = make(learning_rate=rate, **epsilon | settings.kwargs)
+        takes_epsilon = "epsilon" in inspect.signature(factory).parameters
+        options: dict[str, Any] = {"epsilon": settings.epsilon} if takes_epsilon else {}
+        optimizer = factory(learning_rate=learning_rate, **(options | settings.kwargs))
     except Exception as error:
         raise InputError(f"optimizer.kwargs: {settings.name} raised {describe_exception(error)}") from None
     if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -185,15 +204,28 @@ def build_optimizer(
     return optimizer
 
 
-def _optimizer_class(name: str) -> Callable[..., Any]:
+def _schedule(settings: OptimizerSettings, total_updates: int) -> LearningRateSchedule:
+    first = settings.learning_rate
+    last = settings.final_learning_rate
+    updates = settings.decay_updates or max(total_updates, 1)
+    if settings.schedule == "cosine":
+        return CosineDecay(first, updates, alpha=last / first)
+    if settings.schedule == "linear":
+        return PolynomialDecay(first, updates, last)
+    # A constant rate is a schedule too, so that every optimizer has the same variables to save.
+    return PolynomialDecay(first, updates, first)
+
+
+def _optimizer_factory(name: str) -> Callable[..., object]:
+    """Returns the class or function that `optimizer.name` stands for."""
     if ":" in name:
         return load_callable(name, "optimizer.name")
     if name in ("rmsprop", "rmsprop_torch"):
         return functools.partial(_CentredRMSprop, epsilon_inside_root=name == "rmsprop")
     known = {
-        title.lower(): kind
-        for title, kind in vars(keras.optimizers).items()
-        if isinstance(kind, type) and "learning_rate" in inspect.signature(kind).parameters
+        class_name.lower(): member
+        for class_name, member in vars(keras.optimizers).items()
+        if isinstance(member, type) and "learning_rate" in inspect.signature(member).parameters
     }
     if name.lower() not in known:
         names = ", ".join(sorted([*known, "rmsprop_torch"]))

@@ -6,7 +6,6 @@ for them alone. The ranks then exchange the new rows in shared memory. A checkpo
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -21,7 +20,10 @@ _LARGE_FLOATS = 1 << 18  # below this, exchanging the rows costs as much as it s
 
 
 def can_shard(exchange: DirectExchange) -> bool:
-    """Hosts that cut a weight differently would run different programs, which might round differently."""
+    """Returns whether all hosts have the same number of ranks, and more than one.
+
+    Hosts that cut a weight differently would run different programs, which might round differently.
+    """
     host_sizes = {len(ranks) for ranks in exchange.hosts}
     return len(host_sizes) == 1 and host_sizes != {1}
 
@@ -29,7 +31,9 @@ def can_shard(exchange: DirectExchange) -> bool:
 class ShardedSum(DirectSum):
     """The direct sum, but of a sharded weight's gradient a rank gets only its rows."""
 
-    def make_optimizer(self, rule: keras.optimizers.Optimizer, weights: Sequence[Any]) -> Optimizer:
+    def make_optimizer(
+        self, rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable]
+    ) -> Optimizer:
         return _ShardedOptimizer(rule, weights, self.exchange)
 
     def _places_alone(self, optimizer: Optimizer, largest_first: bool) -> list[int]:
@@ -45,15 +49,17 @@ class _ShardedOptimizer(Optimizer):
     """Its Keras optimizer is built for a copy of this rank's rows, in place of each large weight."""
 
     def __init__(
-        self, rule: keras.optimizers.Optimizer, weights: Sequence[Any], exchange: DirectExchange
+        self, rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable], exchange: DirectExchange
     ) -> None:
-        self.rule, self.weights, self._exchange = rule, list(weights), exchange
+        self.rule = rule
+        self.weights = list(weights)
+        self._exchange = exchange
         self.sharded_places = [
             place
             for place, weight in enumerate(weights)
             if is_elementwise(rule) and _is_worth_sharding(weight, len(exchange.host))
         ]
-        self._stepped = list(weights)
+        self._stepped = list(weights)  # what the rule steps
         for place in self.sharded_places:
             rows = exchange.rows_of(weights[place].numpy())
             self._stepped[place] = keras.Variable(rows, name=f"rows_of_weight_{place}")
@@ -72,7 +78,8 @@ class _ShardedOptimizer(Optimizer):
             self._stepped[place].assign(self._exchange.rows_of(self.weights[place].value))
         self.rule.apply(gradients, self._stepped)
         for place in self.sharded_places:
-            whole, rows = self.weights[place], self._stepped[place].value.read_value()
+            whole = self.weights[place]
+            rows = self._stepped[place].value.read_value()
             whole.assign(self._exchange.join_rows(rows, whole.shape[0]))
 
     def saved_variables(self, weight_names: Mapping[int, str]) -> dict[str, SavedVariable]:
@@ -91,7 +98,9 @@ class _WholeMoment:
     """Shows a checkpoint the whole of a moment, of which this rank has some rows. Reading it is a collective."""
 
     def __init__(self, rows: keras.Variable, shape: Sequence[int], exchange: DirectExchange) -> None:
-        self._rows, self.shape, self._exchange = rows, tuple(shape), exchange
+        self._rows = rows
+        self.shape = tuple(shape)
+        self._exchange = exchange
 
     def numpy(self) -> np.ndarray:
         joined = self._exchange.join_bytes(self._rows.numpy().tobytes())

@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvd_rl.plugins.losses import MAX_METRICS
 
 _METRIC_SLOTS = MAX_METRICS + 2  # the learner adds `loss` and `regularization`
-_SCALARS = 4
+_SCALARS = 4  # the fields of UpdateStats that come before its two vectors
 
 
 class UpdateStats(NamedTuple):
@@ -30,7 +30,14 @@ class UpdateStats(NamedTuple):
 
     @classmethod
     def before_chunk(cls, count: tf.Tensor, replicas: int) -> "UpdateStats":
-        return cls(count, 0.0, 0.0, 0.0, tf.zeros(replicas), tf.zeros(_METRIC_SLOTS))
+        return cls(
+            updates_remaining=count,
+            kl_exceeded=0.0,
+            gradient_norm=0.0,
+            stop=0.0,
+            loss_not_finite=tf.zeros(replicas),
+            metrics=tf.zeros(_METRIC_SLOTS),
+        )
 
     @classmethod
     def of_replica(
@@ -38,7 +45,14 @@ class UpdateStats(NamedTuple):
     ) -> "UpdateStats":
         """Returns what a replica knows before the gradients are summed."""
         unused = tf.zeros(_METRIC_SLOTS - len(metrics))
-        return cls(0.0, 0.0, 0.0, stop, loss_not_finite, tf.concat([tf.stack(metrics), unused], 0))
+        return cls(
+            updates_remaining=0.0,
+            kl_exceeded=0.0,
+            gradient_norm=0.0,
+            stop=stop,
+            loss_not_finite=loss_not_finite,
+            metrics=tf.concat([tf.stack(metrics), unused], 0),
+        )
 
     def pack(self) -> tf.Tensor:
         return tf.concat([tf.stack(self[:_SCALARS]), self.loss_not_finite, self.metrics], 0)

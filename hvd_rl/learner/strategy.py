@@ -24,15 +24,16 @@ def allreduce_for(ranks: Ranks, placement: Placement) -> GradientSum:
     allreduce = Allreduce(ranks, placement)
     if not allreduce.direct:
         return NegotiatedSum(ranks, allreduce, placement)
-    kind = ShardedSum if can_shard(allreduce.direct) else DirectSum
-    return kind(ranks, allreduce, allreduce.direct)
+    sum_class = ShardedSum if can_shard(allreduce.direct) else DirectSum
+    return sum_class(ranks, allreduce, allreduce.direct)
 
 
 class Strategy:
     """Each rank computes the gradient of its part of every batch, and all apply the sum."""
 
     def __init__(self, execution: Execution, allreduce: GradientSum) -> None:
-        self._execution, self._allreduce = execution, allreduce
+        self._execution = execution
+        self._allreduce = allreduce
         self.description = allreduce.description  # for the job's header
         self.splits_batches = allreduce.total is not None
 
@@ -43,6 +44,7 @@ class Strategy:
         total_updates: int,
         seed: int = 0,
     ) -> Learner:
+        """Builds the learner. It calls `make_network` itself, since a strategy may decide where variables lie."""
         return Learner(make_network(), optimizer, total_updates, seed, self._allreduce.make_optimizer)
 
     def chunk_period(self, round_updates: int) -> int:
@@ -50,14 +52,14 @@ class Strategy:
         return round_updates
 
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
-        """`samples` are the places in the job's batch that this rank draws."""
+        """Returns what runs the learner's updates. `samples` are the places in the job's batch that this rank draws."""
         return self._loop(learner, BatchPart(samples, batch_size, self._allreduce.total))
 
     def _loop(self, learner: Learner, part: BatchPart, *, with_target: bool = True) -> UpdateLoop:
         def make_update(example: Columns) -> tuple[Update, XlaPlan]:
             plan = plan_xla(learner, self._execution, self._allreduce, part, example)
-            form = MaskedUpdate if self._execution.masked else BranchingUpdate
-            return form(learner, self._allreduce, part, plan, with_target=with_target), plan
+            update_class = MaskedUpdate if self._execution.masked else BranchingUpdate
+            return update_class(learner, self._allreduce, part, plan, with_target=with_target), plan
 
         assert isinstance(part.samples, range)
         return UpdateLoop(learner, self._execution, self._allreduce, part.samples, make_update)

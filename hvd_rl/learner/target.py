@@ -1,25 +1,29 @@
 """The target network, and how it follows the online one."""
 
-from typing import Any
-
+import keras
 import tensorflow as tf
 
+from hvd_rl.config.agent_settings import TargetSettings
 from hvd_rl.networks.network import Network
 
 
 class TargetNetwork:
-    """For an agent that has none, `network` is the online network, and an update does nothing."""
+    """A copy of the online network that lags behind it.
+
+    For an agent that has none, `network` is the online network itself, and an update does nothing.
+    """
 
     def __init__(self, online: Network) -> None:
         self._online = online
         self.exists = online.agent.has_target
         self.network = online.twin() if self.exists else online
-        self.period = online.settings.target_period_updates if self.exists else 1
-        self.step = online.settings.target_step if self.exists else 1.0
+        settings = online.settings_of(TargetSettings)
+        self.period = settings.target_period_updates if self.exists else 1
+        self.step = settings.target_step if self.exists else 1.0
         self.updates = tf.Variable(0, dtype=tf.int64)
 
-    def variables(self) -> list[Any]:
-        """Returns those that an update changes."""
+    def variables(self) -> list[keras.Variable | tf.Variable]:
+        """Returns the variables that an update changes."""
         if not self.exists:
             return []
         return [*self.network.trainable_weights, *_moving_averages(self.network), self.updates]
@@ -28,8 +32,10 @@ class TargetNetwork:
         """Moves the weights `step` of the way to the online ones. Several such moves are one longer move."""
         if not self.exists:
             return
-        once = isinstance(times, int) and times == 1
-        step = self.step if once else tf.cast(1 - (1 - self.step) ** tf.cast(times, tf.float64), tf.float32)
+        if isinstance(times, int) and times == 1:
+            step = self.step
+        else:
+            step = tf.cast(1 - (1 - self.step) ** tf.cast(times, tf.float64), tf.float32)
         for target, online in zip(
             self.network.trainable_weights, self._online.trainable_weights, strict=True
         ):
@@ -44,5 +50,5 @@ class TargetNetwork:
         self.updates.assign_add(times)
 
 
-def _moving_averages(network: Network) -> list[Any]:
+def _moving_averages(network: Network) -> list[keras.Variable]:
     return [weight for weight in network.moving_weights if not weight.trainable]

@@ -1,4 +1,13 @@
-"""One update on one replica: for each objective the gradient, the sum, and the optimizer's step; then the target.
+"""One update on one replica. `Update._step` is the place to start.
+
+For each of the agent's objectives:
+
+1. `_before_sum` computes the gradient of this replica's part of the batch, with `Learner.gradient`.
+2. `GradientSum.sum` adds it up over all replicas. The samples' weights already hold the 1 / batch size.
+3. `_after_sum` clips that sum, in `_clip_and_apply`, and the optimizer takes its step.
+
+Then the target network follows, if it is due. Steps 1 and 3 are functions of their own so that XLA can compile them
+where it cannot compile the sum.
 
 An objective may not be due, and a chunk may have halted. `BranchingUpdate` then leaves the work out, and
 `MaskedUpdate` does it and reverts it.
@@ -8,23 +17,39 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
+from hvd_rl.learner.optimizers import Optimizer
 from hvd_rl.learner.stats import ChunkRequest, LoopState, UpdateStats
 from hvd_rl.learner.xla_plan import XlaPlan, with_stacked_frames
 from hvd_rl.networks.compiling import compiled, has_long_backward_pass
 
 # (a batch, the state before it, the packed ChunkRequest) -> the state after it
 UpdateFunction = Callable[[Columns, LoopState, tf.Tensor], LoopState]
+Variables = Sequence[keras.Variable | tf.Variable]
+Result = TypeVar("Result")
+
+
+def _clip_and_apply(optimizer: Optimizer, gradients: list[tf.Tensor], max_norm: float | None) -> tf.Tensor:
+    """Clips the whole batch's gradient by its global norm, and takes the optimizer's step. Returns the unclipped norm.
+
+    It has to come after the sum. Clipping each replica's part would make the update depend on their number.
+    """
+    norm = tf.sqrt(tf.add_n(optimizer.squared_norms(gradients)))
+    if max_norm:
+        gradients = [gradient * (max_norm / tf.maximum(norm, max_norm)) for gradient in gradients]
+    optimizer.apply(gradients)
+    return norm
 
 
 class Update(abc.ABC):
-    """An UpdateFunction. Each objective's step has two halves, with the sum between them."""
+    """An UpdateFunction. Methods that take an `index` concern that one of the agent's objectives."""
 
     def __init__(
         self,
@@ -35,35 +60,37 @@ class Update(abc.ABC):
         *,
         with_target: bool = True,
     ) -> None:
-        self._learner, self._allreduce, self._part, self._plan = learner, allreduce, part, plan
+        self._learner = learner
+        self._allreduce = allreduce
+        self._part = part
+        self._plan = plan
         self._with_target = with_target and learner.target_network.exists
 
     @abc.abstractmethod
     def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState: ...
 
     def _step(self, index: int, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
-        before_sum = functools.partial(self._before_sum, index)
-        after_sum = functools.partial(self._after_sum, index)
-        before_sum = compiled(before_sum, xla=True, eager=index not in self._plan.gradients)
-        after_sum = compiled(after_sum, xla=True, eager=not self._plan.small_steps)
+        """Computes one objective's gradient, sums it over the replicas, and applies it."""
+        before_sum = _under_xla_if(index in self._plan.gradients, functools.partial(self._before_sum, index))
+        after_sum = _under_xla_if(self._plan.small_steps, functools.partial(self._after_sum, index))
         with self._only_if(lambda: self._due(index, state), self._learner.moving_weights):
             buckets, priorities = before_sum(columns, request)
-        return after_sum(self._allreduce.sum(buckets), priorities, state, request)
+        summed_buckets = self._allreduce.sum(buckets)
+        return after_sum(summed_buckets, priorities, state, request)
 
     def _before_sum(
         self, index: int, columns: Columns, request: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns this replica's gradient and statistics, packed for the sum, and its priorities."""
-        learner, allreduce, plan = self._learner, self._allreduce, self._plan
-        columns = with_stacked_frames(
-            learner.network, columns, xla=plan.small_steps and index not in plan.gradients
-        )
+        learner, allreduce = self._learner, self._allreduce
+        stack_under_xla = self._plan.small_steps and index not in self._plan.gradients
+        columns = with_stacked_frames(learner.network, columns, xla=stack_under_xla)
         result = learner.gradient(index, columns, self._part)
+        # Each replica has its own flag, so that the error can name it.
         not_finite = tf.cast(~result.is_finite, tf.float32) * tf.one_hot(allreduce.index, allreduce.replicas)
         with tf.control_dependencies(result.batch_sums[-1:]):  # one collective at a time
-            stats = UpdateStats.of_replica(
-                ChunkRequest.unpack(request).stop, not_finite, result.metrics
-            ).pack()
+            stop = ChunkRequest.unpack(request).stop
+            stats = UpdateStats.of_replica(stop, not_finite, result.metrics).pack()
         largest_first = self._may_send_early() and not result.batch_sums
         buckets = allreduce.pack(
             result.gradients, stats, learner.optimizers[index], largest_first=largest_first
@@ -78,15 +105,17 @@ class Update(abc.ABC):
         state: LoopState,
         request: tf.Tensor,
     ) -> LoopState:
-        """Clipping comes here, after the sum, or the update would depend on the number of replicas."""
+        """Applies the summed gradient, and returns the state with this step's priorities and statistics."""
         learner = self._learner
-        objective, due = learner.objectives[index], self._due(index, state)
-        gradients, summed = self._allreduce.unpack(buckets, learner.optimizers[index])
-        with self._only_if(lambda: due, [*objective.weights, *learner.optimizers[index].variables]):
-            norm = learner.apply(index, gradients)
+        objective = learner.objectives[index]
+        optimizer = learner.optimizers[index]
+        due = self._due(index, state)
+        gradients, summed_stats = self._allreduce.unpack(buckets, optimizer)
+        with self._only_if(lambda: due, [*objective.weights, *optimizer.variables]):
+            norm = _clip_and_apply(optimizer, gradients, objective.optimizer.max_gradient_norm)
         if index == 0:
             state = _with_priorities(state, priorities, ChunkRequest.unpack(request))
-        stats = UpdateStats.unpack(summed)
+        stats = UpdateStats.unpack(summed_stats)
         kl_exceeded = tf.cast(learner.kl_exceeded(index, stats.metrics), tf.float32)
         stats = stats._replace(updates_remaining=-1.0, kl_exceeded=kl_exceeded, gradient_norm=norm)
         totals = list(state.stats)
@@ -98,7 +127,7 @@ class Update(abc.ABC):
         return self._finish(state) if index == len(self._learner.objectives) - 1 else state
 
     def _finish(self, state: LoopState) -> LoopState:
-        """Decides whether another update follows."""
+        """Ends the update, and returns a state that says whether another follows."""
         remaining = UpdateStats.unpack(state.stats[0]).updates_remaining
         halts = UpdateStats.unpack(tf.add_n(state.stats)).halts()
         return state._replace(running=tf.where((remaining > 0) & ~halts, state.running, 0.0))
@@ -108,7 +137,7 @@ class Update(abc.ABC):
 
     @abc.abstractmethod
     def _only_if(
-        self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]
+        self, condition: Callable[[], tf.Tensor], variables: Variables
     ) -> contextlib.AbstractContextManager[None]:
         """Returns a context whose changes to `variables` count only if the condition held at its start."""
 
@@ -130,7 +159,7 @@ class BranchingUpdate(Update):
         return state
 
     def _only_if(
-        self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]
+        self, condition: Callable[[], tf.Tensor], variables: Variables
     ) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # a branch has seen to the condition
 
@@ -159,7 +188,7 @@ class MaskedUpdate(Update):
         return super()._finish(state)
 
     @contextlib.contextmanager
-    def _only_if(self, condition: Callable[[], tf.Tensor], variables: Sequence[Any]) -> Iterator[None]:
+    def _only_if(self, condition: Callable[[], tf.Tensor], variables: Variables) -> Iterator[None]:
         before = [tf.identity(variable) for variable in variables]
         keep = condition() if variables else None
         yield
@@ -168,6 +197,10 @@ class MaskedUpdate(Update):
 
     def _may_send_early(self) -> bool:
         return False  # on a GPU, XLA delivers all gradients at once
+
+
+def _under_xla_if(condition: bool, function: Callable[..., Result]) -> Callable[..., Result]:
+    return compiled(function, xla=True) if condition else function
 
 
 def _with_priorities(state: LoopState, priorities: tf.Tensor, request: ChunkRequest) -> LoopState:

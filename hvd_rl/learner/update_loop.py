@@ -41,8 +41,11 @@ class UpdateLoop:
         make_update: Callable[[Columns], tuple[UpdateFunction, XlaPlan]],
     ) -> None:
         """`make_update` is given one batch as an example."""
-        self._learner, self._execution, self._allreduce = learner, execution, allreduce
-        self.samples, self._make_update = samples, make_update
+        self._learner = learner
+        self._execution = execution
+        self._allreduce = allreduce
+        self.samples = samples
+        self._make_update = make_update
         self._program: Callable[..., tf.Tensor] | None = None
 
     def begin_round(self, drawn: Transitions, updates_done: int) -> Transitions:
@@ -51,14 +54,11 @@ class UpdateLoop:
     def run(self, chunk: Chunk, count: int, stop: bool) -> ChunkResult:
         with tf.device(self._execution.placement.device):
             # Outside a graph, comparing with a tensor would ask the GPU at every update.
-            inputs = (
-                chunk,
-                count if self._execution.eager else tf.constant(count),
-                ChunkRequest(count, stop).pack(),
-            )
+            count_input = count if self._execution.eager else tf.constant(count)
+            request = ChunkRequest(count, stop).pack()
         if self._program is None:
-            self._program = self._compile(*inputs)
-        flat = self._program(*inputs).numpy()
+            self._program = self._compile(chunk, count_input, request)
+        flat = self._program(chunk, count_input, request).numpy()
         stats, priorities = unpack_result(flat, len(self._learner.objectives), chunk["weight"].shape)
         updates_done = count - int(stats[0].updates_remaining)
         return ChunkResult(
@@ -78,7 +78,7 @@ class UpdateLoop:
         return compiled(self.loop, xla=self._plan.loop).get_concrete_function(chunk, count, request)
 
     def loop(self, chunk: Chunk, count: int | tf.Tensor, request: tf.Tensor) -> tf.Tensor:
-        """The program that is compiled. It returns one tensor, so that a GPU is asked only once."""
+        """Runs the chunk. This is the program that is compiled, and it returns one tensor so a GPU is asked once."""
         shape = chunk["weight"].shape
 
         def update(place: tf.Tensor, state: LoopState) -> tuple[tf.Tensor, LoopState]:
@@ -88,7 +88,8 @@ class UpdateLoop:
             if not self._execution.masked:
                 return state.running > 0
             # XLA asks a GPU after every turn, unless the number of turns is a constant.
-            return place < (shape[0] if self._plan.loop else count)
+            turns = shape[0] if self._plan.loop else count
+            return place < turns
 
         stats = UpdateStats.before_chunk(ChunkRequest.unpack(request).count, self._allreduce.replicas).pack()
         start = LoopState(tf.constant(1.0), (stats,) * len(self._learner.objectives), tf.zeros(shape))
@@ -113,9 +114,9 @@ class UpdateLoop:
             return f"the loss on {member} {' and '.join(map(str, replicas))}"
         if len(replicas):
             return "the loss"
-        return (
-            None if all(np.isfinite(of_objective.gradient_norm) for of_objective in stats) else "the gradient"
-        )
+        if not all(np.isfinite(of_objective.gradient_norm) for of_objective in stats):
+            return "the gradient"
+        return None
 
 
 def _batch_at(chunk: Chunk, place: int | tf.Tensor) -> Columns:

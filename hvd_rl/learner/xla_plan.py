@@ -39,7 +39,7 @@ def plan_xla(
     example: Columns,
     on_each_device: Callable[[Sequence[tf.Variable]], bool] = lambda variables: True,
 ) -> XlaPlan:
-    """Returns XLA for all that it speeds up. `example` is a batch's `part`.
+    """Returns a plan that uses XLA for all that it speeds up. `example` has the samples of a batch's `part`.
 
     XLA reads only the variables of its own device, so a gradient needs them `on_each_device`.
     """
@@ -70,8 +70,8 @@ def with_stacked_frames(network: Network, columns: Columns, *, xla: bool = False
     def stack(frames: tuple[tf.Tensor, ...]) -> tf.Tensor:
         return network.task.observation.join_frames(frames, library=tf)
 
-    stack = compiled(stack, xla=True, eager=not xla)
-    return columns | {name: stack(columns[name]) for name in _FRAMES if name in columns}
+    run_stack = compiled(stack, xla=True) if xla else stack
+    return columns | {name: run_stack(columns[name]) for name in _FRAMES if name in columns}
 
 
 class _Probe:

@@ -1,4 +1,4 @@
-"""What runs under XLA, from the device and the network."""
+"""Compiles functions, and decides from the device and the network whether XLA and threads will help."""
 
 import itertools
 import math
@@ -18,17 +18,26 @@ from hvd_rl.specs.spaces import ObservationSpec
 _QUICK_ON_A_CPU = ("mlp", "minatar", "small_cnn")
 # Here one dense layer has most of the weights, and the convolutions most of the arithmetic.
 _CONVOLUTIONAL = ("nature", "impala")
+# The sizes of small updates: an MLP's largest matrix product in multiplications, and a batch of images in pixels.
 # With two layers of 256, a second thread makes a batch of 256 a third faster. It makes one of 64 a twentieth
 # faster with AVX2, and a quarter slower with AVX-512, which takes half as long over each product.
-_TINY_PRODUCT, _SMALL_PRODUCT, _SMALL_PIXELS = 1 << 21, 1 << 23, 1 << 18
+_TINY_PRODUCT = 1 << 21
+_SMALL_PRODUCT = 1 << 23
+_SMALL_PIXELS = 1 << 18
+_TYPICAL_ACTIONS = 8
 
 
 def suits_xla(network: Network, device: str, function: Callable[..., Any], inputs: Sequence[Any]) -> bool:
-    """On a GPU, whatever compiles. A user's code may not, and max pooling has no deterministic gradient."""
-    if "GPU" not in device:  # XLA reaches no weights on another device
+    """Returns whether XLA should compile a function of the network.
+
+    On a GPU that holds for whatever it can compile. It may fail on a user's code, and does on max pooling, which has
+    no deterministic gradient.
+    """
+    if "GPU" not in device:
+        # XLA reaches no weights on another device.
         return network.name in _QUICK_ON_A_CPU and "TPU" not in network.weights[0].value.device
     try:
-        # It calls the device's name deprecated, but without one it draws a number, which op determinism refuses.
+        # Naming the device is deprecated. But otherwise TensorFlow draws a number, which op determinism refuses.
         with warnings.catch_warnings(action="ignore"):
             compiled(function, xla=True).experimental_get_compiler_ir(*inputs)("hlo", device)
     except (ValueError, tf.errors.OpError):
@@ -48,8 +57,8 @@ def useful_threads(
     if name != "mlp":
         return 2 if name in _QUICK_ON_A_CPU and batch * inputs <= _SMALL_PIXELS else None
     atoms = settings.atom_count if isinstance(settings, QHeadSettings) else 1
-    widths = [inputs, *hidden_units(settings, name), 8 * atoms]
-    product = batch * max(a * b for a, b in itertools.pairwise(widths))
+    widths = [inputs, *hidden_units(settings, name), _TYPICAL_ACTIONS * atoms]
+    product = batch * max(fan_in * fan_out for fan_in, fan_out in itertools.pairwise(widths))
     if product > _SMALL_PRODUCT:
         return None
     return 1 if product <= _TINY_PRODUCT or has_avx512() else 2
@@ -59,11 +68,16 @@ def has_long_backward_pass(network: Network) -> bool:
     return network.name in _CONVOLUTIONAL
 
 
-def compiled(function: Any, *, xla: bool, eager: bool = False) -> Any:
+def compiled(function: Callable[..., Any], *, xla: bool, eager: bool = False) -> Any:
+    """Returns the function as a `tf.function`, or with `eager` as it is."""
     return function if eager else tf.function(function, autograph=False, jit_compile=xla)
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[tf.Tensor], *, xla: bool) -> Callable[..., Any]:
-    """Only for tensors like `inputs`. It skips matching them, which takes longer than a small network does."""
+    """Returns the function compiled for tensors like `inputs`, and for no others.
+
+    It skips matching its arguments, which takes longer than a small network does. That needs the private
+    `_call_flat`, which `tests/networks/test_private_apis.py` pins.
+    """
     graph = compiled(function, xla=xla).get_concrete_function(*inputs)
     return lambda *tensors: graph._call_flat(list(tensors), graph.captured_inputs)

@@ -14,36 +14,44 @@ _MAX_DEVIATIONS = 10.0
 
 
 def uniform_start(fan_in: int) -> dict[str, Any]:
-    """PyTorch's initialisation, with which most of the published settings were tuned."""
+    """Returns a layer's options for PyTorch's initialisation, with which most published settings were tuned."""
     bound = 1 / math.sqrt(fan_in)
     names = ("kernel_initializer", "bias_initializer")
     return {name: keras.initializers.RandomUniform(-bound, bound) for name in names}
 
 
 class Encode(keras.layers.Layer):
-    """One field to floats: bytes scaled to [0, 1], discrete values one-hot, other numbers as they are."""
+    """Turns one field into floats: bytes scaled to [0, 1], discrete values one-hot, other numbers as they are."""
 
     def __init__(self, field: Field, frame_stack: int) -> None:
         super().__init__(dtype="float32", autocast=False)
-        self._field, self._frame_stack = field, frame_stack
+        self._field = field
+        self._frame_stack = frame_stack
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
-        field = self._field
-        if not field.counts:
-            floats = tf.cast(values, tf.float32)
-            floats = floats * (1 / field.high) if field.dtype == "uint8" else floats
-            return floats if floats.shape.rank > 1 else floats[:, None]
-        counts, starts = (
-            field.join_frames(
-                np.broadcast_to(np.reshape(per, field.shape), (1, self._frame_stack, *field.shape))
-            )
-            for per in (field.counts, field.starts)
+        if self._field.counts:
+            return self._one_hot(values)
+        floats = tf.cast(values, tf.float32)
+        if self._field.dtype == "uint8":
+            floats = floats * (1 / self._field.high)
+        return floats if floats.shape.rank > 1 else floats[:, None]
+
+    def _one_hot(self, values: tf.Tensor) -> tf.Tensor:
+        counts = self._for_stacked_elements(self._field.counts)
+        starts = self._for_stacked_elements(self._field.starts)
+        # Each output stands for one element, and for one value of it.
+        output_elements = np.repeat(np.arange(counts.size), counts)
+        output_values = np.concatenate(
+            [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
         )
-        # Which element and which value of it each output stands for.
-        elements = np.repeat(np.arange(counts.size), counts.ravel())
-        own = np.concatenate([np.arange(n) + s for n, s in zip(counts.ravel(), starts.ravel(), strict=True)])
         flat = tf.reshape(tf.cast(values, tf.int64), [-1, counts.size])
-        return tf.cast(tf.gather(flat, elements, axis=1) == own, tf.float32)
+        return tf.cast(tf.gather(flat, output_elements, axis=1) == output_values, tf.float32)
+
+    def _for_stacked_elements(self, numbers: Sequence[int]) -> np.ndarray:
+        """Repeats a number for each element of a frame, to give one for each element of the flattened stack."""
+        shape = self._field.shape
+        frames = np.broadcast_to(np.reshape(numbers, shape), (1, self._frame_stack, *shape))
+        return self._field.join_frames(frames).ravel()
 
 
 class Standardize(keras.layers.Layer):
@@ -51,7 +59,8 @@ class Standardize(keras.layers.Layer):
 
     def __init__(self, field: Field, frame_stack: int) -> None:
         super().__init__(dtype="float32")
-        self.field, self._frame_stack = field, frame_stack
+        self.field = field
+        self._frame_stack = frame_stack
         shape = field.stacked_shape(frame_stack) or (1,)
         self.shift = self.add_weight(name="shift", shape=shape, initializer="zeros", trainable=False)
         self.scale = self.add_weight(name="scale", shape=shape, initializer="ones", trainable=False)
@@ -64,14 +73,16 @@ class Standardize(keras.layers.Layer):
         return tf.clip_by_value((values - self.shift) * self.scale, -self.limit, self.limit)
 
     def set_statistics(self, mean: np.ndarray, deviation: np.ndarray) -> None:
-        """Both have the shape of one frame. A feature that never varied is only shifted."""
+        """Sets the weights from statistics that have one frame's shape. A feature that never varied is only shifted."""
         self.limit.assign(_MAX_DEVIATIONS)
         if self.field.dtype == "uint8":  # which Encode has scaled
-            mean, deviation = mean / self.field.high, deviation / self.field.high
+            mean = mean / self.field.high
+            deviation = deviation / self.field.high
             if len(self.field.shape) > 1:  # one scale for all pixels, so that a thing looks the same anywhere
                 deviation = np.full_like(deviation, np.sqrt(np.mean(deviation**2)))
         varies = deviation > 1e-7 * np.abs(mean) + 1e-30
-        for weight, values in [(self.shift, mean), (self.scale, 1 / np.where(varies, deviation, 1))]:
+        scale = 1 / np.where(varies, deviation, 1)
+        for weight, values in [(self.shift, mean), (self.scale, scale)]:
             frames = np.broadcast_to(values, (1, self._frame_stack, *self.field.shape))
             weight.assign(self.field.join_frames(frames).reshape(weight.shape).astype(np.float32))
 
@@ -84,16 +95,18 @@ class FillMissing(keras.layers.Layer):
 
     def __init__(self, features: Sequence[Feature]) -> None:
         super().__init__(dtype="float32", autocast=False)
-        starts = np.cumsum([0, *(feature.width for feature in features)])[:-1]
-        self._flagged = starts[[feature.nullable for feature in features]]
+        first_columns = np.cumsum([0, *(feature.width for feature in features)])[:-1]
+        self._nullable_columns = first_columns[[feature.nullable for feature in features]]
 
     def call(self, raw: tf.Tensor, scaled: tf.Tensor) -> tf.Tensor:
         # From the raw values, because clipping need not keep a NaN.
         missing = tf.math.is_nan(tf.reshape(tf.cast(raw, tf.float32), [-1, *scaled.shape[1:]]))
         filled = tf.where(missing, 0.0, scaled)
-        if not len(self._flagged):
+        if not len(self._nullable_columns):
             return filled
-        return tf.concat([filled, tf.gather(tf.cast(missing, tf.float32), self._flagged, axis=1)], axis=1)
+        return tf.concat(
+            [filled, tf.gather(tf.cast(missing, tf.float32), self._nullable_columns, axis=1)], axis=1
+        )
 
 
 class PatchConv(keras.layers.Conv2D):
@@ -110,13 +123,15 @@ class PatchConv(keras.layers.Conv2D):
             inputs = tf.nn.space_to_depth(inputs[:, :height, :width], stride)
             kernel = tf.transpose(tf.reshape(kernel, [size, stride, size, -1]), [0, 2, 1, 3])
         height, width = (side - size + 1 for side in inputs.shape[1:3])
-        shifted = [inputs[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
+        shifted = [
+            inputs[:, top : top + height, left : left + width] for top in range(size) for left in range(size)
+        ]
         patches = tf.reshape(tf.concat(shifted, -1), [-1, size * size * inputs.shape[-1]])
         return tf.reshape(patches @ tf.reshape(kernel, [-1, self.filters]), [-1, height, width, self.filters])
 
 
 class LayerNormalization(keras.layers.LayerNormalization):
-    """Over the last axis. XLA fuses this form better than Keras' own, whose cost is that of a dense layer."""
+    """Normalises over the last axis. XLA fuses this form better than Keras', which costs as much as a dense layer."""
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         values = tf.cast(inputs, tf.float32)

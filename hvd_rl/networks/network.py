@@ -1,94 +1,120 @@
-"""An agent's whole network: a torso, its memory if it has one, and the heads that the agent asks for."""
+"""An agent's whole network: a torso, a recurrent core if it has one, and the heads that the agent asks for."""
 
 import contextlib
 import copy
 import functools
 import operator
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.errors import InputError
+from hvd_rl.networks.agent_protocol import NetworkAgent
 from hvd_rl.networks.layers import Standardize
 from hvd_rl.networks.outputs import ActingKey, Decision, Recalled, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.recurrent.core import RecurrentCore
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
 from hvd_rl.networks.training_mode import TrainingMode
-from hvd_rl.networks.user_layers import adapt_layers
+from hvd_rl.networks.user_layers import adapt_layers, moving_weights
 from hvd_rl.networks.weights import Weights, assign_variables, layer_weights, read_variables, under
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.user_code import describe_exception, load_callable
 
+SettingsGroup = TypeVar("SettingsGroup", bound=AgentSettings)
+
+
+class _HeadInput(NamedTuple):
+    """What a torso or a recurrent cell hands on."""
+
+    features: tf.Tensor
+    extras: dict[str, tf.Tensor]  # the further outputs of a torso of the user's
+
 
 class Network:
-    """A head has `named_weights`. It contributes to the outputs by its `add_to`, or as a Keras layer that is named
-    after one. Any other is called by its agent.
+    """Computes `Values` from observations, with the heads that its agent gives it.
+
+    A head is a Keras layer, or has `named_weights`. It contributes to the `Values` by its `add_to`, or as a Keras
+    layer that is named `q`, `policy` or `state_value`. Any other head is called by its agent.
+
+    The agent's `heads_apart` share no weight with the others. They have a second torso, and a second recurrent cell.
     """
 
-    def __init__(self, agent: Any, task: TaskSpec, frame_stack: int, seed: int = 0) -> None:
-        self.agent, self.settings, self.task, self.frame_stack = agent, agent.settings, task, frame_stack
+    def __init__(self, agent: NetworkAgent, task: TaskSpec, frame_stack: int, seed: int = 0) -> None:
+        self.agent = agent
+        self.settings: AgentSettings = agent.settings
+        self.task = task
+        self.frame_stack = frame_stack
         self.name = network_name(self.settings, task.observation)
-        hidden = hidden_units(self.settings, self.name)
-        apart = agent.heads_apart(sees_images(self.name, task.observation))
-        shared = 0 if apart else agent.shared_layers(self.name, len(hidden))
-        torso = functools.partial(build_torso, self.settings, task.observation, frame_stack, hidden[:shared])
-        if ":" in self.name:
+        self.training: TrainingMode | None = None  # set only in the view that `in_training` returns
+        self._is_target = False
+        self._has_user_torso = ":" in self.name
+        if self._has_user_torso:
             with seeded(seed + 1):  # its file may make layers, and does so only when it is first loaded
                 load_callable(self.name, "agent.network")
         with seeded(seed):
-            self._torso = torso()
-            width, self.recurrent = self._torso.output[0].shape[-1], None
-            if self.settings.memory != "none":
-                self.recurrent = RecurrentCore(self.settings, task.action, width, 1 + bool(apart))
-                width = self.settings.memory_units
-            self.heads = agent.heads([width, *hidden[shared:]], task.action)
-            self.layer_heads = {
-                name: head for name, head in self.heads.items() if isinstance(head, keras.layers.Layer)
-            }
-            self._build_heads(width)
-            self._apart = apart if self._torso.trainable_weights or self.recurrent else ()
-            self._torsos = (
-                [self._torso, torso()] if apart and self._torso.trainable_weights else [self._torso]
-            )
+            self._build()
+
         self.named_weights = self._name_weights()
         self.weights = list(self.named_weights.values())
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
-        if len(set(map(id, self.trainable_weights))) < len(self.trainable_weights):
-            raise self._reuses_layers("the critic's torso would be the actor's")
+        if len(_identities(self.trainable_weights)) < len(self.trainable_weights):
+            raise self._reused_layers_error("the critic's torso would be the actor's")
         self.standardizers = [
-            layer for own in self._torsos for layer in own.layers if isinstance(layer, Standardize)
+            layer for torso in self._torsos for layer in torso.layers if isinstance(layer, Standardize)
         ]
-        # Those that a call in training mode changes, such as BatchNorm's averages.
-        own_layers = [*self._torsos * (":" in self.name), *self.layer_heads.values()]
-        self.moving_weights = [weight for own in own_layers for weight in adapt_layers(own)]
-        self.extra_outputs = list(self._torso.output[1])
+        self.moving_weights: list[keras.Variable] = []  # a call in training mode changes these by itself
+        user_torsos = self._torsos if self._has_user_torso else []
+        for root in [*user_torsos, *self.layer_heads.values()]:
+            adapt_layers(root)
+            self.moving_weights += moving_weights(root)
         if self.recurrent and self.extra_outputs:
             raise InputError(
                 f"agent.network: {self.name} has the further output {self.extra_outputs[0]}, and with agent.memory "
                 "a loss sees only what the cell recalls. Return the features alone."
             )
-        self.training: TrainingMode | None = None
         self.state_size = self.recurrent.state_size if self.recurrent else agent.state_size
-        self._is_target = False
 
-    def _name_weights(self) -> dict[str, keras.Variable]:
-        named = under("torso", layer_weights(self._torso))
-        if self.recurrent:
-            named |= under("recurrent", self.recurrent.named_weights)
-        for name, head in self.heads.items():
-            named |= under(
-                f"heads/{name}", layer_weights(head) if name in self.layer_heads else head.named_weights
-            )
-        for torso in self._torsos[1:]:
-            named |= under("second_torso", layer_weights(torso))
-        return named
+    # Building
 
-    def _build_heads(self, width: int) -> None:
+    def _build(self) -> None:
+        """Creates the layers. Their order decides which initial weights a seed gives."""
+        settings, task = self.settings, self.task
+        hidden = hidden_units(settings, self.name)
+        heads_apart = self.agent.heads_apart(sees_images(self.name, task.observation))
+        shared_count = 0 if heads_apart else self.agent.shared_layers(self.name, len(hidden))
+
+        def new_torso() -> keras.Model:
+            return build_torso(settings, task.observation, self.frame_stack, hidden[:shared_count])
+
+        self._torsos = [new_torso()]
+        features, extras = self._torsos[0].output
+        self.extra_outputs = list(extras)
+        width = features.shape[-1]
+
+        self.recurrent: RecurrentCore | None = None
+        if settings.recurrent:
+            self.recurrent = RecurrentCore(settings, task.action, width, cell_count=2 if heads_apart else 1)
+            width = settings.memory_units
+
+        self.heads = self.agent.heads([width, *hidden[shared_count:]], task.action)
+        self.layer_heads = {
+            name: head for name, head in self.heads.items() if isinstance(head, keras.layers.Layer)
+        }
+        self._build_layer_heads(width)
+
+        # A torso that has no weights can serve all heads.
+        torso_learns = bool(self._torsos[0].trainable_weights)
+        if heads_apart and torso_learns:
+            self._torsos.append(new_torso())
+        self._heads_apart = heads_apart if torso_learns or self.recurrent else ()
+
+    def _build_layer_heads(self, width: int) -> None:
         for name, head in self.layer_heads.items():
             try:
                 if not head.built:
@@ -99,99 +125,64 @@ class Network:
                     f"features raised {describe_exception(error)}"
                 ) from None
 
+    def _name_weights(self) -> dict[str, keras.Variable]:
+        """Returns all weights by name. The names and their order are part of the stored format."""
+        named = under("torso", layer_weights(self._torsos[0]))
+        if self.recurrent:
+            named |= under("recurrent", self.recurrent.named_weights)
+        for name, head in self.heads.items():
+            head_weights = layer_weights(head) if name in self.layer_heads else head.named_weights
+            named |= under(f"heads/{name}", head_weights)
+        if len(self._torsos) > 1:
+            named |= under("second_torso", layer_weights(self._torsos[1]))
+        return named
+
+    def _reused_layers_error(self, harm: str) -> InputError:
+        place = f"agent.network: {self.name}" if self._has_user_torso else f"agent.name: {self.settings.name}"
+        return InputError(f"{place} reuses its layers, so {harm}. Create the layers inside the function.")
+
+    # What it is
+
     @property
     def has_q_values(self) -> bool:
         return "q" in self.heads
 
+    def settings_of(self, group: type[SettingsGroup]) -> SettingsGroup:
+        """Returns its settings as a group of keys that not every agent has. A missing key has its default.
+
+        An agent of the user's may be given such keys without deriving from their group.
+        """
+        if isinstance(self.settings, group):
+            return self.settings
+        return cast(SettingsGroup, group.model_construct(**dict(self.settings)))
+
+    # Views and copies
+
     def in_training(self, mode: TrainingMode) -> "Network":
-        """The same weights, for one call of a loss."""
+        """Returns a view of the same weights that is in training mode, for one call of a loss."""
         view = copy.copy(self)
         view.training = mode
-        mode.trained.update(map(id, self.layer_heads.values()))
+        for head in self.layer_heads.values():
+            mode.train(head)
         return view
 
     def as_target(self) -> "Network":
-        """The same weights, reading the target network's part of what is `Recalled`."""
+        """Returns a view of the same weights that reads the target network's part of what is `Recalled`."""
         view = copy.copy(self)
         view._is_target = True
         return view
 
-    def features(self, observation: Any) -> tf.Tensor:
-        """`observation` is nested, stacked and unscaled. With memory it is `Recalled`."""
-        return (
-            self._recalled(observation)[0] if self.recurrent else self._through(self._torso, observation)
-        )[0]
-
-    def cell_inputs(self, observation: Any) -> list[tf.Tensor]:
-        """The torso's features, for each cell of the memory."""
-        features = [self._through(torso, observation)[0] for torso in self._torsos]
-        return [features[0], features[-1]] if self._apart else features
-
-    def _recalled(self, observation: Any) -> list[tuple[tf.Tensor, dict[str, tf.Tensor]]]:
-        assert self.recurrent is not None
-        if not isinstance(observation, Recalled):
-            raise InputError(
-                "agent.memory: the network takes only the observations that it is handed, unchanged."
-            )
-        states = observation.target if self._is_target else observation.online
-        return [(own, {}) for own in self.recurrent.outputs(states)]
-
-    def _through(self, torso: Any, observation: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        fields, mode = self.task.observation.fields, self.training
-        inputs = [functools.reduce(operator.getitem, field.path, observation) for field in fields]
-        features, extras = torso(inputs, training=bool(mode))
-        if mode:
-            mode.add_penalties(torso)
-        return features, extras
-
-    def __call__(self, observation: Any, key: Key | None = None) -> Values:
-        """Without a key, and outside training mode, nothing is random."""
-        values = Values()
-        if self.recurrent:
-            outputs = self._recalled(observation)
-        else:
-            outputs = [self._through(torso, observation) for torso in self._torsos]
-        for name, head in self.heads.items():
-            features = outputs[name in self._apart][0]
-            if hasattr(head, "add_to"):
-                values = head.add_to(values, features, key)
-            elif name in self.layer_heads and name in ("q", "policy"):
-                values = values._replace(**{name: head(features)})
-            elif name in self.layer_heads and name == "state_value":
-                values = values._replace(state_value=tf.squeeze(head(features), 1))
-        features, extras = outputs[0]
-        return values._replace(features=features, extras=extras)
-
-    def act(
-        self, observation: Any, mask: tf.Tensor, state: tf.Tensor = None, key: ActingKey | None = None
-    ) -> Decision:
-        if state is None and self.state_size and not isinstance(observation, Recalled):
-            raise InputError(
-                f"{self.settings.name} keeps a state between steps, so it cannot act on single ones."
-            )
-        if state is None or not self.recurrent:
-            return self.agent.act(self, observation, mask, state, key)
-        states = self.recurrent.step(self.cell_inputs(observation), state)
-        decision = self.agent.act(self, Recalled(states, states), mask, None, key)
-        return decision._replace(state=self.recurrent.state_after(states, decision.action))
-
     def twin(self) -> "Network":
-        """The same network with weights of its own."""
+        """Returns an equal network that shares no weight with this one."""
         twin = Network(self.agent, self.task, self.frame_stack)
-        if set(map(id, [*twin.trainable_weights, *twin.moving_weights])) & set(map(id, self.weights)):
-            raise self._reuses_layers("the target network would be the online one")
+        if _identities([*twin.trainable_weights, *twin.moving_weights]) & _identities(self.weights):
+            raise self._reused_layers_error("the target network would be the online one")
         twin.copy_from(self)
         return twin
 
-    def _reuses_layers(self, harm: str) -> InputError:
-        key, code = ("agent.network", self.name) if ":" in self.name else ("agent.name", self.settings.name)
-        return InputError(
-            f"{key}: {code} reuses its layers, so {harm}. Create the layers inside the function."
-        )
-
     def copy_from(self, source: "Network") -> None:
-        for own, other in zip(self.weights, source.weights, strict=True):
-            own.value.assign(other.value)
+        for weight, source_weight in zip(self.weights, source.weights, strict=True):
+            weight.value.assign(source_weight.value)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return read_variables(self.named_weights)
@@ -200,10 +191,78 @@ class Network:
         """Raises InputError, which begins with `place`, unless the weights have this network's names and shapes."""
         assign_variables(self.named_weights, weights, f"{place}: its weights do not fit this network.")
 
+    # Computing. An observation is nested, stacked and unscaled. For a recurrent network it is `Recalled`.
+
+    def __call__(self, observation: Any, key: Key | None = None) -> Values:
+        """Returns the outputs of all heads. Without a key, and outside training mode, nothing is random."""
+        if self.recurrent:
+            head_inputs = self._cell_outputs(observation)
+        else:
+            head_inputs = [self._run_torso(torso, observation) for torso in self._torsos]
+        main = head_inputs[0]
+        values = Values()
+        for name, head in self.heads.items():
+            features = head_inputs[1].features if name in self._heads_apart else main.features
+            if hasattr(head, "add_to"):
+                values = head.add_to(values, features, key)
+            elif name in self.layer_heads and name in ("q", "policy"):
+                values = values._replace(**{name: head(features)})
+            elif name in self.layer_heads and name == "state_value":
+                values = values._replace(state_value=tf.squeeze(head(features), 1))
+        return values._replace(features=main.features, extras=main.extras)
+
+    def features(self, observation: Any) -> tf.Tensor:
+        """Returns what the heads start from, [batch, width]."""
+        if self.recurrent:
+            return self._cell_outputs(observation)[0].features
+        return self._run_torso(self._torsos[0], observation).features
+
+    def cell_inputs(self, observation: Any) -> list[tf.Tensor]:
+        """Returns the torso's features of a real observation, for each cell of the recurrent core."""
+        features = [self._run_torso(torso, observation).features for torso in self._torsos]
+        return [features[0], features[-1]] if self._heads_apart else features
+
+    def act(
+        self, observation: Any, mask: tf.Tensor, state: tf.Tensor = None, key: ActingKey | None = None
+    ) -> Decision:
+        """Returns the agent's decision. Given a `state`, a recurrent network first takes the observation in."""
+        if state is None and self.state_size and not isinstance(observation, Recalled):
+            raise InputError(
+                f"{self.settings.name} keeps a state between steps, so it cannot act on single ones."
+            )
+        if state is None or not self.recurrent:
+            return self.agent.act(self, observation, mask, state, key)
+        cell_states = self.recurrent.step(self.cell_inputs(observation), state)
+        decision = self.agent.act(self, Recalled(cell_states, cell_states), mask, None, key)
+        return decision._replace(state=self.recurrent.state_after(cell_states, decision.action))
+
+    def _run_torso(self, torso: keras.Model, observation: Any) -> _HeadInput:
+        inputs = [
+            functools.reduce(operator.getitem, field.path, observation)
+            for field in self.task.observation.fields
+        ]
+        features, extras = torso(inputs, training=self.training is not None)
+        if self.training:
+            self.training.add_penalties(torso)
+        return _HeadInput(features, extras)
+
+    def _cell_outputs(self, observation: Any) -> list[_HeadInput]:
+        assert self.recurrent is not None
+        if not isinstance(observation, Recalled):
+            raise InputError(
+                "agent.memory: the network takes only the observations that it is handed, unchanged."
+            )
+        cell_states = observation.target if self._is_target else observation.online
+        return [_HeadInput(output, {}) for output in self.recurrent.outputs(cell_states)]
+
+
+def _identities(weights: Sequence[keras.Variable]) -> set[int]:
+    return {id(weight) for weight in weights}
+
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Keras seeds each initialiser from Python's generator, which is then handed back as it was."""
+    """Seeds Python's generator, from which Keras seeds each initialiser, and then puts it back as it was."""
     state = random.getstate()
     random.seed(seed)
     try:

@@ -24,7 +24,7 @@ class Values(NamedTuple):
 
 @dataclass(frozen=True)
 class Recalled:
-    """Stands for an observation that a network with memory has taken in: its cells' states, [batch, size].
+    """Stands for an observation that a recurrent network has taken in: its cells' states, [batch, size].
 
     It is no tuple, so that a loss which takes it for the observation itself fails.
     """
@@ -48,6 +48,8 @@ class ActingKey(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """What an agent's `act` returns."""
+
     action: tf.Tensor
     values: Values
     columns: Mapping[str, tf.Tensor] = {}  # [envs, ...], stored with the step at float32's precision

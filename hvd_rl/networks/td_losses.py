@@ -13,7 +13,7 @@ _SLOPE = 1e-3  # keeps the inverse of the rescaling from growing faster than lin
 
 
 class Target(NamedTuple):
-    """reward + discount * (the next values, averaged under `policy` [batch, actions])."""
+    """The TD target: reward + discount * (the next `values`, averaged under `policy` [batch, actions])."""
 
     reward: tf.Tensor
     discount: tf.Tensor
@@ -21,22 +21,30 @@ class Target(NamedTuple):
     policy: tf.Tensor
 
 
+class TdLoss(NamedTuple):
+    """Each field is [batch]."""
+
+    losses: tf.Tensor
+    priorities: tf.Tensor
+
+
 def huber(error: tf.Tensor, delta: float | None) -> tf.Tensor:
+    """Returns the Huber loss, or without a `delta` half the squared error."""
     if delta is None:
         return 0.5 * tf.square(error)
-    within = tf.clip_by_value(error, -delta, delta)
-    return within * (error - 0.5 * within)
+    clipped = tf.clip_by_value(error, -delta, delta)
+    return clipped * (error - 0.5 * clipped)
 
 
 def rescaled(values: tf.Tensor, settings: QHeadSettings) -> tf.Tensor:
-    """With `agent.value_rescaling`, sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al., 2018)."""
+    """Returns sign(x) (sqrt(|x| + 1) - 1) + 0.001 x under `agent.value_rescaling` (Pohlen et al., 2018), else x."""
     if not settings.value_rescaling:
         return values
     return values / (tf.sqrt(tf.abs(values) + 1) + 1) + _SLOPE * values
 
 
 def unscaled(atoms: tf.Tensor, settings: QHeadSettings) -> tf.Tensor:
-    """The inverse of `rescaled`. The usual formula subtracts near equals, and loses three digits in float32."""
+    """Inverts `rescaled`. The usual formula subtracts near equals, and loses three digits in float32."""
     if not settings.value_rescaling:
         return atoms
     linear = 1 + 2 * _SLOPE
@@ -49,41 +57,42 @@ def _expected(atoms: tf.Tensor, policy: tf.Tensor) -> tf.Tensor:
 
 
 def _target_atoms(target: Target, settings: QHeadSettings) -> tf.Tensor:
-    following = _expected(unscaled(target.values.atoms, settings), target.policy)
-    return tf.stop_gradient(rescaled(target.reward[:, None] + target.discount[:, None] * following, settings))
+    next_atoms = _expected(unscaled(target.values.atoms, settings), target.policy)
+    returns = target.reward[:, None] + target.discount[:, None] * next_atoms
+    return tf.stop_gradient(rescaled(returns, settings))
 
 
-def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
-    """Each `*_td` returns losses and priorities, both [batch]."""
+def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
+    """Returns the Huber loss of the TD error, and its size as the priority."""
     error = (_target_atoms(target, settings) - of_action(values.atoms, action))[:, 0]
-    return huber(error, settings.huber_delta), tf.abs(error)
+    return TdLoss(huber(error, settings.huber_delta), tf.abs(error))
 
 
-def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
-    """Cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
+def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
+    """Returns the cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
     support = atom_support(settings)
-    moved = rescaled(
-        target.reward[:, None] + target.discount[:, None] * unscaled(support, settings), settings
-    )
-    moved = tf.clip_by_value(moved, settings.value_min, settings.value_max)
+    returns = target.reward[:, None] + target.discount[:, None] * unscaled(support, settings)
+    target_support = tf.clip_by_value(rescaled(returns, settings), settings.value_min, settings.value_max)
     spacing = (settings.value_max - settings.value_min) / (settings.atom_count - 1)
-    shares = tf.nn.relu(1 - tf.abs(moved[:, :, None] - support) / spacing)  # [batch, from, to]
-    mass = _expected(tf.nn.softmax(target.values.atoms), target.policy)
-    projected = tf.stop_gradient(tf.reduce_sum(mass[:, :, None] * shares, axis=1))
-    loss = -tf.reduce_sum(projected * tf.nn.log_softmax(of_action(values.atoms, action)), axis=-1)
-    return loss, loss
+    shares = tf.nn.relu(1 - tf.abs(target_support[:, :, None] - support) / spacing)  # [batch, from, to]
+    next_probabilities = _expected(tf.nn.softmax(target.values.atoms), target.policy)
+    projected = tf.stop_gradient(tf.reduce_sum(next_probabilities[:, :, None] * shares, axis=1))
+    losses = -tf.reduce_sum(projected * tf.nn.log_softmax(of_action(values.atoms, action)), axis=-1)
+    return TdLoss(losses, losses)
 
 
-def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tuple:
-    """Quantile regression, summed over quantiles and averaged over targets (Dabney et al., 2018)."""
+def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
+    """Returns the quantile regression loss, summed over quantiles and averaged over targets (Dabney et al., 2018)."""
+    # [batch, quantiles, targets]
     error = _target_atoms(target, settings)[:, None, :] - of_action(values.atoms, action)[:, :, None]
-    tilt = tf.abs(values.fractions[:, :, None] - tf.cast(error < 0, tf.float32))
+    asymmetry = tf.abs(values.fractions[:, :, None] - tf.cast(error < 0, tf.float32))
     delta = settings.huber_delta
-    size = tf.abs(error) if delta is None else huber(error, delta) / delta
-    loss = tf.reduce_sum(tf.reduce_mean(tilt * size, axis=2), axis=1)
-    return loss, loss
+    distance = tf.abs(error) if delta is None else huber(error, delta) / delta
+    losses = tf.reduce_sum(tf.reduce_mean(asymmetry * distance, axis=2), axis=1)
+    return TdLoss(losses, losses)
 
 
+# By `agent.head`.
 TD_LOSSES = {
     "scalar": scalar_td,
     "ensemble": scalar_td,
@@ -94,12 +103,14 @@ TD_LOSSES = {
 
 
 def atom_support(settings: QHeadSettings) -> tf.Tensor:
+    """Returns the values that the categorical head's atoms stand for."""
     return tf.linspace(float(settings.value_min), float(settings.value_max), settings.atom_count)
 
 
 def continuing_weight(terminal: tf.Tensor, chance: tf.Tensor) -> tf.Tensor:
-    """A step's weight, where targets hold the `chance` of going on in place of the logged ending.
+    """Returns a step's weight in a loss whose targets use the `chance` of continuing, and not the logged ending.
 
-    A terminal step has no next state, so its own stands in. It counts only as far as its like always end.
+    A terminal step has no next state, so its own state stands in. That is harmless only where the chance is near 0,
+    so the step counts for less as the chance grows.
     """
     return 1 - terminal + terminal * (1 - chance) ** 2

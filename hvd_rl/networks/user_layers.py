@@ -1,4 +1,7 @@
-"""Makes the user's Keras layers follow the active `TrainingMode`."""
+"""Makes the user's Keras layers follow the active `TrainingMode`.
+
+Only the layers of a network or a loss are changed, one object at a time. Keras' classes stay as they are.
+"""
 
 import contextvars
 import functools
@@ -7,102 +10,140 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.global_state import get_global_attribute
 
+from hvd_rl.networks import keras_internals
 from hvd_rl.networks.layers import Standardize
-from hvd_rl.networks.training_mode import TrainingMode, active
+from hvd_rl.networks.training_mode import TrainingMode, active_mode
 
-_callers_flag: contextvars.ContextVar[bool | None] = contextvars.ContextVar("callers_flag", default=None)
-_next_stateful_seed = keras.random.SeedGenerator.next
+LayerCall = Callable[..., Any]
 
-
-def _next_seed(generator: Any, *arguments: Any, **options: Any) -> Any:
-    mode = active.get()
-    return mode.next_seed() if mode else _next_stateful_seed(generator, *arguments, **options)
+# The `training` of the adapted layer whose call is running.
+_enclosing_flag: contextvars.ContextVar[bool | None] = contextvars.ContextVar("training", default=None)
 
 
-def adapt_layers(root: keras.layers.Layer) -> list[Any]:
-    """Returns the weights that training mode itself changes, such as BatchNorm's averages."""
-    # On the class, since some generators are made only during a call, and unseeded draws share a global one.
-    keras.random.SeedGenerator.next = _next_seed
-    moving = []
-    for layer in root._flatten_layers():
-        spectral = isinstance(layer, keras.layers.SpectralNormalization)
-        if spectral:  # it writes the kernel back, which bfloat16 would round at every update
-            layer.dtype_policy = "float32"
-        if getattr(layer.call, "func", None) is not _with_flag:
-            layer.call = functools.partial(_with_flag, layer, id(root), _adapted_call(layer))
+def adapt_layers(root: keras.layers.Layer) -> None:
+    """Adapts a torso, a head or a loss, and all the layers inside it. It has to be built."""
+    for layer in keras_internals.all_layers(root):
+        if isinstance(layer, keras.layers.SpectralNormalization):
+            layer.dtype_policy = "float32"  # it writes the kernel back, which bfloat16 would round every time
+        for generator in keras_internals.seed_generators(layer):
+            generator.next = functools.partial(_next_seed, generator)
+        is_adapted = getattr(layer.call, "func", None) is _call_with_training_flag
+        if not is_adapted:
+            layer.call = functools.partial(_call_with_training_flag, layer, root, _call_for_any_split(layer))
+
+
+def moving_weights(root: keras.layers.Layer) -> list[keras.Variable]:
+    """Returns the weights that a call in training mode changes by itself, such as BatchNorm's averages."""
+    weights = []
+    for layer in keras_internals.all_layers(root):
         if layer.trainable and not isinstance(layer, Standardize):
-            moving += [*layer._non_trainable_variables, *([layer.kernel] if spectral else [])]
-    return moving
+            weights += keras_internals.state_weights(layer)
+            if isinstance(layer, keras.layers.SpectralNormalization):
+                weights.append(layer.kernel)
+    return weights
 
 
-def _adapted_call(layer: Any) -> Callable[..., Any]:
+def _next_seed(generator: keras.random.SeedGenerator, *arguments: Any, **options: Any) -> tf.Tensor:
+    """Returns a seed from the update's key inside a loss, and elsewhere the generator's usual one."""
+    mode = active_mode()
+    if mode:
+        return mode.next_seed()
+    return type(generator).next(generator, *arguments, **options)
+
+
+def _call_with_training_flag(
+    layer: keras.layers.Layer, root: keras.layers.Layer, call: LayerCall, /, *arguments: Any, **options: Any
+) -> Any:
+    """Calls the layer with the `training` that its caller gave or inherited, or else with that of its root.
+
+    Afterwards it restores the enclosing layer's flag, since Keras would hand this one's on to all later layers.
+    """
+    mode = active_mode()
+    training = options.get("training", keras_internals.inherited_training_flag())
+    if training is None:
+        training = mode is not None and mode.is_training(root)
+    if mode and layer is root:
+        mode.note_call(root)
+    if keras_internals.takes_training_flag(layer):
+        options["training"] = training
+    token = _enclosing_flag.set(training)
+    try:
+        keras_internals.set_inherited_training_flag(training)
+        return call(*arguments, **options)
+    finally:
+        _enclosing_flag.reset(token)
+        keras_internals.set_inherited_training_flag(_enclosing_flag.get())
+
+
+def _call_for_any_split(layer: keras.layers.Layer) -> LayerCall:
+    """Returns a form of the layer's `call` whose result does not depend on how the batch is split."""
     if type(layer).call is keras.layers.BatchNormalization.call:
         return functools.partial(_batch_normalization, layer, layer.call)
     if type(layer).call is keras.layers.SpectralNormalization.call:
         return functools.partial(_spectral_normalization, layer, layer.call)
-    draws = any(isinstance(own, keras.random.SeedGenerator) for own in vars(layer).values())
-    # A recurrent cell's masks are drawn before its call.
-    return (
-        functools.partial(_random_call, layer.call)
-        if draws and not hasattr(layer, "state_size")
-        else layer.call
-    )
+    is_random = any(isinstance(value, keras.random.SeedGenerator) for value in vars(layer).values())
+    is_recurrent_cell = hasattr(layer, "state_size")  # its dropout masks are drawn before its call
+    if is_random and not is_recurrent_cell:
+        return functools.partial(_random_call, layer.call)
+    return layer.call
 
 
-def _with_flag(layer: Any, root: int, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Sets `training` where the caller did not. Keras would also hand one layer's own value to all later ones."""
-    context, mode, callers = get_global_attribute("current_call_ctx"), active.get(), _callers_flag.get()
-    flag = options.get("training", context and context.get_value("training"))
-    flag = bool(mode and root in mode.trained) if flag is None else flag
-    if mode and id(layer) == root:
-        mode.roots[root] = layer
-    if layer._call_has_training_arg:
-        options["training"] = flag
-    token = _callers_flag.set(flag)
-    try:
-        if context:
-            context.set_value("training", flag)
-        return call(*arguments, **options)
-    finally:
-        _callers_flag.reset(token)
-        if context:
-            context.set_value("training", callers)
-
-
-def _random_call(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    mode = active.get()
+def _random_call(call: LayerCall, /, *arguments: Any, **options: Any) -> Any:
+    """Calls a random layer on a batch of the job's size, so that a sample's noise follows from its place."""
+    mode = active_mode()
     if not mode or options.get("training") is False:
         return call(*arguments, **options)
-    return mode.on_padded_batch(lambda given: call(*given[0], **given[1]), (arguments, options))
+
+    def call_padded(inputs: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        padded_arguments, padded_options = inputs
+        return call(*padded_arguments, **padded_options)
+
+    return mode.on_padded_batch(call_padded, (arguments, options))
 
 
-def _spectral_normalization(layer: Any, call: Callable[..., Any], inputs: Any, training: bool) -> Any:
-    mode = active.get()
-    return call(inputs, training=bool(training and layer.trainable and mode and mode.first_call(layer)))
+def _spectral_normalization(
+    layer: keras.layers.SpectralNormalization, call: LayerCall, inputs: tf.Tensor, training: bool
+) -> tf.Tensor:
+    """Normalises the kernel only once in each call of a loss."""
+    mode = active_mode()
+    if not (mode and training and layer.trainable):
+        return call(inputs, training=False)
+    return call(inputs, training=mode.claim_update(layer))
 
 
 def _batch_normalization(
-    layer: Any, call: Callable[..., Any], inputs: Any, training: bool, mask: Any = None
-) -> Any:
-    mode = active.get()
+    layer: keras.layers.BatchNormalization,
+    call: LayerCall,
+    inputs: tf.Tensor,
+    training: bool,
+    mask: tf.Tensor | None = None,
+) -> tf.Tensor:
+    mode = active_mode()
     if not (mode and training and layer.trainable):
         return call(inputs, training=False, mask=mask)
-    if getattr(layer, "renorm", False) or mask is not None:  # then every rank computes the whole batch
+    if getattr(layer, "renorm", False) or mask is not None:
+        # Keras' form mixes the samples. `plugins.checks` finds that, and has every rank compute the whole batch.
         return call(inputs, training=True, mask=mask)
-    return tf.cast(_normalized(layer, mode, tf.cast(inputs, tf.float32)), layer.compute_dtype)
+    normalized = _normalize_over_job_batch(layer, mode, tf.cast(inputs, tf.float32))
+    return tf.cast(normalized, layer.compute_dtype)
 
 
-def _normalized(layer: Any, mode: TrainingMode, values: tf.Tensor) -> tf.Tensor:
-    within = [axis for axis in range(1, values.shape.rank) if axis != layer.axis % values.shape.rank]
-    mean = mode.mean(tf.reduce_mean(values, within, keepdims=True))
-    variance = mode.mean(tf.reduce_mean(tf.square(values - mean), within, keepdims=True))
-    if mode.first_call(layer):
-        for average, now in [(layer.moving_mean, mean), (layer.moving_variance, variance)]:
-            average.assign(layer.momentum * average.value + (1 - layer.momentum) * tf.reshape(now, [-1]))
-    offset, scale = (
-        None if own is None else tf.reshape(tf.cast(own, tf.float32), mean.shape)
-        for own in (layer.beta, layer.gamma)
-    )
+def _normalize_over_job_batch(
+    layer: keras.layers.BatchNormalization, mode: TrainingMode, values: tf.Tensor
+) -> tf.Tensor:
+    """Applies BatchNorm with the moments of the job's whole batch, and moves the layer's averages towards them."""
+    feature_axis = layer.axis % values.shape.rank
+    other_axes = [axis for axis in range(1, values.shape.rank) if axis != feature_axis]
+    mean = mode.mean(tf.reduce_mean(values, other_axes, keepdims=True))
+    variance = mode.mean(tf.reduce_mean(tf.square(values - mean), other_axes, keepdims=True))
+    if mode.claim_update(layer):
+        for average, moment in [(layer.moving_mean, mean), (layer.moving_variance, variance)]:
+            average.assign(layer.momentum * average.value + (1 - layer.momentum) * tf.reshape(moment, [-1]))
+
+    def like_mean(weight: keras.Variable | None) -> tf.Tensor | None:
+        return None if weight is None else tf.reshape(tf.cast(weight, tf.float32), mean.shape)
+
+    offset = like_mean(layer.beta)
+    scale = like_mean(layer.gamma)
     return tf.nn.batch_normalization(values, mean, variance, offset, scale, layer.epsilon)

@@ -37,6 +37,7 @@ class SavedVariable(Protocol):
 
 
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
+    """Returns the same values, with `prefix/` before each name."""
     return {f"{prefix}/{name}": value for name, value in named.items()}
 
 
@@ -59,6 +60,7 @@ def layer_weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:
 
 
 def without_counter(keras_name: str) -> str:
+    """Returns `dense` for `dense_7`."""
     return _KERAS_COUNTER.sub("", keras_name)
 
 
@@ -79,7 +81,8 @@ def head_of(name: str) -> str | None:
 
 
 def head_names(weights: Weights) -> list[str]:
-    return list(dict.fromkeys(head for name in weights if (head := head_of(name))))
+    heads = dict.fromkeys(map(head_of, weights))
+    return [head for head in heads if head]
 
 
 def with_head_renamed(weights: Weights, old: str, new: str) -> dict[str, np.ndarray]:

@@ -33,8 +33,8 @@ def test_the_masked_loop_of_gpus_halts_where_the_plain_one_does_with_the_same_we
         np.testing.assert_allclose(
             numbers, plain_numbers, rtol=0 if eager else 1e-5, atol=0 if eager else 1e-7
         )
-    not_finite = "the loss" + " on rank 1" * (ranks > 1)
-    expected = {  # updates, stop, too far, not finite, moves of the target
+    not_finite = "the loss on rank 1" if ranks > 1 else "the loss"
+    expected = {  # updates, stop, max_kl exceeded, not finite, moves of the target
         "dqn": [
             *([3, False, False, None, 1], [2, False, False, None, 2], [1, True, False, None, 3]),
             *([3, False, False, None, 4], [2, False, False, not_finite, 5]),

@@ -96,7 +96,8 @@ def test_eight_replicas_give_the_updates_and_priorities_of_one(cases):
         np.testing.assert_allclose(eight["priorities"], one["priorities"], 1e-4, 1e-5, err_msg=name)
         assert eight["metrics"] == pytest.approx(one["metrics"], rel=1e-4, abs=1e-5), name
         mixes_samples = "running statistics" in name or "its own mean" in name
-        assert ["computes the whole batch" in text for text in eight["warnings"]] == [True] * mixes_samples
+        assert len(eight["warnings"]) == (1 if mixes_samples else 0), name
+        assert all("computes the whole batch" in text for text in eight["warnings"]), name
 
 
 @pytest.mark.slow
@@ -129,7 +130,8 @@ def test_every_agent_trains_on_eight_replicas_to_the_weights_of_one_rank(tmp_pat
     write_log(tmp_path / "knobs", TwoKnobs(), 30, lambda room, episode, draw: draw.uniform(LOW, HIGH))
     runs = []
     for name, (preset, overrides) in EVERY_AGENT.items():
-        box, config = "Box" in name, hvd_rl.load_config(preset, overrides)
+        box = "Box" in name
+        config = hvd_rl.load_config(preset, overrides)
         if name.split()[0] in (BOX_OFFLINE if box else OFFLINE):
             length = [f"dataset.path={tmp_path / ('knobs' if box else 'rooms')}", "train.updates=8"]
             length += ["train.batch_size=30"]
@@ -140,13 +142,15 @@ def test_every_agent_trains_on_eight_replicas_to_the_weights_of_one_rank(tmp_pat
         settings = [*overrides, *BRIEF, *length, EAGER, "evaluation.episodes=0", "cluster.threads=1"]
         runs += [(preset, [*settings, f"cluster.replicas={n}"], tmp_path / f"{name} {n}") for n in (8, 1)]
     summaries = train_each(runs, 1, 3600, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert [(own["replicas"], own["updates"]) for own in summaries] == [(8, 8), (1, 8)] * len(EVERY_AGENT)
+    assert [(summary["replicas"], summary["updates"]) for summary in summaries] == [(8, 8), (1, 8)] * len(
+        EVERY_AGENT
+    )
     for name in EVERY_AGENT:
         assert_same_state(tmp_path / f"{name} 8", tmp_path / f"{name} 1")
 
 
 @pytest.mark.slow
-def test_agents_with_memory_train_on_eight_replicas_to_the_weights_of_one_rank(tmp_path):
+def test_recurrent_agents_train_on_eight_replicas_to_the_weights_of_one_rank(tmp_path):
     """Nine sequences to a batch."""
     write_log(tmp_path / "knobs", TwoKnobs(), 30, lambda room, episode, draw: draw.uniform(LOW, HIGH))
     online = [*memory_env("Noise"), "actors.envs=9", "train.round_env_steps=36", "train.env_steps=72"]
@@ -160,12 +164,18 @@ def test_agents_with_memory_train_on_eight_replicas_to_the_weights_of_one_rank(t
     }
     sizes = [*BRIEF, *FEW_WEIGHTS, "agent.memory_units=4", "agent.sequence_steps=4", "train.batch_size=36"]
     runs = [
-        (name, [*sizes, *own, "evaluation.episodes=0", f"cluster.replicas={n}"], tmp_path / f"{name} {n}")
-        for name, own in cases.items()
+        (
+            name,
+            [*sizes, *overrides, "evaluation.episodes=0", f"cluster.replicas={n}"],
+            tmp_path / f"{name} {n}",
+        )
+        for name, overrides in cases.items()
         for n in (8, 1)
     ]
     summaries = train_each(runs, 1, 3600, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert [(own["replicas"], own["updates"]) for own in summaries] == [(8, 4), (1, 4)] * len(cases)
+    assert [(summary["replicas"], summary["updates"]) for summary in summaries] == [(8, 4), (1, 4)] * len(
+        cases
+    )
     for name in cases:
         assert_same_state(tmp_path / f"{name} 8", tmp_path / f"{name} 1")
 
@@ -231,7 +241,8 @@ main()
 @pytest.mark.slow
 def test_doctor_trains_on_replicas_and_fails_those_that_do_not_sum(tmp_path):
     def training(job):
-        return next(own for own in json.loads(job.out)["findings"] if own["check"] == "training")["text"]
+        findings = json.loads(job.out)["findings"]
+        return next(finding["text"] for finding in findings if finding["check"] == "training")
 
     arguments = "doctor", "--replicas", "3", "--json", "--run", tmp_path
     assert "learned the known answer; 3 replicas share each batch" in training(run(*arguments))

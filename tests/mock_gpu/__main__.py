@@ -5,5 +5,5 @@ import sys
 
 from tests.mock_gpu import environment
 
-own = {name: value for name, value in os.environ.items() if name.startswith("MOCK_")}
-os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment() | own)
+mock_options = {name: value for name, value in os.environ.items() if name.startswith("MOCK_")}
+os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment() | mock_options)

@@ -91,7 +91,7 @@ def test_the_agents_for_box_actions_do_too(ranks, names, env, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_network_and_way_of_running_does_too(ranks, tmp_path):
-    own = (
+    plug_ins = (
         f"agent.network={EXAMPLES}/own_network.py:residual_mlp",
         f"agent.loss={EXAMPLES}/own_loss.py:advantage_learning",
     )
@@ -108,7 +108,7 @@ def test_every_network_and_way_of_running_does_too(ranks, tmp_path):
         ("minatar", [*PONG, "train.updates_per_env_step=0.25"], 32),
         ("atari-ppo", [*rollouts, "evaluation.episodes=0"], 8),
         ("pendulum-ppo", [*rollouts, "evaluation.episodes=2", "agent.max_kl=0.1", "replay.device=cpu"], 8),
-        ("cartpole", [*QUICK, *own], 48),
+        ("cartpole", [*QUICK, *plug_ins], 48),
         ("cartpole", [*QUICK, "train.eager=true"], 48),
         ("cartpole", [*QUICK, "env.id=Blackjack-v1"], 48),
     ]

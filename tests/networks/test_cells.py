@@ -23,10 +23,10 @@ def test_states_and_gradients_are_those_of_keras(name):
     # Each sequence gets its stored state at another place, and the first meets a new episode.
     carried, origin = np.ones((TIME, BATCH, 1), np.float32), np.zeros((TIME, BATCH, 1), np.float32)
     origin[[0, 1, 3], range(BATCH)], carried[[0, 1, 3], range(BATCH)], carried[4, 0] = 1, 0, 0
-    theirs = keras.layers.GRUCell(UNITS) if name == "gru" else keras.layers.LSTMCell(UNITS)
-    theirs.build((None, INPUTS))
+    keras_cell = keras.layers.GRUCell(UNITS) if name == "gru" else keras.layers.LSTMCell(UNITS)
+    keras_cell.build((None, INPUTS))
     kernel, recurrent, bias = (weight.numpy() for weight in cell.named_weights.values())
-    theirs.set_weights([kernel, recurrent, np.stack([bias, 0 * bias]) if name == "gru" else bias])
+    keras_cell.set_weights([kernel, recurrent, np.stack([bias, 0 * bias]) if name == "gru" else bias])
 
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(inputs)
@@ -34,18 +34,20 @@ def test_states_and_gradients_are_those_of_keras(name):
         state, expected = tf.zeros_like(first), []
         for at in range(TIME):
             state = carried[at] * state + origin[at] * first
-            state = tf.concat(theirs(inputs[at], tf.split(state, cell.parts, 1))[1], 1)
-            expected.append(state := tf.stop_gradient(state) if at < BURN_IN else state)
-        losses = [tf.reduce_sum(own * tilt) for own in (got, tf.stack(expected[BURN_IN:]))]
+            state = tf.concat(keras_cell(inputs[at], tf.split(state, cell.parts, 1))[1], 1)
+            if at < BURN_IN:
+                state = tf.stop_gradient(state)
+            expected.append(state)
+        loss = tf.reduce_sum(got * tilt)
+        keras_loss = tf.reduce_sum(tf.stack(expected[BURN_IN:]) * tilt)
     assert got.numpy() == pytest.approx(np.stack(expected[BURN_IN:]), abs=1e-5)
-    own, wanted = (
-        tape.gradient(loss, [inputs, *part.weights])
-        for loss, part in zip(losses, (cell, theirs), strict=True)
-    )
-    wanted[-1] = wanted[-1][0] if name == "gru" else wanted[-1]
-    for one, other in zip(own, wanted, strict=True):
-        assert np.abs(other).max() > 0.01
-        assert one.numpy() == pytest.approx(other.numpy(), abs=1e-5)
+    gradients = tape.gradient(loss, [inputs, *cell.named_weights.values()])
+    keras_gradients = tape.gradient(keras_loss, [inputs, *keras_cell.weights])
+    if name == "gru":
+        keras_gradients[-1] = keras_gradients[-1][0]  # Keras has a second bias, for the recurrent product
+    for gradient, keras_gradient in zip(gradients, keras_gradients, strict=True):
+        assert np.abs(keras_gradient).max() > 0.01
+        assert gradient.numpy() == pytest.approx(keras_gradient.numpy(), abs=1e-5)
 
 
 def test_values_are_rescaled_as_in_the_paper_and_back():
@@ -57,7 +59,7 @@ def test_values_are_rescaled_as_in_the_paper_and_back():
     assert small.numpy() == pytest.approx([-9.099, 0, 5.01e-5, 1.003, 1998.999], rel=1e-4)
     assert unscaled(small, settings).numpy() == pytest.approx(values, rel=1e-6)
     # The next value is 8, so the target is h(11 + 8 / 2) = 3.015.
-    following = Values(atoms=tf.constant([[[2.008], [50.0]]]))
-    target = Target(tf.constant([11.0]), tf.constant([0.5]), following, tf.constant([[1.0, 0.0]]))
+    next_values = Values(atoms=tf.constant([[[2.008], [50.0]]]))
+    target = Target(tf.constant([11.0]), tf.constant([0.5]), next_values, tf.constant([[1.0, 0.0]]))
     _, error = scalar_td(Values(atoms=tf.constant([[[7.0], [1.0]]])), tf.constant([1]), target, settings)
     assert error.numpy() == pytest.approx([2.015], abs=1e-5)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import OptimizerSettings
@@ -84,8 +85,6 @@ def test_batch_normalization_uses_the_batch_and_hands_its_averages_to_the_target
 
 
 def test_batch_normalization_has_the_gradient_of_keras_own():
-    import tensorflow as tf
-
     learner = learner_with(
         *own("network", "one_layer", name="BatchNormalization"), *own("loss", "centred", job_wide=True)
     )
@@ -140,14 +139,38 @@ def test_the_layers_of_an_agents_head_are_in_training_mode_only_in_the_online_ne
         (own("network", "hidden_weights"), "add_weight"),
     ],
 )
-def test_weights_that_nothing_would_train_are_refused(overrides, cure):
+@pytest.mark.parametrize("eager", [True, False])
+def test_weights_that_nothing_would_train_are_refused(overrides, cure, eager):
     with pytest.raises(InputError, match=f"nothing would train or save.*{cure}"):
-        learn(learner_with(*overrides))
+        learn(learner_with(*overrides, f"train.eager={eager}"))
 
 
-def test_a_loss_may_use_a_frozen_model():
-    learner = learner_with(*own("loss", "taught", frozen=True), "optimizer.learning_rate=0.01")
+@pytest.mark.parametrize("eager", [True, False])
+@pytest.mark.parametrize(
+    "loss", [own("loss", "taught", frozen=True), own("loss", "taught_through_a_function")]
+)
+def test_a_loss_may_use_a_frozen_model(loss, eager):
+    learner = learner_with(*loss, "optimizer.learning_rate=0.01", f"train.eager={eager}")
     assert learn(learner)["loss"] > learn(learner)["loss"]
+    assert not tf.config.functions_run_eagerly()
+
+
+def test_the_seed_fixes_the_draws_of_keras_random_that_name_no_generator():
+    first, second = (learner_with(*own("loss", "noisy_q")) for _ in range(2))
+    assert first.review_own_code(Ranks()) == []
+    assert learn(first, 2) == learn(second, 2)
+
+
+def test_draws_from_a_generator_that_no_layer_holds_get_the_warning_about_the_seed():
+    (warning,) = learner_with(*own("loss", "noisy_q", loose_seeds=True)).review_own_code(Ranks())
+    assert "the seed will not fix the weights" in warning
+
+
+def test_training_leaves_keras_generators_as_they_were():
+    learner = learner_with(*own("network", "usual_layers"), *own("loss", "noisy_q"))
+    learn(learner)
+    assert keras.random.SeedGenerator.next.__module__.startswith("keras.")
+    assert float(keras.random.normal(())) != float(keras.random.normal(()))
 
 
 @pytest.mark.parametrize(
@@ -192,10 +215,10 @@ def test_two_steps_of_a_keras_optimizer_with_its_arguments(name, kwargs, after):
 
 def test_ppo_reports_its_policy_loss_and_the_share_of_clipped_ratios():
     learner = learner_with(preset="cartpole-ppo")
-    set_arrays(
-        learner.network, [np.zeros_like(array) for array in arrays_of(learner.network)]
-    )  # a uniform policy
-    batch, metrics = batches(replay_free=True), learn(learner)
+    uniform_policy = [np.zeros_like(array) for array in arrays_of(learner.network)]
+    set_arrays(learner.network, uniform_policy)
+    batch = batches(replay_free=True)
+    metrics = learn(learner)
     ratio, advantage = 1 / 3 / np.exp(batch["log_prob"][0]), batch["advantage"][0]
     assert 0 < metrics["clip_fraction"] == np.mean(np.abs(ratio - 1) > 0.2) < 1
     surrogate = np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
@@ -203,7 +226,8 @@ def test_ppo_reports_its_policy_loss_and_the_share_of_clipped_ratios():
 
 
 def test_ppo_reports_how_much_of_the_returns_variance_its_values_explain():
-    agent, zeros = learner_with(preset="cartpole-ppo").network.agent, np.zeros((1, 2))
+    agent = learner_with(preset="cartpole-ppo").network.agent
+    zeros = np.zeros((1, 2))
     steps = Sequences(np.array([[0.0, 4.0]]), zeros, zeros > 0, np.array([[1.0, 3.0]]), zeros)
     agent.targets(steps, {}, Ranks())
     assert agent.round_metrics == {"explained_variance": pytest.approx(1 - 1 / 4)}

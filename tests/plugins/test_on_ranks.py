@@ -44,6 +44,6 @@ def test_two_updates_are_the_same_on_one_rank_and_on_two(cases):
         assert two["states"][0] == two["states"][1], name
         np.testing.assert_allclose(two["states"][0], one["states"][0], rtol=1e-4, atol=1e-5, err_msg=name)
         assert two["metrics"] == pytest.approx(one["metrics"], rel=1e-3, abs=1e-5), name
-        assert ["computes the whole batch" in text for text in two["warnings"]] == [True] * cases[name][1], (
-            name
-        )
+        _, needs_whole_batch = cases[name]
+        assert len(two["warnings"]) == (1 if needs_whole_batch else 0), name
+        assert all("computes the whole batch" in text for text in two["warnings"]), name

@@ -52,10 +52,8 @@ def test_the_example_agent_learns_its_soft_values_and_exports(tmp_path):
 
 
 def test_ppo_with_a_torso_that_only_flattens_is_ppo_with_the_mlp(tmp_path):
-    settings, torsos = (
-        ["train.env_steps=2048", "evaluation.episodes=0"],
-        {"mlp": [], "own": own("network", "identity")},
-    )
+    settings = ["train.env_steps=2048", "evaluation.episodes=0"]
+    torsos = {"mlp": [], "flattening": own("network", "identity")}
     for name, torso in torsos.items():
         train(tmp_path / name, *settings, *torso, preset="cartpole-ppo")
     usual, flat = (

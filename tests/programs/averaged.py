@@ -16,13 +16,13 @@ SETTINGS = ["agent.hidden_units=[8]", "agent.target_period_updates=1", f"agent.t
 HALF = BATCH // 2
 
 
-def own_draw(rank):
-    """Three updates, so a rank's second batch is half padding."""
+def drawn_on(rank):
+    """Returns what a rank draws for a round. It has three updates, so a rank's second batch is half padding."""
     columns = batches(replay_free=False)
     columns["weight"][:] = SHARES[rank] / HALF
-    own = slice(rank * HALF, (rank + 1) * HALF)
-    frames = {name: columns.pop(name)[0][:, own] for name in ("observation", "next_observation")}
-    return Transitions({name: column[:, own] for name, column in columns.items()}, frames)
+    samples = slice(rank * HALF, (rank + 1) * HALF)
+    frames = {name: columns.pop(name)[0][:, samples] for name in ("observation", "next_observation")}
+    return Transitions({name: column[:, samples] for name, column in columns.items()}, frames)
 
 
 def chunk_of(drawn, rows):
@@ -32,15 +32,17 @@ def chunk_of(drawn, rows):
 
 
 def alone(config, rank):
-    """The same batches, put together by hand, with a target network that stands still."""
+    """Learns from the rank's batches, merged by hand, with a target network that stands still."""
 
     def by_hand(column):
         return np.stack([np.concatenate([column[0], column[1]]), np.concatenate([column[2], column[2]])])
 
-    own = Transitions(*({name: by_hand(column) for name, column in part.items()} for part in own_draw(rank)))
-    own.columns["weight"] = np.float32([[1 / BATCH] * BATCH, [1 / HALF] * HALF + [0] * HALF])
+    merged = Transitions(
+        *({name: by_hand(column) for name, column in part.items()} for part in drawn_on(rank))
+    )
+    merged.columns["weight"] = np.float32([[1 / BATCH] * BATCH, [1 / HALF] * HALF + [0] * HALF])
     learner, loop = learner_of(config, TASK, strategy_of(config))
-    outcome = loop.run(chunk_of(own, slice(2)), 2, False)
+    outcome = loop.run(chunk_of(merged, slice(2)), 2, False)
     return numbers(learner, outcome)
 
 
@@ -50,9 +52,10 @@ def numbers(learner, outcome):
 
 
 def averaged(loop, drawn, done=0, stop=False):
-    own, outcomes = loop.begin_round(drawn, done), []
+    merged = loop.begin_round(drawn, done)
+    outcomes = []
     for row in (0, 1):
-        outcomes.append(loop.run(chunk_of(own, slice(row, row + 1)), 1, stop))
+        outcomes.append(loop.run(chunk_of(merged, slice(row, row + 1)), 1, stop))
         if outcomes[-1].updates:
             break
     return outcomes
@@ -67,17 +70,17 @@ if __name__ == "__main__":
     config = hvd_rl.load_config("cartpole", SETTINGS)
     learner, loop = learner_of(config, TASK, LocalSgdStrategy(Execution(CPU), ranks, 4, UPDATES), range(HALF))
     before = {name: array.tolist() for name, array in learner.state_dict().items()}
-    first, second = averaged(loop, own_draw(ranks.rank), stop=ranks.rank == 1)
-    found = {
+    first, second = averaged(loop, drawn_on(ranks.rank), stop=ranks.rank == 1)
+    results = {
         "before": before,
         "together": numbers(learner, second),
-        "outcomes": [[own.updates, own.stop] for own in (first, second)],
+        "outcomes": [[outcome.updates, outcome.stop] for outcome in (first, second)],
         "rate": learner.learning_rate,
         "alone": alone(
             hvd_rl.load_config("cartpole", [*SETTINGS, "agent.target_period_updates=99"]), ranks.rank
         ),
     }
-    spoiled = own_draw(ranks.rank)
+    spoiled = drawn_on(ranks.rank)
     spoiled.columns["reward"][0, 0] = np.nan if ranks.rank == 1 else 0
-    found["fault"] = averaged(loop, spoiled, UPDATES)[-1].not_finite
-    hand_over(ranks.gather(found))
+    results["fault"] = averaged(loop, spoiled, UPDATES)[-1].not_finite
+    hand_over(ranks.gather(results))

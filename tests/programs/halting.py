@@ -10,7 +10,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.specs.shares import share
-from tests.programs.one_batch import BATCH, TASK, batches, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, TASK, batches, chunk_of, learner_of, strategy_of
 from tests.programs.result import hand_over
 
 DQN = "cartpole", ["agent.hidden_units=[8]", "agent.target_period_updates=2", "replay.prioritized=true"]
@@ -26,23 +26,24 @@ CASES = {
 
 
 def outcomes(name, ranks, masked, eager=False, strategy=None):
-    tf = import_tensorflow()
-
+    """Returns a list for each chunk: what it reported, and last all the numbers that it left."""
     (preset, overrides), chunks = CASES[name]
     config = hvd_rl.load_config(preset, [*overrides, f"train.eager={eager}"])
-    own, last, found = share(BATCH, ranks.size, ranks.rank), ranks.rank == ranks.size - 1, []
-    learner, loop = learner_of(config, TASK, strategy or strategy_of(config, ranks, masked), own)
+    samples = share(BATCH, ranks.size, ranks.rank)
+    is_last_rank = ranks.rank == ranks.size - 1
+    results = []
+    learner, loop = learner_of(config, TASK, strategy or strategy_of(config, ranks, masked), samples)
     for count, stop, spoiled in chunks:
         columns = batches(name == "ppo")
         if name == "ppo":
             columns["log_prob"][:] = np.log(1 / 3)
         if spoiled:
             columns[spoiled][1, -1] = np.nan if spoiled == "reward" else -9
-        chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
-        outcome = loop.run(chunk, count, stop and last)
+        chunk = chunk_of(columns, samples)
+        outcome = loop.run(chunk, count, stop and is_last_rank)
         numbers = [*learner.state_dict().values(), outcome.priorities, list(outcome.metrics.values())]
         flat = np.concatenate([np.ravel(array) for array in numbers]).tolist()
-        found.append(
+        results.append(
             [
                 outcome.updates,
                 outcome.stop,
@@ -52,7 +53,7 @@ def outcomes(name, ranks, masked, eager=False, strategy=None):
                 flat,
             ]
         )
-    return found
+    return results
 
 
 if __name__ == "__main__":

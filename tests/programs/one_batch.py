@@ -27,6 +27,7 @@ CNN_TASK = TaskSpec(ObservationSpec((Field((), (44, 44, 1), "float32"),)), Actio
 
 
 def batches(replay_free, shape=(4,)):
+    """Returns the columns of a chunk of random batches, for observations of this shape."""
     generator = np.random.default_rng(0)
 
     def floats(*shape):
@@ -34,7 +35,7 @@ def batches(replay_free, shape=(4,)):
 
     outlier = np.where(np.arange(BATCH) == 1, 30, 1).astype(np.float32)  # only rank 0 gets it
     legal = np.ones((UPDATES, BATCH, 3), bool)
-    own = (
+    agent_columns = (
         {"log_prob": -np.abs(floats()), "target": floats() * outlier, "advantage": floats()}
         if replay_free
         else {
@@ -46,11 +47,22 @@ def batches(replay_free, shape=(4,)):
     )
     action = generator.integers(0, 3, (UPDATES, BATCH), np.int32)
     weight = np.full((UPDATES, BATCH), 1 / BATCH, np.float32)
-    return own | {"observation": (floats(1, *shape),), "action": action, "mask": legal, "weight": weight}
+    return agent_columns | {
+        "observation": (floats(1, *shape),),
+        "action": action,
+        "mask": legal,
+        "weight": weight,
+    }
+
+
+def chunk_of(columns, samples):
+    """Returns these samples of every batch, as tensors."""
+    tf = import_tensorflow()
+    return tf.nest.map_structure(lambda column: tf.constant(column[:, samples.start : samples.stop]), columns)
 
 
 def strategy_of(config, ranks=None, masked=False):
-    """The exact sum over these ranks, or a lone replica."""
+    """Returns the strategy that sums over these ranks, or that of a lone replica."""
     from hvd_rl.learner.strategy import Strategy, allreduce_for
     from hvd_rl.learner.xla_plan import Execution
 
@@ -58,32 +70,28 @@ def strategy_of(config, ranks=None, masked=False):
 
 
 def learner_of(config, task, strategy, samples=range(BATCH), batch_size=BATCH):
-    """And its update loop."""
+    """Returns a learner and its update loop."""
     learner = strategy.learner(lambda: make_agent(config.agent).network(task, 1), config.optimizer, 100)
     return learner, strategy.update_loop(learner, samples, batch_size)
 
 
 def updated(name, ranks, eager, masked=False):
-    """The change in all weights, the mean gradient norm, and the weights' digest."""
-    tf = import_tensorflow()
-
+    """Returns the change in all weights, the mean gradient norm, and each rank's digest of the weights."""
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
-    (preset, overrides), task = (CNN_AGENT, CNN_TASK) if name == CNN else (AGENTS[name], TASK)
+    preset, overrides = CNN_AGENT if name == CNN else AGENTS[name]
+    task = CNN_TASK if name == CNN else TASK
     more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
-    own = share(BATCH, ranks.size, ranks.rank)
-    learner, loop = learner_of(config, task, strategy_of(config, ranks, masked), own)
+    samples = share(BATCH, ranks.size, ranks.rank)
+    learner, loop = learner_of(config, task, strategy_of(config, ranks, masked), samples)
     before = arrays_of(learner.network)
-    chunk = tf.nest.map_structure(
-        lambda a: tf.constant(a[:, own.start : own.stop]),
-        batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape),
-    )
+    chunk = chunk_of(batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape), samples)
     outcome = loop.run(chunk, UPDATES, False)
     if ranks.direct:
         assert bool(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)
     elif ranks.size > 1:
-        assert len(loop._allreduce._bucket_sizes) == 1 + (name == CNN and not masked)
+        assert len(loop._allreduce._bucket_sizes) == (2 if name == CNN and not masked else 1)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(arrays_of(learner.network), before, strict=True)]
     )

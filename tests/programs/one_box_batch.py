@@ -9,10 +9,9 @@ import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
-from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, chunk_of, learner_of, strategy_of
 from tests.programs.result import hand_over
 from tests.support.agents import BOX_AGENTS
 from tests.support.networks import arrays_of
@@ -22,7 +21,7 @@ SHARES = range(5), range(5, BATCH)
 
 
 def log_of(episodes):
-    """Each has two steps, and the later ones have the larger rewards and actions."""
+    """Returns a log of these episodes. Each has two steps, and the later ones have the larger rewards and actions."""
     sizes = np.array([0, *np.repeat(episodes, 3)], np.float32)
     depth = np.array([0, *[0, 1, 2] * len(episodes)], np.uint8)
     arrays = {"reward": sizes, "action": sizes[:, None] * np.ones(3), "kind": np.sign(depth), "depth": depth}
@@ -30,10 +29,10 @@ def log_of(episodes):
 
 
 def updated(name, ranks, eager, *settings):
-    """The change in all weights, including those that are fitted to a log; each rank's digest; and how far
-    the trainable array moved that moved least."""
-    tf = import_tensorflow()
+    """Returns the change in all weights, each rank's digest, and the smallest move of any trainable array.
 
+    The weights include those that are fitted to a log.
+    """
     preset, overrides = BOX_AGENTS[name]
     # With this epsilon the step is proportional to the gradient.
     optimizer = ["optimizer.name=rmsprop", "optimizer.epsilon=1", "optimizer.learning_rate=0.1"]
@@ -44,17 +43,17 @@ def updated(name, ranks, eager, *settings):
         f"train.eager={eager}",
     ]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more, *settings])
-    own = SHARES[ranks.rank] if ranks.size > 1 else range(BATCH)
-    learner, loop = learner_of(config, BOX_TASK, strategy_of(config, ranks), own)
+    samples = SHARES[ranks.rank] if ranks.size > 1 else range(BATCH)
+    learner, loop = learner_of(config, BOX_TASK, strategy_of(config, ranks), samples)
     before = arrays_of(learner.network)
-    learner.network.agent.fit_to_data([learner.network, learner.target], log_of(own), ranks)
+    learner.network.agent.fit_to_data([learner.network, learner.target], log_of(samples), ranks)
     generator = np.random.default_rng(1)
     columns = batches(False) | {
         "action": generator.random((UPDATES, BATCH, 3), np.float32),
         "weight": np.tile(np.repeat(np.float32([0.8 / 5, 0.2 / 11]), [5, 11]), (UPDATES, 1)),
     }
-    columns["observation"][0][:, :5] *= 5  # so that the shares' own means of Q differ
-    chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), columns)
+    columns["observation"][0][:, :5] *= 5  # so that the shares' means of Q differ
+    chunk = chunk_of(columns, samples)
     loop.run(chunk, UPDATES, False)
     change = [
         (new - old).ravel().tolist() for new, old in zip(arrays_of(learner.network), before, strict=True)

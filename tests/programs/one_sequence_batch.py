@@ -1,4 +1,4 @@
-"""Updates agents with memory from the same five sequences, however many ranks share them."""
+"""Updates recurrent agents from the same five sequences, however many ranks share them."""
 
 import json
 import sys
@@ -33,7 +33,7 @@ CASES = {
 
 
 def updated(name, ranks, eager):
-    """The change in all weights, and this job's priorities."""
+    """Returns the change in all weights, and the priorities of all ranks."""
     tf = import_tensorflow()
 
     preset, task, overrides = CASES[name]
@@ -45,21 +45,20 @@ def updated(name, ranks, eager):
         "agent.burn_in_steps=3",
     ]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *sizes, f"train.eager={eager}"])
-    own = share(SEQUENCES, ranks.size, ranks.rank)
-    learner, loop = learner_of(config, task, strategy_of(config, ranks), own, SEQUENCES)
+    samples = share(SEQUENCES, ranks.size, ranks.rank)
+    learner, loop = learner_of(config, task, strategy_of(config, ranks), samples, SEQUENCES)
     assert learner.review_own_code(ranks if ranks.size > 1 else None) == []
     size = learner.network.recurrent.size
     buffer = store_of(task, [3, 9, 1, 6], size)
-    positions = np.array([[1, 7, 13, 15, 22]])[:, own.start : own.stop]
+    positions = np.array([[1, 7, 13, 15, 22]])[:, samples.start : samples.stop]
     columns, frames = Windows.of(buffer, config, size).cut(0 * positions, positions)
-    columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, own.start : own.stop]
+    columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, samples.start : samples.stop]
     columns["frames"] = buffer.observations(["observation"], frames["frames"])
     before = arrays_of(learner.network)
     outcome = loop.run(tf.nest.map_structure(tf.constant, columns), 1, False)
     change = [(new - old).ravel() for new, old in zip(arrays_of(learner.network), before, strict=True)]
-    return np.concatenate(change).tolist(), np.concatenate(
-        ranks.gather(outcome.priorities[0].tolist())
-    ).tolist()
+    priorities = np.concatenate(ranks.gather(outcome.priorities[0].tolist()))
+    return np.concatenate(change).tolist(), priorities.tolist()
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from tests.programs.one_batch import BATCH, TASK, batches, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, TASK, batches, chunk_of, learner_of, strategy_of
 from tests.programs.result import hand_over
 from tests.support.jobs import ROOT, SUPPORT
 
@@ -18,13 +17,13 @@ AUXILIARY = [f"agent.network={EXAMPLE}:torso", f"agent.loss={EXAMPLE}:WithModel"
 
 
 def own(key, code, /, **kwargs):
-    """Overrides that name something in own_code.py."""
+    """Returns overrides that name something in own_code.py."""
     arguments = "kwargs" if key == "name" else f"{key}_kwargs"
     return [f"agent.{key}={SUPPORT / 'own_code.py'}:{code}", f"agent.{arguments}={json.dumps(kwargs)}"]
 
 
 def learner_with(*overrides, preset="cartpole", ranks=None, masked=False, samples=range(BATCH)):
-    """A learner that carries its update loop, for `learn`."""
+    """Returns a learner that carries its update loop, for `learn`."""
     plain = [
         *_PLAIN,
         "optimizer.schedule=constant",
@@ -39,18 +38,15 @@ def learner_with(*overrides, preset="cartpole", ranks=None, masked=False, sample
 
 
 def learn(learner, updates=1):
-    """The metrics' means."""
-    tf, columns = import_tensorflow(), batches(learner.network.settings.name == "ppo")
-    samples = learner.loop.samples
-    chunk = tf.nest.map_structure(
-        lambda column: tf.constant(column[:, samples.start : samples.stop]), columns
-    )
+    """Makes some updates, and returns the metrics' means."""
+    columns = batches(replay_free=learner.settings.name == "ppo")
+    chunk = chunk_of(columns, learner.loop.samples)
     outcome = learner.loop.run(chunk, updates, False)
     return {name: total / updates for name, total in outcome.metrics.items()}
 
 
 def after_two_updates(overrides, ranks, masked=False):
-    """Two ranks have 5 and 11 samples."""
+    """Returns each rank's state, the metrics and the warnings. Two ranks have 5 and 11 samples."""
     samples = [range(5), range(5, BATCH)][ranks.rank] if ranks.size > 1 else range(BATCH)
     learner = learner_with(
         "agent.target_period_updates=1", *overrides, ranks=ranks, masked=masked, samples=samples

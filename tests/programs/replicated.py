@@ -12,9 +12,8 @@ import hvd_rl
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_replicas
-from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from tests.programs import halting
-from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches, chunk_of, learner_of, strategy_of
 from tests.programs.one_box_batch import BOX_TASK
 from tests.programs.result import hand_over
 
@@ -22,7 +21,7 @@ REPLICAS, UNEVEN_BATCH = 8, 13
 
 
 def replicated(placement, eager, one_program=False):
-    """With `one_program` it is a TPU's strategy, in which a replica's number is a tensor, but on these devices."""
+    """Returns a strategy for these devices. With `one_program` it is a TPU's, where a replica's number is a tensor."""
     from hvd_rl.learner.mirrored import MirroredStrategy, TpuStrategy
     from hvd_rl.learner.xla_plan import Execution
 
@@ -35,36 +34,38 @@ def replicated(placement, eager, one_program=False):
 
 
 def chunk_for(config, size):
-    """And its task. Samples weigh differently, but for the user's layers, whose activity penalties take no weights."""
-    tf, agent, generator = import_tensorflow(), make_agent(config.agent), np.random.default_rng(1)
-    columns, box = batches(agent.sampler.on_policy), "box_envs" in (config.env.factory or "")
+    """Returns a chunk and its task.
+
+    Samples weigh differently, except for the user's layers, whose activity penalties take no weights.
+    """
+    generator = np.random.default_rng(1)
+    columns = batches(make_agent(config.agent).sampler.on_policy)
+    box = "box_envs" in (config.env.factory or "")
     if box:
         columns["action"] = generator.random((UPDATES, BATCH, 3), np.float32)
     if ":" not in config.agent.network:
         columns["weight"] *= 0.5 + generator.random((UPDATES, BATCH), np.float32)
-    chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, :size]), columns)
+    chunk = chunk_of(columns, range(size))
     return chunk, BOX_TASK if box else TASK
 
 
 def updated(config, strategy, size):
     chunk, task = chunk_for(config, size)
     learner, loop = learner_of(config, task, strategy, range(size), size)
-    warnings, before = (
-        learner.review_own_code(Ranks() if strategy.splits_batches else None),
-        learner.state_dict(),
-    )
+    warnings = learner.review_own_code(Ranks() if strategy.splits_batches else None)
+    before = learner.state_dict()
     outcome = loop.run(chunk, UPDATES, False)
-    variables = [
-        own.value for own in [*learner.network.weights, *learner.target.weights, *learner.learned_weights()]
-    ]
-    copies = [getattr(own, "values", [own]) for own in variables]
+    weights = [*learner.network.weights, *learner.target.weights, *learner.learned_weights()]
+    all_copies = [getattr(weight.value, "values", [weight.value]) for weight in weights]
     return {
         "change": {name: (new - before[name]).ravel().tolist() for name, new in learner.state_dict().items()},
         "priorities": outcome.priorities.tolist(),
         "metrics": outcome.metrics,
         "warnings": warnings,
-        "devices": sorted({len({copy.device for copy in own}) for own in copies}),
-        "copies_equal": all((copy.numpy() == own[0].numpy()).all() for own in copies for copy in own),
+        "devices": sorted({len({copy.device for copy in copies}) for copies in all_copies}),
+        "copies_equal": all(
+            (copy.numpy() == copies[0].numpy()).all() for copies in all_copies for copy in copies
+        ),
     }
 
 
@@ -75,7 +76,8 @@ def compared(placement, way, preset, overrides):
             halting.outcomes(preset, Ranks(), True, eager, strategy)
             for strategy in (None, replicated(placement, eager))
         ]
-    config, size = hvd_rl.load_config(preset, overrides), BATCH if way == "equal" else UNEVEN_BATCH
+    config = hvd_rl.load_config(preset, overrides)
+    size = BATCH if way == "equal" else UNEVEN_BATCH
     strategies = strategy_of(config), replicated(placement, config.train.eager, one_program=way == "equal")
     return [updated(config, strategy, size) for strategy in strategies]
 

@@ -8,9 +8,8 @@ import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
-from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.specs.shares import share
-from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, chunk_of, learner_of, strategy_of
 from tests.programs.result import hand_over
 
 # With this epsilon the step is proportional to the gradient, so a wrong norm would show in it.
@@ -30,14 +29,11 @@ CASES = {
 
 def updated(name, ranks=None):
     ranks = ranks or Ranks()
-    config, own = (
-        hvd_rl.load_config("cartpole", [*SETTINGS, *CASES[name]]),
-        share(BATCH, ranks.size, ranks.rank),
-    )
-    chunk = tf.nest.map_structure(lambda column: tf.constant(column[:, own.start : own.stop]), batches(False))
-    (first, first_loop), (learner, loop) = (
-        learner_of(config, TASK, strategy_of(config, ranks), own) for _ in range(2)
-    )
+    config = hvd_rl.load_config("cartpole", [*SETTINGS, *CASES[name]])
+    samples = share(BATCH, ranks.size, ranks.rank)
+    chunk = chunk_of(batches(replay_free=False), samples)
+    first, first_loop = learner_of(config, TASK, strategy_of(config, ranks), samples)
+    learner, loop = learner_of(config, TASK, strategy_of(config, ranks), samples)
     before = first.state_dict()
     first_loop.run(chunk, UPDATES, False)
     learner.load_state_dict(first.state_dict(), "the first")

@@ -1,4 +1,4 @@
-"""A user's network and losses, for agents with memory."""
+"""A user's network and losses, for recurrent agents."""
 
 import keras
 import tensorflow as tf

@@ -1,3 +1,5 @@
+"""Builds networks for tests, and reads and sets their weights as lists of arrays."""
+
 from hvd_rl.agents.registry import agent_class, make_agent
 
 

@@ -13,9 +13,11 @@ def identity(x):
 
 
 def dense(x, l2=0.0, activity=0.0):
-    options = {"kernel_regularizer": l2 and keras.regularizers.L2(l2)}
-    options |= {"activity_regularizer": activity and keras.regularizers.L2(activity)}
-    return L.Dense(8, **{name: value for name, value in options.items() if value})(x)
+    return L.Dense(
+        8,
+        kernel_regularizer=keras.regularizers.L2(l2) if l2 else None,
+        activity_regularizer=keras.regularizers.L2(activity) if activity else None,
+    )(x)
 
 
 def one_layer(x, name, **options):
@@ -87,7 +89,7 @@ def gated_centring(x):
 
 
 def unseeded(x):
-    return L.Lambda(lambda own: own + tf.random.normal(tf.shape(own)), output_shape=(8,))(dense(x))
+    return L.Lambda(lambda values: values + tf.random.normal(tf.shape(values)), output_shape=(8,))(dense(x))
 
 
 def with_extra(x):
@@ -96,7 +98,7 @@ def with_extra(x):
 
 def hidden_weights(x):
     scale = tf.Variable(1.0, name="scale")
-    return L.Lambda(lambda own: own * scale, output_shape=(4,))(x)
+    return L.Lambda(lambda values: values * scale, output_shape=(4,))(x)
 
 
 def sum_of_features(networks, batch, key):
@@ -129,6 +131,23 @@ def taught(networks, batch, key, frozen):
     return tf.reduce_sum(tf.square(TEACHER(networks.online(batch.observation).q)), 1)
 
 
+ask_teacher = tf.function(lambda q: TEACHER(q))
+
+
+def taught_through_a_function(networks, batch, key):
+    TEACHER.trainable = False
+    return tf.reduce_sum(tf.square(ask_teacher(networks.online(batch.observation).q)), 1)
+
+
+LOOSE_SEEDS = keras.random.SeedGenerator(1)
+
+
+def noisy_q(networks, batch, key, loose_seeds=False):
+    """Draws one number for the whole batch, from Keras' default generator or from one that no layer holds."""
+    noise = keras.random.normal((), seed=LOOSE_SEEDS if loose_seeds else None)
+    return tf.square(networks.online(batch.observation).q[:, 0] + noise)
+
+
 class Regression(L.Layer):
     """Of the reward on the observation, through Dropout."""
 
@@ -159,5 +178,5 @@ class NormalizedHead(Agent):
         return [Objective(self.loss, weights, optimizer)]
 
     def loss(self, networks, batch, key):
-        later = networks.target(batch.next_observation).q[:, 0]
-        return tf.square(networks.online(batch.observation).q[:, 0] - batch.discount * later)
+        next_q = networks.target(batch.next_observation).q[:, 0]
+        return tf.square(networks.online(batch.observation).q[:, 0] - batch.discount * next_q)

@@ -1,12 +1,14 @@
 """Chooses actions for all the envs of a pool, in one compiled call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvd_rl.actors.policy_inputs import Decisions, PolicyInputs
 from hvd_rl.cluster.devices import Placement, acting_cpu
+from hvd_rl.config.agent_settings import QHeadSettings
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.networks.acting.propensities import propensity
@@ -14,7 +16,7 @@ from hvd_rl.networks.acting.quick_call import QuickCall
 from hvd_rl.networks.compiling import suits_xla
 from hvd_rl.networks.distributions import random_action
 from hvd_rl.networks.network import Network
-from hvd_rl.networks.outputs import ActingKey
+from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import MEMORY
@@ -31,8 +33,20 @@ def samples_in_evaluation(config: Config, network: Network) -> bool:
     return config.evaluation.sample and network.agent.can_sample
 
 
+class _Output(NamedTuple):
+    """Where one result lies in the single matrix that the compiled call returns."""
+
+    name: str
+    columns: slice
+    shape: tuple[int, ...]
+
+
 class ActingPolicy:
-    """An ActFunction. With `explore`, noisy layers are noisy and a stochastic policy is sampled."""
+    """An ActFunction. With `explore`, noisy layers are noisy and a stochastic policy is sampled.
+
+    A call into TensorFlow costs more than a small network does, and most of that is per argument and per result. So
+    all small inputs go in as one matrix, and all results come back as another.
+    """
 
     def __init__(
         self,
@@ -48,80 +62,113 @@ class ActingPolicy:
     ) -> None:
         """The network's weights have to be on `device`. Where it acts `like` another, it is not compiled again.
 
-        If it `stores` its steps for training, a memory's states are among their columns.
+        If it `stores` its steps for training, a recurrent network's states are among their columns.
         """
-        self._network, self._explore, self._device, self._eager = network, explore, device, eager
-        self._seed = int(seeds(seed, "acting noise")[0])
-        self._propensities, self._like = propensities, like
+        self._network = network
+        self._device = device
+        self._explore = explore
+        self._eager = eager
+        self._with_propensities = propensities
+        self._like = like
+        self._noise_seed = int(seeds(seed, "acting noise")[0])
+        self._noisy = explore and network.settings_of(QHeadSettings).noisy
         self._action_dtype = np.dtype(network.task.action.field.dtype)
-        self._noisy = explore and getattr(network.settings, "noisy", False)
-        self._stored = network.recurrent.size if stores and network.recurrent else 0
-        self._layout: list[tuple[str, slice, tuple[int, ...]]] = []  # of the one tensor that a call returns
+        self._stored_state_size = network.recurrent.size if stores and network.recurrent else 0
+        self._outputs: list[_Output] = []  # known once `_choose` has been traced or run
         self._call: Callable[..., np.ndarray] | None = None
 
     def __call__(
         self, latest: PolicyInputs, draws: np.ndarray, epsilon: np.ndarray, steps: np.ndarray
     ) -> Decisions:
-        # A call costs more than a small network does, and most of that is per argument and per result.
-        numbers = np.concatenate(
+        """Of each env's uniform `draws`, the first decides whether it explores, and the rest choose the action."""
+        packed = np.concatenate(
             [epsilon[:, None], draws, latest.state, latest.mask], axis=1, dtype=np.float32
         )
-        inputs = numbers, *latest.frames, *[steps] * self._noisy
-        self._call = self._call or (self._eagerly if self._eager else self._compiled(inputs))
-        results = self._call(*inputs)
-        parts = {name: results[:, place].reshape(shape) for name, place, shape in self._layout}
-        if self._stored:
-            parts[MEMORY] = parts["state"][:, : self._stored]
-        return Decisions(
-            parts.pop("action").astype(self._action_dtype), parts, parts.pop("state", latest.state)
-        )
+        inputs = (packed, *latest.frames, steps) if self._noisy else (packed, *latest.frames)
+        if self._call is None:
+            self._call = self._choose_eagerly if self._eager else self._compile(inputs)
+        matrix = self._call(*inputs)
+        results = {name: matrix[:, columns].reshape(shape) for name, columns, shape in self._outputs}
+        action = results.pop("action").astype(self._action_dtype)
+        state = results.pop("state", latest.state)
+        if self._stored_state_size:
+            results[MEMORY] = state[:, : self._stored_state_size]
+        return Decisions(action, results, state)
 
-    def _eagerly(self, *arrays: np.ndarray) -> np.ndarray:
+    def _choose_eagerly(self, *arrays: np.ndarray) -> np.ndarray:
         with tf.device(self._device):
             return self._choose(*map(tf.constant, arrays)).numpy()
 
-    def _compiled(self, arrays: tuple[np.ndarray, ...]) -> QuickCall:
+    def _compile(self, arrays: Sequence[np.ndarray]) -> QuickCall:
         with tf.device(self._device):
-            inputs = list(map(tf.constant, arrays))
+            inputs = [tf.constant(array) for array in arrays]
             xla = suits_xla(self._network, self._device, self._choose, inputs)
             call = QuickCall(self._choose, inputs, xla=xla)
-        earlier = self._like and self._like._call
+        earlier = self._like._call if self._like else None
         return earlier if isinstance(earlier, QuickCall) and call.computes_as(earlier) else call
 
-    def _choose(self, numbers: tf.Tensor, *frames: tf.Tensor) -> tf.Tensor:
-        network, task, noise = self._network, self._network.task, None
-        rates, draws, state, mask = tf.split(numbers, [2, -1, network.state_size, task.action.count], axis=1)
+    # What is compiled
+
+    def _choose(self, packed: tf.Tensor, *frames: tf.Tensor) -> tf.Tensor:
+        """Returns the matrix of results. For a noisy network, the envs' steps follow the frames."""
+        network = self._network
+        spec = network.task.action
+        exploration, draws, state, mask = tf.split(packed, [2, -1, network.state_size, spec.count], axis=1)
         mask = mask > 0
+        noise = None
         if self._noisy:
-            frames, noise = frames[:-1], Key(tf.constant([self._seed, 0], tf.int64), _env_steps=frames[-1])
-        # An env's own spec may differ from a dataset's in dtype, or by axes of length 1.
-        frames = tuple(
-            tf.reshape(tf.cast(leaf, field.dtype), [*leaf.shape[:2], *field.shape])
-            for field, leaf in zip(task.observation.fields, frames, strict=True)
-        )
+            noise = Key(tf.constant([self._noise_seed, 0], tf.int64), _env_steps=frames[-1])
+            frames = frames[:-1]
         key = ActingKey(draws, noise) if self._explore else None
-        decision = network.act(task.observation.join_frames(frames, tf), mask, state, key)
-        # A draw may round up to 1 as a float32, and a rate of 1 has to explore even then.
-        explores = (rates[:, 1] < rates[:, 0]) | (rates[:, 0] >= 1)
-        explores = explores if task.action.discrete else explores[:, None]
+        decision = network.act(self._observation(frames), mask, state, key)
+
+        epsilon = exploration[:, 0]
+        # A draw may round up to 1 as a float32, and an epsilon of 1 has to explore even then.
+        explores = (exploration[:, 1] < epsilon) | (epsilon >= 1)
+        if not spec.discrete:
+            explores = explores[:, None]
         action = tf.where(
-            explores,
-            random_action(mask, draws, task.action),
-            tf.cast(decision.action, task.action.field.dtype),
+            explores, random_action(mask, draws, spec), tf.cast(decision.action, spec.field.dtype)
         )
-        if key and (missing := network.agent.columns.keys() - decision.columns.keys()):
+
+        results = self._agent_columns(decision) | {"action": action}
+        if network.state_size:
+            results["state"] = decision.state
+        if self._with_propensities:
+            results["propensity"] = propensity(action, decision, mask, epsilon, spec, sampled=self._explore)
+        return self._pack(results, env_count=mask.shape[0])
+
+    def _observation(self, frames: Sequence[tf.Tensor]) -> Any:
+        """Returns the frames as the network takes them.
+
+        If it learned from a dataset, an env's may differ from those in dtype, or by axes of length 1.
+        """
+        spec = self._network.task.observation
+        stacks = tuple(
+            tf.reshape(tf.cast(stack, field.dtype), [*stack.shape[:2], *field.shape])
+            for field, stack in zip(spec.fields, frames, strict=True)
+        )
+        return spec.join_frames(stacks, tf)
+
+    def _agent_columns(self, decision: Decision) -> dict[str, tf.Tensor]:
+        """Returns those of the decision's columns that the agent stores with a step."""
+        declared = self._network.agent.columns
+        missing = declared.keys() - decision.columns.keys()
+        if self._explore and missing:
             raise InputError(
-                f"agent.name: {network.settings.name}: act does not return its column {min(missing)}."
+                f"agent.name: {self._network.settings.name}: act does not return its column {min(missing)}."
             )
-        parts = {name: value for name, value in decision.columns.items() if name in network.agent.columns}
-        parts |= {"action": action} | ({"state": decision.state} if state.shape[1] else {})
-        if self._propensities:
-            parts["propensity"] = propensity(
-                action, decision, mask, rates[:, 0], task.action, sampled=self._explore
-            )
-        flat = [tf.reshape(tf.cast(part, tf.float32), [mask.shape[0], -1]) for part in parts.values()]
-        ends = np.cumsum([0, *(part.shape[1] for part in flat)])
-        self._layout = [
-            (name, slice(*ends[i : i + 2]), tuple(parts[name].shape)) for i, name in enumerate(parts)
-        ]
-        return tf.concat(flat, 1)
+        return {name: value for name, value in decision.columns.items() if name in declared}
+
+    def _pack(self, results: dict[str, tf.Tensor], env_count: int) -> tf.Tensor:
+        """Returns the results side by side as floats, and notes where each lies."""
+        blocks = []
+        outputs = []
+        start = 0
+        for name, result in results.items():
+            block = tf.reshape(tf.cast(result, tf.float32), [env_count, -1])
+            blocks.append(block)
+            outputs.append(_Output(name, slice(start, start + block.shape[1]), tuple(result.shape)))
+            start += block.shape[1]
+        self._outputs = outputs
+        return tf.concat(blocks, 1)

@@ -16,14 +16,14 @@ def propensity(
     *,
     sampled: bool,
 ) -> tf.Tensor:
-    """[batch]. `action` is a uniform legal one with the chance `epsilon`, and otherwise the decision's.
+    """Returns the probability of `action`, [batch], under an epsilon-greedy form of the agent's policy.
 
-    A `sampled` decision was drawn from its policy head. Either way may lead to the same action, so both count.
+    A `sampled` decision was drawn from the policy head. Exploring may lead to the same action, so both ways count.
     """
-    uniform = tf.exp(Categorical(tf.zeros_like(mask, tf.float32), mask, spec).log_prob(action))
+    by_exploring = tf.exp(Categorical(tf.zeros_like(mask, tf.float32), mask, spec).log_prob(action))
     if sampled:
-        own = tf.exp(Categorical(decision.values.policy, mask, spec).log_prob(action))
+        by_agent = tf.exp(Categorical(decision.values.policy, mask, spec).log_prob(action))
     else:
         same = tf.reshape(action == tf.cast(decision.action, action.dtype), [mask.shape[0], -1])
-        own = tf.cast(tf.reduce_all(same, axis=1), tf.float32)
-    return epsilon * uniform + (1 - epsilon) * own
+        by_agent = tf.cast(tf.reduce_all(same, axis=1), tf.float32)
+    return epsilon * by_exploring + (1 - epsilon) * by_agent

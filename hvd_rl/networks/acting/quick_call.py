@@ -12,16 +12,18 @@ from hvd_rl.networks.compiling import compiled
 
 
 class QuickCall:
-    """For a function of tensors like `inputs` that returns one tensor, on the device of the current scope.
+    """A function of tensors like `inputs` that returns one tensor, on the device of the current scope.
 
-    Nothing is matched, checked or recorded, and TensorFlow's public calls cost about four times as much. Every
-    test that acts pins these private names.
+    Nothing is matched, checked or recorded. TensorFlow's public calls cost about four times as much, so this one uses
+    private names, which `tests/networks/test_private_apis.py` pins.
     """
 
     def __init__(self, function: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], *, xla: bool) -> None:
-        self._graph = compiled(function, xla=xla).get_concrete_function(*inputs)
-        self._context, self._captured = context.context(), self._graph.captured_inputs
-        self._name, self._device = self._graph.name.decode(), self._context.device_name
+        self._function = compiled(function, xla=xla).get_concrete_function(*inputs)
+        self._name = self._function.name.decode()
+        self._captured = self._function.captured_inputs
+        self._context = context.context()
+        self._device = self._context.device_name
         self._options = tuple(itertools.chain(*self._context.function_call_options.as_attrs().items()))
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
@@ -31,8 +33,6 @@ class QuickCall:
             return execute.execute(self._name, 1, tensors, self._options, self._context)[0].numpy()
 
     def computes_as(self, other: "QuickCall") -> bool:
-        """The same operations on the same weights."""
-        own, theirs = (
-            (call._graph.graph.as_graph_def(), list(map(id, call._captured))) for call in (self, other)
-        )
-        return own == theirs
+        """Returns whether both run the same operations on the same weights."""
+        same_weights = list(map(id, self._captured)) == list(map(id, other._captured))
+        return same_weights and self._function.graph.as_graph_def() == other._function.graph.as_graph_def()

@@ -1,4 +1,4 @@
-"""Two independent estimates of an action's value, the lower of which keeps errors from being sought out."""
+"""Twin critics. An actor follows the lower of their estimates, so that it does not seek out their errors."""
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from hvd_rl.networks.weights import under
 
 
 class Critics(Head):
-    """Of Box actions in `ActionUnits`. They learn the values of rewards times `reward_scale`."""
+    """Two critics of Box actions in `ActionUnits`. They learn the values of rewards times `reward_scale`."""
 
     def __init__(self, widths: list[int], *, layer_norm: bool) -> None:
         self._streams = [Stream(widths, layer_norm=layer_norm) for _ in range(2)]
@@ -24,7 +24,7 @@ class Critics(Head):
         }
 
     def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
-        """Each [batch]. One that is not used is not computed, since graphs are pruned."""
+        """Returns both estimates, each [batch]. One that is not used is not computed, since graphs are pruned."""
         inputs = tf.concat([features, action], axis=-1)
         return [stream(inputs, None)[:, 0] for stream in self._streams]
 
@@ -32,7 +32,7 @@ class Critics(Head):
         return tf.minimum(*self(features, action))
 
     def lower_held_fixed(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
-        """Its gradient reaches only the action, so one loss can train an actor together with its critics."""
+        """Returns `lower` with a gradient that reaches only the action, so one loss can train actor and critics."""
         fixed = tf.stop_gradient(action)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(fixed)
@@ -42,7 +42,7 @@ class Critics(Head):
 
 
 class DiscreteCritics(Critics):
-    """With one output for each action."""
+    """Two critics with one output for each Discrete action."""
 
     def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
         return [of_action(stream(features, None), action) for stream in self._streams]

@@ -1,7 +1,7 @@
 """The dense layers of heads, which may be noisy."""
 
+import itertools
 import math
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -30,7 +30,7 @@ class HeadDense(keras.layers.Dense):
         self._noisy = noisy
         self.build((None, inputs))
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tuple[None, int]) -> None:
         super().build(input_shape)
         if self._noisy:
             spread = keras.initializers.Constant(0.5 / math.sqrt(input_shape[-1]))
@@ -44,22 +44,30 @@ class HeadDense(keras.layers.Dense):
         return {weight.name: weight for weight in self.weights}
 
     def apply(self, inputs: tf.Tensor, key: Key | None) -> tf.Tensor:
-        """Without a key there is no noise."""
+        """Returns the layer's output. Without a key there is no noise."""
         if not self._noisy or key is None:
             return tf.matmul(inputs, self.kernel) + self.bias
         noise = key.noise(sum(self.kernel.shape))
-        if noise.shape.rank == 2:  # IQN has several rows for each env
-            noise = tf.repeat(noise, inputs.shape[0] // noise.shape[0], axis=0)
-        before, after = tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape), axis=-1)
-        if noise.shape.rank == 2:  # the same sum, with no kernel for each env
-            spread = tf.matmul(inputs * before, self.kernel_spread) + self.bias_spread
-            return self.apply(inputs, None) + spread * after
-        kernel = self.kernel + self.kernel_spread * (before[:, None] * after)
-        return tf.matmul(inputs, kernel) + self.bias + self.bias_spread * after
+        if noise.shape.rank == 2:
+            return self._with_noise_by_env(inputs, noise)
+        input_noise, output_noise = self._factors(noise)
+        kernel = self.kernel + self.kernel_spread * (input_noise[:, None] * output_noise)
+        return tf.matmul(inputs, kernel) + self.bias + self.bias_spread * output_noise
+
+    def _with_noise_by_env(self, inputs: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+        """Returns the same sum as `apply`, rearranged so that no env needs a kernel of its own."""
+        rows_per_env = inputs.shape[0] // noise.shape[0]  # IQN has several
+        input_noise, output_noise = self._factors(tf.repeat(noise, rows_per_env, axis=0))
+        spread = tf.matmul(inputs * input_noise, self.kernel_spread) + self.bias_spread
+        return self.apply(inputs, None) + spread * output_noise
+
+    def _factors(self, noise: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the noise of the inputs and that of the outputs."""
+        return tf.split(tf.sign(noise) * tf.sqrt(tf.abs(noise)), list(self.kernel.shape), axis=-1)
 
 
 class Stream(Head):
-    """Hidden layers and a linear output. `output_gain` asks for the tanh and orthogonal start of PPO."""
+    """Hidden layers and a linear output. `widths` begins with that of the input, and ends with the output's."""
 
     def __init__(
         self,
@@ -69,17 +77,18 @@ class Stream(Head):
         noisy: bool = False,
         output_gain: float | None = None,
     ) -> None:
-        gains = [output_gain and math.sqrt(2)] * (len(widths) - 2) + [output_gain]
+        """An `output_gain` asks for the tanh and the orthogonal initialisation of PPO."""
+        hidden_widths = widths[1:-1]
+        hidden_gain = math.sqrt(2) if output_gain else None
         self._activation = tf.tanh if output_gain else tf.nn.relu
-        self._dense = [
-            HeadDense(inputs, units, noisy=noisy, gain=gain)
-            for inputs, units, gain in zip(widths, widths[1:], gains, strict=False)
+        self._hidden = [
+            HeadDense(inputs, units, noisy=noisy, gain=hidden_gain)
+            for inputs, units in itertools.pairwise(widths[:-1])
         ]
-        self._norms = [layer_normalization("float32") for _ in widths[1:-1]] if layer_norm else []
-        for norm, width in zip(self._norms, widths[1:], strict=False):
-            norm.build((None, width))
+        self._output = HeadDense(widths[-2], widths[-1], noisy=noisy, gain=output_gain)
+        self._norms = [_built_layer_normalization(width) for width in hidden_widths] if layer_norm else []
         self.named_weights = {}
-        for index, dense in enumerate(self._dense):
+        for index, dense in enumerate([*self._hidden, self._output]):
             self.named_weights |= under(f"dense_{index}", dense.named_weights)
         for index, norm in enumerate(self._norms):
             self.named_weights |= under(
@@ -89,11 +98,22 @@ class Stream(Head):
     @property
     def output_names(self) -> list[str]:
         """The names of the last layer's weights: its kernel, its bias, and any of its noise."""
-        return list(under(f"dense_{len(self._dense) - 1}", self._dense[-1].named_weights))
+        return list(under(f"dense_{len(self._hidden)}", self._output.named_weights))
 
     def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
-        for index, dense in enumerate(self._dense):
-            values = dense.apply(values, key and key.fold(str(index)))
-            if dense is not self._dense[-1]:
-                values = self._activation(self._norms[index](values) if self._norms else values)
-        return values
+        for index, dense in enumerate(self._hidden):
+            values = dense.apply(values, folded(key, str(index)))
+            if self._norms:
+                values = self._norms[index](values)
+            values = self._activation(values)
+        return self._output.apply(values, folded(key, str(len(self._hidden))))
+
+
+def folded(key: Key | None, name: str) -> Key | None:
+    return None if key is None else key.fold(name)
+
+
+def _built_layer_normalization(width: int) -> keras.layers.Layer:
+    layer = layer_normalization("float32")
+    layer.build((None, width))
+    return layer

@@ -10,17 +10,21 @@ from hvd_rl.networks.random_key import Key
 
 
 class PolicyHead(Stream):
+    """Gives the logits of discrete actions, or the means of continuous ones."""
+
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         return values._replace(policy=self(features, None))
 
 
 class StateValueHead(Stream):
+    """Gives V(s)."""
+
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         return values._replace(state_value=self(features, None)[:, 0])
 
 
 class LogDeviation(Head):
-    """Follows a policy head's means with a Gaussian's log deviations, which are the same in every state."""
+    """Appends a Gaussian's log deviations to a policy head's means. They are the same in every state."""
 
     def __init__(self, count: int) -> None:
         self.value = keras.Variable(np.zeros(count, np.float32))

@@ -1,45 +1,49 @@
 """The head of Q-learning, in each of its representations of a value."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from hvd_rl.config.agent_settings import QHeadSettings
-from hvd_rl.networks.heads.dense import Head, HeadDense, Stream
+from hvd_rl.networks.heads.dense import Head, HeadDense, Stream, folded
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import atom_support, unscaled
 from hvd_rl.networks.weights import under
 
-_COSINES = 64
+_COSINES = 64  # in IQN's embedding of a fraction
+_REWARD_UNIT, _OFFSET, _SPREAD = range(3)  # the places in `QHead.units`
 
 
 def _midpoints(count: int) -> tf.Tensor:
+    """Returns evenly spaced fractions, [1, count]."""
     return (tf.range(count, dtype=tf.float32)[None] + 0.5) / count
 
 
 class QHead(Head):
-    def __init__(self, settings: QHeadSettings, widths: list[int], actions: int, policies: int = 1) -> None:
-        """`widths`: of the features, then of the head's own hidden layers.
+    """Gives each action's Q-value, and the atoms that `agent.head` represents it by.
 
-        It can hold the values of several `policies`. The network's outputs are then those of `choice`.
-        """
-        self._settings, self._actions, self.policies = settings, actions, policies
-        self._outputs = 1 if settings.head == "implicit" else settings.atom_count
-        self._streams = [
-            Stream(
-                [*widths, policies * rows * self._outputs],
-                layer_norm=settings.layer_norm,
-                noisy=settings.noisy,
-            )
-            for rows in ([actions, 1] if settings.dueling else [actions])
-        ]
-        self.named_weights = dict(self._streams[0].named_weights)
-        if settings.dueling:
-            self.named_weights |= under("state", self._streams[1].named_weights)
+    It can hold the values of several `policies`. The network's outputs are then those of the one in `choice`.
+    """
+
+    def __init__(self, settings: QHeadSettings, widths: list[int], actions: int, policies: int = 1) -> None:
+        """`widths` has that of the features, and then those of the head's hidden layers."""
+        self._settings = settings
+        self._actions = actions
+        self.policies = policies
+        self._outputs = 1 if settings.head == "implicit" else settings.atom_count  # for each action
+
+        def new_stream(rows: int) -> Stream:
+            outputs = policies * rows * self._outputs
+            return Stream([*widths, outputs], layer_norm=settings.layer_norm, noisy=settings.noisy)
+
+        self._action_stream = new_stream(actions)
+        self._state_stream = new_stream(1) if settings.dueling else None
+        self.named_weights = dict(self._action_stream.named_weights)
+        if self._state_stream:
+            self.named_weights |= under("state", self._state_stream.named_weights)
         if settings.head == "implicit":
             self._embedding = HeadDense(_COSINES, widths[0])
             self.named_weights |= under("embedding", self._embedding.named_weights)
@@ -53,37 +57,39 @@ class QHead(Head):
             self.named_weights["choice"] = self.choice
 
     @property
-    def reward_unit(self) -> Any:
-        return 1.0 if self.units is None else self.units[0]
+    def reward_unit(self) -> float | tf.Tensor:
+        return 1.0 if self.units is None else self.units[_REWARD_UNIT]
 
     @property
     def output_names(self) -> list[str]:
         """The names of the weights of each stream's last layer."""
-        names = list(self._streams[0].output_names)
-        if self._settings.dueling:
-            names += [f"state/{name}" for name in self._streams[1].output_names]
+        names = list(self._action_stream.output_names)
+        if self._state_stream:
+            names += [f"state/{name}" for name in self._state_stream.output_names]
         return names
 
     @property
     def shared_bias_name(self) -> str:
-        """The name of a bias that adds to every Q-value."""
-        bias = self._streams[-1].output_names[1]
-        return f"state/{bias}" if self._settings.dueling else bias
+        """The name of a bias that adds to every Q-value: the state stream's, if there is one."""
+        biases = [name for name in self.output_names if name.endswith("/bias")]
+        return biases[-1]
 
     def chosen(self, values: tf.Tensor) -> tf.Tensor:
-        """Of [batch * policies, ...], the rows of `choice`."""
+        """Returns those rows of [batch * policies, ...] that belong to the policy in `choice`."""
         if self.policies == 1:
             return values
         values = tf.reshape(values, [-1, self.policies, *values.shape[1:]])
-        flags = tf.cast(tf.range(self.policies, dtype=tf.float32) == self.choice, values.dtype)
-        return tf.reduce_sum(values * tf.reshape(flags, [-1] + [1] * (values.shape.rank - 2)), axis=1)
+        is_chosen = tf.cast(tf.range(self.policies, dtype=tf.float32) == self.choice, values.dtype)
+        return tf.reduce_sum(values * tf.reshape(is_chosen, [-1] + [1] * (values.shape.rank - 2)), axis=1)
 
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        q, atoms, fractions, *_ = self(features, key)
-        return values._replace(q=self.chosen(q), atoms=self.chosen(atoms), fractions=fractions)
+        outputs = self(features, key)
+        return values._replace(
+            q=self.chosen(outputs.q), atoms=self.chosen(outputs.atoms), fractions=outputs.fractions
+        )
 
     def __call__(self, features: tf.Tensor, key: Key | None) -> Values:
-        """Each sample has a row of `q` and `atoms` for each policy."""
+        """Returns `q`, `atoms` and `fractions`. The first two have a row for each policy of each sample."""
         settings = self._settings
         if settings.head == "implicit":
             return self._implicit(features, key)
@@ -99,19 +105,24 @@ class QHead(Head):
         return Values(tf.reduce_mean(unscaled(atoms, settings), axis=-1), atoms, fractions)
 
     def _atoms(self, features: tf.Tensor, key: Key | None) -> tf.Tensor:
-        atoms = self._streams[0](features, key and key.fold("actions"))
+        """Returns the streams' outputs as [rows * policies, actions, outputs]."""
+        atoms = self._action_stream(features, folded(key, "actions"))
         atoms = tf.reshape(atoms, [-1, self._actions, self._outputs])
-        if self._settings.dueling:
-            state = self._streams[1](features, key and key.fold("state"))
+        if self._state_stream:
+            state = self._state_stream(features, folded(key, "state"))
             atoms += tf.reshape(state, [-1, 1, self._outputs]) - tf.reduce_mean(atoms, axis=1, keepdims=True)
-        return atoms if self.units is None else atoms * self.units[2] + self.units[1]
+        if self.units is None:
+            return atoms
+        return atoms * self.units[_SPREAD] + self.units[_OFFSET]
 
     def _implicit(self, features: tf.Tensor, key: Key | None) -> Values:
-        """IQN (Dabney et al., 2018). It learns at random fractions, and acts on evenly spaced ones."""
-        count, width = self._settings.atom_count, features.shape[-1]
-        fractions = (
-            key.fold("fractions").uniform_per_sample(count) if key and key.learning else _midpoints(count)
-        )
+        """Returns IQN's values (Dabney et al., 2018). It learns at random fractions, and acts on evenly spaced ones."""
+        count = self._settings.atom_count
+        width = features.shape[-1]
+        if key is not None and key.learning:
+            fractions = key.fold("fractions").uniform_per_sample(count)
+        else:
+            fractions = _midpoints(count)
         cosines = tf.cos(math.pi * tf.reshape(fractions, [-1, 1]) * tf.range(_COSINES, dtype=tf.float32))
         embedded = tf.reshape(tf.nn.relu(self._embedding.apply(cosines, None)), [-1, count, width])
         quantiles = self._atoms(tf.reshape(features[:, None, :] * embedded, [-1, width]), key)

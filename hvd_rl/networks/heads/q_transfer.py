@@ -25,7 +25,8 @@ def with_same_q_values(network: Network, source: Weights) -> Weights:
     weights = {name: array for name, array in source.items() if head_of(name) in (None, "q")}
     source_units = weights.pop(_UNITS, None)
     source_choice = weights.pop(_CHOICE, None)
-    offset, spread = 0, 1
+    offset = 0
+    spread = 1
     if head.units is not None:
         weights[_UNITS] = fresh[_UNITS] if source_units is None else source_units
     elif source_units is not None:  # they have to go into the output layers

@@ -30,7 +30,7 @@ class StepModelHead(Stream):
 
     def predict(self, features: tf.Tensor, unit: tf.Tensor) -> StepPrediction:
         """Adds each action's part to the state's. `unit` is the rewards' deviation."""
-        outputs = self(features, None)
+        outputs = self(features, None)  # the state's reward and logit, and then three blocks by action
         behaviour_logits, action_rewards, action_logits = tf.split(outputs[:, 2:], 3, axis=1)
         rewards = (outputs[:, :1] + action_rewards) * unit + self.means[0]
         return StepPrediction(behaviour_logits, rewards, outputs[:, 1:2] + action_logits + self.means[1])

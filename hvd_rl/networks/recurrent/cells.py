@@ -1,7 +1,8 @@
 """The GRU and the LSTM, stepped once or unrolled in a compiled loop."""
 
+import abc
 import math
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -11,143 +12,170 @@ from hvd_rl.networks.layers import uniform_start
 
 # Units begin by keeping their state for between 2 and this many steps (after Tallec and Ollivier, 2018). With
 # the usual biases, the gradient from 20 steps ago is too faint to start learning from.
-_LONGEST_START = 100
+_LONGEST_INITIAL_SPAN = 100
 
 
-class Cell:
-    """A state is [batch, size], and its first `units` columns are the output."""
+class Cell(abc.ABC):
+    """A recurrent cell. Its state is [batch, size], and the first `units` columns are its output.
+
+    Each gate adds two terms, which are [batch, gates * units] for all gates together. `driven` comes from the
+    inputs and needs no loop. `fed_back` comes from the last output.
+    """
 
     gates: int
     parts: int  # of the state, each `units` wide
+    # For each gate: 1 if opening it keeps the state, -1 if that overwrites the state, else 0.
+    _bias_signs: tuple[int, ...]
 
     def __init__(self, inputs: int, units: int) -> None:
-        self.units, self.size = units, self.parts * units
-        start, width = uniform_start(inputs)["kernel_initializer"], self.gates * units
-        keeping = np.linspace(0, math.log(_LONGEST_START), units, dtype=np.float32)
-        self._kernel = keras.Variable(start((inputs, width), "float32"))
-        self._recurrent = keras.Variable(keras.initializers.Orthogonal()((units, width), "float32"))
-        self._bias = keras.Variable(np.concatenate([sign * keeping for sign in self._bias_signs()]))
-        self.named_weights = {"kernel": self._kernel, "recurrent_kernel": self._recurrent, "bias": self._bias}
-        # Compiled even where the torso is not: a graph's own loop takes longer over a turn than the cell does.
-        self._forward, self._backward = (
-            tf.function(own, autograph=False, jit_compile=True)
-            for own in (self._forward_loop, self._backward_loop)
-        )
+        self.units = units
+        self.size = self.parts * units
+        width = self.gates * units
+        kernel_initializer = uniform_start(inputs)["kernel_initializer"]
+        log_spans = np.linspace(0, math.log(_LONGEST_INITIAL_SPAN), units, dtype=np.float32)
+        self._kernel = keras.Variable(kernel_initializer((inputs, width), "float32"))
+        self._recurrent_kernel = keras.Variable(keras.initializers.Orthogonal()((units, width), "float32"))
+        self._bias = keras.Variable(np.concatenate([sign * log_spans for sign in self._bias_signs]))
+        self.named_weights = {
+            "kernel": self._kernel,
+            "recurrent_kernel": self._recurrent_kernel,
+            "bias": self._bias,
+        }
+        # Compiled even where the torso is not: a graph's loop takes longer over a turn than the cell does.
+        self._forward = tf.function(self._forward_loop, autograph=False, jit_compile=True)
+        self._backward = tf.function(self._backward_loop, autograph=False, jit_compile=True)
 
-    def _bias_signs(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
+    @abc.abstractmethod
     def _advance(self, driven: tf.Tensor, fed_back: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-        """From the gates' sums over the inputs and over the last output, both [batch, gates * units]."""
-        raise NotImplementedError
+        """Returns the next state."""
 
     def drive(self, inputs: tf.Tensor) -> tf.Tensor:
-        """The inputs' part in the gates, which needs no loop."""
+        """Returns the inputs' term of the gates."""
         return tf.matmul(inputs, self._kernel) + self._bias
 
     def step(self, driven: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-        return self._advance(driven, tf.matmul(state[:, : self.units], self._recurrent), state)
+        """Returns the state after one step."""
+        return self._advance(driven, tf.matmul(state[:, : self.units], self._recurrent_kernel), state)
 
     def unroll(
-        self, driven: tf.Tensor, carried: tf.Tensor, origin: tf.Tensor, state: tf.Tensor, burn_in: int
+        self, driven: tf.Tensor, carried: tf.Tensor, origin: tf.Tensor, stored: tf.Tensor, burn_in: int
     ) -> tf.Tensor:
-        """The states after each step. No gradient reaches the first `burn_in` steps, which are left out.
+        """Returns the states after each step, but for the first `burn_in`, which no gradient reaches.
 
-        A step begins from `carried` times the state before, plus `origin` times `state`.
-        Shapes: driven [time, batch, gates * units], carried and origin [time, batch, 1], state [batch, size].
+        A step begins from `carried` times the state before it, plus `origin` times the `stored` state.
+        Shapes: driven [time, batch, gates * units], carried and origin [time, batch, 1], stored [batch, size].
         """
 
         @tf.custom_gradient
-        def unrolled(driven: tf.Tensor, kernel: tf.Tensor) -> Any:
-            driven, kernel = tf.stop_gradient(driven), tf.stop_gradient(kernel)
-            states, fed_back = self._forward(driven, kernel, carried, origin, state)
+        def unrolled(driven: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+            driven = tf.stop_gradient(driven)
+            kernel = tf.stop_gradient(kernel)
+            states, fed_back = self._forward(driven, kernel, carried, origin, stored)
 
-            def gradients(of_states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                before = carried * tf.concat([tf.zeros_like(states[:1]), states[:-1]], 0) + origin * state
-                trained = (own[burn_in:] for own in (driven, fed_back, before, carried))
-                of_driven, of_kernel = self._backward(tf.convert_to_tensor(of_states), kernel, *trained)
-                return tf.pad(of_driven, [[burn_in, 0], [0, 0], [0, 0]]), of_kernel
+            def gradients(d_states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                before = carried * tf.concat([tf.zeros_like(states[:1]), states[:-1]], 0) + origin * stored
+                d_driven, d_kernel = self._backward(
+                    tf.convert_to_tensor(d_states),
+                    kernel,
+                    driven[burn_in:],
+                    fed_back[burn_in:],
+                    before[burn_in:],
+                    carried[burn_in:],
+                )
+                return tf.pad(d_driven, [[burn_in, 0], [0, 0], [0, 0]]), d_kernel
 
             return states[burn_in:], gradients
 
-        return unrolled(driven, tf.convert_to_tensor(self._recurrent))
+        return unrolled(driven, tf.convert_to_tensor(self._recurrent_kernel))
 
     def _forward_loop(
-        self, driven: tf.Tensor, kernel: tf.Tensor, carried: tf.Tensor, origin: tf.Tensor, first: tf.Tensor
+        self, driven: tf.Tensor, kernel: tf.Tensor, carried: tf.Tensor, origin: tf.Tensor, stored: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        def turn(at: tf.Tensor, state: tf.Tensor, states: Any, sums: Any) -> tuple:
-            state = carried[at] * state + origin[at] * first
+        """Returns each step's state, and its `fed_back` for the backward pass."""
+
+        def turn(
+            time: tf.Tensor, state: tf.Tensor, all_states: tf.TensorArray, all_fed_back: tf.TensorArray
+        ) -> tuple:
+            state = carried[time] * state + origin[time] * stored
             fed_back = tf.matmul(state[:, : self.units], kernel)
-            state = self._advance(driven[at], fed_back, state)
-            return at + 1, state, states.write(at, state), sums.write(at, fed_back)
+            state = self._advance(driven[time], fed_back, state)
+            return time + 1, state, all_states.write(time, state), all_fed_back.write(time, fed_back)
 
         steps = driven.shape[0]
-        start = 0, tf.zeros_like(first), _stack_of(steps, first), _stack_of(steps, driven[0])
-        *_, states, sums = tf.while_loop(lambda at, *_: at < steps, turn, start)
-        return states.stack(), sums.stack()
+        start = 0, tf.zeros_like(stored), _array_of(steps, stored), _array_of(steps, driven[0])
+        *_, all_states, all_fed_back = tf.while_loop(lambda time, *_: time < steps, turn, start)
+        return all_states.stack(), all_fed_back.stack()
 
     def _backward_loop(
         self,
-        of_states: tf.Tensor,
+        d_states: tf.Tensor,
         kernel: tf.Tensor,
         driven: tf.Tensor,
         fed_back: tf.Tensor,
         before: tf.Tensor,
         carried: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """TensorFlow's own would keep every intermediate, and add to the kernel's gradient at every turn."""
-        steps, transposed = driven.shape[0], tf.transpose(kernel)
+        """Returns the gradients of `driven` and of the kernel, by backpropagation through time.
 
-        def turn(done: tf.Tensor, later: tf.Tensor, all_driven: Any, all_fed_back: Any) -> tuple:
-            at = steps - 1 - done
-            sources = driven[at], fed_back[at], before[at]
+        `d_x` is the gradient of the loss with respect to x, and `before` has the state that each step began from.
+        TensorFlow's backward pass would keep every intermediate, and add to the kernel's gradient at every turn.
+        """
+        steps = driven.shape[0]
+        transposed_kernel = tf.transpose(kernel)
+
+        def turn(
+            done: tf.Tensor, d_later: tf.Tensor, all_d_driven: tf.TensorArray, all_d_fed_back: tf.TensorArray
+        ) -> tuple:
+            time = steps - 1 - done
+            sources = driven[time], fed_back[time], before[time]
             with tf.GradientTape() as tape:
                 tape.watch(sources)
                 state = self._advance(*sources)
-            of_driven, of_fed_back, of_state = tape.gradient(state, sources, later + of_states[at])
-            of_state += tf.pad(tf.matmul(of_fed_back, transposed), [[0, 0], [0, self.size - self.units]])
-            written = all_driven.write(at, of_driven), all_fed_back.write(at, of_fed_back)
-            return done + 1, carried[at] * of_state, *written
+            d_driven, d_fed_back, d_before = tape.gradient(state, sources, d_later + d_states[time])
+            d_before += tf.pad(
+                tf.matmul(d_fed_back, transposed_kernel), [[0, 0], [0, self.size - self.units]]
+            )
+            all_d_driven = all_d_driven.write(time, d_driven)
+            all_d_fed_back = all_d_fed_back.write(time, d_fed_back)
+            return done + 1, carried[time] * d_before, all_d_driven, all_d_fed_back
 
-        start = 0, tf.zeros_like(before[0]), _stack_of(steps, driven[0]), _stack_of(steps, driven[0])
-        *_, all_driven, all_fed_back = tf.while_loop(lambda done, *_: done < steps, turn, start)
+        start = 0, tf.zeros_like(before[0]), _array_of(steps, driven[0]), _array_of(steps, driven[0])
+        *_, all_d_driven, all_d_fed_back = tf.while_loop(lambda done, *_: done < steps, turn, start)
         outputs = tf.reshape(before[..., : self.units], [-1, self.units])
-        of_kernel = tf.matmul(
-            outputs, tf.reshape(all_fed_back.stack(), [-1, kernel.shape[1]]), transpose_a=True
-        )
-        return all_driven.stack(), of_kernel
+        d_fed_back = tf.reshape(all_d_fed_back.stack(), [-1, kernel.shape[1]])
+        d_kernel = tf.matmul(outputs, d_fed_back, transpose_a=True)
+        return all_d_driven.stack(), d_kernel
 
 
 class GRU(Cell):
-    """Cho et al. (2014), with the reset gate after the product, as in cuDNN."""
+    """The GRU of Cho et al. (2014), with the reset gate after the product, as in cuDNN."""
 
-    gates, parts = 3, 1
-
-    def _bias_signs(self) -> tuple[int, ...]:
-        return 1, 0, 0
+    gates = 3
+    parts = 1
+    _bias_signs = (1, 0, 0)
 
     def _advance(self, driven: tf.Tensor, fed_back: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-        (keep, reset, new), (own_keep, own_reset, own_new) = tf.split(driven, 3, 1), tf.split(fed_back, 3, 1)
-        new = tf.tanh(new + tf.sigmoid(reset + own_reset) * own_new)
-        return new + tf.sigmoid(keep + own_keep) * (state - new)
+        input_update, input_reset, input_candidate = tf.split(driven, 3, 1)
+        state_update, state_reset, state_candidate = tf.split(fed_back, 3, 1)
+        candidate = tf.tanh(input_candidate + tf.sigmoid(input_reset + state_reset) * state_candidate)
+        return candidate + tf.sigmoid(input_update + state_update) * (state - candidate)
 
 
 class LSTM(Cell):
-    """Hochreiter and Schmidhuber (1997), with a forget gate. Its state is the output and then the cell."""
+    """The LSTM of Hochreiter and Schmidhuber (1997), with a forget gate. Its state is the output and then the cell."""
 
-    gates, parts = 4, 2
-
-    def _bias_signs(self) -> tuple[int, ...]:
-        return -1, 1, 0, 0
+    gates = 4
+    parts = 2
+    _bias_signs = (-1, 1, 0, 0)
 
     def _advance(self, driven: tf.Tensor, fed_back: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
-        write, keep, new, show = tf.split(driven + fed_back, 4, 1)
-        cell = tf.sigmoid(keep) * state[:, self.units :] + tf.sigmoid(write) * tf.tanh(new)
-        return tf.concat([tf.sigmoid(show) * tf.tanh(cell), cell], 1)
+        input_gate, forget_gate, candidate, output_gate = tf.split(driven + fed_back, 4, 1)
+        cell = tf.sigmoid(forget_gate) * state[:, self.units :] + tf.sigmoid(input_gate) * tf.tanh(candidate)
+        return tf.concat([tf.sigmoid(output_gate) * tf.tanh(cell), cell], 1)
 
 
 CELLS: dict[str, type[Cell]] = {"gru": GRU, "lstm": LSTM}
 
 
-def _stack_of(count: int, like: tf.Tensor) -> tf.TensorArray:
+def _array_of(count: int, like: tf.Tensor) -> tf.TensorArray:
     return tf.TensorArray(tf.float32, count, element_shape=like.shape)

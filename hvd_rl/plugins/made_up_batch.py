@@ -1,0 +1,84 @@
+"""Makes up a batch of the right form, so that the user's loss can be called before there is any data."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from hvd_rl.config.agent_settings import OffPolicySettings
+from hvd_rl.networks.network import Network
+from hvd_rl.specs.rows import Batch, Column, RolloutBatch, last_steps
+from hvd_rl.specs.spaces import Field
+
+_OBSERVATIONS = ("observation", "next_observation")
+_MASKS = ("mask", "next_mask")
+
+
+def made_up_columns(network: Network, size: int) -> dict[str, Any]:
+    """Returns the columns of `size` random samples, which are the same on every rank."""
+    maker = _ColumnMaker(network, size)
+    if network.recurrent:
+        return maker.one_step_sequences(network.recurrent.size)
+    agent = network.agent
+    return {name: maker.column(name) for name in (*agent.sampler.batch._fields, *agent.columns)}
+
+
+class _ColumnMaker:
+    def __init__(self, network: Network, size: int) -> None:
+        self._network = network
+        self._size = size
+        self._generator = np.random.default_rng(0)
+
+    def column(self, name: str) -> Any:
+        """Returns one column of a batch of single steps."""
+        task = self._network.task
+        if name in _OBSERVATIONS:
+            stacks = [tf.constant(self._frames(field)) for field in task.observation.fields]
+            return task.observation.join_frames(stacks, tf)
+        if name in _MASKS:
+            return tf.ones((self._size, task.action.count), bool)
+        form: Column | Field = self._network.agent.columns.get(name, Column((), "float32"))
+        if name == "action":
+            form = task.action.field
+        values = self._generator.random((self._size, *form.shape))
+        if name == "action" and not task.action.low:
+            values *= task.action.counts or task.action.count
+        return tf.constant(values.astype(form.dtype))
+
+    def one_step_sequences(self, state_size: int) -> dict[str, Any]:
+        """Returns the columns of a `SequenceBatch`, followed by those of its steps."""
+        network, size = self._network, self._size
+        from_replay = not network.agent.sampler.on_policy
+        time = 1 + network.settings_of(OffPolicySettings).n_step if from_replay else 1
+        last = last_steps(self.column("action").numpy(), self._generator.random(size), np.ones(size, bool))
+        sequences = {
+            "frames": tuple(
+                np.stack([self._frames(field) for _ in range(time)], 1)
+                for field in network.task.observation.fields
+            ),
+            "state": self._generator.random((size, state_size), np.float32),
+            "last": last[:, None].repeat(time, 1),
+            "carried": np.tile(np.arange(time) > 0, (size, 1)),
+            "origin": np.tile(np.arange(time) == 0, (size, 1)),
+            "share": np.ones((size, 1), np.float32),
+        }
+        if from_replay:
+            sequences["successor"] = np.ones((size, 1), np.int32)
+        step_fields = Batch._fields if from_replay else RolloutBatch._fields
+        names = [name for name in step_fields if name not in _OBSERVATIONS]
+        steps = {name: self.column(name)[:, None] for name in (*names, *network.agent.columns)}
+        return steps | tf.nest.map_structure(tf.constant, sequences)
+
+    def _frames(self, field: Field) -> np.ndarray:
+        """Returns [size, frame_stack, *shape] values that the field could have."""
+        fractions = self._generator.random((self._size, self._network.frame_stack, *field.shape))
+        if field.counts:
+            choices = np.floor(fractions * np.reshape(field.counts, field.shape))
+            values = choices + np.reshape(field.starts, field.shape)
+        elif field.dtype == "bool":
+            values = fractions > 0.5
+        elif field.dtype == "uint8":
+            values = fractions * field.high
+        else:
+            values = fractions * 2
+        return values.astype(field.dtype)
