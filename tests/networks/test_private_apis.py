@@ -29,7 +29,7 @@ def test_non_trainable_variables_are_a_layers_own_state_and_not_its_frozen_weigh
 
 
 def test_seed_generators_include_those_in_a_list():
-    layer = keras.layers.Identity()
+    layer = keras.layers.Layer()
     generator = keras.random.SeedGenerator(1)
     layer.generators = [generator]
     assert keras_internals.seed_generators(layer) == [generator]
