@@ -19,7 +19,7 @@ def group(state, name):
 
 def test_ranks_end_a_period_at_the_mean_of_what_each_learns_alone_weighted_by_its_share_of_the_data(ranks):
     first, second = ranks
-    for name in ("online", "optimizer"):
+    for name in ("online", "optimizer_0"):
         alone = [group(rank["alone"], name) for rank in ranks]
         assert np.abs(alone[0] - alone[1]).max() > 1e-3
         np.testing.assert_allclose(group(first["together"], name), np.dot(SHARES, alone), atol=1e-6)
