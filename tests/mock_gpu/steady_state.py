@@ -32,7 +32,8 @@ def measure(preset, overrides):
     marks = []
 
     def mark(reporter, bar):
-        progress, spent = reporter._progress, reporter.spent
+        progress = reporter.progress
+        spent = reporter.spent
         if progress.updates and progress.env_steps < config.train.env_steps:  # the last round has no acting
             seconds = time.monotonic(), spent["sampling"] + spent["learning"]
             marks.append([progress.updates, *seconds, *Counts.read(os.environ["MOCK_COUNTS"])])
