@@ -20,7 +20,7 @@ from sides import HERE, ours, peer_python
 from speed import NO_EVALUATION, Comparison, Options, compare
 
 import hvd_rl
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 
 ENV, STEPS, OBSERVED, ACTED, EPISODES = "HalfCheetah-v5", 100_000, 17, 6, 10
 OFFLINE_EPISODES = 100  # a policy from a short log falls over in some episodes, so ten would say little

@@ -16,7 +16,7 @@ import numpy as np
 from harness import machine, spread
 from sides import Result, Side, at_once, by_rank, ours, peer, peer_python, work_differences
 
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 
 NO_EVALUATION = "evaluation.episodes=0"
 ATARI = [NO_EVALUATION, "replay.capacity=10_000", "train.warmup_env_steps=256"]

@@ -25,7 +25,7 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.replay.sampler import Sampler
 from hvd_rl.replay.sequence_replay import SequenceReplay
-from hvd_rl.specs.rows import MEMORY, Batch, Column, SequenceBatch, from_env
+from hvd_rl.specs.rows import RECURRENT_STATE, Batch, Column, SequenceBatch, is_env_column
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class Agent:
         if self.settings.recurrent:
             yield from self._recurrence_problems(config)
         for column in self.columns:
-            if from_env(column) or column in (*Batch._fields, "weight", "state", MEMORY):
+            if is_env_column(column) or column in (*Batch._fields, "weight", "state", RECURRENT_STATE):
                 yield Problem("agent.name", f"its column {column} has the name of one of ours.")
             if config.dataset.paths and not self.sampler.on_policy:
                 yield Problem(

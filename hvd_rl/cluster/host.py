@@ -16,10 +16,6 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd_rl"
-
-
 def host_identity() -> str:
     """Returns a text that is equal for processes that can open each other's files in /proc.
 

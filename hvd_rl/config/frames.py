@@ -9,21 +9,16 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hvd_rl.atomic import staged
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-
-def cache_folder() -> Path:
-    """Returns the user's folder for files that hvd_rl can make again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvd_rl"
 
 
 def is_frame(value: object) -> bool:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from hvd_rl.atomic import staged
-from hvd_rl.config.frames import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def portable_id(name: str, place: str) -> str:
     return f"{_write_pickled_file(name, '_id', place)}:{name}"
 
 
-def in_main(value: Any) -> Any:
+def resolve_main(value: Any) -> Any:
     """Returns the object that `__main__:name` stands for. Any other value is returned as it is."""
     if isinstance(value, str) and value.startswith("__main__:"):
         return getattr(sys.modules["__main__"], value.removeprefix("__main__:"), value)
@@ -86,8 +86,8 @@ def _local_registration(env_id: str) -> "EnvSpec | None":
     if comes_with_gymnasium:
         return None
     spec = copy.copy(spec)
-    spec.entry_point = in_main(spec.entry_point)
-    spec.vector_entry_point = in_main(spec.vector_entry_point)
+    spec.entry_point = resolve_main(spec.entry_point)
+    spec.vector_entry_point = resolve_main(spec.vector_entry_point)
     return spec
 
 

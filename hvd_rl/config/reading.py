@@ -30,7 +30,7 @@ class ColumnSettings(Section):
     allowed: str | None = None
     """A table's legal actions in each row, separated by `|`. Default: `allowed` or a synonym, if it lists actions."""
     propensity: str | None = None
-    """The probability with which the logger took the row's action. Default: `propensity` or a synonym."""
+    """The probability with which the behaviour policy took the row's action. Default: `propensity` or a synonym."""
     reward: str | None = None
     """The reward that followed the row's action. Default: `reward` or a synonym."""
     terminated: str | None = None

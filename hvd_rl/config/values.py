@@ -12,7 +12,7 @@ import numpy as np
 
 from hvd_rl.config.frames import as_paths
 from hvd_rl.config.keys import CODE_KEYS, WRAPPERS
-from hvd_rl.config.objects import in_main, portable_id, reference_to
+from hvd_rl.config.objects import portable_id, reference_to, resolve_main
 from hvd_rl.errors import InputError
 from hvd_rl.urls import redacted, require_no_credentials, url_of
 
@@ -132,7 +132,7 @@ def _storable(key: str, value: Any, folder: Path, place: str) -> Any:
 def _code_reference(code: Any, key: str, folder: Path, place: str) -> Any:
     """Returns `module:name` or `/absolute/file.py:name` for an object or for the text that names it."""
     if key.startswith("env."):  # only actors lack this program's `__main__`
-        code = in_main(code)
+        code = resolve_main(code)
     if callable(code):
         return reference_to(code, place)
     if isinstance(code, str):

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from filelock import FileLock
 
 from hvd_rl.atomic import drafted, remove_abandoned_drafts
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.datasets.fingerprint import whole_digest
 from hvd_rl.datasets.guards import Unreadable, listing
 

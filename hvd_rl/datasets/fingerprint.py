@@ -14,7 +14,7 @@ from pathlib import Path
 import xxhash
 
 from hvd_rl.atomic import write_whole
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import reading
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec

@@ -161,7 +161,9 @@ def checked_propensities(values: ArrayLike, steps: int, *, density: bool) -> np.
         rule = "probability of the action that it took, so above 0 and at most 1"
     valid = (cast > 0) & (cast <= highest)
     if not valid.all():
-        raise Unreadable(f"{_describe_first(stored, ~valid, 'the propensity')}. It is the logger's {rule}.")
+        raise Unreadable(
+            f"{_describe_first(stored, ~valid, 'the propensity')}. It is the behaviour policy's {rule}."
+        )
     return cast if density else np.minimum(cast, 1)
 
 

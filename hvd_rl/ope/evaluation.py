@@ -170,7 +170,7 @@ def _caveats(run: SavedRun, result: Result, data: OfflineData, *, is_training_lo
         caveats.append("The policy was trained on this same log, which flatters it. Prefer another.")
     if discrete and result["effective_sample_size"] is None:
         caveats.append(
-            "The log has no propensities, so nothing checks that it holds all that the logger acted on."
+            "The log has no propensities, so nothing checks that it holds all that the behaviour policy acted on."
         )
     if result["episodes"] < data.episodes:
         caveats.append(

@@ -44,7 +44,7 @@ class Pick(NamedTuple):
     weights: dict[str, np.ndarray]
     # What policy files and summaries store under `picked`: its `updates`, its `behaviour_weight`, and the number of
     # held-out `episodes` that it was picked on.
-    facts: dict[str, Any]
+    record: dict[str, Any]
 
 
 class _Winners(NamedTuple):
@@ -135,7 +135,7 @@ class PolicySelector:
             self._obstacle = f"fewer than {_MIN_EPISODES} episodes are held out"
             return None
         winners = self._compare_on_rank_0(rows, candidates)
-        candidates = [Pick(pick.weights, pick.facts | {"episodes": episodes}) for pick in candidates]
+        candidates = [Pick(pick.weights, pick.record | {"episodes": episodes}) for pick in candidates]
         self.best = candidates[winners.overall]
         return candidates[winners.latest]
 
@@ -149,7 +149,7 @@ class PolicySelector:
                 return ""
             weight = f", at behaviour weight {boldest:g}," if has_choice and boldest else ""
             return f"the policy is the latest{weight} because {self._obstacle}"
-        picked = self.best.facts
+        picked = self.best.record
         text = f"picked the policy of update {picked['updates']:,}"
         if has_choice:
             text += f" with behaviour weight {picked['behaviour_weight']:g}"
@@ -249,6 +249,6 @@ class PolicySelector:
         # Between policies that the episodes cannot tell apart, the one nearer the behaviour policy is safer.
         # It gets a bonus of up to one standard error.
         weights = self._behaviour_weights
-        caution = np.array([weights.index(candidate.facts["behaviour_weight"]) for candidate in candidates])
+        caution = np.array([weights.index(candidate.record["behaviour_weight"]) for candidate in candidates])
         standard_error = steps.units.spread / np.sqrt(steps.episode_count)
         return np.array(returns)[:, : len(candidates)] + standard_error * caution / len(weights)

@@ -204,12 +204,13 @@ def decide(
         return "unknown", f"With gamma {steps.gamma:g} and hardly a terminal step, returns have no bound."
     if untried_share > _MAX_UNTRIED_SHARE:
         return "unknown", (
-            f"In {untried_share:.0%} of the logged states, the logger all but never takes the policy's action."
+            f"In {untried_share:.0%} of the logged states, the behaviour policy all but never takes "
+            "the policy's action."
         )
     if any(check.contradicts(lift) for check in checks):
         return "unknown", (
-            "Fitted Q evaluation and the importance weights contradict each other. The logger may have acted on "
-            "something that the log leaves out."
+            "Fitted Q evaluation and the importance weights contradict each other. The behaviour policy may have "
+            "acted on something that the log leaves out."
         )
     if lift.sign > 0:
         return "better", "The lift's whole interval lies above 0, and the log covers the policy's actions."

@@ -131,8 +131,8 @@ def _write_model(run: Path, model: Path) -> None:
         for name in _MODEL_FILES:
             if (run / name).exists():
                 shutil.copyfile(run / name, model / name)
-        if (run / code.FOLDER).is_dir():
-            shutil.copytree(run / code.FOLDER, model / code.FOLDER, dirs_exist_ok=True)
+        if (run / code.CODE_FOLDER).is_dir():
+            shutil.copytree(run / code.CODE_FOLDER, model / code.CODE_FOLDER, dirs_exist_ok=True)
     except OSError as error:
         raise JobError(f"{model}: the model cannot be written: {error}. It is still in {run}.") from None
 

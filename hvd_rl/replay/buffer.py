@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvd_rl.replay.aligned_memory import AlignedArrayPool
-from hvd_rl.specs.rows import MEMORY, NO_STEP, TERMINAL, Column, Rows, from_env
+from hvd_rl.specs.rows import NO_STEP, RECURRENT_STATE, TERMINAL, Column, Rows, is_env_column
 
 
 class Transitions(NamedTuple):
@@ -235,7 +235,7 @@ class ReplayBuffer:
 
     def _agent_columns(self, slots: np.ndarray) -> Rows:
         """Returns the actions of these steps and what the agent stored with them, but not its recurrent state."""
-        names = [name for name in self.arrays if not from_env(name) and name != MEMORY]
+        names = [name for name in self.arrays if not is_env_column(name) and name != RECURRENT_STATE]
         return {name: self.arrays[name][slots] for name in names}
 
     def observations(self, names: Sequence[str], frame_slots: np.ndarray) -> tuple[np.ndarray, ...]:

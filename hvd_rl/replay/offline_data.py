@@ -226,7 +226,7 @@ def _drop_incomplete_propensities(
         del shard.arrays["propensity"]
     if 0 < lacking < episodes:
         console.warn(
-            f"{dataset.name}: {lacking:,} of {episodes:,} episodes lack the logger's action probabilities, "
+            f"{dataset.name}: {lacking:,} of {episodes:,} episodes lack the behaviour policy's action probabilities, "
             "so those of the others are not used."
         )
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.specs.rows import MEMORY, NO_STEP, last_steps
+from hvd_rl.specs.rows import NO_STEP, RECURRENT_STATE, last_steps
 
 
 def stored_states(buffer: ReplayBuffer, slots: np.ndarray, size: int) -> np.ndarray:
@@ -11,10 +11,10 @@ def stored_states(buffer: ReplayBuffer, slots: np.ndarray, size: int) -> np.ndar
 
     They are zeros at the start of an episode, and throughout a dataset, which stores none.
     """
-    if MEMORY not in buffer.arrays:
+    if RECURRENT_STATE not in buffer.arrays:
         return np.zeros((*slots.shape, size), np.float32)
     mid_episode = buffer.arrays["depth"][slots, None] > 0
-    return np.where(mid_episode, buffer.arrays[MEMORY][slots], np.float32(0))
+    return np.where(mid_episode, buffer.arrays[RECURRENT_STATE][slots], np.float32(0))
 
 
 def follows_gap(buffer: ReplayBuffer, slots: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from hvd_rl.config.agent_settings import OffPolicySettings
 from hvd_rl.config.settings import Config
 from hvd_rl.replay.buffer import ReplayBuffer, Transitions
 from hvd_rl.replay.priorities import Priorities
-from hvd_rl.replay.sampler import Cadence, Sampler, Setback
+from hvd_rl.replay.sampler import Cadence, LostStepsPlan, Sampler
 from hvd_rl.specs.randomness import uniform
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.shares import share
@@ -57,12 +57,12 @@ class ReplaySampler(Sampler):
         env_count = config.actors.envs
         return [len(share(config.replay.capacity, env_count, env)) for env in range(env_count)]
 
-    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+    def plan_for_lost_steps(self, saved: int, held: int, complete: bool) -> LostStepsPlan | None:
         if held >= saved or not self._config.online:
             return None
         pause_steps = max(min(self._config.train.warmup_env_steps, saved) - held, 0)
         meanwhile = f"Updates pause for {pause_steps:,} steps" if pause_steps else "Training goes on"
-        return Setback(
+        return LostStepsPlan(
             f"{saved - held:,} of the replay's {saved:,} transitions are missing: their files are not "
             f"where this job's ranks can read them. {meanwhile} while it refills.",
             pause_steps=pause_steps,
@@ -108,7 +108,7 @@ class ReplaySampler(Sampler):
         drawn.columns["weight"] = weight.astype(np.float32)
         return drawn
 
-    def learned(self, errors: np.ndarray, whole: bool = True) -> None:
+    def update_priorities(self, errors: np.ndarray, whole: bool = True) -> None:
         if not self.priorities or not self._drawn_slots.size:
             return
         # Offline, the rest of a stopped round has to be drawn from the same priorities as it would have been.

@@ -16,11 +16,11 @@ MAX_HORIZON = 10_000
 
 
 class ValueUnits(NamedTuple):
-    """The sizes of a log's rewards and values. All but `ending` are proportional to the rewards' unit."""
+    """The sizes of a log's rewards and values. All but `terminal_share` are proportional to the rewards' unit."""
 
     reward: float  # the deviation of the rewards
     mean_reward: float
-    ending: float  # the share of steps that are terminal
+    terminal_share: float  # the share of steps that are terminal
     offset: float  # roughly the behaviour policy's mean value
     spread: float  # the deviation of the logged returns, and at least `reward`
 
@@ -48,9 +48,9 @@ def returns_to_go(rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     return totals
 
 
-def horizon(gamma: float, ending: float) -> float:
-    """Returns the discounted length of an episode that ends with the probability `ending` at each step."""
-    return 1 / max(1 - gamma * (1 - ending), 1 / MAX_HORIZON)
+def horizon(gamma: float, terminal_share: float) -> float:
+    """Returns the discounted length of an episode that ends with the probability `terminal_share` at each step."""
+    return 1 / max(1 - gamma * (1 - terminal_share), 1 / MAX_HORIZON)
 
 
 def value_units(
@@ -68,7 +68,7 @@ def value_units(
     return ValueUnits(
         reward=float(reward_size),
         mean_reward=float(mean_reward),
-        ending=float(terminal_share),
+        terminal_share=float(terminal_share),
         offset=float(mean_reward * horizon(gamma, terminal_share)),
         spread=float(max(return_deviation, reward_size)),
     )

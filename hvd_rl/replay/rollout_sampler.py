@@ -11,7 +11,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
 from hvd_rl.replay.buffer import ReplayBuffer, Transitions
 from hvd_rl.replay.returns import Sequences
-from hvd_rl.replay.sampler import Cadence, Sampler, Setback
+from hvd_rl.replay.sampler import Cadence, LostStepsPlan, Sampler
 from hvd_rl.specs.randomness import uniform
 from hvd_rl.specs.rows import RolloutBatch, Rows
 
@@ -76,10 +76,12 @@ class RolloutSampler(Sampler):
         steps_per_env = config.train.round_env_steps // config.actors.envs
         return [2 * steps_per_env + frame_stack + _SPARE_ROWS] * config.actors.envs
 
-    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+    def plan_for_lost_steps(self, saved: int, held: int, complete: bool) -> LostStepsPlan | None:
         if complete and held >= saved:
             return None
-        return Setback("The last round's steps are missing, so its updates are skipped.", skips_round=True)
+        return LostStepsPlan(
+            "The last round's steps are missing, so its updates are skipped.", skips_round=True
+        )
 
     def draw(self, updates: range) -> Transitions | None:
         positions = self._latest_positions()

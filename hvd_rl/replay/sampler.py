@@ -39,7 +39,7 @@ class Cadence(NamedTuple):
     round_multiple: int = 1  # a round's env steps have to be a multiple of this
 
 
-class Setback(NamedTuple):
+class LostStepsPlan(NamedTuple):
     """What a resumed job does about steps that it could not read back."""
 
     warning: str
@@ -85,7 +85,7 @@ class Sampler(abc.ABC):
         """
 
     @abc.abstractmethod
-    def setback(self, saved: int, held: int, complete: bool) -> Setback | None:
+    def plan_for_lost_steps(self, saved: int, held: int, complete: bool) -> LostStepsPlan | None:
         """Returns what a resumed job has to do about lost steps, or None if it need do nothing.
 
         The checkpoint counted `saved` transitions, and the job holds `held`. `complete` says whether the
@@ -98,5 +98,5 @@ class Sampler(abc.ABC):
         if self.priorities:
             self.priorities.admit(slots)
 
-    def learned(self, errors: np.ndarray, whole: bool = True) -> None:  # noqa: B027 (optional)
+    def update_priorities(self, errors: np.ndarray, whole: bool = True) -> None:  # noqa: B027 (optional)
         """Takes the errors, [update, sample], of the updates that ran. A stop may leave the round less than `whole`."""

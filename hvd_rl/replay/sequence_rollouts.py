@@ -7,7 +7,7 @@ from hvd_rl.replay.buffer import Transitions
 from hvd_rl.replay.recurrent_inputs import stored_last_steps, stored_states
 from hvd_rl.replay.rollout_sampler import RolloutSampler, flatten_steps
 from hvd_rl.replay.sampler import sequence_steps
-from hvd_rl.specs.rows import MEMORY, Rows, SequenceBatch
+from hvd_rl.specs.rows import RECURRENT_STATE, Rows, SequenceBatch
 
 
 class SequenceRollouts(RolloutSampler):
@@ -78,5 +78,5 @@ class SequenceRollouts(RolloutSampler):
         }
 
     def _stored_states(self, slots: np.ndarray) -> np.ndarray:
-        state_size = self.buffer.arrays[MEMORY].shape[1]
+        state_size = self.buffer.arrays[RECURRENT_STATE].shape[1]
         return stored_states(self.buffer, slots, state_size)

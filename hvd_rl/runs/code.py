@@ -19,7 +19,7 @@ from hvd_rl.atomic import drafted
 from hvd_rl.config.keys import CODE_KEYS
 from hvd_rl.config.settings import Config
 
-FOLDER = "code"
+CODE_FOLDER = "code"
 _INSTALLED_FOLDERS = ("site-packages", "dist-packages")
 _MODULE_NAME = re.compile(r"\w{1,100}(\.[\w*]{1,100})*")
 _ENTRY_POINT = re.compile(r"(?P<module>[\w.]+):[\w./-]+")
@@ -184,7 +184,7 @@ def keep_copy(run: Path, code: Code) -> None:
 
     Each version has a folder of its own, since the best policy may be older than the latest code.
     """
-    folder = run / FOLDER / code.digest
+    folder = run / CODE_FOLDER / code.digest
     if folder.exists():
         return
     folder.parent.mkdir(exist_ok=True)
@@ -194,7 +194,7 @@ def keep_copy(run: Path, code: Code) -> None:
             (draft / name).write_bytes(data)
 
 
-def in_copy(copy: Path, reference: str) -> str:
+def reference_in_copy(copy: Path, reference: str) -> str:
     """Returns the reference to the same code in a run's copy.
 
     A reference to a module stays as it is. If that module is gone, the copy is added to `sys.path` for good.
@@ -208,7 +208,7 @@ def in_copy(copy: Path, reference: str) -> str:
 
 
 @contextlib.contextmanager
-def preferring(copies: list[Path]) -> Iterator[None]:
+def importing_from_copies(copies: list[Path]) -> Iterator[None]:
     """Makes imports find these copies instead of today's versions of their modules, even if those are loaded."""
     top_level_names = {path.stem for copy in copies for path in copy.iterdir()}
     todays_modules = _unload_modules(top_level_names)

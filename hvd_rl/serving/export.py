@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import onnx
 
     from hvd_rl.serving.raw_columns import RawColumns
-    from hvd_rl.serving.signature import Serving
+    from hvd_rl.serving.signature import ServingFunction
 
 FORMAT_VERSION = 1
 _OPSET = 18
@@ -75,15 +75,15 @@ def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> Descripti
     return description
 
 
-def _serving(run: SavedRun) -> "Serving":
+def _serving(run: SavedRun) -> "ServingFunction":
     claim_device(None)  # the model must not depend on this host's GPU
     network = run.network()
-    from hvd_rl.serving.signature import Serving
+    from hvd_rl.serving.signature import ServingFunction
 
-    return Serving(network)
+    return ServingFunction(network)
 
 
-def _raw_columns(run: SavedRun, serving: "Serving") -> "RawColumns":
+def _raw_columns(run: SavedRun, serving: "ServingFunction") -> "RawColumns":
     from hvd_rl.serving.raw_columns import RawColumns
 
     task = run.policy.task
@@ -92,7 +92,7 @@ def _raw_columns(run: SavedRun, serving: "Serving") -> "RawColumns":
     return RawColumns(serving, task, run.config.dataset.columns.allowed or task.allowed_column or "allowed")
 
 
-def _describe(run: SavedRun, entry: "Serving | RawColumns") -> Description:
+def _describe(run: SavedRun, entry: "ServingFunction | RawColumns") -> Description:
     """Returns where the model came from, and what a caller has to know of its inputs and outputs."""
     action = run.policy.task.action
     action_columns = run.config.dataset.columns.action
@@ -127,7 +127,9 @@ def _in_float32(run: SavedRun) -> SavedRun:
     return dataclasses.replace(run, config=run.config.model_copy(update={"agent": agent}))
 
 
-def _checked_onnx(run: SavedRun, serving: "Serving", raw_columns: "RawColumns | None") -> "onnx.ModelProto":
+def _checked_onnx(
+    run: SavedRun, serving: "ServingFunction", raw_columns: "RawColumns | None"
+) -> "onnx.ModelProto":
     """Returns the ONNX model, after checking its outputs against TensorFlow's.
 
     The converter passes on operations that it does not know, so only running the model shows that it works.

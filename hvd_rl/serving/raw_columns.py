@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.datasets.tables.categories import loose, without_zero_fraction
-from hvd_rl.serving.signature import Serving
+from hvd_rl.serving.signature import ServingFunction
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ class _Column(NamedTuple):
 
 
 class RawColumns:
-    """Wraps a `Serving`, so that it takes a table's columns in place of the encoded observation and mask."""
+    """Wraps a `ServingFunction`, so that it takes a table's columns in place of the encoded observation and mask."""
 
-    def __init__(self, serving: Serving, task: TaskSpec, allowed: str) -> None:
+    def __init__(self, serving: ServingFunction, task: TaskSpec, allowed: str) -> None:
         """`allowed` names the column of allowed actions, which only a masked task has."""
         self._serving = serving
         self._history_names = [
@@ -84,7 +84,7 @@ class RawColumns:
         return self._serving.function(*inputs, *history)
 
     def before(self, model: "onnx.ModelProto") -> "onnx.ModelProto":
-        """Returns the ONNX model of `Serving` with the same encoding before it.
+        """Returns the ONNX model of `ServingFunction` with the same encoding before it.
 
         The nodes are written out here, because the converter has no form for text.
         """
@@ -140,7 +140,7 @@ class RawColumns:
         return example | {name: encoded_example[name] for name in self._history_names}
 
     def describe(self) -> dict[str, Any]:
-        """Returns the description of `Serving`, with the columns as its inputs."""
+        """Returns the description of `ServingFunction`, with the columns as its inputs."""
         description = self._serving.describe()
         inputs = {
             column.input_name: {"dtype": spec.dtype.name, "shape": [None], "column": column.column_name}

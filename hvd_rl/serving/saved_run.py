@@ -15,7 +15,7 @@ from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError
 from hvd_rl.loading import override
-from hvd_rl.runs.code import FOLDER, in_copy, preferring, read_code
+from hvd_rl.runs.code import CODE_FOLDER, importing_from_copies, read_code, reference_in_copy
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.storage.downloads import Downloads
@@ -56,12 +56,12 @@ class SavedRun:
             copy = self._copy_to_use(key)
             if copy:
                 copies.append(copy)
-                references[key.removeprefix("agent.")] = in_copy(copy, self.config.value(key))
-        with preferring(copies):
+                references[key.removeprefix("agent.")] = reference_in_copy(copy, self.config.value(key))
+        with importing_from_copies(copies):
             agent = make_agent(self.config.agent.model_copy(update=references))
             network = agent.network(self.policy.task, self.policy.frame_stack)
         if copies:  # a layer may import when it is called
-            network.features = preferring(copies)(network.features)  # type: ignore[method-assign]
+            network.features = importing_from_copies(copies)(network.features)  # type: ignore[method-assign]
         network.load_state_dict(self.policy.weights_for(network), str(self.path))
         return network
 
@@ -79,7 +79,7 @@ class SavedRun:
         for key, reference in recipe.code.items():
             copy = self._copy_to_use(key)
             if copy:
-                recipe = recipe.with_code(key, in_copy(copy, reference))
+                recipe = recipe.with_code(key, reference_in_copy(copy, reference))
         return recipe
 
     def _copy_to_use(self, key: str) -> Path | None:
@@ -92,7 +92,7 @@ class SavedRun:
         # The digest comes from a file and becomes part of a path, so it has to be a plain word.
         if not trained_digest.isalnum() or ":" not in reference or _is_from_command_line(self.config, key):
             return None
-        copy = self.path.absolute() / FOLDER / trained_digest
+        copy = self.path.absolute() / CODE_FOLDER / trained_digest
         current_code = read_code(reference)
         if current_code is None:
             return copy if copy.is_dir() else None
@@ -139,7 +139,7 @@ def local_run(run: Path, *, best: bool = False) -> Path:
     if url.endswith(("policy.npz", "/config.yaml")):
         raise InputError(f"{url}: is one file of a run. Name the run's folder: {url.rpartition('/')[0]}")
     required = ("config.yaml", policy_path(run, best=best).name)
-    for name in (*required, "summary.json", FOLDER):
+    for name in (*required, "summary.json", CODE_FOLDER):
         exists = downloads.fetch(f"{downloads.name}/{name}".lstrip("/"))
         if not exists and name in required:
             raise InputError(f"{url}: has no {name}. A run's mirror gets the policies with its checkpoints.")

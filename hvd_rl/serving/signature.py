@@ -10,7 +10,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.specs.spaces import Field
 
 
-class Serving:
+class ServingFunction:
     """Holds the `function` that an exported model runs, and the specs of its `inputs`.
 
     These are the observation's fields, then a `mask` if the observation lacks one that the task needs, and last the
@@ -73,14 +73,14 @@ class Serving:
         """Returns what `ActionSpec.env_values` does, except that a labelled action stays an index."""
         spec = self._task.action
         if spec.low:
-            dtype = np.promote_types(spec.own_dtype, np.float32)
+            dtype = np.promote_types(spec.env_dtype, np.float32)
             low, high = (bound.astype(dtype) for bound in spec.bounds)
             action = tf.minimum(tf.maximum(tf.cast(action, dtype), low), high)
         elif spec.numbers:
             action = tf.gather(np.array(spec.numbers), action)
         else:
             action = tf.cast(action, tf.int64) + np.array(spec.starts or self._action_start)
-        return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.own_dtype)
+        return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.env_dtype)
 
     @property
     def _action_start(self) -> int:

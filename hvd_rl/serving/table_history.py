@@ -19,7 +19,7 @@ from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.table import Sheets, Table
 from hvd_rl.errors import InputError
-from hvd_rl.specs.episodes import counting
+from hvd_rl.specs.episodes import index_within_runs
 from hvd_rl.specs.rows import last_steps
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
@@ -101,7 +101,7 @@ def _order_rows(
 
 def _turns(order: RowOrder, goes_on: np.ndarray) -> list[np.ndarray]:
     lengths = np.diff(np.flatnonzero(~goes_on), prepend=-1)
-    turn_of_row = counting(lengths)
+    turn_of_row = index_within_runs(lengths)
     rows_by_turn = order.rows[np.lexsort((-lengths.repeat(lengths), turn_of_row))]
     return np.split(rows_by_turn, np.bincount(turn_of_row).cumsum()[:-1])
 

@@ -129,10 +129,10 @@ class EpisodeBlock:
         """An index into [S] that picks the steps which are not leading ones."""
         if not self.leads.any():
             return slice(None)
-        return counting(self.lengths) >= self.leads.repeat(self.lengths)
+        return index_within_runs(self.lengths) >= self.leads.repeat(self.lengths)
 
 
-def counting(lengths: np.ndarray) -> np.ndarray:
+def index_within_runs(lengths: np.ndarray) -> np.ndarray:
     """Counts from 0 within each run: the lengths [2, 3] give [0, 1, 0, 1, 2]."""
     run_starts = (lengths.cumsum() - lengths).repeat(lengths)
     return np.arange(len(run_starts)) - run_starts

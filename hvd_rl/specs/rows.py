@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvd_rl.specs.episodes import Episode, EpisodeBlock, counting
+from hvd_rl.specs.episodes import Episode, EpisodeBlock, index_within_runs
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 # A row's `kind`. Only STEP and TERMINAL rows complete a transition, which starts at the row before.
@@ -19,7 +19,7 @@ TERMINAL = 2
 # A row's `depth` counts the rows before it in its episode, up to this.
 MAX_DEPTH = 255
 # The column of a recurrent network's state after the row's step, which is the state that meets the row's observation.
-MEMORY = "cell_states"
+RECURRENT_STATE = "cell_states"
 
 Rows = dict[str, np.ndarray]  # columns of equal length
 
@@ -102,7 +102,7 @@ def last_step_width(action: ActionSpec) -> int:
     return int(np.prod(action.field.shape)) + 2
 
 
-def from_env(column: str) -> bool:
+def is_env_column(column: str) -> bool:
     """Returns whether the env fills this column. The agent fills the others: its action, and what it keeps with it."""
     return column in ("mask", "reward", "kind", "depth") or column.partition("/")[0] == "observation"
 
@@ -134,7 +134,7 @@ def episode_rows(episodes: Episode | EpisodeBlock, task: TaskSpec) -> Rows:
     """Returns each episode of T steps as T + 1 rows."""
     block = EpisodeBlock.of(episodes)
     rows_per_episode = block.lengths + 1
-    depth = counting(rows_per_episode)
+    depth = index_within_runs(rows_per_episode)
     row_count = len(depth)
     kind = np.full(row_count, STEP, np.uint8)
     kind[block.final_rows[block.terminated]] = TERMINAL

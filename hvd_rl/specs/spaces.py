@@ -250,7 +250,7 @@ class ActionSpec:
         return (actions >= self.start) & (actions < self.start + self.count)
 
     @property
-    def own_dtype(self) -> str:
+    def env_dtype(self) -> str:
         """The dtype in which the env takes its actions."""
         if self.dtype:
             return self.dtype
@@ -258,9 +258,9 @@ class ActionSpec:
 
     @functools.cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """A Box's `low` and `high` in `own_dtype`, rounded towards each other where that cannot hold them."""
+        """A Box's `low` and `high` in `env_dtype`, rounded towards each other where that cannot hold them."""
         with np.errstate(over="ignore"):
-            low, high = np.array([self.low, self.high]).astype(self.own_dtype)
+            low, high = np.array([self.low, self.high]).astype(self.env_dtype)
             np.nextafter(low, high, out=low, where=low < self.low)
             np.nextafter(high, low, out=high, where=high > self.high)
         return low, high
@@ -292,8 +292,8 @@ class ActionSpec:
         if self.labels or self.numbers:
             return np.asarray(self.labels or self.numbers)[actions]
         if self.continuous:
-            return np.clip(actions, *self.bounds).astype(self.own_dtype, copy=False).reshape(-1, *self.shape)
-        values = (actions.astype(np.int64) + self._first_values()).astype(self.own_dtype, copy=False)
+            return np.clip(actions, *self.bounds).astype(self.env_dtype, copy=False).reshape(-1, *self.shape)
+        values = (actions.astype(np.int64) + self._first_values()).astype(self.env_dtype, copy=False)
         return values if self.discrete else values.reshape(-1, *self.shape)
 
     def _first_values(self) -> np.ndarray:

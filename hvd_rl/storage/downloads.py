@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from hvd_rl.atomic import drafted, remove_abandoned_drafts, write_whole
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
 from hvd_rl.storage.remote_folder import Entry, RemoteFolder, in_parallel

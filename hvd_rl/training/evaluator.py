@@ -117,7 +117,7 @@ class Evaluator:
         self.evaluated_at = self._schedule.position(self._progress)
         self._latest = {"eval_return": played.get("return"), "eval_returns": scores, "validation": validated}
         if selector.best:
-            self._latest["picked"] = selector.best.facts
+            self._latest["picked"] = selector.best.record
         self._latest |= self._where()
 
         if final and played:
@@ -169,7 +169,7 @@ class Evaluator:
     def _write_policy(self, *, best: bool) -> None:
         if not self._folder.is_owner:
             return
-        picked = self._selector.held.facts if self._selector.held else None
+        picked = self._selector.held.record if self._selector.held else None
         policy = PolicyFile(
             task=self._state.task,
             frame_stack=self._state.frame_stack,

@@ -147,7 +147,7 @@ class Job:
             self._evaluator.save_policy()
             self._checkpoints.advance_mirror()
         self._publish(snapshot.metrics_lines)
-        self._callbacks.note("on_checkpoint", self._checkpoints.newest)
+        self._callbacks.note("on_checkpoint", self._checkpoints.newest_folder)
 
     def _resume(self, checkpoint: Candidate, recovery: Recovery, allow_changes: bool) -> None:
         """Loads the checkpoint into every part, unless `plan_resume` refuses it."""
@@ -198,15 +198,17 @@ class Job:
         return f"{self._progress.env_steps:,} steps, {updates}, {self._restored_transitions:,} transitions of replay"
 
     def _make_up_for_lost_replay(self, manifest: Manifest, transitions: int) -> None:
-        setback = self._state.sampler.setback(manifest.transitions, transitions, manifest.replay_complete)
-        if setback is None:
+        lost_steps = self._state.sampler.plan_for_lost_steps(
+            manifest.transitions, transitions, manifest.replay_complete
+        )
+        if lost_steps is None:
             return
         progress = self._progress
-        if setback.skips_round:
+        if lost_steps.skips_round:
             progress.skipped_updates += len(self._schedule.next_updates(progress))
-        if setback.pause_steps:
-            progress.refill_until = max(progress.refill_until, progress.env_steps + setback.pause_steps)
-        self._console.warn(setback.warning)
+        if lost_steps.pause_steps:
+            progress.refill_until = max(progress.refill_until, progress.env_steps + lost_steps.pause_steps)
+        self._console.warn(lost_steps.warning)
 
     # Training
 
@@ -296,7 +298,7 @@ class Job:
                 profiler.after_round(progress.updates)
 
     def _save_if_due(self, new_steps: int) -> None:
-        if self._checkpoints.due():
+        if self._checkpoints.is_due():
             self._checkpoint()
             self._hear_callbacks()
         elif self._checkpoints.spill_due(new_steps):

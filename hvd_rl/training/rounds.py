@@ -132,5 +132,5 @@ class Rounds:
         ran_all = sum(map(len, priorities)) == len(drawn.columns["weight"])
         round_is_over = ran_all or result.kl_exceeded
         with reporter.timing("sampling"):
-            self.state.sampler.learned(np.concatenate(priorities), round_is_over)
+            self.state.sampler.update_priorities(np.concatenate(priorities), round_is_over)
         return round_is_over

@@ -17,7 +17,7 @@ from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.specs.rows import Batch
 from tests.experiments.made_up import task_of
-from tests.replay.test_reward_scale import store_of
+from tests.support.buffers import buffer_of_rewards
 
 BOX, LIFT = spaces.Box(10, 14, (1,)), 8
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -200,7 +200,7 @@ def test_iql_fits_an_expectile_and_copies_actions_by_their_capped_advantage(
 
 def test_iql_scales_the_advantages_of_short_episodes_for_the_actor_alone():
     networks = networks_of("iql", "agent.advantage_weight=0.1")
-    log = store_of([[1] * 40])
+    log = buffer_of_rewards([[1] * 40])
     log.arrays["action"] = np.full((42, 1), 12.0)
     networks.online.agent.fit_to_data([networks.online], log, Ranks())
     metrics = loss_of(networks).metrics  # 40 steps are a 25th of the paper's

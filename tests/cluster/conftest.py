@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from tests.cluster.hosts import two_hosts
 from tests.cluster.programs import SYSTEM_PATH, call, has_cuda_12, require
 from tests.support.jobs import BIN

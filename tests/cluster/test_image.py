@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from tests.cluster.programs import call, require
 from tests.support.jobs import QUICK, ROOT, Job, metrics_of, summary_of, wait_for
 

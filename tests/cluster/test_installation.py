@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 from tests.cluster.programs import call, require
 from tests.support.jobs import QUICK, ROOT, run, summary_of, the_error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hvd_rl.cluster.host import cache_folder
+from hvd_rl.config.cache_folder import cache_folder
 
 _SOURCE = Path(__file__).with_name("driver.c")
 _CACHE = cache_folder() / "mock_gpu"

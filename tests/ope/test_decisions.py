@@ -75,7 +75,7 @@ def test_rare_large_losses_count_and_the_pick_is_the_runs_policy(loans):
     assert policy.act(GRADES).tolist() == ["lend", "refuse"]
     assert policy.q_values(GRADES) == pytest.approx(np.array([[7.96, 0], [-20.6, 0]]), abs=5)
     assert summary["picked"]["episodes"] == pytest.approx(1200, abs=3)
-    assert summary["picked"]["behaviour_weight"] < 1, "the logger mostly lends"
+    assert summary["picked"]["behaviour_weight"] < 1, "the behaviour policy mostly lends"
     for best in (False, True):
         assert read_policy(policy_path(loans.run, best=best)).picked == summary["picked"]
 

@@ -17,7 +17,7 @@ from hvd_rl.specs.spaces import TaskSpec
 from tests.programs.one_batch import CNN_TASK, TASK, learner_of, strategy_of
 from tests.programs.result import hand_over
 from tests.support.jobs import SUPPORT
-from tests.support.memory import store_of
+from tests.support.memory import buffer_of
 from tests.support.networks import arrays_of
 
 SEQUENCES, STEPS = 5, 4
@@ -49,7 +49,7 @@ def updated(name, ranks, eager):
     learner, loop = learner_of(config, task, strategy_of(config, ranks), samples, SEQUENCES)
     assert learner.review_own_code(ranks if ranks.size > 1 else None) == []
     size = learner.network.recurrent.size
-    buffer = store_of(task, [3, 9, 1, 6], size)
+    buffer = buffer_of(task, [3, 9, 1, 6], size)
     positions = np.array([[1, 7, 13, 15, 22]])[:, samples.start : samples.stop]
     columns, frames = Windows.of(buffer, config, size).cut(0 * positions, positions)
     columns["weight"] = np.float32([[0.1, 0.3, 0.2, 0.25, 0.15]])[:, samples.start : samples.stop]

@@ -10,7 +10,7 @@ import numpy as np
 
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
-from hvd_rl.specs.rows import MEMORY
+from hvd_rl.specs.rows import RECURRENT_STATE
 from tests.programs.result import hand_over
 
 import_tensorflow()
@@ -40,8 +40,8 @@ def transitions_of(job):
         next_observations,
         priorities,
     ]
-    if MEMORY in buffer.arrays:
-        table.append(buffer.arrays[MEMORY][slots])
+    if RECURRENT_STATE in buffer.arrays:
+        table.append(buffer.arrays[RECURRENT_STATE][slots])
     return list(zip(*(column.tolist() for column in table), strict=True))
 
 

@@ -50,7 +50,7 @@ def test_propensities_that_only_some_episodes_have_are_not_used(monkeypatch, cap
     block = block_with([0.5] * 5)
     serve(monkeypatch, block, replace(block, propensities=None))
     assert "propensity" not in loaded("log").shard.arrays
-    assert "2 of 4 episodes lack the logger's action probabilities" in "".join(capsys.readouterr())
+    assert "2 of 4 episodes lack the behaviour policy's action probabilities" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("wrong", [0, -0.5, 1.01, np.nan])

@@ -1,23 +1,8 @@
-import numpy as np
 import pytest
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import longest_episode, reward_scale
-from hvd_rl.specs.rows import NO_STEP, STEP
-
-
-def store_of(episodes):
-    """Returns a buffer of episodes that are given as lists of rewards."""
-    rewards = [0]  # each column begins with the zero row
-    kinds = [NO_STEP]
-    depths = [0]
-    for episode in episodes:
-        rewards += [0, *episode]
-        kinds += [NO_STEP] + [STEP] * len(episode)
-        depths += range(len(episode) + 1)
-    arrays = {"reward": np.float32(rewards), "kind": np.uint8(kinds), "depth": np.uint8(depths)}
-    return ReplayBuffer.over(arrays, frame_stack=1, action_count=1)
+from tests.support.buffers import buffer_of_rewards
 
 
 @pytest.mark.parametrize(
@@ -31,9 +16,9 @@ def store_of(episodes):
     ],
 )
 def test_rewards_are_scaled_by_the_longest_episode_over_the_range_of_returns(episodes, clip, scale):
-    assert reward_scale(store_of(episodes), Ranks(), clip) == pytest.approx(scale)
+    assert reward_scale(buffer_of_rewards(episodes), Ranks(), clip) == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(("episodes", "steps"), [([[1], [1, 1, 1], [1, 1]], 3), ([[1], [1]], 1), ([], 1)])
 def test_the_longest_episode_is_counted_in_steps(episodes, steps):
-    assert longest_episode(store_of(episodes), Ranks()) == steps
+    assert longest_episode(buffer_of_rewards(episodes), Ranks()) == steps

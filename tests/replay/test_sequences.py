@@ -22,10 +22,10 @@ from hvd_rl.plugins.losses import named_batch
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.recurrent_inputs import follows_gap
 from hvd_rl.replay.sequence_replay import SequenceReplay, Windows
-from hvd_rl.specs.rows import MEMORY, Column, row_columns
+from hvd_rl.specs.rows import RECURRENT_STATE, Column, row_columns
 from tests.programs.one_batch import TASK
 from tests.support.marks import slow
-from tests.support.memory import memory_env, store_of
+from tests.support.memory import buffer_of, memory_env
 
 ENVS = 3
 ROUND = 36
@@ -58,7 +58,7 @@ class Played:
         pool.policy_inputs.use_recurrent_state(self.network.state_size)
         self._act = ActingPolicy(self.network, "/CPU:0", explore=True, seed=0, stores=True)
         columns = row_columns(task) | dict(agent.columns)
-        columns[MEMORY] = Column((self.network.recurrent.size,), "float32")
+        columns[RECURRENT_STATE] = Column((self.network.recurrent.size,), "float32")
         capacities = [capacity] * ENVS if capacity else agent.sampler.capacities(config, frames)
         self.buffer = ReplayBuffer.empty(columns, capacities, frames, task.action.count)
         self.frames_at = functools.partial(self.buffer.observations, ["observation"])
@@ -68,7 +68,7 @@ class Played:
 
     def act(self, latest, *more):
         decisions = self._act(latest, *more)
-        for frames, state in zip(latest.frames[0], decisions.columns[MEMORY], strict=True):
+        for frames, state in zip(latest.frames[0], decisions.columns[RECURRENT_STATE], strict=True):
             self.states.setdefault(frames[-1].tobytes(), state.copy())  # a waiting env is asked again
         return decisions
 
@@ -190,7 +190,7 @@ def test_rollouts_recall_what_acting_did_and_bootstrap_from_it(overrides, frames
 
 @pytest.mark.parametrize("steps", [1, 2, 5, 8])
 def test_every_step_counts_alike_also_beside_held_out_episodes(steps):
-    buffer = store_of(TASK, [5, 3, -20, 1, -9, 14, 2, -1, 7], 2, capacity=68)
+    buffer = buffer_of(TASK, [5, 3, -20, 1, -9, 14, 2, -1, 7], 2, capacity=68)
     slots = buffer.usable_slots()
     windows = Windows(buffer, steps, burn_in=2, state_size=2, gamma=GAMMA, n_step=1, reward_clip=None)
     columns, _ = windows.cut(*buffer.locate(slots))
@@ -201,11 +201,11 @@ def test_every_step_counts_alike_also_beside_held_out_episodes(steps):
 
 
 def test_a_priority_belongs_to_a_whole_sequence():
-    buffer = store_of(TASK, [40], 2)
+    buffer = buffer_of(TASK, [40], 2)
     overrides = ["train.batch_size=8", "agent.sequence_steps=8", "replay.priority_exponent=1"]
     replay = SequenceReplay(buffer, hvd_rl.load_config("r2d2", overrides), 1, Ranks(), 2)
     first = replay.draw(range(1)).columns["reward"][0, 0]
-    replay.learned(np.float32([[1e6]]))
+    replay.update_priorities(np.float32([[1e6]]))
     assert np.count_nonzero(replay.priorities.tree.weights > 1) in (1, 3, 4)
     assert replay.draw(range(1, 21)).columns["action"].shape == (20, 1, 8)
     assert len(buffer) == 40

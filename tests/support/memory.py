@@ -3,7 +3,7 @@
 import numpy as np
 
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.specs.rows import MEMORY, NO_STEP, STEP, TERMINAL, Column, row_columns
+from hvd_rl.specs.rows import NO_STEP, RECURRENT_STATE, STEP, TERMINAL, Column, row_columns
 from tests.support.jobs import SUPPORT
 
 # The cue is 3 steps old. With a gamma of 0.8, the first step's Q is 0.8 ** 3 for both actions.
@@ -23,10 +23,10 @@ def memory_env(name, **kwargs):
     return [f"env.factory={SUPPORT / 'recurrent_envs.py'}:{name}", *own, "actors.processes=1"]
 
 
-def store_of(task, lengths, state_size, capacity=None):
+def buffer_of(task, lengths, state_size, capacity=None):
     """One stream of random episodes that terminate. A negative length is one that is held out."""
     generator, counts = np.random.default_rng(0), np.abs(lengths) + 1
-    columns = row_columns(task) | {MEMORY: Column((state_size,), "float32")}
+    columns = row_columns(task) | {RECURRENT_STATE: Column((state_size,), "float32")}
     rows = {
         name: generator.uniform(0, 2, (counts.sum(), *column.shape)).astype(column.dtype)
         for name, column in columns.items()
@@ -34,7 +34,7 @@ def store_of(task, lengths, state_size, capacity=None):
     rows["depth"] = np.concatenate([np.arange(count) for count in counts])
     kinds = ([NO_STEP, *[STEP] * (n - 1), TERMINAL] if n > 0 else [NO_STEP] * (1 - n) for n in lengths)
     rows["kind"] = np.concatenate(list(kinds))
-    rows[MEMORY] *= (rows["kind"] != NO_STEP)[:, None] / np.float32(2)
+    rows[RECURRENT_STATE] *= (rows["kind"] != NO_STEP)[:, None] / np.float32(2)
     buffer = ReplayBuffer.empty(columns, [capacity or counts.sum()], 1, task.action.count)
     buffer.append(np.zeros(counts.sum(), int), rows)
     return buffer

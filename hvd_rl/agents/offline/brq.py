@@ -104,7 +104,9 @@ class BRQ(DQN):
         units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
         rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
         self._return_bounds = return_bounds(rewards, gamma, ranks)
-        odds_of_continuing = (1.001 - units.ending) / (units.ending + 0.001) if gamma else 0.001
+        odds_of_continuing = (
+            (1.001 - units.terminal_share) / (units.terminal_share + 0.001) if gamma else 0.001
+        )
         for network in networks:
             network.heads["step"].means.assign([units.mean_reward, math.log(odds_of_continuing)])
 

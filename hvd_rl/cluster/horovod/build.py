@@ -26,8 +26,9 @@ from hvd_rl.cluster.horovod.version import (
     local_version,
     transports,
 )
-from hvd_rl.cluster.host import cache_folder, usable_cores
+from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import environment_without_launcher
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError, JobError
 

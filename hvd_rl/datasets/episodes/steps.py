@@ -11,7 +11,7 @@ import numpy as np
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import LogPart
 from hvd_rl.datasets.notes import NO_SUCCESSOR, Notes
-from hvd_rl.specs.episodes import Episode, EpisodeBlock, counting, rank_among_equals
+from hvd_rl.specs.episodes import Episode, EpisodeBlock, index_within_runs, rank_among_equals
 from hvd_rl.specs.spaces import Leaves, ObservationSpec
 
 _BLOCK_BYTES = 1 << 20
@@ -85,7 +85,7 @@ class Spans:
     @property
     def rows(self) -> np.ndarray:
         """The numbers of all spans' rows, end to end."""
-        return self.starts.repeat(self.lengths) + counting(self.lengths)
+        return self.starts.repeat(self.lengths) + index_within_runs(self.lengths)
 
 
 def join_steps(runs: Sequence[Steps]) -> Steps:

@@ -17,7 +17,7 @@ from hvd_rl.datasets.schema.arrays import ArraySchema, infer_array_schema, layou
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Grouping, Role
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
-from hvd_rl.specs.episodes import EpisodeBlock, counting
+from hvd_rl.specs.episodes import EpisodeBlock, index_within_runs
 from hvd_rl.specs.spaces import ObservationSpec
 
 # Returns the array of a key, or the dict of arrays under it.
@@ -120,7 +120,7 @@ def _spans(file: Path, arrays: Arrays, rows: FlatRows, schema: ArraySchema, limi
         )
     truncated = _resets(rows)
     if limit:
-        steps_so_far = counting(spans_of(terminated, truncated, last).lengths) + 1
+        steps_so_far = index_within_runs(spans_of(terminated, truncated, last).lengths) + 1
         truncated |= steps_so_far % limit == 0
     spans = spans_of(terminated, truncated, last)
     return judge_ends(spans, spans.lengths, limit, rows.notes)

@@ -141,7 +141,7 @@ def check_propensities(
     missing = is_step & np.isnan(values)
     if invalid.any():
         rule = "density at its action is above 0" if is_density else "probability of its action is in (0, 1]"
-        error = sheets.error(invalid.argmax(), name, f", but the logger's {rule}.")
+        error = sheets.error(invalid.argmax(), name, f", but the behaviour policy's {rule}.")
         if roles.evidence(Role.PROPENSITY).basis is Basis.SETTING:
             raise error
         notes.warn(f"{error} The column is not used.")

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.cluster.host import cache_folder, free_memory_bytes
+from hvd_rl.cluster.host import free_memory_bytes
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.guards import reading

@@ -19,7 +19,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.specs.rows import MEMORY
+from hvd_rl.specs.rows import RECURRENT_STATE
 
 
 def acting_device(config: Config, placement: Placement, network_name: str) -> str:
@@ -92,7 +92,7 @@ class ActingPolicy:
         action = results.pop("action").astype(self._action_dtype)
         state = results.pop("state", latest.state)
         if self._stored_state_size:
-            results[MEMORY] = state[:, : self._stored_state_size]
+            results[RECURRENT_STATE] = state[:, : self._stored_state_size]
         return Decisions(action, results, state)
 
     def _choose_eagerly(self, *arrays: np.ndarray) -> np.ndarray:

@@ -98,7 +98,7 @@ class Checkpoints:
     def restart_clock(self) -> None:
         self._taken_at = self._coordinator.clock
 
-    def due(self) -> bool:
+    def is_due(self) -> bool:
         """Returns whether it is time for a checkpoint. All ranks agree, since they go by rank 0's clock."""
         period = self._config.checkpoint.every_seconds
         if self._config.tracking.backend != "none" and period == CheckpointSettings().every_seconds:
@@ -135,7 +135,7 @@ class Checkpoints:
     # Taking a checkpoint
 
     @property
-    def newest(self) -> Path:
+    def newest_folder(self) -> Path:
         """The folder of the newest checkpoint."""
         return self._root / manifests.folder_name(self._number)
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from hvd_rl.runs.array_files import FileEntry
 from hvd_rl.runs.checkpoints.manifests import folder_name
-from hvd_rl.runs.code import FOLDER as CODE_FOLDER
+from hvd_rl.runs.code import CODE_FOLDER
 
 RECORD = "mirror.json"
 SUMMARY = "summary.json"

@@ -22,7 +22,7 @@ from hvd_rl.runs import config_file
 from hvd_rl.runs.array_files import FileEntry, pack, sha256_of, unpack, write_entry
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
-from hvd_rl.runs.code import FOLDER as CODE_FOLDER
+from hvd_rl.runs.code import CODE_FOLDER
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync import layout
 from hvd_rl.runs.remote_sync.contents import Contents, read_contents

@@ -15,7 +15,7 @@ from hvd_rl.agents.configuring import settings_like
 from hvd_rl.config.comparing import changed_values, differences, experiment_settings
 from hvd_rl.config.keys import is_agent_key
 from hvd_rl.config.settings import Config
-from hvd_rl.runs.code import FOLDER as CODE_FOLDER
+from hvd_rl.runs.code import CODE_FOLDER
 from hvd_rl.runs.summary_file import Summary, reached_its_return
 from hvd_rl.specs.spaces import TaskSpec
 

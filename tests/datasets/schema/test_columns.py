@@ -145,7 +145,7 @@ def test_propensities_follow_their_rows_and_are_no_feature(table):
 
 def test_faulty_propensities_are_never_used(table):
     file = table("x,p,action,reward,done / 1,0.5,0,0,1 / 2,0,1,0,1")
-    with pytest.raises(InputError, match=r"line 3: `p` is '0', but the logger's probability"):
+    with pytest.raises(InputError, match=r"line 3: `p` is '0', but the behaviour policy's probability"):
         open_dataset(file, columns={"propensity": "p"})
     holed = open_dataset(table("x,propensity,action,reward,done / 1,0.5,0,0,1 / 2,,1,0,1"))
     assert next(holed.episodes()).propensities is None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hvd_rl.cluster.host import cache_folder
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.config.cache_folder import cache_folder
 from hvd_rl.errors import InputError
 
 SCHEME = "tfds:"

@@ -1,6 +1,6 @@
 """Measures how many Atari batches of 512 the input pipeline delivers with no learner, which bounds a GPU's rate.
 
-python benchmarks/feed.py
+python benchmarks/input_pipeline.py
 """
 
 import time
