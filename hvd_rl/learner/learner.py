@@ -114,7 +114,7 @@ class Learner:
             return [objective._replace(loss=over_sequences(objective.loss)) for objective in objectives]
         return objectives
 
-    def review_own_code(self, sharing: Ranks | None) -> list[str]:
+    def review_user_code(self, sharing: Ranks | None) -> list[str]:
         """Returns warnings about the user's network, loss or agent. Every rank calls it before the first update.
 
         `sharing` has the ranks among whose replicas each batch is split, if it is.

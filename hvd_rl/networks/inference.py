@@ -24,22 +24,22 @@ class BatchedInference:
         frames_at: Callable[[np.ndarray], Sequence[np.ndarray | tf.Tensor]],
         *,
         eager: bool = False,
-        often: bool = False,
-        most: int = _MAX_BATCH,
+        runs_often: bool = False,
+        max_rows: int = _MAX_BATCH,
         multiple: int = 1,
     ) -> None:
         """`frames_at` fetches each field's frames by their slots, [rows, frame_stack].
 
-        Only what runs `often` repays compiling it with XLA. A batch has at `most` so many rows, unless it takes more
+        Only what `runs_often` repays compiling it with XLA. A batch has at most `max_rows` rows, unless it takes more
         to make it a `multiple` of that number.
         """
         self._network = network
         self._function = function
         self._frames_at = frames_at
-        self._runs_often = often
+        self._runs_often = runs_often
         fields = network.task.observation.fields
         frame_bytes = sum(np.dtype((field.dtype, field.shape)).itemsize for field in fields)
-        max_rows = min(most, _MAX_BATCH, _MAX_BATCH_BYTES // (network.frame_stack * frame_bytes))
+        max_rows = min(max_rows, _MAX_BATCH, _MAX_BATCH_BYTES // (network.frame_stack * frame_bytes))
         self._batch_size = multiple * max(1, max_rows // multiple)
         self._program: Callable[..., Outputs] | None = self._run_batch if eager else None
 

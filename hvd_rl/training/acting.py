@@ -46,9 +46,9 @@ class Acting:
         make_policy = functools.partial(
             ActingPolicy, frozen_network, seed=config.seed, device=device, eager=config.train.eager
         )
-        self._behaviour_policy = make_policy(explore=True, stores=True)
+        self._behaviour_policy = make_policy(explore=True, stores_steps=True)
         self._evaluation_policy = make_policy(
-            explore=samples_in_evaluation(config, network), like=self._behaviour_policy
+            explore=samples_in_evaluation(config, network), share_program_with=self._behaviour_policy
         )
 
     def collect(self, steps: range) -> Collector:

@@ -9,7 +9,7 @@ from hvd_rl.cluster.host import free_address_bytes, free_host_memory_bytes
 from hvd_rl.config.settings import Config
 from hvd_rl.console import bytes_text
 from hvd_rl.errors import InputError
-from hvd_rl.networks.recurrent.core import memory_size
+from hvd_rl.networks.recurrent.core import recurrent_state_size
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.offline_data import OfflineData
 from hvd_rl.specs.rows import RECURRENT_STATE, Column, row_bytes, row_columns
@@ -43,7 +43,7 @@ def online_buffer(
     """
     columns = row_columns(task) | dict(agent.columns)
     if config.agent.recurrent:
-        columns[RECURRENT_STATE] = Column((memory_size(agent, task),), "float32")
+        columns[RECURRENT_STATE] = Column((recurrent_state_size(agent, task),), "float32")
     bytes_per_row = row_bytes(columns)
     if config.replay.prioritized:
         bytes_per_row += _PRIORITY_BYTES

@@ -71,7 +71,7 @@ class TrainerState:
         envs.prepare(self.frame_stack, self._agent.state_size)
 
         self.learner = coordinator.run_here(lambda: self._make_learner(strategy, schedule.total_updates))
-        for warning in self.learner.review_own_code(ranks if strategy.splits_batches else None):
+        for warning in self.learner.review_user_code(ranks if strategy.splits_batches else None):
             console.warn(warning)
 
         # The rows in the ring of each of the job's envs.

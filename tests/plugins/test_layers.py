@@ -157,12 +157,12 @@ def test_a_loss_may_use_a_frozen_model(loss, eager):
 
 def test_the_seed_fixes_the_draws_of_keras_random_that_name_no_generator():
     first, second = (learner_with(*own("loss", "noisy_q")) for _ in range(2))
-    assert first.review_own_code(Ranks()) == []
+    assert first.review_user_code(Ranks()) == []
     assert learn(first, 2) == learn(second, 2)
 
 
 def test_draws_from_a_generator_that_no_layer_holds_get_the_warning_about_the_seed():
-    (warning,) = learner_with(*own("loss", "noisy_q", loose_seeds=True)).review_own_code(Ranks())
+    (warning,) = learner_with(*own("loss", "noisy_q", loose_seeds=True)).review_user_code(Ranks())
     assert "the seed will not fix the weights" in warning
 
 
@@ -184,7 +184,7 @@ def test_training_leaves_keras_generators_as_they_were():
     ],
 )
 def test_layers_that_no_loss_reaches_get_a_warning(overrides, warning):
-    (text,) = learner_with(*overrides).review_own_code(None)
+    (text,) = learner_with(*overrides).review_user_code(None)
     assert warning in text
 
 

@@ -47,7 +47,7 @@ def updated(name, ranks, eager):
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *sizes, f"train.eager={eager}"])
     samples = share(SEQUENCES, ranks.size, ranks.rank)
     learner, loop = learner_of(config, task, strategy_of(config, ranks), samples, SEQUENCES)
-    assert learner.review_own_code(ranks if ranks.size > 1 else None) == []
+    assert learner.review_user_code(ranks if ranks.size > 1 else None) == []
     size = learner.network.recurrent.size
     buffer = buffer_of(task, [3, 9, 1, 6], size)
     positions = np.array([[1, 7, 13, 15, 22]])[:, samples.start : samples.stop]

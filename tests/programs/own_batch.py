@@ -51,7 +51,7 @@ def after_two_updates(overrides, ranks, masked=False):
     learner = learner_with(
         "agent.target_period_updates=1", *overrides, ranks=ranks, masked=masked, samples=samples
     )
-    warnings = learner.review_own_code(ranks if ranks.size > 1 else None)
+    warnings = learner.review_user_code(ranks if ranks.size > 1 else None)
     metrics = learn(learner, 2)
     state = [
         value for array in learner.state_dict().values() for value in array.astype(float).ravel().tolist()

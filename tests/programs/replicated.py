@@ -52,7 +52,7 @@ def chunk_for(config, size):
 def updated(config, strategy, size):
     chunk, task = chunk_for(config, size)
     learner, loop = learner_of(config, task, strategy, range(size), size)
-    warnings = learner.review_own_code(Ranks() if strategy.splits_batches else None)
+    warnings = learner.review_user_code(Ranks() if strategy.splits_batches else None)
     before = learner.state_dict()
     outcome = loop.run(chunk, UPDATES, False)
     weights = [*learner.network.weights, *learner.target.weights, *learner.learned_weights()]

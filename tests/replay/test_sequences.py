@@ -17,8 +17,8 @@ from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.networks.acting.policy import ActingPolicy
+from hvd_rl.networks.agent_protocol import named_batch
 from hvd_rl.networks.recurrent.unrolling import recalled_steps
-from hvd_rl.plugins.losses import named_batch
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.recurrent_inputs import follows_gap
 from hvd_rl.replay.sequence_replay import SequenceReplay, Windows
@@ -56,7 +56,7 @@ class Played:
         self.network = agent.network(task, frames)
         pool.prepare(frames)
         pool.policy_inputs.use_recurrent_state(self.network.state_size)
-        self._act = ActingPolicy(self.network, "/CPU:0", explore=True, seed=0, stores=True)
+        self._act = ActingPolicy(self.network, "/CPU:0", explore=True, seed=0, stores_steps=True)
         columns = row_columns(task) | dict(agent.columns)
         columns[RECURRENT_STATE] = Column((self.network.recurrent.size,), "float32")
         capacities = [capacity] * ENVS if capacity else agent.sampler.capacities(config, frames)

@@ -98,7 +98,7 @@ class RolloutAgent(Agent):
 
         estimate = functools.partial(self.estimate, target)
         in_batches = functools.partial(
-            BatchedInference, target, frames_at=frames_at, eager=config.train.eager, often=True
+            BatchedInference, target, frames_at=frames_at, eager=config.train.eager, runs_often=True
         )
         if not target.recurrent:
             return RolloutSampler(buffer, config, envs, ranks, in_batches(estimate), self.targets)
@@ -109,7 +109,7 @@ class RolloutAgent(Agent):
             if sequence_steps == 1:
                 rows = min(rows, _SUCCESSORS_PER_ENV * len(envs))
             return in_batches(
-                along_sequences(target, estimate, sequence_steps), most=rows, multiple=sequence_steps
+                along_sequences(target, estimate, sequence_steps), max_rows=rows, multiple=sequence_steps
             )
 
         return SequenceRollouts(buffer, config, envs, ranks, estimate_along, self.targets)

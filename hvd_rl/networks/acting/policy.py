@@ -57,23 +57,23 @@ class ActingPolicy:
         seed: int,
         eager: bool = False,
         propensities: bool = False,
-        stores: bool = False,
-        like: "ActingPolicy | None" = None,
+        stores_steps: bool = False,
+        share_program_with: "ActingPolicy | None" = None,
     ) -> None:
-        """The network's weights have to be on `device`. Where it acts `like` another, it is not compiled again.
+        """The network's weights have to be on `device`. `share_program_with` saves compiling a second time.
 
-        If it `stores` its steps for training, a recurrent network's states are among their columns.
+        If it `stores_steps` for training, a recurrent network's states are among their columns.
         """
         self._network = network
         self._device = device
         self._explore = explore
         self._eager = eager
         self._with_propensities = propensities
-        self._like = like
+        self._program_owner = share_program_with
         self._noise_seed = int(seeds(seed, "acting noise")[0])
         self._noisy = explore and network.settings_of(QHeadSettings).noisy
         self._action_dtype = np.dtype(network.task.action.field.dtype)
-        self._stored_state_size = network.recurrent.size if stores and network.recurrent else 0
+        self._stored_state_size = network.recurrent.size if stores_steps and network.recurrent else 0
         self._outputs: list[_Output] = []  # known once `_choose` has been traced or run
         self._call: Callable[..., np.ndarray] | None = None
 
@@ -104,7 +104,7 @@ class ActingPolicy:
             inputs = [tf.constant(array) for array in arrays]
             xla = suits_xla(self._network, self._device, self._choose, inputs)
             call = QuickCall(self._choose, inputs, xla=xla)
-        earlier = self._like._call if self._like else None
+        earlier = self._program_owner._call if self._program_owner else None
         return earlier if isinstance(earlier, QuickCall) and call.computes_as(earlier) else call
 
     # What is compiled

@@ -21,7 +21,7 @@ from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 _COUNT, _MEAN, _LOWEST, _HIGHEST = range(4)  # the places in the statistics of rewards
 
 
-def memory_size(agent: NetworkAgent, task: TaskSpec) -> int:
+def recurrent_state_size(agent: NetworkAgent, task: TaskSpec) -> int:
     """Returns the size of the cells' states, without building a network."""
     settings = agent.settings
     heads_apart = agent.heads_apart(sees_images(network_name(settings, task.observation), task.observation))
