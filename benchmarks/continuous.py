@@ -69,12 +69,12 @@ def save_flat(
 
 def sac_score(arguments: argparse.Namespace, seed: int) -> dict[str, float]:
     job = [*AT_THE_END, "train.warmup_env_steps=10_000", f"seed={seed}"]
-    own = train("sac", job, arguments.runs / f"sac-{seed}")["eval_return"]
-    said = arguments.runs / f"sb3-{seed}.log"
-    if not said.exists():
+    our_score = train("sac", job, arguments.runs / f"sac-{seed}")["eval_return"]
+    peer_log = arguments.runs / f"sb3-{seed}.log"
+    if not peer_log.exists():
         script = peer_python(arguments.peers, "sb3"), HERE / "peers/sb3_sac.py"
-        said.write_text(call([*script, "stable_baselines3", seed, 1, STEPS], PYTHONPATH=""))
-    return {"hvd_rl": own, "Stable-Baselines3": float(said.read_text().split()[-1])}
+        peer_log.write_text(call([*script, "stable_baselines3", seed, 1, STEPS], PYTHONPATH=""))
+    return {"hvd_rl": our_score, "Stable-Baselines3": float(peer_log.read_text().split()[-1])}
 
 
 def recorded(runs: Path) -> Path:
@@ -84,8 +84,13 @@ def recorded(runs: Path) -> Path:
         print(call([BIN / "hvd-rl", "record", runs / "logger", log, "--steps", STEPS]), end="")
     if not flat.exists():
         columns = [
-            (own.observations[0][:-1], own.actions, own.rewards, np.arange(len(own.rewards))[::-1] == 0)
-            for own in hvd_rl.open_dataset(log).episodes()
+            (
+                episode.observations[0][:-1],
+                episode.actions,
+                episode.rewards,
+                np.arange(len(episode.rewards))[::-1] == 0,
+            )
+            for episode in hvd_rl.open_dataset(log).episodes()
         ]
         save_flat(flat, *map(np.concatenate, zip(*columns, strict=True)))
     return flat

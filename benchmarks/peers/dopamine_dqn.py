@@ -43,8 +43,8 @@ gin.parse_config(["ReplayBuffer.max_capacity = 10000", "ReplayBuffer.batch_size 
 for name, value in {"learning_rate": 2.5e-4, "beta2": 0.95, "eps": 1e-5, "centered": True}.items():
     gin.bind_parameter(f"create_optimizer.{name}", value)
 env = atari_lib.create_atari_environment("Pong", use_legacy_gym=False)
-own = {"network": UnpaddedNature, "optimizer": "rmsprop", "loss_type": "huber"}
-agent = Counting(env.action_space.n, min_replay_history=64, epsilon_decay_period=1, seed=0, **own)
+settings = {"network": UnpaddedNature, "optimizer": "rmsprop", "loss_type": "huber"}
+agent = Counting(env.action_space.n, min_replay_history=64, epsilon_decay_period=1, seed=0, **settings)
 action = agent.begin_episode(env.reset())
 
 

@@ -29,15 +29,22 @@ def cartpole() -> Any:
 
 def ppo() -> Any:
     relu = importlib.import_module("jax").nn.relu if name == "sbx" else torch.nn.ReLU
-    own = {"n_steps": 32, "batch_size": 256, "n_epochs": 10, "gamma": 0.98, "gae_lambda": 0.8, "ent_coef": 0}
-    own |= {
+    settings = {
+        "n_steps": 32,
+        "batch_size": 256,
+        "n_epochs": 10,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "ent_coef": 0,
+    }
+    settings |= {
         "learning_rate": lambda left: 1e-3 * left,
         "policy_kwargs": {"net_arch": [64, 64], "activation_fn": relu},
     }
     if lstm_units:
-        own["policy_kwargs"]["lstm_hidden_size"] = int(lstm_units)
-        return library.RecurrentPPO("MlpLstmPolicy", make_vec_env("CartPole-v1", 16), seed=0, **own)
-    return library.PPO("MlpPolicy", make_vec_env("CartPole-v1", 16), seed=0, **own)
+        settings["policy_kwargs"]["lstm_hidden_size"] = int(lstm_units)
+        return library.RecurrentPPO("MlpLstmPolicy", make_vec_env("CartPole-v1", 16), seed=0, **settings)
+    return library.PPO("MlpPolicy", make_vec_env("CartPole-v1", 16), seed=0, **settings)
 
 
 def atari() -> Any:
@@ -46,16 +53,16 @@ def atari() -> Any:
     wrappers = {"terminal_on_life_loss": False, "noop_max": 0, "action_repeat_probability": 0.25}
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8, wrapper_kwargs=wrappers), 4)
     rmsprop = {"alpha": 0.95, "eps": 1e-5, "centered": True}
-    own = {"policy_kwargs": {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": rmsprop}}
-    own |= {"learning_rate": 2.5e-4, "target_update_interval": 8000, "batch_size": 32}
+    settings = {"policy_kwargs": {"optimizer_class": torch.optim.RMSprop, "optimizer_kwargs": rmsprop}}
+    settings |= {"learning_rate": 2.5e-4, "target_update_interval": 8000, "batch_size": 32}
     # Two updates for every step of 8 envs, and a low epsilon, so that the policy runs as in steady state.
-    own |= {
+    settings |= {
         "train_freq": 1,
         "gradient_steps": 2,
         "exploration_initial_eps": 0.01,
         "exploration_final_eps": 0.01,
     }
-    return library.DQN("CnnPolicy", env, buffer_size=10_000, learning_starts=0, **own)
+    return library.DQN("CnnPolicy", env, buffer_size=10_000, learning_starts=0, **settings)
 
 
 def weights() -> int:

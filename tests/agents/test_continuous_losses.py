@@ -72,9 +72,9 @@ def networks_of(name, *overrides, action=BOX, policy=(0.5,)):
 
 
 def step(states=(1.0,), action=(13.0,), discount=0.5, mask=(True,)):
-    now, each = tf.constant(states)[:, None], len(states)
-    reward, discount, mask = tf.ones(each), tf.fill([each], discount), tf.constant([mask] * each)
-    return Batch(now, tf.constant([action] * each), reward, discount, now + 1, mask, mask)
+    now, count = tf.constant(states)[:, None], len(states)
+    reward, discount, mask = tf.ones(count), tf.fill([count], discount), tf.constant([mask] * count)
+    return Batch(now, tf.constant([action] * count), reward, discount, now + 1, mask, mask)
 
 
 def first_loss(networks, batch=None, deviations=1.0):

@@ -36,7 +36,8 @@ def test_every_command_has_flags_and_settings_that_exist(walk, folder):
             if name in ("train", "check-env", "sweep"):
                 source, *overrides = [given["config"], *(given["overrides"] or ())]
                 hvd_rl.load_config(
-                    source, [own.split(",")[0] if name == "sweep" else own for own in overrides]
+                    source,
+                    [override.split(",")[0] if name == "sweep" else override for override in overrides],
                 )
 
 

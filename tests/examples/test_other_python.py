@@ -43,8 +43,8 @@ def python(tmp_path_factory):
 
 @pytest.mark.slow
 def test_training_there_gives_the_weights_of_training_here(python, tmp_path):
-    there = [f"actors.python={python}", "env.factory=lonely:Lonely", "env.info_metrics=[visible]"]
-    summary = train(tmp_path / "there", *QUICK, "actors.processes=1", *there)
+    in_other_python = [f"actors.python={python}", "env.factory=lonely:Lonely", "env.info_metrics=[visible]"]
+    summary = train(tmp_path / "there", *QUICK, "actors.processes=1", *in_other_python)
     assert metrics_of(tmp_path / "there")[-1]["eval/info/visible"] == 0
     assert summary["updates"] > 0
     assert (

@@ -142,13 +142,13 @@ def test_a_folder_never_chooses_the_code_that_runs(tmp_path, monkeypatch):
 
 
 def test_the_release_shared_a_network_of_ones_own_and_a_warm_start_inherits_that(tmp_path):
-    own = {"agent.network": "nets:torso"}
-    begin_in_the_release(tmp_path, "cartpole-ppo", **own)
-    assert hvd_rl.load_config("cartpole-ppo", own).agent.shared_torso is None
+    user_network = {"agent.network": "nets:torso"}
+    begin_in_the_release(tmp_path, "cartpole-ppo", **user_network)
+    assert hvd_rl.load_config("cartpole-ppo", user_network).agent.shared_torso is None
     assert read_config(tmp_path).agent.shared_torso
     assert hvd_rl.load_config(tmp_path / "config.yaml").agent.shared_torso
-    assert again(tmp_path, "cartpole-ppo", own).agent.shared_torso
-    warm = "cartpole-ppo", own | {"agent.initial_weights": tmp_path}
+    assert again(tmp_path, "cartpole-ppo", user_network).agent.shared_torso
+    warm = "cartpole-ppo", user_network | {"agent.initial_weights": tmp_path}
     assert begin(tmp_path / "warm", again(tmp_path / "warm", *warm)).agent.shared_torso
     (tmp_path / "config.yaml").unlink()
     assert again(tmp_path / "warm", *warm).agent.shared_torso

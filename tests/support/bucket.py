@@ -102,7 +102,7 @@ class Bucket:
 def bucket(monkeypatch, tmp_path):
     """Every S3 client of this process and its children goes to this server."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    own = Bucket()
-    own.use(monkeypatch)
-    yield own
-    own.stop()
+    server = Bucket()
+    server.use(monkeypatch)
+    yield server
+    server.stop()

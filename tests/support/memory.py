@@ -19,8 +19,8 @@ QUICK_REPLAY = [
 
 
 def memory_env(name, **kwargs):
-    own = (f"env.kwargs.{key}={value}" for key, value in kwargs.items())
-    return [f"env.factory={SUPPORT / 'recurrent_envs.py'}:{name}", *own, "actors.processes=1"]
+    arguments = (f"env.kwargs.{key}={value}" for key, value in kwargs.items())
+    return [f"env.factory={SUPPORT / 'recurrent_envs.py'}:{name}", *arguments, "actors.processes=1"]
 
 
 def buffer_of(task, lengths, state_size, capacity=None):

@@ -14,4 +14,5 @@ def retune(monkeypatch, folder, preset, values):
 
 def env_for(preset):
     """The override that a preset for an env of one's own needs."""
-    return ["env.id=Any-v0"] * ("set env.id or env.factory" in loading.preset_files()[preset].read_text())
+    needs_env = "set env.id or env.factory" in loading.preset_files()[preset].read_text()
+    return ["env.id=Any-v0"] if needs_env else []

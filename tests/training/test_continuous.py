@@ -50,7 +50,8 @@ def expectile_of_the_last_reward(level):
 def test_finds_the_best_action_and_its_value(name, tmp_path):
     data = [logged(tmp_path, spread=0.1 if name == "bc" else 1)] if name in BOX_OFFLINE else []
     # TD3+BC stops on a corner of its critic, and with 32 units those may be 0.15 apart.
-    summary = trained(name, tmp_path / "run", *data, *["agent.hidden_units=[64,64]"] * (name == "td3_bc"))
+    wider = ["agent.hidden_units=[64,64]"] if name == "td3_bc" else []
+    summary = trained(name, tmp_path / "run", *data, *wider)
     assert miss(tmp_path / "run") < 0.15
     assert summary["eval_return"] > 1.95
     policy = hvd_rl.load_policy(tmp_path / "run")
@@ -121,10 +122,12 @@ def test_inherited_critics_keep_their_scale_of_rewards_and_new_ones_get_the_logs
         heads = hvd_rl.load_policy(tmp_path / run)._network.heads
         return float(heads["critics"].reward_scale.numpy()) if "critics" in heads else None
 
-    own = scale("td3_bc", "fresh", 1)
+    fresh_scale = scale("td3_bc", "fresh", 1)
     scale("bc", "bc", 1)
-    assert scale("iql", "a", 100, f"agent.initial_weights={tmp_path / 'bc'}") == pytest.approx(own / 100)
-    assert scale("iql", "b", 100, f"agent.initial_weights={tmp_path / 'fresh'}") == own
+    assert scale("iql", "a", 100, f"agent.initial_weights={tmp_path / 'bc'}") == pytest.approx(
+        fresh_scale / 100
+    )
+    assert scale("iql", "b", 100, f"agent.initial_weights={tmp_path / 'fresh'}") == fresh_scale
 
 
 @pytest.mark.slow

@@ -149,14 +149,14 @@ def test_ppo_learns_multi_discrete_actions_and_stops_a_round_at_max_kl(tmp_path)
 @pytest.mark.parametrize("ranks", [slow(1), slow(2)])
 def test_the_examples_of_a_network_and_a_loss_learn_also_eagerly(tmp_path, ranks):
     examples = ROOT / "scripts/examples"
-    own = [
+    user_code = [
         f"agent.network={examples}/own_network.py:residual_mlp",
         f"agent.loss={examples}/own_loss.py:advantage_learning",
     ]
     settings = [
         *factory("TwoRooms"),
         *SHORT,
-        *own,
+        *user_code,
         "agent.gamma=0.5",
         "agent.n_step=1",
         "optimizer.learning_rate=1e-3",

@@ -68,12 +68,9 @@ def test_every_agent_recalls_a_cue_and_learns_its_values(name, tmp_path):
     if preset.startswith("offline"):
         cue = Cue(3)
         write_log(tmp_path / "log", cue, 300, (lambda *_: cue._cue) if name == "bc" else None)
-        # A copy of its own last action would do for `bc`.
-        overrides = [
-            *overrides,
-            f"dataset.path={tmp_path / 'log'}",
-            *["agent.memory_inputs=[]"] * (name == "bc"),
-        ]
+        overrides = [*overrides, f"dataset.path={tmp_path / 'log'}"]
+    if name == "bc":  # which would otherwise just copy its last action
+        overrides.append("agent.memory_inputs=[]")
     summary = train(tmp_path / "run", *overrides, preset=preset)
     assert summary["eval_return"] == 1
     if name == "cql":
@@ -151,7 +148,7 @@ def test_a_killed_r2d2_run_resumes_on_other_ranks_with_its_replay_and_its_onnx_m
     folder = tmp_path / "run"
     with Job("train", "r2d2", *settings, "--run", folder, ranks=2) as job:
         wait_for(
-            lambda: any(int(own.name[-3:]) > 14 for own in folder.glob("checkpoints/*[0-9][0-9][0-9]")), 300
+            lambda: any(int(path.name[-3:]) > 14 for path in folder.glob("checkpoints/*[0-9][0-9][0-9]")), 300
         )
         job.rank(1).kill()
         assert job.finish().status != 0
@@ -175,8 +172,8 @@ def test_a_killed_r2d2_run_resumes_on_other_ranks_with_its_replay_and_its_onnx_m
     def served(observation, state, reward):
         return session.run(["action", "next_state"], {"observation": observation, "state": state})
 
-    actions, _ = own = episode_of(policy, lambda seen, state, reward: policy.step(seen, state), 3)
-    assert (episode_of(policy, served, 3), len(set(actions))) == (own, 2)
+    actions, _ = played = episode_of(policy, lambda seen, state, reward: policy.step(seen, state), 3)
+    assert (episode_of(policy, served, 3), len(set(actions))) == (played, 2)
 
 
 @pytest.mark.slow
@@ -199,7 +196,7 @@ def test_record_and_evaluate_carry_the_state_and_a_verdict_is_refused(tmp_path):
     train(tmp_path / "run", *ON_THE_CUE["r2d2"][1], preset="r2d2")
     assert json.loads(command("evaluate", tmp_path / "run", "--json"))["returns"] == [1] * 20
     command("record", tmp_path / "run", tmp_path / "log", "--steps", 200, "--epsilon", 0)
-    assert [own.rewards.sum() for own in hvd_rl.open_dataset(tmp_path / "log").episodes()] == [1] * 50
+    assert [episode.rewards.sum() for episode in hvd_rl.open_dataset(tmp_path / "log").episodes()] == [1] * 50
     with pytest.raises(hvd_rl.InputError, match="its policy has memory"):
         command("evaluate", tmp_path / "run", "--dataset", tmp_path / "log")
 
@@ -255,8 +252,8 @@ def test_settings_that_hardly_work_get_a_warning(preset, setting, words):
 def test_the_cue_is_twenty_steps_old_and_cartpole_hides_its_velocities():
     env = gym.make("hvd_rl/Cue-v0")
     cue, steps = env.reset(seed=0)[0][0], [env.step(1) for _ in range(21)]
-    assert [own[0].tolist() for own in steps[:20]] == [[0, 0]] * 19 + [[0, 1]]
-    assert [own[1:3] for own in steps] == [(0, False)] * 20 + [(cue, True)]
+    assert [step[0].tolist() for step in steps[:20]] == [[0, 0]] * 19 + [[0, 1]]
+    assert [step[1:3] for step in steps] == [(0, False)] * 20 + [(cue, True)]
     whole, partial = (
         gym.make(name).reset(seed=0)[0] for name in ("CartPole-v1", "hvd_rl/CartPoleNoVelocity-v0")
     )

@@ -210,8 +210,8 @@ class BRQ(DQN):
         """
         terminal = batch.discount == 0
 
-        def successor(current: tf.Tensor, following: tf.Tensor) -> tf.Tensor:
-            return tf.where(tf.reshape(terminal, [-1] + [1] * (current.shape.rank - 1)), current, following)
+        def successor(current: tf.Tensor, next_value: tf.Tensor) -> tf.Tensor:
+            return tf.where(tf.reshape(terminal, [-1] + [1] * (current.shape.rank - 1)), current, next_value)
 
         full_discount = self.settings.gamma**self.settings.n_step
         return batch._replace(
