@@ -43,7 +43,7 @@ def main() -> None:
     folder = Path(sys.argv[1])
     config = hvd_rl.load_config("atari", sys.argv[2:])
     placement = claim_device(None)
-    from hvd_rl.learner.allreduce import GradientSum
+    from hvd_rl.learner.allreduce import NoSum
     from hvd_rl.learner.stats import ChunkRequest
     from hvd_rl.learner.strategy import Strategy
     from hvd_rl.learner.xla_plan import Execution
@@ -51,7 +51,7 @@ def main() -> None:
     size = config.train.batch_size
     chunk = tf.nest.map_structure(tf.constant, random_chunk(size))
     inputs = chunk, tf.constant(UPDATES), ChunkRequest(UPDATES, stop=False).pack()
-    strategy = Strategy(Execution(placement, masked=True), GradientSum())
+    strategy = Strategy(Execution(placement, masked=True), NoSum())
     learner = strategy.learner(lambda: make_agent(config.agent).network(TASK, 4), config.optimizer, 1000)
     loop = strategy.update_loop(learner, range(size), size)
     with mock.patch("hvd_rl.learner.xla_plan.suits_xla", return_value=True):  # as on a GPU

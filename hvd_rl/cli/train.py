@@ -16,7 +16,10 @@ def command(
     run: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/CONFIG.")] = None,
     allow_changes: Annotated[
         bool,
-        typer.Option("--allow-changes", help="Resume under a new learning rate, exploration or env.kwargs."),
+        typer.Option(
+            "--allow-changes",
+            help="Resume under new values of such settings as the learning rate, exploration and env.kwargs.",
+        ),
     ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Write a TensorFlow profile and a Horovod timeline.")

@@ -1,5 +1,12 @@
 """Sums the gradients and statistics of the replicas that share a batch.
 
+`choose_gradient_sum` in `strategy.py` picks the kind:
+
+    NoSum           one rank
+    ShardedSum      CPU ranks, several on each host. It is in `sharding.py`, and is the direct sum for a small network
+    DirectSum       other CPU ranks
+    NegotiatedSum   GPUs, and wherever the direct sum cannot be had
+
 A sum has three steps. `pack` and `unpack` can always run under XLA, and `sum` can if it `fits_in_xla`.
 """
 
@@ -21,8 +28,8 @@ _LARGE_FLOATS = 1 << 18
 _TIMED_SUMS = 5
 
 
-class GradientSum:
-    """The sum of a lone replica, which has nothing to add."""
+class GradientSum(abc.ABC):
+    """How the replicas that share a batch add up their gradients."""
 
     replicas = 1
     index: int | tf.Tensor = 0  # of this replica
@@ -36,25 +43,41 @@ class GradientSum:
         """Returns an optimizer that takes the gradients as `unpack` gives them."""
         return Optimizer(rule, weights)
 
+    @abc.abstractmethod
     def pack(
         self, gradients: list[tf.Tensor], stats: tf.Tensor, optimizer: Optimizer, *, largest_first: bool
     ) -> list[tf.Tensor]:
         """Returns the buckets to sum. With `largest_first`, a large gradient may be a bucket of its own."""
-        return [*gradients, stats]
 
+    @abc.abstractmethod
     def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
-        return buckets
+        """Returns each bucket's sum over the replicas."""
 
+    @abc.abstractmethod
     def unpack(self, buckets: list[tf.Tensor], optimizer: Optimizer) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns the optimizer's gradients, and the packed statistics."""
-        return buckets[:-1], buckets[-1]
 
     def seconds_spent(self, updates: int) -> float:
         """Returns the time that the `updates` since the last call spent on sums. All ranks call it together."""
         return 0.0
 
 
-class BucketSum(GradientSum, abc.ABC):
+class NoSum(GradientSum):
+    """A lone replica has nothing to add."""
+
+    def pack(
+        self, gradients: list[tf.Tensor], stats: tf.Tensor, optimizer: Optimizer, *, largest_first: bool
+    ) -> list[tf.Tensor]:
+        return [*gradients, stats]
+
+    def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
+        return buckets
+
+    def unpack(self, buckets: list[tf.Tensor], optimizer: Optimizer) -> tuple[list[tf.Tensor], tf.Tensor]:
+        return buckets[:-1], buckets[-1]
+
+
+class BucketSum(GradientSum):
     """Several replicas sum one flat bucket, but for large gradients that go alone and so are never copied into it.
 
     In a convolutional network the largest gradient is the dense layer's, which is ready first. Alone, it can
@@ -74,9 +97,6 @@ class BucketSum(GradientSum, abc.ABC):
         alone = self._places_alone(optimizer, largest_first)
         rest = [tf.reshape(gradient, [-1]) for place, gradient in enumerate(gradients) if place not in alone]
         return [*(gradients[place] for place in alone), tf.concat([*rest, stats], 0)]
-
-    @abc.abstractmethod
-    def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]: ...
 
     def unpack(self, buckets: list[tf.Tensor], optimizer: Optimizer) -> tuple[list[tf.Tensor], tf.Tensor]:
         *large, flat = buckets

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Allreduce, Ranks
-from hvd_rl.learner.allreduce import GradientSum
+from hvd_rl.learner.allreduce import NoSum
 from hvd_rl.learner.learner import BatchPart, Learner
 from hvd_rl.learner.stats import ChunkResult
 from hvd_rl.learner.strategy import Strategy
@@ -31,7 +31,7 @@ class LocalSgdStrategy(Strategy):
     """Within a period each rank is a lone replica, which leaves stopping and the target network to `LocalSgd`."""
 
     def __init__(self, execution: Execution, ranks: Ranks, sync_period: int, round_updates: int) -> None:
-        super().__init__(execution, GradientSum())
+        super().__init__(execution, NoSum())
         self._ranks = ranks
         self._weight_sum = Allreduce(ranks, execution.placement)
         rank_updates = math.ceil(round_updates / ranks.size)

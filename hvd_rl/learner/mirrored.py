@@ -95,15 +95,15 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
         def make_update(example: Columns) -> tuple[UpdateFunction, XlaPlan]:
             # The first replica's part stands for all, so what is tried out reads that replica's variables.
             samples = share(batch_size, self._replicas, 0)
-            part = BatchPart(samples, batch_size, self._allreduce.total)
+            part = BatchPart(samples, batch_size, self._gradient_sum.total)
             example = _rows(example, samples)
             with tf.distribute.ReplicaContext(self.distribution, 0):
                 plan = plan_xla(
-                    learner, self._execution, self._allreduce, part, example, self._on_each_device
+                    learner, self._execution, self._gradient_sum, part, example, self._on_each_device
                 )
             return self._on_all_replicas(functools.partial(self._update, learner, plan, batch_size)), plan
 
-        return UpdateLoop(learner, self._execution, self._allreduce, samples, make_update)
+        return UpdateLoop(learner, self._execution, self._gradient_sum, samples, make_update)
 
     def _update(
         self,
@@ -116,8 +116,8 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
     ) -> LoopState:
         """Runs one replica's update, in which it changes only its own copies of the variables."""
         index, samples = self._index_and_samples(batch_size)
-        allreduce = _ReplicaSum(self._replicas, index)
-        update = MaskedUpdate(learner, allreduce, BatchPart(samples, batch_size, allreduce.total), plan)
+        gradient_sum = _ReplicaSum(self._replicas, index)
+        update = MaskedUpdate(learner, gradient_sum, BatchPart(samples, batch_size, gradient_sum.total), plan)
         return update(columns, state, request)
 
     def _on_all_replicas(self, update: UpdateFunction) -> UpdateFunction:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hvd_rl.cluster.collectives import Allreduce, Ranks
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.settings import OptimizerSettings
-from hvd_rl.learner.allreduce import DirectSum, GradientSum, NegotiatedSum
+from hvd_rl.learner.allreduce import DirectSum, GradientSum, NegotiatedSum, NoSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.learner.sharding import ShardedSum, can_shard
 from hvd_rl.learner.update import BranchingUpdate, MaskedUpdate, Update
@@ -17,10 +17,10 @@ from hvd_rl.learner.xla_plan import Execution, XlaPlan, plan_xla
 from hvd_rl.networks.network import Network
 
 
-def allreduce_for(ranks: Ranks, placement: Placement) -> GradientSum:
+def choose_gradient_sum(ranks: Ranks, placement: Placement) -> GradientSum:
     """Returns the quickest exact sum that the job can have. All ranks call this together."""
     if ranks.size == 1:
-        return GradientSum()
+        return NoSum()
     allreduce = Allreduce(ranks, placement)
     if not allreduce.direct:
         return NegotiatedSum(ranks, allreduce, placement)
@@ -31,11 +31,11 @@ def allreduce_for(ranks: Ranks, placement: Placement) -> GradientSum:
 class Strategy:
     """Each rank computes the gradient of its part of every batch, and all apply the sum."""
 
-    def __init__(self, execution: Execution, allreduce: GradientSum) -> None:
+    def __init__(self, execution: Execution, gradient_sum: GradientSum) -> None:
         self._execution = execution
-        self._allreduce = allreduce
-        self.description = allreduce.description  # for the job's header
-        self.splits_batches = allreduce.total is not None
+        self._gradient_sum = gradient_sum
+        self.description = gradient_sum.description  # for the job's header
+        self.splits_batches = gradient_sum.total is not None
 
     def learner(
         self,
@@ -45,7 +45,7 @@ class Strategy:
         seed: int = 0,
     ) -> Learner:
         """Builds the learner. It calls `make_network` itself, since a strategy may decide where variables lie."""
-        return Learner(make_network(), optimizer, total_updates, seed, self._allreduce.make_optimizer)
+        return Learner(make_network(), optimizer, total_updates, seed, self._gradient_sum.make_optimizer)
 
     def chunk_period(self, round_updates: int) -> int:
         """Returns the number of this rank's updates that no chunk may reach across."""
@@ -53,13 +53,13 @@ class Strategy:
 
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
         """Returns what runs the learner's updates. `samples` are the places in the job's batch that this rank draws."""
-        return self._loop(learner, BatchPart(samples, batch_size, self._allreduce.total))
+        return self._loop(learner, BatchPart(samples, batch_size, self._gradient_sum.total))
 
     def _loop(self, learner: Learner, part: BatchPart, *, with_target: bool = True) -> UpdateLoop:
         def make_update(example: Columns) -> tuple[Update, XlaPlan]:
-            plan = plan_xla(learner, self._execution, self._allreduce, part, example)
+            plan = plan_xla(learner, self._execution, self._gradient_sum, part, example)
             update_class = MaskedUpdate if self._execution.masked else BranchingUpdate
-            return update_class(learner, self._allreduce, part, plan, with_target=with_target), plan
+            return update_class(learner, self._gradient_sum, part, plan, with_target=with_target), plan
 
         assert isinstance(part.samples, range)
-        return UpdateLoop(learner, self._execution, self._allreduce, part.samples, make_update)
+        return UpdateLoop(learner, self._execution, self._gradient_sum, part.samples, make_update)

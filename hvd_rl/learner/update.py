@@ -3,7 +3,8 @@
 For each of the agent's objectives:
 
 1. `_before_sum` computes the gradient of this replica's part of the batch, with `Learner.gradient`.
-2. `GradientSum.sum` adds it up over all replicas. The samples' weights already hold the 1 / batch size.
+2. A `GradientSum`, of one of the kinds that `allreduce.py` lists, adds it up over all replicas. The samples' weights
+   already hold the 1 / batch size.
 3. `_after_sum` clips that sum, in `_clip_and_apply`, and the optimizer takes its step.
 
 Then the target network follows, if it is due. Steps 1 and 3 are functions of their own so that XLA can compile them
@@ -40,6 +41,8 @@ def _clip_and_apply(optimizer: Optimizer, gradients: list[tf.Tensor], max_norm: 
     """Clips the whole batch's gradient by its global norm, and takes the optimizer's step. Returns the unclipped norm.
 
     It has to come after the sum. Clipping each replica's part would make the update depend on their number.
+    With a sharded optimizer (`sharding.py`), a rank has only its rows of a large gradient, so both the norm and the
+    step exchange data with the host's other ranks.
     """
     norm = tf.sqrt(tf.add_n(optimizer.squared_norms(gradients)))
     if max_norm:
@@ -54,14 +57,14 @@ class Update(abc.ABC):
     def __init__(
         self,
         learner: Learner,
-        allreduce: GradientSum,
+        gradient_sum: GradientSum,
         part: BatchPart,
         plan: XlaPlan,
         *,
         with_target: bool = True,
     ) -> None:
         self._learner = learner
-        self._allreduce = allreduce
+        self._gradient_sum = gradient_sum
         self._part = part
         self._plan = plan
         self._with_target = with_target and learner.target_network.exists
@@ -75,24 +78,27 @@ class Update(abc.ABC):
         after_sum = _under_xla_if(self._plan.small_steps, functools.partial(self._after_sum, index))
         with self._only_if(lambda: self._due(index, state), self._learner.moving_weights):
             buckets, priorities = before_sum(columns, request)
-        summed_buckets = self._allreduce.sum(buckets)
+        summed_buckets = self._gradient_sum.sum(buckets)
         return after_sum(summed_buckets, priorities, state, request)
 
     def _before_sum(
         self, index: int, columns: Columns, request: tf.Tensor
     ) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns this replica's gradient and statistics, packed for the sum, and its priorities."""
-        learner, allreduce = self._learner, self._allreduce
+        learner = self._learner
+        gradient_sum = self._gradient_sum
         stack_under_xla = self._plan.small_steps and index not in self._plan.gradients
         columns = with_stacked_frames(learner.network, columns, xla=stack_under_xla)
         result = learner.gradient(index, columns, self._part)
         # Each replica has its own flag, so that the error can name it.
-        not_finite = tf.cast(~result.is_finite, tf.float32) * tf.one_hot(allreduce.index, allreduce.replicas)
+        not_finite = tf.cast(~result.is_finite, tf.float32) * tf.one_hot(
+            gradient_sum.index, gradient_sum.replicas
+        )
         with tf.control_dependencies(result.batch_sums[-1:]):  # one collective at a time
             stop = ChunkRequest.unpack(request).stop
             stats = UpdateStats.of_replica(stop, not_finite, result.metrics).pack()
         largest_first = self._may_send_early() and not result.batch_sums
-        buckets = allreduce.pack(
+        buckets = gradient_sum.pack(
             result.gradients, stats, learner.optimizers[index], largest_first=largest_first
         )
         return buckets, result.priorities
@@ -110,13 +116,14 @@ class Update(abc.ABC):
         objective = learner.objectives[index]
         optimizer = learner.optimizers[index]
         due = self._due(index, state)
-        gradients, summed_stats = self._allreduce.unpack(buckets, optimizer)
+        gradients, summed_stats = self._gradient_sum.unpack(buckets, optimizer)
         with self._only_if(lambda: due, [*objective.weights, *optimizer.variables]):
             norm = _clip_and_apply(optimizer, gradients, objective.optimizer.max_gradient_norm)
         if index == 0:
             state = _with_priorities(state, priorities, ChunkRequest.unpack(request))
         stats = UpdateStats.unpack(summed_stats)
         kl_exceeded = tf.cast(learner.kl_exceeded(index, stats.metrics), tf.float32)
+        # These are added to the chunk's totals, so -1 counts this update off.
         stats = stats._replace(updates_remaining=-1.0, kl_exceeded=kl_exceeded, gradient_norm=norm)
         totals = list(state.stats)
         # An objective with a period stands for that many updates, so that its metrics' means are right.

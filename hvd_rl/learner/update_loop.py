@@ -36,14 +36,14 @@ class UpdateLoop:
         self,
         learner: Learner,
         execution: Execution,
-        allreduce: GradientSum,
+        gradient_sum: GradientSum,
         samples: range,
         make_update: Callable[[Columns], tuple[UpdateFunction, XlaPlan]],
     ) -> None:
         """`make_update` is given one batch as an example."""
         self._learner = learner
         self._execution = execution
-        self._allreduce = allreduce
+        self._gradient_sum = gradient_sum
         self.samples = samples
         self._make_update = make_update
         self._program: Callable[..., tf.Tensor] | None = None
@@ -68,7 +68,7 @@ class UpdateLoop:
             stop=any(of_objective.stop for of_objective in stats),
             kl_exceeded=any(of_objective.kl_exceeded for of_objective in stats),
             not_finite=self._what_is_not_finite(stats),
-            allreduce_seconds=self._allreduce.seconds_spent(updates_done),
+            allreduce_seconds=self._gradient_sum.seconds_spent(updates_done),
         )
 
     def _compile(self, chunk: Chunk, count: int | tf.Tensor, request: tf.Tensor) -> Callable[..., tf.Tensor]:
@@ -91,7 +91,9 @@ class UpdateLoop:
             turns = shape[0] if self._plan.loop else count
             return place < turns
 
-        stats = UpdateStats.before_chunk(ChunkRequest.unpack(request).count, self._allreduce.replicas).pack()
+        stats = UpdateStats.before_chunk(
+            ChunkRequest.unpack(request).count, self._gradient_sum.replicas
+        ).pack()
         start = LoopState(tf.constant(1.0), (stats,) * len(self._learner.objectives), tf.zeros(shape))
         # With parallel iterations, two allreduces of one name would be in flight.
         _, state = tf.while_loop(goes_on, update, (0, start), parallel_iterations=1)
@@ -109,7 +111,7 @@ class UpdateLoop:
 
     def _what_is_not_finite(self, stats: list[UpdateStats]) -> str | None:
         replicas = np.flatnonzero(sum(of_objective.loss_not_finite for of_objective in stats))
-        if len(replicas) and self._allreduce.replicas > 1:
+        if len(replicas) and self._gradient_sum.replicas > 1:
             member = "replica" if self._execution.placement.replicas else "rank"
             return f"the loss on {member} {' and '.join(map(str, replicas))}"
         if len(replicas):

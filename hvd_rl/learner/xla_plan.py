@@ -34,7 +34,7 @@ class XlaPlan(NamedTuple):
 def plan_xla(
     learner: Learner,
     execution: Execution,
-    allreduce: GradientSum,
+    gradient_sum: GradientSum,
     part: BatchPart,
     example: Columns,
     on_each_device: Callable[[Sequence[tf.Variable]], bool] = lambda variables: True,
@@ -51,7 +51,7 @@ def plan_xla(
     probes = [_Probe(learner, index, part) for index in range(len(learner.objectives))]
     if not all(suits_xla(learner.network, placement.device, probe.gradient, [example]) for probe in probes):
         return XlaPlan(small_steps=True)
-    if allreduce.fits_in_xla:
+    if gradient_sum.fits_in_xla:
         return XlaPlan(loop=True)
     gradients = set()
     for index, probe in enumerate(probes):

@@ -114,9 +114,10 @@ class Job:
         if remote_sync:
             self._checkpoints.run_id = remote_sync.begin(config, self._resumed)
 
-    # What a checkpoint holds: the learner's arrays, the replay buffer's new rows, the counters, and these parts.
+    # Checkpoints. One holds the learner's arrays, the replay buffer's rows and priorities, and a `Snapshot`.
 
     def _parts(self) -> dict[str, Stateful]:
+        """Returns the small parts, whose state is JSON in the snapshot."""
         parts: dict[str, Stateful] = {
             "observation_statistics": self._state.observation_statistics,
             "reporter": self._reporter,
@@ -150,7 +151,7 @@ class Job:
         self._callbacks.note("on_checkpoint", self._checkpoints.newest_folder)
 
     def _resume(self, checkpoint: Candidate, recovery: Recovery, allow_changes: bool) -> None:
-        """Loads the checkpoint into every part, unless `plan_resume` refuses it."""
+        """Loads the checkpoint, unless `plan_resume` refuses it. Results may be newer; `_open_folder` recalls those."""
         config = self._config
         state = self._state
         learner = state.learner
@@ -245,7 +246,11 @@ class Job:
             self._reporter.stop_clock()
 
     def _open_folder(self) -> None:
-        """Makes the folder this job's: from here on it holds this config, and no summary."""
+        """Makes the folder this job's: from here on it holds this config, and no summary.
+
+        An evaluation may have come after the checkpoint. So the evaluator recalls what the summary, the metrics and
+        the policy files know.
+        """
         self._evaluator.recall_final_evaluation()
         log = self._coordinator.run_here(self._write_first_files)
         self._reporter.start(log)
@@ -265,9 +270,8 @@ class Job:
             manifests.set_aside_after(self._folder.checkpoints, resumed.number if resumed else 0)
             for code in self._code.values():
                 keep_copy(run, code)
-            if (
-                not resumed
-            ):  # a job of this experiment that died before its first checkpoint may have left one
+            # A job of this experiment that died before its first checkpoint may have left a best policy.
+            if not resumed:
                 policy_path(run, best=True).unlink(missing_ok=True)
         if self._coordinator.ranks.rank != 0:
             return None

@@ -1,4 +1,7 @@
-"""Gathers what `plan_resume` needs to know of this command, and raises its refusals. Nothing is decided here."""
+"""Gathers what `plan_resume` needs to know of this command, and raises its refusals.
+
+A job calls `finished_summary` before it loads anything, and `plan_from_checkpoint` once it has chosen a checkpoint.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -79,6 +82,10 @@ def _open_dataset(run: Path, config: Config) -> Dataset | None:
 
 
 def _sources(config: Config, dataset: Dataset | None, stored_fingerprint: str | None) -> Sources:
+    """Returns the digests of the command's code, data and initial weights.
+
+    A run may have stored an earlier kind of fingerprint. Data that matches it gets that one, and so compares equal.
+    """
     fingerprint = None
     if dataset:
         is_same = migrations.has_fingerprint(dataset, stored_fingerprint)

@@ -63,10 +63,10 @@ def chunk_of(columns, samples):
 
 def strategy_of(config, ranks=None, masked=False):
     """Returns the strategy that sums over these ranks, or that of a lone replica."""
-    from hvd_rl.learner.strategy import Strategy, allreduce_for
+    from hvd_rl.learner.strategy import Strategy, choose_gradient_sum
     from hvd_rl.learner.xla_plan import Execution
 
-    return Strategy(Execution(CPU, masked, config.train.eager), allreduce_for(ranks or Ranks(), CPU))
+    return Strategy(Execution(CPU, masked, config.train.eager), choose_gradient_sum(ranks or Ranks(), CPU))
 
 
 def learner_of(config, task, strategy, samples=range(BATCH), batch_size=BATCH):
@@ -91,7 +91,7 @@ def updated(name, ranks, eager, masked=False):
     if ranks.direct:
         assert bool(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)
     elif ranks.size > 1:
-        assert len(loop._allreduce._bucket_sizes) == (2 if name == CNN and not masked else 1)
+        assert len(loop._gradient_sum._bucket_sizes) == (2 if name == CNN and not masked else 1)
     change = np.concatenate(
         [(new - old).ravel() for new, old in zip(arrays_of(learner.network), before, strict=True)]
     )

@@ -11,6 +11,7 @@ from hvd_rl.runs.resume.plan import (
     Checkpointed,
     Finished,
     Fresh,
+    NeedsCheckpoint,
     Request,
     Resume,
     Sources,
@@ -51,10 +52,10 @@ def asking(*overrides, length=1000, allow_changes=False, actions=2, **sources):
         (StoredRun(Path("run")), asking(), Fresh()),
         (RUN, asking("seed=1"), Fresh()),  # its job died before it learned anything
         (replace(RUN, has_best_policy=True), asking(), Fresh()),
-        (replace(RUN, has_checkpoint=True), asking(), Resume()),
+        (replace(RUN, has_checkpoint=True), asking(), NeedsCheckpoint()),
         (FINISHED, asking(), Finished(SUMMARY)),
         (FINISHED, asking("evaluation.episodes=3", initial_weights_sha256=None), Finished(SUMMARY)),
-        (FINISHED, asking(length=2000), Resume()),
+        (FINISHED, asking(length=2000), NeedsCheckpoint()),
         (AT_CHECKPOINT, asking("actors.processes=3", length=500), Resume()),
         (
             AT_CHECKPOINT,
@@ -86,6 +87,11 @@ def test_a_command_that_fits_the_folder_gets_its_plan(stored, request_, plan):
         (replace(FINISHED, settings_error="config.yaml: damaged"), asking(), "config.yaml: damaged"),
         (AT_CHECKPOINT, asking("optimizer.learning_rate=0.5"), "add --allow-changes"),
         (AT_CHECKPOINT, asking("agent.n_step=2", allow_changes=True), "does not cover agent.n_step"),
+        (
+            replace(AT_CHECKPOINT, has_policy=False),
+            asking("agent.n_step=2", allow_changes=True),
+            "does not cover agent.n_step",
+        ),
         (AT_CHECKPOINT, asking(length=499), "has already reached 500"),
         (AT_CHECKPOINT, asking(dataset_fingerprint="another"), "is not the data"),
         (AT_CHECKPOINT, asking(actions=3), "spaces have changed"),

@@ -33,7 +33,9 @@ def assign_roles(
     expect_masks: bool = False,
     is_log: bool = True,
 ) -> Roles:
-    """Returns the role of every column. Each rule takes its columns from those that the rules above left free.
+    """Returns every column's first role. Each rule takes its columns from those that the rules above left free.
+
+    A feature may still lose that role for its values, in step 4 of `infer_schema`.
 
     `policy_features` are those of a trained policy, and take the place of `settings.features`.
     Only a table that `is_log` has to have actions and rewards.

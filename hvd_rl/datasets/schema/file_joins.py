@@ -8,8 +8,8 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, FileJoin, Finding, Role
 from hvd_rl.datasets.schema.gaps import spacing_of
-from hvd_rl.datasets.schema.ranks import Ranks
 from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.sort_keys import SortKeys
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import Times
@@ -23,7 +23,7 @@ def infer_file_join(
     sheets: Sheets,
     roles: Roles,
     groups: np.ndarray,
-    ranks: Ranks,
+    keys: SortKeys,
     last_rows: np.ndarray,
     settings: ReadingSettings,
     notes: Notes,
@@ -33,17 +33,17 @@ def infer_file_join(
         answer = FileJoin.JOINED if settings.episodes_span_files else FileJoin.APART
         return Finding(answer, Evidence.of_setting("episodes_span_files"))
 
-    trial = _TrialJoin(sheets, groups, ranks, last_rows, notes)
-    if ranks.are_steps:
+    trial = _TrialJoin(sheets, groups, keys, last_rows, notes)
+    if keys.are_steps:
         return trial.judge_by_steps()
     if Role.EPISODE not in roles:
-        return trial.judge_without_ids(ranks.times)
+        return trial.judge_without_ids(keys.times)
     if not trial.shared_ids:
         return _apart("no id is in two files")
     if 2 * trial.ended_ids >= trial.shared_ids:
         return _apart("the episodes end within their files")
-    if ranks.times:
-        return trial.judge_by_times(ranks.times)
+    if keys.times:
+        return trial.judge_by_times(keys.times)
     return trial.judge_by_file_order()
 
 
@@ -59,29 +59,29 @@ class _TrialJoin:
     """The rows in the order that they would have if the files were joined, and what speaks against that."""
 
     def __init__(
-        self, sheets: Sheets, groups: np.ndarray, ranks: Ranks, last_rows: np.ndarray, notes: Notes
+        self, sheets: Sheets, groups: np.ndarray, keys: SortKeys, last_rows: np.ndarray, notes: Notes
     ) -> None:
         self.sheets = sheets
         self.notes = notes
         self.has_ends = bool(last_rows.any())
-        self.rows = np.lexsort((ranks.values, groups))
+        self.rows = np.lexsort((keys.values, groups))
         # These three have an element for each pair of neighbouring rows.
         self.same_id = np.diff(groups[self.rows]) == 0
-        self.same_rank = np.diff(ranks.values[self.rows]) == 0
+        self.same_key = np.diff(keys.values[self.rows]) == 0
         self.crossing = self.same_id & (np.diff(sheets.table_of[self.rows]) != 0)
 
         def count_ids(pairs: np.ndarray) -> int:
             return len(np.unique(groups[self.rows[:-1][pairs]]))
 
         self.shared_ids = count_ids(self.crossing)
-        self.tied_ids = count_ids(self.crossing & self.same_rank)
+        self.tied_ids = count_ids(self.crossing & self.same_key)
         self.ended_ids = count_ids(self.crossing & last_rows[self.rows[:-1]])
         self.place = f"{sheets.first.file} and {len(sheets.tables) - 1:,} more"
 
     def judge_by_steps(self) -> Finding[FileJoin]:
         if self.tied_ids and 2 * self.tied_ids < self.shared_ids:
             self._warn_apart(f", since {self.tied_ids:,} of them repeat a step")
-        if (self.same_id & self.same_rank).any():
+        if (self.same_id & self.same_key).any():
             return _apart("step numbers repeat")
         return _joined("no episode repeats a step number")
 

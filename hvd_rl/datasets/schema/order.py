@@ -16,8 +16,8 @@ from hvd_rl.datasets.schema.evidence import Basis, Evidence, FileJoin, Finding, 
 from hvd_rl.datasets.schema.file_joins import infer_file_join
 from hvd_rl.datasets.schema.flags import Flags
 from hvd_rl.datasets.schema.gaps import spacing_of
-from hvd_rl.datasets.schema.ranks import Ranks, rank_rows
 from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
+from hvd_rl.datasets.schema.sort_keys import SortKeys, find_sort_keys
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import Times
 from hvd_rl.errors import InputError
@@ -93,22 +93,22 @@ def infer_order(
     """Returns the rows by episode and time. `idle` marks the rows with neither an action nor a reward."""
     has_ids = Role.EPISODE in roles
     groups = _groups_by_id(sheets, roles[Role.EPISODE]) if has_ids else _one_group(sheets)
-    ranks = rank_rows(sheets, roles, groups.of_row if has_ids else None, idle, settings)
+    keys = find_sort_keys(sheets, roles, groups.of_row if has_ids else None, idle, settings)
 
     file_join = None
     if len(sheets.tables) > 1:
         last_rows = idle if idle.any() else flags.ended
-        file_join = infer_file_join(sheets, roles, groups.of_row, ranks, last_rows, settings, notes)
+        file_join = infer_file_join(sheets, roles, groups.of_row, keys, last_rows, settings, notes)
         if file_join.answer is FileJoin.APART:
             groups = _split_by_file(sheets, groups)
 
-    rows, restarts = _sort_rows(sheets, groups.of_row, ranks, has_ids=has_ids)
+    rows, restarts = _sort_rows(sheets, groups.of_row, keys, has_ids=has_ids)
     if has_ids:
         episode = groups.of_row[rows]
         ids = groups.ids
     else:
         # A row whose flag is missing may have been the last. Only step numbers can show that it was not.
-        ended = flags.ended if ranks.are_steps else flags.ended | flags.unknown
+        ended = flags.ended if keys.are_steps else flags.ended | flags.unknown
         starts = restarts.copy()
         starts[1:] |= ended[rows][:-1] | (np.diff(groups.of_row[rows]) != 0)
         episode = np.cumsum(starts)
@@ -118,21 +118,21 @@ def infer_order(
         rows=rows,
         episode=episode,
         ids=np.array(ids, object),
-        grouping=_grouping(roles, ranks, restarts),
-        ordering=ranks.ordering,
+        grouping=_grouping(roles, keys, restarts),
+        ordering=keys.ordering,
         file_join=file_join,
-        steps=ranks.values[rows] if ranks.are_steps else None,
+        steps=keys.values[rows] if keys.are_steps else None,
     )
-    if ranks.times and settings.break_at_gaps:
-        return replace(order, gaps=_find_gaps(sheets, ranks.column, ranks.times, order, notes))
+    if keys.times and settings.break_at_gaps:
+        return replace(order, gaps=_find_gaps(sheets, keys.column, keys.times, order, notes))
     return order
 
 
-def _grouping(roles: Roles, ranks: Ranks, restarts: np.ndarray) -> Finding[Grouping]:
+def _grouping(roles: Roles, keys: SortKeys, restarts: np.ndarray) -> Finding[Grouping]:
     if Role.EPISODE in roles:
         return roles.finding(Grouping.EPISODE_COLUMN, Role.EPISODE)
     if restarts.any():
-        return Finding(Grouping.RESTARTS, Evidence(Basis.VALUES, "the count starts again"), (ranks.column,))
+        return Finding(Grouping.RESTARTS, Evidence(Basis.VALUES, "the count starts again"), (keys.column,))
     if roles.has_any(*END_FLAGS):
         return roles.finding(Grouping.FLAGS, *END_FLAGS)
     return Finding(
@@ -180,36 +180,36 @@ def _split_by_file(sheets: Sheets, groups: _Groups) -> _Groups:
 
 
 def _sort_rows(
-    sheets: Sheets, groups: np.ndarray, ranks: Ranks, *, has_ids: bool
+    sheets: Sheets, groups: np.ndarray, keys: SortKeys, *, has_ids: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows by group and rank, and at which of them the count starts again.
+    """Returns the rows by group and sort key, and at which of them the count starts again.
 
-    Where ranks repeat within a group, the file's order holds if it agrees with them. Else this raises `InputError`.
+    Where sort keys repeat within a group, the file's order holds if it agrees with them. Else this raises `InputError`.
     """
-    rows = np.lexsort((ranks.values, groups))
+    rows = np.lexsort((keys.values, groups))
     restarts = np.zeros(len(rows), bool)
-    if not ranks.column:
+    if not keys.column:
         return rows, restarts
-    tied = (np.diff(groups[rows]) == 0) & (np.diff(ranks.values[rows]) == 0)
+    tied = (np.diff(groups[rows]) == 0) & (np.diff(keys.values[rows]) == 0)
     if not tied.any():
         return rows, restarts
     tied_across_files = tied & (np.diff(sheets.table_of[rows]) != 0)
     if tied_across_files.any():  # The exports overlap.
-        raise _tie_error(sheets, ranks.column, _first_tie(rows, tied_across_files), has_ids=has_ids)
+        raise _tie_error(sheets, keys.column, _first_tie(rows, tied_across_files), has_ids=has_ids)
 
     tie = _first_tie(rows, tied)
     rows = np.argsort(groups, kind="stable")
     same_group = np.diff(groups[rows]) == 0
-    change = np.diff(ranks.values[rows])
+    change = np.diff(keys.values[rows])
     if has_ids:  # Times may repeat within an episode, and step numbers may not.
-        in_order = change >= 1 if ranks.are_steps else change >= 0
+        in_order = change >= 1 if keys.are_steps else change >= 0
     else:  # The count may start again with every episode.
-        at_lowest = ranks.values[rows][1:] == ranks.values.min()
-        restarts[1:] = at_lowest if ranks.are_steps else at_lowest & (change < 0)
-        goes_on = change == 1 if ranks.are_steps else change > 0
+        at_lowest = keys.values[rows][1:] == keys.values.min()
+        restarts[1:] = at_lowest if keys.are_steps else at_lowest & (change < 0)
+        goes_on = change == 1 if keys.are_steps else change > 0
         in_order = restarts[1:] | goes_on
     if (same_group & ~in_order).any():
-        raise _tie_error(sheets, ranks.column, tie, has_ids=has_ids)
+        raise _tie_error(sheets, keys.column, tie, has_ids=has_ids)
     return rows, restarts
 
 

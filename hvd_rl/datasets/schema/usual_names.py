@@ -16,90 +16,93 @@ class Container(Enum):
 
 
 class Names(NamedTuple):
-    """Some names for a role, and their rank in each container. Rank 1 is tried first, and None is never tried."""
+    """Some names for a role, and their tier in each container. Tier 1 is tried first, and None is never tried."""
 
     names: str
-    table: int | None = None
-    arrays: int | None = None
+    table_tier: int | None = None
+    array_tier: int | None = None
 
 
-# In a table, two columns of one rank are refused as ambiguous, and a column of a later rank is a feature.
-# Among arrays, the name that is listed first in its rank wins.
+# In a table, two columns of one tier are refused as ambiguous, and a column of a later tier is a feature.
+# Among arrays, the name that is listed first in its tier wins.
 #
-# Giving a name a rank that it lacks changes how existing logs are read: `acts` may be a feature of somebody's
+# Giving a name a tier that it lacks changes how existing logs are read: `acts` may be a feature of somebody's
 # table, and an array `episode` is passed over today. Stored runs on such logs could then not continue.
 USUAL_NAMES: dict[Role, list[Names]] = {
     Role.FEATURE: [
-        Names("observations observation obs states state", arrays=1),  # A table's are what is left over.
+        Names("observations observation obs states state", array_tier=1),  # A table's are what is left over.
     ],
     Role.EPISODE: [
-        Names("episode", table=1),
-        Names("episodes episode_id episode_index episode_idx episode_number episode_num episode_no", table=2),
-        Names("ep ep_id eps_id trajectory trajectory_id traj traj_id", table=2),
-        Names("session session_id", table=3),
+        Names("episode", table_tier=1),
+        Names(
+            "episodes episode_id episode_index episode_idx episode_number episode_num episode_no",
+            table_tier=2,
+        ),
+        Names("ep ep_id eps_id trajectory trajectory_id traj traj_id", table_tier=2),
+        Names("session session_id", table_tier=3),
     ],
     Role.STEP: [
-        Names("step", table=1),
-        Names("timestep step_id step_index step_idx step_number step_num step_no", table=2),
-        Names("t steps frame_index", table=3),
+        Names("step", table_tier=1),
+        Names("timestep step_id step_index step_idx step_number step_num step_no", table_tier=2),
+        Names("t steps frame_index", table_tier=3),
     ],
     Role.TIME: [
-        Names("timestamp", table=1),
-        Names("datetime", table=2),
-        Names("date", table=3),
-        Names("time ts", table=4),
+        Names("timestamp", table_tier=1),
+        Names("datetime", table_tier=2),
+        Names("date", table_tier=3),
+        Names("time ts", table_tier=4),
     ],
     Role.ACTION: [
-        Names("action", table=1, arrays=2),
-        Names("actions", table=2, arrays=1),
-        Names("acts", arrays=3),
-        Names("act", table=2, arrays=4),
-        Names("action[0] action_id action_taken", table=2),
-        Names("a", table=3),
+        Names("action", table_tier=1, array_tier=2),
+        Names("actions", table_tier=2, array_tier=1),
+        Names("acts", array_tier=3),
+        Names("act", table_tier=2, array_tier=4),
+        Names("action[0] action_id action_taken", table_tier=2),
+        Names("a", table_tier=3),
     ],
     Role.REWARD: [
-        Names("reward", table=1, arrays=2),
-        Names("rewards", table=2, arrays=1),
-        Names("rews", arrays=3),
-        Names("rew", table=2, arrays=4),
-        Names("reward[0]", table=2),
-        Names("r", table=3),
+        Names("reward", table_tier=1, array_tier=2),
+        Names("rewards", table_tier=2, array_tier=1),
+        Names("rews", array_tier=3),
+        Names("rew", table_tier=2, array_tier=4),
+        Names("reward[0]", table_tier=2),
+        Names("r", table_tier=3),
     ],
     Role.TERMINATED: [
-        Names("terminated", table=1, arrays=2),
-        Names("terminals terminal", table=2, arrays=1),
-        Names("terminations terminateds", table=2, arrays=3),
-        Names("termination is_terminal is_terminated", table=2),
+        Names("terminated", table_tier=1, array_tier=2),
+        Names("terminals terminal", table_tier=2, array_tier=1),
+        Names("terminations terminateds", table_tier=2, array_tier=3),
+        Names("termination is_terminal is_terminated", table_tier=2),
     ],
     Role.TRUNCATED: [
-        Names("truncated", table=1, arrays=2),
-        Names("timeouts timeout", table=2, arrays=1),
-        Names("truncations truncateds", table=2, arrays=3),
-        Names("truncation is_truncated trunc", table=2),
+        Names("truncated", table_tier=1, array_tier=2),
+        Names("timeouts timeout", table_tier=2, array_tier=1),
+        Names("truncations truncateds", table_tier=2, array_tier=3),
+        Names("truncation is_truncated trunc", table_tier=2),
     ],
     Role.DONE: [
-        Names("done", table=1, arrays=2),
-        Names("dones", table=2, arrays=1),
-        Names("is_done", table=2),
-        Names("episode_terminals", arrays=3),
+        Names("done", table_tier=1, array_tier=2),
+        Names("dones", table_tier=2, array_tier=1),
+        Names("is_done", table_tier=2),
+        Names("episode_terminals", array_tier=3),
     ],
     Role.EPISODE_START: [
-        Names("episode_starts episode_start", arrays=1),
+        Names("episode_starts episode_start", array_tier=1),
     ],
     Role.PROPENSITY: [
-        Names("propensity", table=1, arrays=2),
-        Names("propensities", table=2, arrays=1),
-        Names("action_prob", table=2, arrays=3),
-        Names("action_logp", arrays=4),
-        Names("propensity_score pscore action_probability action_propensity", table=2),
-        Names("logging_prob logging_probability behavior_prob behaviour_prob", table=2),
+        Names("propensity", table_tier=1, array_tier=2),
+        Names("propensities", table_tier=2, array_tier=1),
+        Names("action_prob", table_tier=2, array_tier=3),
+        Names("action_logp", array_tier=4),
+        Names("propensity_score pscore action_probability action_propensity", table_tier=2),
+        Names("logging_prob logging_probability behavior_prob behaviour_prob", table_tier=2),
     ],
     # In a table, these are tried one by one, and count only if the cells list actions.
     Role.ALLOWED: [
-        Names("allowed allowed_actions legal legal_actions", table=1),
-        Names("valid_actions available_actions eligible_actions", table=1),
-        Names("action_mask", table=1, arrays=1),
-        Names("action_masks", arrays=1),
+        Names("allowed allowed_actions legal legal_actions", table_tier=1),
+        Names("valid_actions available_actions eligible_actions", table_tier=1),
+        Names("action_mask", table_tier=1, array_tier=1),
+        Names("action_masks", array_tier=1),
     ],
 }
 
@@ -117,15 +120,15 @@ class Match(NamedTuple):
 
 def usual_names(role: Role, container: Container) -> list[str]:
     """Returns the usual names of a role, in the order in which they are tried."""
-    return [name for names in _by_rank(role, container) for name in names]
+    return [name for names in _by_tier(role, container) for name in names]
 
 
 def best_matches(role: Role, candidates: Iterable[str], container: Container) -> list[Match]:
-    """Returns the candidates that have a usual name of this role, of the first rank that any has."""
+    """Returns the candidates that have a usual name of this role, of the first tier that any has."""
     # Arrays are named by programs, so only their letter case may vary.
     key_of = name_key if container is Container.TABLE else str.lower
     keyed = [(candidate, key_of(candidate)) for candidate in candidates]
-    for names in _by_rank(role, container):
+    for names in _by_tier(role, container):
         usual = {key_of(name): name for name in names}
         matches = [Match(candidate, usual[key]) for candidate, key in keyed if key in usual]
         if matches:
@@ -133,15 +136,15 @@ def best_matches(role: Role, candidates: Iterable[str], container: Container) ->
     return []
 
 
-def _by_rank(role: Role, container: Container) -> Iterator[list[str]]:
+def _by_tier(role: Role, container: Container) -> Iterator[list[str]]:
     """Yields groups of equally good names, from the best. Among arrays, each name is a group."""
-    ranked: dict[int, list[str]] = {}
+    tiers: dict[int, list[str]] = {}
     for entry in USUAL_NAMES[role]:
-        rank = entry.table if container is Container.TABLE else entry.arrays
-        if rank is not None:
-            ranked.setdefault(rank, []).extend(entry.names.split())
-    for rank in sorted(ranked):
+        tier = entry.table_tier if container is Container.TABLE else entry.array_tier
+        if tier is not None:
+            tiers.setdefault(tier, []).extend(entry.names.split())
+    for tier in sorted(tiers):
         if container is Container.TABLE:
-            yield ranked[rank]
+            yield tiers[tier]
         else:
-            yield from ([name] for name in ranked[rank])
+            yield from ([name] for name in tiers[tier])

@@ -94,7 +94,7 @@ class Manifest(Snapshot):
 
     learner: FileEntry  # `Learner.state_dict`
     replay: list[Segment]
-    heads: list[int]  # each env's next position
+    heads: list[int]  # for each env, the position in its ring at which its next row goes
     transitions: int  # in the replay buffers of all ranks
     replay_complete: bool  # false while the newest rows of a stopping job have yet to be written
     priorities: list[Segment]  # by rank

@@ -93,7 +93,8 @@ class ReplayFiles:
             "envs": weights[self._buffer.slots(*rows_between(starts, stops))],
             "dataset": weights[self._dataset_slots()],
         }
-        return self._write_segment(name, arrays | self._priorities.deferred, starts, stops)
+        arrays |= self._priorities.deferred  # `deferred_slots` and `deferred_errors`
+        return self._write_segment(name, arrays, starts, stops)
 
     def _write_segment(
         self, name: str, arrays: dict[str, np.ndarray], starts: np.ndarray, stops: np.ndarray
@@ -140,11 +141,12 @@ class ReplayFiles:
         return unreadable
 
     def restore_priorities(
-        self, segments: list[Segment], highest: float, dataset_segment: Segment | None
+        self, segments: list[Segment], highest: float, own_rank_segment: Segment | None
     ) -> None:
         """Gives the restored rows their priorities. One whose priority is lost gets `highest`, as a new row does.
 
-        `dataset_segment` is the file that this same rank wrote, if the number of ranks has not changed.
+        `own_rank_segment` is the file that this same rank wrote, if the number of ranks has not changed. Only then
+        do its priorities of the dataset's rows, and its errors that had yet to become priorities, still apply.
         """
         priorities = self._priorities
         if not priorities:
@@ -157,7 +159,7 @@ class ReplayFiles:
                 is_held = (positions >= buffer.tails[streams]) & (positions < buffer.heads[streams])
                 weights[buffer.slots(streams[is_held], positions[is_held])] = arrays["envs"][mask][is_held]
 
-        arrays = self._read_segment(dataset_segment) if dataset_segment else None
+        arrays = self._read_segment(own_rank_segment) if own_rank_segment else None
         if arrays:
             weights[self._dataset_slots()] = arrays["dataset"]
             priorities.deferred = {

@@ -1,8 +1,16 @@
 """`plan_resume`: whether a command starts a run afresh, resumes it, finds it finished, or is refused.
 
-Every such decision is made here, from plain values. Nothing in this file reads a file or asks another rank. A job
-asks twice: first with what the folder shows at a glance, so that it can end at once, and again with the checkpoint
-that it has chosen and the env and data that it has opened. The mirror and sweeps ask the same function.
+Every such decision is made here, from plain values. Nothing in this file reads a file or asks another rank.
+
+A job asks first with what the folder shows at a glance, so that it can end at once. If the answer is `NeedsCheckpoint`,
+it chooses one, opens its env and data, and asks again. `training/resuming.py` makes both calls. The mirror and sweeps
+ask the same function.
+
+A setting that differs from the stored one is of one of three kinds:
+
+    free        `FREE_ON_RESUME` in `config/comparing.py`, such as the length. These are not compared at all
+    changeable  `CHANGEABLE` below. These are refused unless the command has `--allow-changes`
+    fixed       all others. These are always refused
 """
 
 import shlex
@@ -19,7 +27,8 @@ from hvd_rl.runs.code import CODE_FOLDER
 from hvd_rl.runs.summary_file import Summary, reached_its_return
 from hvd_rl.specs.spaces import TaskSpec
 
-# What `--allow-changes` covers: nothing that a checkpoint's shapes or its count of updates depend on.
+# What `--allow-changes` covers: what a schedule or a curriculum may vary while a run trains. A setting that shapes the
+# network, defines what its values mean (as `agent.gamma` does) or decides the count of updates is not among them.
 CHANGEABLE = (
     "optimizer.learning_rate",
     "optimizer.schedule",
@@ -99,6 +108,11 @@ class Fresh:
 
 
 @dataclass(frozen=True)
+class NeedsCheckpoint:
+    """The run has begun, and only the checkpoint that it would go on from can tell whether it may."""
+
+
+@dataclass(frozen=True)
 class Resume:
     """The run goes on from a checkpoint."""
 
@@ -118,7 +132,7 @@ class Refusal:
     reason: str
 
 
-Plan = Fresh | Resume | Finished | Refusal
+Plan = Fresh | NeedsCheckpoint | Resume | Finished | Refusal
 
 
 def plan_resume(stored: StoredRun, given: Request) -> Plan:
@@ -136,7 +150,7 @@ def plan_resume(stored: StoredRun, given: Request) -> Plan:
         return _plan_after_the_end(stored, stored.summary, given)
     if stored.has_checkpoint:
         # Its own settings are compared when it has been chosen: config.yaml may have a change that it never saw.
-        return Resume()
+        return NeedsCheckpoint()
     return _plan_without_checkpoint(stored, given)
 
 
@@ -166,7 +180,7 @@ def _plan_after_the_end(stored: StoredRun, summary: Summary, given: Request) -> 
     if given.length > done:
         if not stored.has_checkpoint:
             return Refusal(f"{stored.path}: is finished, and has no checkpoint left to continue from.")
-        return Resume()
+        return NeedsCheckpoint()
     if changed_values(*_comparable(stored.settings, config)):
         return Refusal(
             f"{stored.path}: is finished, so new values would change nothing. "
@@ -202,20 +216,23 @@ def _comparable(settings: Settings, config: Config) -> tuple[Settings, Settings]
 
     A key that was added after the run was stored had its default there. The keys of another agent do not count.
     """
-    now = experiment_settings(config)
-    there = experiment_settings(settings_like(config, {})) | dict(settings)
-    return {key: value for key, value in there.items() if key in now or not is_agent_key(key)}, now
+    stored_values = experiment_settings(settings_like(config, {})) | dict(settings)
+    given_values = experiment_settings(config)
+    stored_values = {
+        key: value for key, value in stored_values.items() if key in given_values or not is_agent_key(key)
+    }
+    return stored_values, given_values
 
 
 def _refuse_other_settings(
     stored: StoredRun, settings: Settings, given: Request, allow_changes: bool | None
 ) -> Refusal | None:
-    there, now = _comparable(settings, given.config)
-    changed = changed_values(there, now)
+    stored_values, given_values = _comparable(settings, given.config)
+    changed = changed_values(stored_values, given_values)
     unchangeable = [key for key in changed if not key.startswith(CHANGEABLE)]
     if not changed or (allow_changes and not unchangeable):
         return None
-    difference = f"holds a different experiment:{differences(there, now, ('there', 'now'))}"
+    difference = f"holds a different experiment:{differences(stored_values, given_values, ('there', 'now'))}"
 
     if stored.mirror:
         cure = "Resume it with the settings that it has" if unchangeable else "Add --allow-changes to go on"
@@ -230,8 +247,8 @@ def _refuse_other_settings(
         )
     elif allow_changes is not None and stored.has_policy:
         cure += f"; there, {_warm_start_override(stored)} starts from this run's policy"
-        if allow_changes:
-            cure = f"--allow-changes does not cover {', '.join(unchangeable)}. {cure}"
+    if allow_changes:
+        cure = f"--allow-changes does not cover {', '.join(unchangeable)}. {cure}"
     return Refusal(f"{stored.path}: {difference}\n{cure}.")
 
 

@@ -13,82 +13,82 @@ from hvd_rl.datasets.tables.times import Times, read_times
 
 
 @dataclass(frozen=True)
-class Ranks:
+class SortKeys:
     """A number for each row, by which the rows of an episode sort."""
 
     values: np.ndarray
     ordering: Finding[Ordering]
-    times: Times | None = None  # if the ranks stand for times
+    times: Times | None = None  # if the sort keys stand for times
 
     @property
     def are_steps(self) -> bool:
-        """Whether the ranks count steps, so that a missing number is a missing step."""
+        """Whether the sort keys count steps, so that a missing number is a missing step."""
         return self.ordering.answer is Ordering.STEP_COLUMN
 
     @property
     def column(self) -> str:
-        """The column that the ranks come from. It is empty for the file's order."""
+        """The column that the sort keys come from. It is empty for the file's order."""
         return self.ordering.columns[0] if self.ordering.columns else ""
 
 
-def rank_rows(
+def find_sort_keys(
     sheets: Sheets, roles: Roles, episodes: np.ndarray | None, idle: np.ndarray, settings: ReadingSettings
-) -> Ranks:
-    """Returns every row's rank. `episodes` numbers each row's id, if the table has ids.
+) -> SortKeys:
+    """Returns every row's sort key. `episodes` numbers each row's id, if the table has ids.
 
     An `idle` row, with neither an action nor a reward, is a final observation, and may lack a number or a time.
     """
     name = roles.column(Role.STEP) or roles.column(Role.TIME)
     if not name or not idle.any():
-        return _read_ranks(sheets, roles, settings)
+        return _read_sort_keys(sheets, roles, settings)
     unplaced = idle & sheets.among(name, MISSING)
     if not unplaced.any() or unplaced.all():
-        return _read_ranks(sheets, roles, settings)
+        return _read_sort_keys(sheets, roles, settings)
 
-    ranks = _read_ranks(sheets.where(~unplaced), roles, settings)
-    known = ranks.values
-    if not ranks.are_steps:
+    keys = _read_sort_keys(sheets.where(~unplaced), roles, settings)
+    known = keys.values
+    if not keys.are_steps:
         known = 2 * np.unique(known, return_inverse=True)[1]  # which leaves room after every time
     values = _with_final_observations(sheets, name, known, unplaced, episodes)
-    times = ranks.times
+    times = keys.times
     if times:
         index_among_placed = np.cumsum(~unplaced) - 1
         readings = [np.where(unplaced, np.nan, reading[index_among_placed]) for reading in times.readings]
         times = times._replace(readings=readings)
-    return replace(ranks, values=values, times=times)
+    return replace(keys, values=values, times=times)
 
 
-def _read_ranks(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> Ranks:
+def _read_sort_keys(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> SortKeys:
     if Role.STEP in roles:
         name = roles[Role.STEP]
         values = numbers(sheets, name).values
         not_whole = ~(np.abs(values) < 2**53) | (values != np.floor(values))
         if not not_whole.any():
-            return Ranks(values.astype(np.int64), roles.finding(Ordering.STEP_COLUMN, Role.STEP))
+            return SortKeys(values.astype(np.int64), roles.finding(Ordering.STEP_COLUMN, Role.STEP))
         if name.casefold() != "t" or settings.columns.step:
             problem = ", not a whole number. For times, set dataset.columns.time."
             raise sheets.error(not_whole.argmax(), name, problem)
         # `t` is as often a time as a step.
         times = read_times(sheets, name, settings.time_format)
         evidence = Evidence(Basis.VALUES, "they are not all whole numbers")
-        return Ranks(times.ranks, Finding(Ordering.TIME_COLUMN, evidence, (name,)), times)
+        return SortKeys(times.ranks, Finding(Ordering.TIME_COLUMN, evidence, (name,)), times)
     if Role.TIME in roles:
         times = read_times(sheets, roles[Role.TIME], settings.time_format, roles.column(Role.CLOCK))
-        return Ranks(times.ranks, roles.finding(Ordering.TIME_COLUMN, Role.TIME, Role.CLOCK), times)
+        return SortKeys(times.ranks, roles.finding(Ordering.TIME_COLUMN, Role.TIME, Role.CLOCK), times)
     evidence = Evidence(Basis.ASSUMED, "no column holds steps or times")
-    return Ranks(np.arange(len(sheets)), Finding(Ordering.FILE_ORDER, evidence))
+    return SortKeys(np.arange(len(sheets)), Finding(Ordering.FILE_ORDER, evidence))
 
 
 def _with_final_observations(
     sheets: Sheets, name: str, known: np.ndarray, unplaced: np.ndarray, episodes: np.ndarray | None
 ) -> np.ndarray:
-    """Returns ranks for all rows, from the `known` ones of those that are not `unplaced`.
+    """Returns sort keys for all rows, from the `known` ones of those that are not `unplaced`.
 
     An unplaced row follows the last step of its episode, or without episode ids the row above it.
     """
-    ranks = known[np.maximum(np.cumsum(~unplaced) - 1, 0)]
+    keys = known[np.maximum(np.cumsum(~unplaced) - 1, 0)]
     if episodes is None:
-        return ranks + unplaced
+        return keys + unplaced
 
     # Files may use the same ids for different episodes, so a step in the row's own file has the last word.
     episodes_by_file = episodes * len(sheets.tables) + sheets.table_of
@@ -96,14 +96,14 @@ def _with_final_observations(
         groups = np.unique(grouping, return_inverse=True)[1]
         latest = np.full(len(groups), known.min() - 1)
         np.maximum.at(latest, groups[~unplaced], known)
-        ranks = np.where(unplaced & (latest[groups] >= known.min()), latest[groups], ranks)
+        keys = np.where(unplaced & (latest[groups] >= known.min()), latest[groups], keys)
 
     # In a file that is in order, an unplaced row before its episode's end is a step that lost its values.
     rows = np.argsort(episodes_by_file, kind="stable")
     steps = rows[~unplaced[rows]]
-    shuffled = ((np.diff(episodes_by_file[steps]) == 0) & (np.diff(ranks[steps]) < 0)).any()
+    shuffled = ((np.diff(episodes_by_file[steps]) == 0) & (np.diff(keys[steps]) < 0)).any()
     early = unplaced[rows[:-1]] & (np.diff(episodes_by_file[rows]) == 0)
     if not shuffled and early.any():
         problem = ", but its episode goes on. Fill it in, or delete the row."
         raise sheets.error(rows[early.argmax()], name, problem)
-    return ranks + unplaced
+    return keys + unplaced
