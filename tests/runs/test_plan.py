@@ -92,6 +92,11 @@ def test_a_command_that_fits_the_folder_gets_its_plan(stored, request_, plan):
             asking("agent.n_step=2", allow_changes=True),
             "does not cover agent.n_step",
         ),
+        (
+            FINISHED,
+            asking("optimizer.learning_rate=0.5", "agent.n_step=2", length=2000),
+            "does not cover agent.n_step, only the rest",
+        ),
         (AT_CHECKPOINT, asking(length=499), "has already reached 500"),
         (AT_CHECKPOINT, asking(dataset_fingerprint="another"), "is not the data"),
         (AT_CHECKPOINT, asking(actions=3), "spaces have changed"),

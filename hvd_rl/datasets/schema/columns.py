@@ -144,14 +144,18 @@ class _Rules:
         return matches[0]
 
     def _holds_probabilities(self, name: str) -> bool:
-        """Returns False for a score from 0 to 100, which is a feature. The density of a quantity may pass 1."""
+        """Returns False for a score from 0 to 100, which is a feature.
+
+        Values above 1 count only with continuous actions, where they are densities.
+        """
         actions = self.roles.columns(Role.ACTION)
         values, is_text = numbers(self.sheets, name)
         if is_text.any() or np.isnan(values).all() or (values < 0).any() or not actions:
             return False
         if not (values > 1.01).any():
             return True
-        return len(actions) > 1 or bool((numbers(self.sheets, actions[0]).values % 1 > 0).any())
+        are_continuous = len(actions) > 1 or (numbers(self.sheets, actions[0]).values % 1 > 0).any()
+        return bool(are_continuous)
 
     def require(self, role: Role) -> None:
         if role not in self.roles:
@@ -205,8 +209,9 @@ class _Rules:
             key = _predecessor_key(self.table, name, self.settings.next_prefix)
             if key is not None:
                 self.successors_by_key[key] = name
+        # This role is provisional. It stays only with those that `pair_successors` finds no feature for.
         evidence = Evidence(Basis.LEFT_OVER, "it is named like a successor, but of no feature")
-        self.take(Role.UNUSED, list(self.successors_by_key.values()), evidence)  # until `pair_successors`
+        self.take(Role.UNUSED, list(self.successors_by_key.values()), evidence)
 
     def take_rest_as_features(self) -> None:
         """Unless the features were chosen, every column that is still free is one, except for a saved index."""

@@ -56,7 +56,7 @@ def infer_schema(
     policy_features = list(task.observation.features) if task else []
     features_are_chosen = bool(policy_features) or settings.columns.features is not None
 
-    # 1. Each column gets a role: from a setting, else by a usual name, else it is a feature.
+    # 1. Each column gets a role: from a setting, by a usual name, as `next_x` after `x`, or else as a feature.
     feature_names = [feature.name for feature in policy_features]
     roles = assign_roles(
         sheets, settings.columns, feature_names, notes, expect_masks=bool(task and task.masked)

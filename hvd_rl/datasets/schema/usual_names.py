@@ -1,4 +1,4 @@
-"""The one table of the names by which a column or an array gets a role without a setting."""
+"""The usual names of each role, by which a column or an array gets that role without a setting."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto

@@ -69,7 +69,7 @@ class Snapshot(BaseModel):
     """What a job hands over for a checkpoint, beside its learner's arrays. It is the same on all ranks."""
 
     # What tells this run from another. `plan_resume` compares it with the command that resumes.
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # `experiment_settings`, which leaves out the keys that any job may change
     task: dict[str, Any]
     frame_stack: int
     code: dict[str, str]  # digests of the user's code, by the key that names it

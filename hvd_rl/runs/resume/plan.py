@@ -240,15 +240,19 @@ def _refuse_other_settings(
         return Refusal(f"{place}: {stored.mirror} {difference}\n{cure}, or choose another checkpoint.mirror.")
 
     cure = "Resume it with the settings that it has, or choose another --run folder"
-    if allow_changes is not None and not unchangeable:
+    command_has_flag = allow_changes is not None
+    if command_has_flag and not unchangeable:
         cure = (
             "To go on with the new values, add --allow-changes (in Python, allow_changes=True). "
             "Otherwise choose another --run folder"
         )
-    elif allow_changes is not None and stored.has_policy:
-        cure += f"; there, {_warm_start_override(stored)} starts from this run's policy"
-    if allow_changes:
-        cure = f"--allow-changes does not cover {', '.join(unchangeable)}. {cure}"
+    elif command_has_flag:
+        if stored.has_policy:
+            cure += f"; there, {_warm_start_override(stored)} starts from this run's policy"
+        if len(unchangeable) < len(changed):
+            cure = f"--allow-changes does not cover {', '.join(unchangeable)}, only the rest. {cure}"
+        elif allow_changes:
+            cure = f"--allow-changes does not cover {', '.join(unchangeable)}. {cure}"
     return Refusal(f"{stored.path}: {difference}\n{cure}.")
 
 
