@@ -54,7 +54,7 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
 
         def stop_when_all_is_collected(reporter, bar):
             show(reporter, bar)
-            if reporter._progress.env_steps == whole["env_steps"]:
+            if reporter.progress.env_steps == whole["env_steps"]:
                 raise StoppedError("the test")
 
         patch.setattr(Reporter, "show", stop_when_all_is_collected)
