@@ -45,6 +45,8 @@ def require_built_in(name: object, place: str = "config") -> type[Agent]:
     if agent_type is None:
         known = built_in_agents()
         hint = suggestion(str(name).lower(), known)
+        if isinstance(name, str) and name in _modules():
+            hint = f' {_modules()[name]} has no Agent with name = "{name}".'
         raise InputError(f"{place}: agent.name: {name!r} is none of {', '.join(known)}.{hint}")
     return agent_type
 

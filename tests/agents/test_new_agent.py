@@ -105,6 +105,13 @@ def test_a_new_agent_with_a_setting_of_its_own_is_one_file_and_one_preset(tmp_pa
     assert "| `agent.bonus` | `0.0` | Added to every reward. | shifted |" in reference
 
 
+def test_a_file_that_lacks_the_agent_of_its_name_is_named():
+    with pytest.raises(
+        hvd_rl.InputError, match=r'agents\.continuous\.actor has no Agent with name = "actor"'
+    ):
+        hvd_rl.load_config("cartpole", ["agent.name=actor"])
+
+
 def test_only_the_agents_tell_agents_apart():
     asking = re.compile(
         r"(agent|settings)\.name (==|!=|in|not in) |agents\.(q_learning|offline|on_policy|continuous)"
