@@ -17,7 +17,7 @@ from typing import Any
 
 from hvd_rl.actors import channel
 from hvd_rl.cluster.launcher import environment_without_launcher
-from hvd_rl.config.settings import ActorSettings
+from hvd_rl.config.env_settings import ActorSettings
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.user_code import program_search_path

@@ -15,7 +15,7 @@ from hvd_rl.actors import channel
 from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext, Message
 from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.actors.run_ahead import RunAheadBuffer
-from hvd_rl.config.settings import ActorSettings
+from hvd_rl.config.env_settings import ActorSettings
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.randomness import seeds

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from hvd_rl.atomic import require_new, staged
-from hvd_rl.config.settings import EnvSettings
+from hvd_rl.config.env_settings import EnvSettings
 from hvd_rl.envs import camera
 from hvd_rl.errors import InputError, ReportedError, import_extra
 from hvd_rl.serving.playing import score

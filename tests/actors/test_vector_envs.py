@@ -17,7 +17,7 @@ from hvd_rl.actors.collector import Collector
 from hvd_rl.actors.policy_inputs import Decisions
 from hvd_rl.actors.pool import ActorPool, Processes
 from hvd_rl.actors.stepping.factory import make_stepper
-from hvd_rl.config.settings import ActorSettings
+from hvd_rl.config.env_settings import ActorSettings
 from hvd_rl.envs.environments import make_env
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.ops.check_env import check_env
