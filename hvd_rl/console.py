@@ -35,6 +35,26 @@ def bytes_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
+def number_text(value: float, digits: int = 5) -> str:
+    """Returns a score or the like: `25,169` from a thousand on, as steps are shown, and else to so many digits."""
+    rounded = float(f"{value:.{digits}g}")
+    if 1e3 <= abs(rounded) < 1e15:
+        return f"{value:,.0f}"
+    return f"{rounded:.{max(digits, 3)}g}"
+
+
+def spread_text(mean: float, deviation: float) -> str:
+    """Returns a mean and its standard deviation in the form `25,169 ± 2,520 (sd)`."""
+    return f"{number_text(mean)} ± {number_text(deviation, 3)} (sd)"
+
+
+def escaped(text: str) -> str:
+    """Returns lines of text with escapes for what a terminal would obey, which a name from a file may hold."""
+    return "".join(
+        letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text
+    )
+
+
 class Console:
     """Tells the user what is going on. In a job only rank 0's console `speaks`, so each message appears once."""
 
@@ -45,7 +65,7 @@ class Console:
     def say(self, text: str) -> None:
         if self._speaks:
             with contextlib.suppress(OSError):  # a launcher that has died must not cost us the checkpoint
-                print(text, file=sys.stderr, flush=True)
+                print(escaped(text), file=sys.stderr, flush=True)
 
     def warn(self, text: str, *, once_for: str | None = None) -> None:
         """Says a warning once. Warnings with the same `once_for` count as one, whatever their text."""
@@ -120,7 +140,7 @@ class _StreamAboveBar:
 def _progress_bar(name: str) -> Iterator[Callable[..., None]]:
     """Draws a bar, and yields its `show`. Afterwards a terminal's bar is wiped, and a notebook's stays."""
     bar = _Bar(
-        desc=name,
+        desc=escaped(name),
         total=_BAR_STEPS,
         file=sys.stderr,
         bar_format="{percentage:3.0f}% |{bar:10}| {desc}",
@@ -134,7 +154,7 @@ def _progress_bar(name: str) -> Iterator[Callable[..., None]]:
 
     def show(share_done: float, text: str = name) -> None:
         steps_done = round(min(max(0.0, share_done), 1.0) * _BAR_STEPS)
-        bar.set_description_str(text, refresh=False)
+        bar.set_description_str(escaped(text), refresh=False)
         bar.update(steps_done - bar.n)
 
     try:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from hvd_rl import console
-from hvd_rl.console import Console, Pace, bytes_text, clock_text
+from hvd_rl.console import Console, Pace, bytes_text, clock_text, number_text, spread_text
 
 PROGRAM = """
 import sys, time
@@ -133,3 +133,26 @@ def test_the_pace_forgets_what_happened_over_a_minute_ago(clock):
 def test_times_and_sizes_read_as_people_write_them():
     assert clock_text(3723.4) == "1:02:03"
     assert [bytes_text(2.5e6), bytes_text(1234e9)] == ["2.5 MB", "1,234.0 GB"]
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "text"),
+    [
+        (25169.2, 2520.4, "25,169 ± 2,520 (sd)"),
+        (-315051.0, 10912.0, "-315,051 ± 10,912 (sd)"),
+        (999.999, 999.6, "1,000 ± 1,000 (sd)"),
+        (21.456789, 0.012345, "21.457 ± 0.0123 (sd)"),
+        (500.0, 0.0, "500 ± 0 (sd)"),
+    ],
+)
+def test_a_score_is_written_as_steps_are_and_its_spread_is_named(mean, deviation, text):
+    assert spread_text(mean, deviation) == text
+
+
+def test_only_a_number_too_long_to_read_has_an_exponent():
+    assert [number_text(value) for value in (2e-9, 3e20, float("nan"))] == ["2e-09", "3e+20", "nan"]
+
+
+def test_a_name_from_a_file_does_not_act_on_the_terminal(capsys):
+    Console().warn("in `\x1b[31mplan\r\x9b\u202e`, 'süd 試'\n\tis read")
+    assert capsys.readouterr().err == "warning: in `\\x1b[31mplan\\r\\x9b\\u202e`, 'süd 試'\n\tis read\n"

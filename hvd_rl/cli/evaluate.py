@@ -82,6 +82,7 @@ def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _score_in_env(run: "SavedRun", video: Path | None, *, as_json: bool) -> None:
+    from hvd_rl.console import escaped, number_text, spread_text
     from hvd_rl.serving.playing import score
     from hvd_rl.serving.video import film
 
@@ -92,17 +93,21 @@ def _score_in_env(run: "SavedRun", video: Path | None, *, as_json: bool) -> None
     if as_json:
         print(json.dumps(result))
         return
+    lowest = number_text(min(result["returns"]))
+    highest = number_text(max(result["returns"]))
     print(
-        f"return {result['eval_return']:.5g} ± {result['return_std']:.3g} over {result['episodes']} episodes "
-        f"(from {min(result['returns']):.5g} to {max(result['returns']):.5g}), mean length {result['length']:.5g}"
+        f"return {spread_text(result['eval_return'], result['return_std'])} over {result['episodes']:,} episodes "
+        f"(from {lowest} to {highest}), mean length {number_text(result['length'])}"
     )
     if result["capped"]:
         print(f"{result['capped']} were cut at evaluation.max_episode_steps")
     for name, value in result.items():
         if name.startswith("info/"):
-            print(f"{name} {value:.5g}")
+            print(f"{escaped(name)} {number_text(value)}")
     if filmed:
-        print(f"{video}: {filmed['frames']:,} frames of an episode with return {filmed['return']:.5g}")
+        print(
+            f"{video}: {filmed['frames']:,} frames of an episode with return {number_text(filmed['return'])}"
+        )
 
 
 def _judge_on_log(runs: list["SavedRun"], updates: int | None, *, as_json: bool) -> None:

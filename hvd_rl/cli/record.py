@@ -20,7 +20,7 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset."""
-    from hvd_rl.console import Console
+    from hvd_rl.console import Console, number_text
     from hvd_rl.serving.playing import record
     from hvd_rl.serving.saved_run import open_run
 
@@ -30,5 +30,5 @@ def command(
     saved_run = open_run(run, overrides or [], best=best, trust_code=trust_code)
     with Console().task("recording") as show_progress:
         returns = record(saved_run, out, steps, epsilon, show_progress)
-    mean_return = f" with a mean return of {statistics.fmean(returns):.5g}" if returns else ""
+    mean_return = f" with a mean return of {number_text(statistics.fmean(returns))}" if returns else ""
     print(f"{out}: {steps:,} transitions; {len(returns):,} whole episodes{mean_return}")

@@ -1,5 +1,6 @@
 """A verdict, or a ranking of several, as the terminal shows it."""
 
+from hvd_rl.console import number_text
 from hvd_rl.datasets.command_line import printable
 from hvd_rl.ope.estimates_file import ESTIMATORS
 from hvd_rl.ope.verdict import EstimatorResult, Lift, Result
@@ -22,7 +23,7 @@ def verdict_text(result: Result) -> str:
     if result["effective_sample_size"] is not None:
         estimator += (
             f"; importance weights have an effective sample size of {result['effective_sample_size']:,.0f}, "
-            f"and reach {result['largest_weight']:.3g}"
+            f"and reach {number_text(result['largest_weight'], 3)}"
         )
     caveats = [f"caveat: {caveat}" for caveat in result["caveats"]]
     verdict = f"verdict: {result['verdict']}. {result['reason']}"
@@ -46,9 +47,8 @@ def _heading(result: Result) -> str:
 
 def _number(value: float, sign: str = "") -> str:
     """Returns four significant digits, or a large number in full. With `sign` "+", a positive one has a plus."""
-    if 1e3 <= abs(value) < 1e15:
-        return f"{value:{sign},.0f}"
-    return f"{value:{sign}.4g}"
+    text = number_text(value, 4)
+    return text if text.startswith("-") else sign + text
 
 
 def _estimate_cells(estimate: Result | EstimatorResult) -> list[str]:

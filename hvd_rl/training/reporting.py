@@ -14,7 +14,7 @@ from hvd_rl.actors.scores import info_column_means
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import core_share
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console, Pace, clock_text
+from hvd_rl.console import Console, Pace, clock_text, number_text
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.stats import ChunkResult
 from hvd_rl.runs.checkpoints.manifests import Progress
@@ -149,11 +149,11 @@ class Reporter:
         latest = self._latest_metrics
         parts = [f"{position:,}/{length:,} {unit}"]
         if "return" in latest:
-            parts.append(f"exploring return {latest['return']:.4g}")
+            parts.append(f"exploring return {number_text(latest['return'], 4)}")
         if latest.get("epsilon"):  # it is 0 after the warm-up of an agent that explores otherwise
             parts.append(f"epsilon {latest['epsilon']:.3g}")
         if "loss" in latest:
-            parts.append(f"loss {latest['loss']:.3g}")
+            parts.append(f"loss {number_text(latest['loss'], 3)}")
         if rate := self._pace.rate(position):
             parts.append(f"{rate:,.0f} {unit}/s")
             if self._paces_learning and self._pace.seconds >= _ESTIMATE_AFTER_SECONDS:

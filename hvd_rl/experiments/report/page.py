@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from hvd_rl import __version__
-from hvd_rl.console import clock_text
+from hvd_rl.console import clock_text, number_text
 from hvd_rl.experiments.file_names import file_names
 from hvd_rl.experiments.report.aggregate import aggregate
 from hvd_rl.experiments.report.curves import (
@@ -218,16 +218,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "number": _number_text,
+        "number": lambda value: "" if value is None else number_text(value, 4),
         "count": lambda count: "" if count is None else f"{count:,}",
         "clock": lambda seconds: "" if seconds is None else clock_text(seconds),
         "base64": lambda data: base64.b64encode(data).decode(),
     }
     return environment.get_template("report.html")
-
-
-def _number_text(value: float | None) -> str:
-    """Returns four significant digits, or all the whole digits of a larger number."""
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
