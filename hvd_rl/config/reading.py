@@ -1,5 +1,7 @@
 """Settings that say what a log's columns and rows mean."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from hvd_rl.config.file_settings import FileSettings, Names
@@ -18,13 +20,17 @@ class ColumnSettings(Section):
     action: str | Names | None = None
     """The action taken from the row's features; several columns form a Box. Default: `action` or a synonym."""
     allowed: str | None = None
-    """A table's legal actions in each row, separated by `|`. Default: `allowed` or a synonym, if it lists actions."""
+    """Each row's legal actions: flags, or names separated by `|`. Default: `allowed` or a synonym, if it lists actions."""
     propensity: str | None = None
     """The probability with which the behaviour policy took the row's action. Default: `propensity` or a synonym."""
     reward: str | None = None
     """The reward that followed the row's action. Default: `reward` or a synonym."""
+    cost: str | None = None
+    """A cost in place of the reward. It is negated, since a policy seeks the highest reward."""
     terminated: str | None = None
     """Whether the row's action ended the task. Default: `terminated`, `done` or a synonym."""
+    continues: str | None = None
+    """The opposite of `terminated`: 0 where the task ended. Default: `discount` or `not_done`, if the values fit."""
     truncated: str | None = None
     """Whether a time limit cut the episode after this row. Default: `truncated` or a synonym."""
     features: Names | None = None
@@ -51,10 +57,24 @@ class ReadingSettings(FileSettings):
     columns: ColumnSettings = ColumnSettings()
     """The meaning of a table's columns."""
     one_step: bool | None = None
-    """Each row of a table is a whole episode. Default: if all rows end one, or it has propensities and no episodes."""
+    """Each row is a whole episode, as in a bandit's log. Default: what the rows show."""
+    consecutive_rows: bool = False
+    """Each row follows the one before unless a flag ends it, though the values suggest more episodes."""
+    row_layout: Literal["step", "previous_action", "previous_reward", "final_observation"] | None = None
+    """What a row holds beside its observation; see [rows](datasets.md#rows). Default: what the rows show."""
+    episode_end: Literal["terminated", "truncated"] | None = None
+    """What an episode's end is, where no flag tells the two kinds apart and it is not at `time_limit_steps`."""
+    terminal_values: Names | None = None
+    """The texts in a table's `columns.terminated` that end the task, such as `churned`. Default: it holds flags."""
+    missing_reward: float | None = None
+    """What a table's empty reward or cost stands for, such as 0."""
+    missing_action: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
+    """What a table's empty action stands for, such as `wait`."""
     episodes_span_files: bool | None = None
     """Whether an episode id in several tables names one episode. Default: if its steps, times or flags agree."""
     break_at_gaps: bool = True
-    """Pair no rows across a skipped period, in a table whose times are otherwise evenly spaced."""
+    """Pair no rows across a table's skipped step numbers, or a skipped period in evenly spaced times."""
     drop_incomplete_rows: bool = False
     """Drop and count a table's rows that lack any value. Otherwise the network is told of missing features."""
+    strict: bool = True
+    """Check a log's meaning against its values, and refuse it if in doubt. Off, it may be misread with a warning."""

@@ -14,7 +14,9 @@ from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import EpisodeBlock
 
 # Their values are text that YAML would misread, such as `,`, `%d/%m` or a column called `no`.
-_VERBATIM = re.compile(r"decimal|sheet|encoding|time_format|policy_id|splits|action_labels|columns\..+")
+_VERBATIM = re.compile(
+    r"decimal|sheet|encoding|time_format|policy_id|splits|action_labels|terminal_values|missing_action|columns\..+"
+)
 
 
 def split_words(words: list[str]) -> tuple[list[str], dict[str, Any]]:

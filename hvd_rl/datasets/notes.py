@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
+from hvd_rl.errors import InputError
+
 # Reasons for dropping a row that several formats share.
 NO_SUCCESSOR = "the step did not end the task, and the next observation was not logged"
 REPEATED = "another file of the log holds the same step"
@@ -19,6 +21,10 @@ class Notes:
     unclear_ends: Counter[int] = field(default_factory=Counter)
     left_out: list[tuple[str | int, ...]] = field(default_factory=list)  # keys that hold no numbers
     missing: Counter[str] = field(default_factory=Counter)  # a table's rows without a value, by feature
+    doubts: list[str] = field(
+        default_factory=list
+    )  # for which a strict reading refuses the log, once it is open
+    refuses_at_once: bool = False
 
     def leaves_out(self, path: tuple[str | int, ...]) -> bool:
         """Returns whether a part of the observation that holds no numbers can be left out, and notes it if so.
@@ -33,6 +39,12 @@ class Notes:
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
+
+    def doubt(self, text: str) -> None:
+        """Notes that the log may mean something else. `text` has the place, and names the setting that decides."""
+        if self.refuses_at_once:
+            raise InputError(text)
+        self.doubts.append(text)
 
     def drop(self, reason: str, rows: int = 1) -> None:
         if rows:

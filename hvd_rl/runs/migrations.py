@@ -37,6 +37,8 @@ Json = dict[str, Any]
 _ORIGIN_COMMENT = "# origin: "
 # The presets that named another agent in 311be2c than they do now.
 _EARLIER_AGENTS = {"offline": "cql"}
+# A run that states no `dataset.strict` read its log by names and settings alone, and goes on reading it so.
+_READING_OF_EARLIER_RUNS = {"strict": False}
 
 
 def config_data(file: Path, data: Json) -> Json:
@@ -44,6 +46,9 @@ def config_data(file: Path, data: Json) -> Json:
     agent = data.get("agent")
     if isinstance(agent, dict) and _shared_its_torso(agent.get("name"), agent.get("network")):
         data = data | {"agent": {"shared_torso": True} | agent}
+    dataset = data.get("dataset")
+    if isinstance(dataset, dict) and dataset.get("path"):
+        data = data | {"dataset": _READING_OF_EARLIER_RUNS | dataset}
     with contextlib.suppress(OSError, ValueError, RecursionError):
         with file.open(encoding="utf-8-sig", errors="replace") as stream:
             stream.readline(200)
@@ -99,6 +104,9 @@ def with_stored_env_kwargs(config: Config, stored: Config) -> Config:
 
 def manifest(data: Json) -> Json:
     """Returns a checkpoint's manifest. Format 1 had each part's state among its own fields."""
+    if data.get("dataset_fingerprint"):
+        reading = {f"dataset.{key}": value for key, value in _READING_OF_EARLIER_RUNS.items()}
+        data = data | {"settings": reading | data["settings"]}
     if data["format_version"] > 1:
         return data
     progress = data["progress"]
