@@ -13,6 +13,8 @@ agent:
   target_period_updates: 125
   value_min: -100
   value_max: 0
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.1
   decay_env_steps: 12_000

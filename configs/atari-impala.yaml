@@ -12,6 +12,7 @@ agent:
   reward_clip: 1
   entropy_weight: 0.01
   value_weight: 0.5
+  fit_units: false
 optimizer:
   learning_rate: 6e-4
   epsilon: 1e-5

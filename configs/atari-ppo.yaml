@@ -12,6 +12,7 @@ agent:
   clip_range: 0.1
   entropy_weight: 0.01
   value_weight: 2
+  fit_units: false
 optimizer:
   learning_rate: 2.5e-4
   epsilon: 1e-5

@@ -10,6 +10,8 @@ agent:
   name: pqn
   network: nature
   reward_clip: 1
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.01
   decay_env_steps: 1_000_000

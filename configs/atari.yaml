@@ -12,6 +12,10 @@ agent:
   network: nature
   reward_clip: 1
   target_period_updates: 2000
+  fit_units: false
+  cut_returns: false
+  value_min: -10
+  value_max: 10
 exploration:
   final_epsilon: 0.01
   decay_env_steps: 250_000

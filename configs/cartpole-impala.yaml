@@ -9,6 +9,7 @@ agent:
   gamma: 0.98
   entropy_weight: 0.01
   hidden_units: [64, 64]
+  fit_units: false
 optimizer:
   learning_rate: 2e-3
   schedule: linear

@@ -10,6 +10,7 @@ agent:
   trace_lambda: 0.8
   entropy_weight: 0
   hidden_units: [64, 64]
+  fit_units: false
 optimizer:
   learning_rate: 1e-3
   epsilon: 1e-5

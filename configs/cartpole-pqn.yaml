@@ -8,6 +8,8 @@ agent:
   name: pqn
   trace_lambda: 0.95
   hidden_units: [128, 128]
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.05
   decay_env_steps: 40_000

@@ -10,6 +10,8 @@ agent:
   target_period_updates: 128
   value_min: 0
   value_max: 100
+  fit_units: false
+  cut_returns: false
 exploration:
   initial_epsilon: 0.88
   final_epsilon: 0.04

@@ -14,6 +14,8 @@ agent:
   target_period_updates: 50
   value_min: 0
   value_max: 100
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.05
   decay_env_steps: 20_000

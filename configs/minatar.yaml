@@ -10,6 +10,8 @@ agent:
   target_period_updates: 1000
   value_min: 0
   value_max: 25
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.1
   decay_env_steps: 100_000

@@ -14,6 +14,8 @@ agent:
   target_period_updates: 250
   value_min: -100
   value_max: 0
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.03
   decay_env_steps: 5000

@@ -7,6 +7,9 @@ agent:
   network: nature
   reward_clip: 1
   target_period_updates: 2000
+  fit_units: false
+  value_min: -10
+  value_max: 10
 optimizer:
   learning_rate: 5e-5
   epsilon: 3.125e-4

@@ -16,6 +16,9 @@ agent:
   n_step: 3
   reward_clip: 1
   target_period_updates: 250
+  fit_units: false
+  value_min: -10
+  value_max: 10
 optimizer:
   learning_rate: 1e-3
   schedule: linear

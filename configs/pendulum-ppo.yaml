@@ -10,6 +10,7 @@ agent:
   entropy_weight: 0
   standardize: true
   hidden_units: [64, 64]
+  fit_units: false
 optimizer:
   learning_rate: 2e-3
   epsilon: 1e-5

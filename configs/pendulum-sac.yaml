@@ -10,6 +10,7 @@ agent:
   n_step: 3
   hidden_units: [64, 64]
   target_step: 0.02
+  fit_units: false
 optimizer:
   learning_rate: 3e-3
   schedule: linear

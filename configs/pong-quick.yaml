@@ -22,6 +22,10 @@ agent:
   huber_delta: null
   reward_clip: 1
   target_period_updates: 150
+  fit_units: false
+  cut_returns: false
+  value_min: -10
+  value_max: 10
 exploration:
   final_epsilon: 0.01
   decay_env_steps: 25_000

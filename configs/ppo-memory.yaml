@@ -13,6 +13,7 @@ agent:
   hidden_units: [64]
   standardize: true
   normalize_rewards: true
+  fit_units: false
 optimizer:
   learning_rate: 1.5e-3
   epsilon: 1e-5

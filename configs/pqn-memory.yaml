@@ -12,6 +12,8 @@ agent:
   hidden_units: [32, 64]
   dueling: true
   trace_lambda: 0.95
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.25  # if no episode fails, all Q-values become equal and the policy is lost
   decay_env_steps: 80_000

@@ -14,6 +14,8 @@ agent:
   hidden_units: [32, 64]
   layer_norm: true
   target_period_updates: 25
+  fit_units: false
+  cut_returns: false
 exploration:
   final_epsilon: 0.25  # so that the replay goes on getting failures
   decay_env_steps: 20_000

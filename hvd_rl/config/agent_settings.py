@@ -28,6 +28,8 @@ class AgentSettings(Section):
     """Discount per step."""
     reward_clip: Positive | None = None
     """Training clips each reward to plus or minus this. Reported returns are never clipped."""
+    fit_units: bool = True
+    """Learn the same in [any unit](agents.md#units) of observation, reward and action. Off on a preset's own env."""
     normalize_rewards: bool = False
     """Online training divides rewards by the running deviation of discounted returns, before any clipping."""
     loss: str | None = None
@@ -91,6 +93,13 @@ class TargetSettings(AgentSettings):
     """Updates between moves of the target network."""
     target_step: Annotated[float, Field(gt=0, le=1)] = 1.0
     """How far each move goes: 1 is a copy; a small value with a period of 1 is a soft target."""
+
+
+class CutSettings(AgentSettings):
+    """The key of an agent that learns the greedy policy's values from several steps of an exploring one."""
+
+    cut_returns: bool = True
+    """Online, a multi-step return ends before an exploratory action (Watkins, 1989). Off on a preset's own env."""
 
 
 class HuberSettings(AgentSettings):

@@ -10,7 +10,13 @@ from hvd_rl.agents.agent import Loss, Networks
 from hvd_rl.agents.on_policy.rollout_agent import RolloutAgent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.agent_settings import DuelingSettings, HuberSettings, QHeadSettings, TargetSettings
+from hvd_rl.config.agent_settings import (
+    CutSettings,
+    DuelingSettings,
+    HuberSettings,
+    QHeadSettings,
+    TargetSettings,
+)
 from hvd_rl.networks.masking import best_action, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
@@ -26,7 +32,7 @@ if TYPE_CHECKING:
 class PQN(RolloutAgent):
     name = "pqn"
 
-    class Settings(DuelingSettings, HuberSettings, TargetSettings, RolloutAgent.Settings):
+    class Settings(CutSettings, DuelingSettings, HuberSettings, TargetSettings, RolloutAgent.Settings):
         target_network: bool = True
         """Bootstrap from a target network. Naming `pqn` turns it off."""
 

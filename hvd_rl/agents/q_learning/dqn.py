@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from hvd_rl.agents.agent import Agent, Loss, Networks
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.agent_settings import OffPolicySettings, QHeadSettings, TargetSettings
+from hvd_rl.config.agent_settings import CutSettings, OffPolicySettings, QHeadSettings, TargetSettings
 from hvd_rl.config.section import Fraction, NonNegative, Positive
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import Problem
@@ -34,7 +34,7 @@ _LOWEST_MUNCHAUSEN_BONUS = -1.0
 class DQN(Agent):
     name = "dqn"
 
-    class Settings(QHeadSettings, TargetSettings, OffPolicySettings):
+    class Settings(QHeadSettings, CutSettings, TargetSettings, OffPolicySettings):
         double: bool = False
         """Double Q-learning: the online network chooses the next action, and the target network scores it."""
         munchausen_scale: Fraction = 0.0
