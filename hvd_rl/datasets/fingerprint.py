@@ -70,7 +70,9 @@ def fingerprint_of(
     large_file: Callable[[Path], bytes] = whole_digest,
 ) -> str:
     """Returns a dataset's fingerprint. Small files go into it by their SHA-256, and the others by `large_file`."""
-    options = settings.model_dump(include=set(ReadingSettings.model_fields), exclude_defaults=True)
+    options = settings.model_dump(
+        include=set(ReadingSettings.model_fields) - {"strict"}, exclude_defaults=True
+    )
     fingerprint = hashlib.sha256(json.dumps([options, _spaces_text(spec, action)], sort_keys=True).encode())
     sizes = [file.stat().st_size for file in files]
     max_small_size = _max_small_size(sizes)

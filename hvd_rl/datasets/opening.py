@@ -19,6 +19,7 @@ from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
 from hvd_rl.datasets.readers import open_source, unread_settings
+from hvd_rl.datasets.settling import settled_logs
 from hvd_rl.datasets.spaces.box_actions import bounds_text, box_action, same_elements, states_bounds
 from hvd_rl.datasets.spaces.stated_spaces import MOST_STATED_ACTIONS
 from hvd_rl.datasets.values import checked_block
@@ -68,7 +69,9 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     notes = Notes()
     with reading(name):
         sources = find_sources(paths, notes)
-        logs = [open_source(source, settings, task) for source in sources]
+        logs = settled_logs(
+            lambda chosen: [open_source(source, chosen, task) for source in sources], settings, name
+        )
         spec = _shared_observation(logs)
         action = _shared_action(logs, settings, name)
         files = [file for log in logs for file in log.files]

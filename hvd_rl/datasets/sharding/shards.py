@@ -99,7 +99,14 @@ def load_shard(
     """Returns this rank's shard, with observations in the form of `spec`, from the cache if it is there."""
     task = _task_of_rows(dataset, spec)
     columns = row_columns(task) | {"quantile": Column((), "float32"), "propensity": Column((), "float32")}
-    identity = [FORMAT_VERSION, dataset.fingerprint, spec.to_json(), columns, settings.fraction]
+    identity = [
+        FORMAT_VERSION,
+        dataset.fingerprint,
+        settings.strict,
+        spec.to_json(),
+        columns,
+        settings.fraction,
+    ]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     root = Path(settings.cache_folder or cache_folder() / "datasets")
     folder = root / f"{key}-{ranks.rank}-of-{ranks.size}"

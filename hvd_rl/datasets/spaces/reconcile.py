@@ -243,6 +243,16 @@ def _env_task(env: EnvFacts, policy: PolicyFacts, warnings: list[str], *, has_lo
     """Returns the env's task as the trained policy sees it. Raises an InputError if its weights do not fit."""
     task = env.task
     weights_task = policy.weights_task
+    kept = policy.resumed_task or (weights_task if policy.only_plays else None)
+    if (
+        kept
+        and task.action.low
+        and kept.action.low
+        and kept.action.shape == task.action.shape
+        and kept.action.open_sides.any()
+    ):
+        # Its weights know no bounds, and the actors clip to those of the env.
+        task = replace(task, action=kept.action)
     if weights_task and not policy.learned_normalized:
         task = replace(task, action=_acting_range(weights_task.action, task.action, warnings))
     if weights_task and not policy.resumed_task:

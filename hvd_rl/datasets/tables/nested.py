@@ -65,7 +65,7 @@ def _flat_columns(name: str, column: pa.Array | pa.ChunkedArray) -> Iterator[Nam
         require_width(longest, f"the lists in `{name}` make")
         items = array.flatten()
         starts = np.cumsum(lengths) - lengths
-        for position in range(longest):
+        for position in range(max(longest, 1)):
             elements = items.take(pa.array(starts + position, mask=lengths <= position))
             yield from _flat_columns(f"{name}[{position}]", elements)
     elif is_number(array.type):
