@@ -20,7 +20,7 @@ class ColumnSettings(Section):
     action: str | Names | None = None
     """The action taken from the row's features; several columns form a Box. Default: `action` or a synonym."""
     allowed: str | None = None
-    """Each row's legal actions: flags, or names separated by `|`. Default: `allowed` or a synonym, if it lists actions."""
+    """Each row's legal actions: flags, or names separated by `|`. Default: `allowed` or a synonym."""
     propensity: str | None = None
     """The probability with which the behaviour policy took the row's action. Default: `propensity` or a synonym."""
     reward: str | None = None
@@ -49,9 +49,9 @@ class ReadingSettings(FileSettings):
     """The keys under `dataset` that are also keyword arguments of `open_dataset`."""
 
     action_labels: Names | None = None
-    """A table's text actions, in order, including any that it never took. Default: those in it, sorted."""
+    """The actions' texts or numbers, in order, including any never taken. Default: a table's texts, sorted."""
     continuous_actions: bool = False
-    """A table's action is a quantity even if it holds only whole numbers."""
+    """The action is a quantity even if it holds only whole numbers."""
     time_limit_steps: int | None = Field(None, ge=1, le=2**40)
     """The env's step limit, for logs that cannot tell a time limit from a termination."""
     columns: ColumnSettings = ColumnSettings()

@@ -39,9 +39,10 @@ class Dataset:
     dropped: Counter[str] = field(default_factory=Counter)
     missing: Counter[str] = field(default_factory=Counter)  # a table's rows without a value, by feature
     name: str = "the dataset"  # what the user asked for, for messages
+    files: Sequence[Path] = field(default=(), repr=False)
     # Computes the fingerprint again, with another digest of each large file.
     fingerprint_with: Callable[[Callable[[Path], bytes]], str] | None = field(default=None, repr=False)
-    actions_normalized: bool = False  # the episodes hold [-1, 1] for the range between a Box's bounds
+    actions_normalized: bool | None = None  # the episodes hold [-1, 1] for a Box's range; None if unsaid
     allowed_column: str = ""  # the column of a table that `masks` come from
     row_order: dict[str, str | int] = field(default_factory=dict, repr=False)  # as in a TaskSpec
     # How its tables and flat arrays were understood. Logs that were read alike share one.

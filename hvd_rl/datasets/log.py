@@ -36,5 +36,5 @@ class Log:
     masked_actions: ActionSpec | None = None  # what the masks' elements stand for, if not 0, 1 and so on
     allowed_column: str = ""  # the column of a table that the masks come from
     row_order: dict[str, str | int] = field(default_factory=dict)  # as in a TaskSpec
-    actions_normalized: bool = False
+    actions_normalized: bool | None = None  # None where the log does not say
     schema: SchemaReport | None = None  # how a table or flat arrays were understood

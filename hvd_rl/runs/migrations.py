@@ -37,8 +37,9 @@ Json = dict[str, Any]
 _ORIGIN_COMMENT = "# origin: "
 # The presets that named another agent in 311be2c than they do now.
 _EARLIER_AGENTS = {"offline": "cql"}
-# A run that states no `dataset.strict` read its log by names and settings alone, and goes on reading it so.
-_READING_OF_EARLIER_RUNS = {"strict": False}
+# What a stored run did before it had these keys.
+_EARLIER_AGENT_VALUES = {"fit_units": False, "cut_returns": False}
+_EARLIER_DATASET_VALUES = {"strict": False}
 
 
 def config_data(file: Path, data: Json) -> Json:
@@ -46,9 +47,11 @@ def config_data(file: Path, data: Json) -> Json:
     agent = data.get("agent")
     if isinstance(agent, dict) and _shared_its_torso(agent.get("name"), agent.get("network")):
         data = data | {"agent": {"shared_torso": True} | agent}
+    if isinstance(agent, dict) and "fit_units" not in agent:
+        data = data | {"agent": _EARLIER_AGENT_VALUES | data["agent"]}
     dataset = data.get("dataset")
-    if isinstance(dataset, dict) and dataset.get("path"):
-        data = data | {"dataset": _READING_OF_EARLIER_RUNS | dataset}
+    if isinstance(dataset, dict) and "strict" not in dataset:
+        data = data | {"dataset": _dataset_values(dataset, has_log=bool(dataset.get("path")))}
     with contextlib.suppress(OSError, ValueError, RecursionError):
         with file.open(encoding="utf-8-sig", errors="replace") as stream:
             stream.readline(200)
@@ -56,6 +59,17 @@ def config_data(file: Path, data: Json) -> Json:
         if comment.startswith(_ORIGIN_COMMENT):
             data = {"origin": json.loads(comment.removeprefix(_ORIGIN_COMMENT))} | data
     return data
+
+
+def _dataset_values(stored: Json, *, has_log: bool) -> Json:
+    """Returns the `dataset` keys of a run from before `dataset.strict`, which goes on reading its log as it did.
+
+    Then `actions_normalized: false` was the default, and said nothing.
+    """
+    values = dict(stored)
+    if values.get("actions_normalized") is False:
+        del values["actions_normalized"]
+    return _EARLIER_DATASET_VALUES | values if has_log else values
 
 
 def _shared_its_torso(agent: object, network: object) -> bool:
@@ -104,9 +118,8 @@ def with_stored_env_kwargs(config: Config, stored: Config) -> Config:
 
 def manifest(data: Json) -> Json:
     """Returns a checkpoint's manifest. Format 1 had each part's state among its own fields."""
-    if data.get("dataset_fingerprint"):
-        reading = {f"dataset.{key}": value for key, value in _READING_OF_EARLIER_RUNS.items()}
-        data = data | {"settings": reading | data["settings"]}
+    has_log = bool(data.get("dataset_fingerprint"))
+    data = data | {"settings": _manifest_settings(data["settings"], has_log=has_log)}
     if data["format_version"] > 1:
         return data
     progress = data["progress"]
@@ -136,6 +149,18 @@ def manifest(data: Json) -> Json:
             name: progress[name] for name in ("env_steps", "updates", "skipped_updates", "refill_until")
         },
         "parts": parts,
+    }
+
+
+def _manifest_settings(settings: Json, *, has_log: bool) -> Json:
+    if "agent.fit_units" not in settings:
+        settings = {f"agent.{key}": value for key, value in _EARLIER_AGENT_VALUES.items()} | settings
+    if "dataset.strict" in settings:
+        return settings
+    dataset = {key.removeprefix("dataset."): settings[key] for key in settings if key.startswith("dataset.")}
+    others = {key: value for key, value in settings.items() if not key.startswith("dataset.")}
+    return others | {
+        f"dataset.{key}": value for key, value in _dataset_values(dataset, has_log=has_log).items()
     }
 
 
