@@ -12,6 +12,7 @@ from hvd_rl.cluster.host import has_avx512
 from hvd_rl.config.agent_settings import AgentSettings, QHeadSettings
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import hidden_units, network_name
+from hvd_rl.networks.xla_cache import behind_a_call
 from hvd_rl.specs.spaces import ObservationSpec
 
 # XLA's convolutions are slower than oneDNN's, and these networks have none.
@@ -70,7 +71,9 @@ def has_long_backward_pass(network: Network) -> bool:
 
 def compiled(function: Callable[..., Any], *, xla: bool, eager: bool = False) -> Any:
     """Returns the function as a `tf.function`, or with `eager` as it is."""
-    return function if eager else tf.function(function, autograph=False, jit_compile=xla)
+    if eager:
+        return function
+    return tf.function(behind_a_call(function) if xla else function, autograph=False, jit_compile=xla)
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[tf.Tensor], *, xla: bool) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import keras
 from keras.src.backend.common import global_state  # its attributes belong to the current thread
+from keras.src.random import seed_generator
 
 _CALL_CONTEXT = "current_call_ctx"
 _DEFAULT_GENERATOR = "global_seed_generator"
@@ -39,6 +40,17 @@ def default_seed_generator(generator: object) -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute(_DEFAULT_GENERATOR, previous)
+
+
+@contextlib.contextmanager
+def default_seeds_from(source: object) -> Iterator[None]:
+    """Makes the initialisers and generators that name no seed draw one with `source.randint`, on every thread."""
+    previous = seed_generator.python_random
+    seed_generator.python_random = source
+    try:
+        yield
+    finally:
+        seed_generator.python_random = previous
 
 
 def takes_training_flag(layer: keras.layers.Layer) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,7 @@ from hvd_rl.runs.summary_file import REACHED, Summary, reached_its_return, versi
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
 from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.resuming import finished_summary, request_of, settled_config
+from hvd_rl.training.shared_process import one_more_job
 from hvd_rl.training.tracking.tracker import Tracker
 from hvd_rl.urls import require_local_run
 
@@ -66,15 +67,16 @@ def train(
     launcher = detect_launcher()
     _require_one_process_for_replicas(config, launcher)
 
-    requests = StopRequests(path, config.train.max_seconds)
     with contextlib.ExitStack() as held:
+        end_set_up = held.enter_context(one_more_job(has_peers=launcher is not None and launcher.tasks > 1))
+        requests = StopRequests(path, config.train.max_seconds)
         held.enter_context(requests.catching_signals())
         early_envs = _start_envs_early(config, launcher, held)
         timeline = _timeline_file(path) if profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
         )
-        launch = _Launch(config, options, RunFolder(path), Coordinator(ranks, requests), held)
+        launch = _Launch(config, options, RunFolder(path), Coordinator(ranks, requests), held, end_set_up)
         summary = launch.run(early_envs) | {"rank": ranks.rank}
 
     if summary.get("stop_reason") == "SIGINT":
@@ -128,6 +130,7 @@ class _Launch:
         folder: RunFolder,
         coordinator: Coordinator,
         held: contextlib.ExitStack,
+        end_set_up: Callable[[], None],
     ) -> None:
         self._config = given  # until it is settled
         self._options = options
@@ -135,6 +138,7 @@ class _Launch:
         self._coordinator = coordinator
         self._ranks = coordinator.ranks
         self._held = held
+        self._end_set_up = end_set_up
         self._console = Console(speaks=coordinator.ranks.rank == 0)
         self._job: Job | None = None
         self._callbacks: Callbacks | None = None
@@ -152,6 +156,8 @@ class _Launch:
                 self._tracker.close("failed")
             cause = self._callbacks.error if self._callbacks else None
             raise failure from cause
+        finally:
+            self._job = None  # this frame may outlive the job, in a traceback that someone keeps
 
     def _run(self, early_envs: Envs | None) -> Summary:
         given = self._config
@@ -270,6 +276,7 @@ class _Launch:
             self._remote_sync,
             allow_changes=self._options.allow_changes,
         )
+        self._end_set_up()
         self._is_training = True
         self._job.train(self._publish, profile=self._options.profile)
 
