@@ -15,7 +15,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 # The stamp changes with anything that could change what has to be installed.
 stamp=".venv/installed-${1:-base}"
-wanted=$({ pwd; cat setup.py hvd_rl/cluster/horovod/edits.py hvd_rl/cluster/horovod/direct/*; } | cksum)
+wanted=$({ pwd; cat setup.py hvd_rl/cluster/horovod/edits.py hvd_rl/cluster/horovod/{direct,launching}/*.*; } | cksum)
 usable='from hvd_rl.cluster.horovod.version import horovod_problem as p; raise SystemExit(bool(p()))'
 if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ] || ! python -c "$usable" 2>/dev/null; then
   echo "Installing hvd_rl and TensorFlow into .venv" >&2

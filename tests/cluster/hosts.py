@@ -97,10 +97,10 @@ def two_hosts(folder):
     names = "".join(f"{host.address} {host.name}\n" for host in hosts)
     (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
     # Stands in for ~/.ssh, which a test must leave alone.
-    options = (
-        f"-F /dev/null -i {folder}/key -oUserKnownHostsFile={folder}/known -oStrictHostKeyChecking=no -q"
+    (folder / "ssh_config").write_text(
+        f"IdentityFile {folder}/key\nUserKnownHostsFile {folder}/known\nStrictHostKeyChecking no\nLogLevel ERROR\n"
     )
-    (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
+    (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/ssh_config "$@"\n')
     (folder / "bin/ssh").chmod(0o755)
     with contextlib.ExitStack() as cleanup:
         for host in hosts:

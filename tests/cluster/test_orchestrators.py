@@ -80,14 +80,14 @@ def test_the_mpijobs_launcher_outlasts_a_preempted_worker_and_ends_on_an_error(f
     manifest = YAML(typ="safe").load(ROOT / "scripts/mpijob.yaml")
     script = manifest["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]["containers"][0]["command"]
     (folder / "hostfile").write_text("beta slots=2\n")
-    ssh = folder / "bin/ssh"
-    ssh.write_text(ssh.read_text().replace(" -q ", " -q -p 2222 "))
+    with (folder / "ssh_config").open("a") as ssh_config:
+        ssh_config.write("Port 2222\n")
     settings = f"HostKey={folder}/host-key", f"AuthorizedKeysFile={folder}/key.pub", "StrictModes=no"
     settings += "PidFile=none", f"SetEnv=PYTHONPATH={ROOT} HOME={folder}"
     sshd = [shutil.which("sshd", path=SYSTEM_PATH), "-De", "-f", "/dev/null", "-p", 2222]
     pod = ["hvd-rl", "supervise", *sshd, *(f"-o{setting}" for setting in settings)]
     env = {"OMPI_MCA_orte_default_hostfile": str(folder / "hostfile"), "OMPI_ALLOW_RUN_AS_ROOT": "1"}
-    env |= {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    env |= {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "WAIT_SECONDS": "900"}
     mirror = folder / "mirror"
     run = worker.disk / "run"
     train = ["hvd-rl", "train", "cartpole", *SETTINGS, f"checkpoint.mirror={mirror}"]

@@ -1,4 +1,4 @@
-"""What must change in Horovod 0.28.1's source for it to work with today's tools, and to have the direct sum."""
+"""What must change in Horovod 0.28.1's source to work with today's tools, to launch safely and to sum directly."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +23,7 @@ cudaStream_t AsGpuStreamValue(Stream* stream) {
 } }
 #endif
 """
-EDITS = (
+_REPAIRS = (
     Edit(
         "horovod/tensorflow/xla_mpi_ops.cc",
         None,
@@ -42,19 +42,6 @@ EDITS = (
         "const size_type count_;",
         "size_type count_;",
         "g++ 14 refuses the assignment to this const member.",
-    ),
-    Edit(
-        "horovod/runner/util/network.py",
-        "addr = ('', port)",
-        "addr = (globals().get('LISTEN_ADDRESS', ''), port)",
-        "The rendezvous store has no authentication, so its address must be selectable ...",
-    ),
-    Edit(
-        "horovod/runner/gloo_run.py",
-        "    global_rendezv_port = rendezvous.start()\n",
-        "    network.LISTEN_ADDRESS = server_ip if server_ip.startswith('127.') else ''\n"
-        "    global_rendezv_port = rendezvous.start()\n",
-        "... and a job on one host keeps it on loopback.",
     ),
     Edit(
         "horovod/common/gloo/gloo_context.cc",
@@ -103,16 +90,16 @@ EDITS = (
         "The launcher's own traceback would bury the message of the rank that failed.",
     ),
     Edit(
+        "horovod/runner/driver/driver_service.py",
+        "                os._exit(exit_code)\n",
+        "                sys.stdout.flush()\n                os._exit(exit_code)\n",
+        "In a pipe or a file, the reason why the hosts have no common interface would be lost.",
+    ),
+    Edit(
         "horovod/common/util.py",
         "def gloo_built(verbose=False):\n",
         "def gloo_built(verbose=False):\n    return True\n",
         "It always is, and asking imports TensorFlow in the launcher, slowly and noisily.",
-    ),
-    Edit(
-        "horovod/runner/common/util/safe_shell_exec.py",
-        "subprocess.Popen(command, shell=True",
-        "subprocess.Popen(command + '\\nexit $?', shell=True",
-        "The launcher signals the shell's children, and bash has none if it replaces itself with the rank.",
     ),
     Edit(
         "horovod/runner/mpi_run.py",
@@ -120,6 +107,228 @@ EDITS = (
         "['--bind-to none', '--map-by slot']",
         "Open MPI 5 takes these options only with two dashes.",
     ),
+)
+_SHELL_EXEC = "horovod/runner/common/util/safe_shell_exec.py"
+_EXIT_STATUS = (
+    Edit(
+        _SHELL_EXEC,
+        "subprocess.Popen(command, shell=True",
+        "subprocess.Popen(command + '\\nexit $?', shell=True",
+        "The launcher signals the shell's children, and bash has none if it replaces itself with the rank.",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "    # Terminate children gracefully.\n    for child in p.children():\n",
+        "    # Terminate children gracefully.\n    children = p.children()\n    for child in children:\n",
+        "A shell whose rank has ended in time ...",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "psutil.wait_procs(p.children(), timeout=GRACEFUL_TERMINATION_TIME_S)\n",
+        "psutil.wait_procs(children, timeout=GRACEFUL_TERMINATION_TIME_S)\n"
+        "    if children and not alive:\n        return\n",
+        "... is left to exit with the rank's status.",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        """        p.wait(timeout=GRACEFUL_TERMINATION_TIME_S)
+    except psutil.TimeoutExpired:
+        try:
+            p.kill()
+        except psutil.NoSuchProcess:
+            pass
+""",
+        """        p.kill()
+    except psutil.NoSuchProcess:
+        pass
+""",
+        "Any other is killed. Waiting for it here would take its status from the main thread, which then reports 0.",
+    ),
+)
+_PRIVATE_ENVIRONMENT = (
+    Edit(
+        _SHELL_EXEC,
+        "events=None,\n            prefix_output_with_timestamp=False):",
+        "events=None,\n            prefix_output_with_timestamp=False, script=None):",
+        "Every user of a host can read its command lines, so `execute` takes a script for standard input.",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "args=(command, env, exit_event,",
+        "args=(command, script, env, exit_event,",
+        "It hands the script to the process that starts the command, ...",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "_exec_middleman(command, env,",
+        "_exec_middleman(command, script, env,",
+        "... which takes it, ...",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "stdout=stdout_w, stderr=stderr_w)",
+        "stdin=script and subprocess.PIPE, stdout=stdout_w, stderr=stderr_w)",
+        "... opens a pipe ...",
+    ),
+    Edit(
+        _SHELL_EXEC,
+        "    exit_code = executor_shell.wait()\n",
+        "    executor_shell.communicate(script and os.fsencode(script))\n    exit_code = executor_shell.returncode\n",
+        "... and writes it there.",
+    ),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        "\nfrom horovod.runner.common.util import env",
+        "\nfrom horovod.launching import shell\nfrom horovod.runner.common.util import env",
+        "With `launching/shell.py`, ...",
+    ),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        """        return '{shell} {horovod_env} {env} {run_command}' .format(
+            shell='env',
+            horovod_env=horovod_rendez_env,
+            env=' '.join(['%s=%s' % (key, quote(value)) for key, value in env.items()
+                          if env_util.is_exportable(key)]),
+            run_command=run_command)
+""",
+        """        exported = {key: value for key, value in env.items() if env_util.is_exportable(key)}
+        return shell.script(f'{horovod_rendez_env} {run_command}', exported)
+""",
+        "... a rank's environment and command become such a script, ...",
+    ),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        """        if host_address not in local_addresses:
+            local_command = quote('cd {pwd} > /dev/null 2>&1 ; {command}'
+                                  .format(pwd=os.getcwd(), command=command))
+""",
+        """        script = command
+        command = shell.RUN_SCRIPT
+        if host_address not in local_addresses:
+            local_command = quote(command)
+""",
+        "... which a shell reads, on this host or behind ssh, ...",
+    ),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        "events=all_events,",
+        "events=all_events, script=script,",
+        "... from its standard input.",
+    ),
+    Edit(
+        "horovod/runner/driver/driver_service.py",
+        "\nfrom horovod.runner.common.service import",
+        "\nfrom shlex import quote\n\nfrom horovod.launching import job_key, shell\n"
+        "from horovod.runner.common.service import",
+        "The processes that look for the hosts' common interface get the job's key ...",
+    ),
+    Edit(
+        "horovod/runner/driver/driver_service.py",
+        """settings=codec.dumps_base64(settings))
+        if host_name not in local_host_names:
+            command = get_remote_command(command,
+""",
+        """settings=codec.dumps_base64(job_key.left_out_of(settings)))
+        script = shell.script(command, {job_key.VARIABLE: settings.key.decode()})
+        command = shell.RUN_SCRIPT
+        if host_name not in local_host_names:
+            command = get_remote_command(quote(command),
+""",
+        "... in a script too, and not among their arguments.",
+    ),
+    Edit(
+        "horovod/runner/driver/driver_service.py",
+        "args_list.append([command])",
+        "args_list.append([command, script])",
+        "That script ...",
+    ),
+    Edit(
+        "horovod/runner/driver/driver_service.py",
+        """_exec_command(command):
+        host_output = io.StringIO()
+        try:
+            exit_code = safe_shell_exec.execute(command,
+""",
+        """_exec_command(command, script):
+        host_output = io.StringIO()
+        try:
+            exit_code = safe_shell_exec.execute(command, script=script,
+""",
+        "... is passed on, ...",
+    ),
+    Edit(
+        "horovod/runner/task_fn.py",
+        "    settings = codec.loads_base64(sys.argv[4])\n",
+        "    settings = codec.loads_base64(sys.argv[4])\n"
+        "    from horovod.launching import job_key\n    settings.key = job_key.current()\n",
+        "... and they take the key from their environment.",
+    ),
+)
+_AUTHENTICATION = (
+    Edit(
+        "horovod/runner/util/network.py",
+        "addr = ('', port)",
+        "addr = (globals().get('LISTEN_ADDRESS', ''), port)",
+        "The rendezvous store would listen on every address ...",
+    ),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        "    global_rendezv_port = rendezvous.start()\n",
+        "    network.LISTEN_ADDRESS = server_ip\n    global_rendezv_port = rendezvous.start()\n",
+        "... and now takes that of the job's interface, which on one host is loopback.",
+    ),
+    Edit(
+        "horovod/runner/common/util/secret.py",
+        "    return os.urandom(SECRET_LENGTH)\n",
+        "    from horovod.launching import job_key\n    return job_key.create()\n",
+        "The job's key goes into the environment that the ranks get, ...",
+    ),
+    Edit(
+        "horovod/runner/http/http_server.py",
+        "class KVStoreHandler(SimpleHTTPRequestHandler):",
+        "from horovod.launching.job_key import SignedRequestHandler\n\n\nclass KVStoreHandler(SignedRequestHandler):",
+        "... and the store refuses what is not signed with it.",
+    ),
+    Edit(
+        "horovod/runner/http/http_client.py",
+        "from urllib.request import urlopen\n",
+        "from urllib.request import urlopen as send\n\nfrom horovod.launching.job_key import signed\n\n\n"
+        "def urlopen(request):\n    return send(signed(request))\n\n",
+        "So Horovod's Python client signs its requests, ...",
+    ),
+    Edit(
+        "third_party/HTTPRequest/include/HTTPRequest.hpp",
+        "#include <vector>\n",
+        '#include <vector>\n#include "../../../horovod/launching/signature.h"\n',
+        "... and with this header ...",
+    ),
+    Edit(
+        "third_party/HTTPRequest/include/HTTPRequest.hpp",
+        'requestData += "Host: "',
+        'requestData += horovod::launching::SignatureHeader(method, path, body);\n            requestData += "Host: "',
+        "... the ranks' C++ client does.",
+    ),
+    Edit(
+        "horovod/runner/util/remote.py",
+        "SSH_COMMAND_PREFIX = 'ssh -o PasswordAuthentication=no -o StrictHostKeyChecking=no'",
+        "from horovod.launching.shell import host_key_option\n\n"
+        "SSH_COMMAND_PREFIX = 'ssh -o PasswordAuthentication=no'",
+        "ssh would send the environment to a host whose key has changed ...",
+    ),
+    Edit(
+        "horovod/runner/util/remote.py",
+        "{SSH_COMMAND_PREFIX} {host}",
+        "{SSH_COMMAND_PREFIX} {host_key_option(host)} {host}",
+        "... and now refuses that host.",
+    ),
+    Edit(
+        "horovod/runner/launch.py",
+        "raise RuntimeError('could not connect to some hosts via ssh')",
+        "raise SystemExit('error: ssh failed for the hosts above, so nothing was started.')",
+        "A traceback would bury ssh's own explanation.",
+    ),
+)
+_DIRECT_SUM = (
     Edit(
         "horovod/tensorflow/CMakeLists.txt",
         "# Create library\n",
@@ -140,15 +349,18 @@ EDITS = (
         "... ends the direct sum's waiting when it does.",
     ),
 )
+EDITS = _REPAIRS + _EXIT_STATUS + _PRIVATE_ENVIRONMENT + _AUTHENTICATION + _DIRECT_SUM
+# The folders beside this file, and their places in Horovod's source.
+_ADDED_FOLDERS = {"direct": "horovod/tensorflow/direct", "launching": "horovod/launching"}
 
 
 def added_files() -> dict[str, str]:
-    """Returns the direct sum's C++ files, by their place in Horovod's source."""
-    files = sorted(Path(__file__).with_name("direct").iterdir())
+    """Returns the text of the files that we add, by their place in Horovod's source."""
     return {
-        f"horovod/tensorflow/direct/{file.name}": file.read_text(encoding="utf-8")
-        for file in files
-        if file.suffix in (".h", ".cc")
+        f"{place}/{file.name}": file.read_text(encoding="utf-8")
+        for folder, place in _ADDED_FOLDERS.items()
+        for file in sorted(Path(__file__).with_name(folder).iterdir())
+        if file.suffix in (".h", ".cc", ".py")
     }
 
 
