@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,10 +25,17 @@ from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.launcher import Launcher
 from hvd_rl.cluster.nccl import RankResources, nccl_obstacle
 from hvd_rl.cluster.tensorflow_import import import_tensorflow, tf
-from hvd_rl.errors import InputError, PeerLostError
+from hvd_rl.errors import InputError, JobError, PeerLostError
 
 # A process joins Horovod once, however many jobs it runs. The same goes for the direct sum, or its failure.
 _direct: DirectExchange | UnavailableError | None = None
+# The causes that mean a lost rank. A library's name is not enough: every failed op's message has its node's name.
+_LOST_PEER = re.compile(
+    r"Horovod has been shut down|is not a member of the provided process set"  # Horovod's thread has ended
+    r"|\[(?!enforce)[^]\n]*gloo/transport/[^]\n]*\] |timeout caused pair closure"  # Gloo's connection has failed
+    r"|remote process exited"  # NCCL's
+)
+_NCCL_FAULT = re.compile(r"(nccl\w+ failed|NCCL async error): [^\n[]*")
 
 
 class Ranks:
@@ -118,7 +126,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def naming_lost_peers(self) -> Iterator[None]:
-        """Surrounds code that runs collectives, and turns their failure into PeerLostError."""
+        """Surrounds code that runs collectives, and raises PeerLostError if one fails because a rank is lost."""
         was_waiting = self.may_wait
         self.may_wait = self.size > 1
         try:
@@ -126,8 +134,13 @@ class Ranks:
         except self._tf.errors.OpError as error:
             if isinstance(_direct, DirectExchange) and _direct.failure:
                 raise PeerLostError(_direct.failure) from error
-            if self.size > 1 and any(word in error.message for word in ("Horovod", "gloo", "MPI")):
+            if self.size > 1 and _LOST_PEER.search(error.message):
                 raise PeerLostError("Another rank died or stopped answering.") from error
+            if self.size > 1 and (fault := _NCCL_FAULT.search(error.message)):
+                raise JobError(
+                    f"{fault[0].strip()}\nStart the job with NCCL_DEBUG=WARN to see why, or sum in host memory "
+                    "after: hvd-rl install-horovod --no-nccl"
+                ) from error
             raise
         finally:
             self.may_wait = was_waiting
