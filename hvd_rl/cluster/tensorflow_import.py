@@ -14,7 +14,6 @@ _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "1",  # convolutions on the CPU are about a third faster
     "TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE": "0",  # or oneDNN plans their gradients anew at every update
-    "NO_GCE_CHECK": "true",  # never ask a cloud metadata server who we are
 }
 # Keras imports these only in case they are wanted, and they are slow to load.
 _KERAS_EXTRAS = (
