@@ -12,6 +12,7 @@ from hvd_rl.cluster.launcher import detect_launcher, local_rank
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import STOPPED_STATUS, InputError, JobError, ReportedError
 from hvd_rl.loading import load_config
+from hvd_rl.ops.hyperparameters import as_override_text
 from hvd_rl.ops.synced_folder import discard_incomplete_upload
 from hvd_rl.runs import code
 from hvd_rl.training.launch import train
@@ -95,7 +96,7 @@ def _read_hyperparameters(words: Sequence[str]) -> dict[str, str]:
             if name in values:
                 values[name] = str(values[name]).strip('"')
     return {
-        name: value if isinstance(value, str) else json.dumps(value)
+        name: as_override_text(name, value)
         for name, value in values.items()
         if not name.startswith(_SAGEMAKERS_OWN_PREFIXES)
     }
@@ -130,7 +131,7 @@ def _write_model(run: Path, model: Path) -> None:
         model.mkdir(parents=True, exist_ok=True)
         for name in _MODEL_FILES:
             if (run / name).exists():
-                shutil.copyfile(run / name, model / name)
+                shutil.copy(run / name, model / name)
         if (run / code.CODE_FOLDER).is_dir():
             shutil.copytree(run / code.CODE_FOLDER, model / code.CODE_FOLDER, dirs_exist_ok=True)
     except OSError as error:
