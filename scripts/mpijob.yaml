@@ -6,7 +6,7 @@ metadata:
 spec:
   slotsPerWorker: 4
   runPolicy:
-    backoffLimit: 6 # for crashes, and for nodes that vanish without notice
+    backoffLimit: 6 # for crashes, for nodes that vanish without notice, and for workers that stay away
     cleanPodPolicy: Running
   mpiReplicaSpecs:
     Launcher:
@@ -19,16 +19,29 @@ spec:
             - name: launcher
               image: hvd-rl:mpi
               envFrom:
-                - secretRef: { name: bucket-keys } # its AWS_* variables are passed to the ranks
+                - secretRef: { name: bucket-keys }
+                  prefix: FOR_RANKS_ # the ranks get each of its variables, without this prefix
+              env:
+                - { name: WAIT_SECONDS, value: "900" } # for all workers to answer, at each attempt
               command:
                 - bash
                 - -c
                 - |
                   trap 'leaving=1' TERM
-                  for name in PATH LD_LIBRARY_PATH ${!AWS_@}; do [[ -v $name ]] && passed+=(-x "$name"); done
+                  for name in ${!FOR_RANKS_@}; do export "${name#FOR_RANKS_}=${!name}"; done
+                  for name in PATH LD_LIBRARY_PATH ${!AWS_@} ${!FOR_RANKS_@}; do
+                    [[ -v $name ]] && passed+=(-x "${name#FOR_RANKS_}")
+                  done
                   while [[ ! $leaving ]]; do
+                    SECONDS=0
                     while read -r worker _; do
-                      until ssh -n -o ConnectTimeout=5 "$worker" true || [[ $leaving ]]; do sleep 5; done
+                      until ssh -n -o ConnectTimeout=5 "$worker" true || [[ $leaving ]]; do
+                        if [[ $SECONDS -ge $WAIT_SECONDS ]]; then
+                          echo "error: $worker did not answer within WAIT_SECONDS, which is $WAIT_SECONDS." >&2
+                          exit 1
+                        fi
+                        sleep 5
+                      done
                     done <"$OMPI_MCA_orte_default_hostfile"
                     [[ $leaving ]] && break
                     mpirun --bind-to none "${passed[@]}" "$@"
@@ -49,6 +62,7 @@ spec:
                 - --run=/app/runs/breakout
     Worker:
       replicas: 2
+      restartPolicy: OnFailure # the operator replaces a deleted pod, but not one that has failed
       template:
         spec:
           terminationGracePeriodSeconds: 120

@@ -1,6 +1,8 @@
-"""The MPIJob manifest. Its launcher's script runs in `tests/cluster/test_orchestrators.py`."""
+"""The MPIJob manifest. Its launcher's script runs with a real ssh and MPI in `tests/cluster/test_orchestrators.py`."""
 
 import copy
+import os
+import subprocess
 
 import jsonschema
 import kubernetes_validate
@@ -8,6 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import hvd_rl
+from tests.cluster.programs import write_program
 from tests.support.jobs import ROOT
 
 MANIFEST = YAML(typ="safe").load(ROOT / "scripts/mpijob.yaml")
@@ -67,3 +70,31 @@ def test_its_settings_exist_and_its_slots_are_its_gpus():
     _, _, preset, *settings, _ = launcher["args"]
     assert hvd_rl.load_config(preset, settings).checkpoint.mirror
     assert int(worker["resources"]["limits"]["nvidia.com/gpu"]) == MANIFEST["spec"]["slotsPerWorker"]
+
+
+def launch(folder, env, *, ssh, mpirun):
+    """Runs the launcher's script with stand-ins for its two programs."""
+    write_program(folder / "ssh", ssh)
+    write_program(folder / "mpirun", mpirun)
+    (folder / "hostfile").write_text("worker-0 slots=4\nworker-1 slots=4\n")
+    (container,) = MANIFEST["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]["containers"]
+    variables = {variable["name"]: variable["value"] for variable in container["env"]}
+    variables["PATH"] = f"{folder}:{os.environ['PATH']}"
+    variables["OMPI_MCA_orte_default_hostfile"] = str(folder / "hostfile")
+    return subprocess.run(
+        container["command"], env=variables | env, capture_output=True, text=True, timeout=60
+    )
+
+
+def test_a_failed_worker_is_restarted_and_one_that_stays_away_fails_the_attempt(tmp_path):
+    assert MANIFEST["spec"]["mpiReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
+    attempt = launch(tmp_path, {"WAIT_SECONDS": "0"}, ssh='[ "$4" = worker-0 ]', mpirun="echo started")
+    assert (attempt.returncode, attempt.stdout) == (1, "")
+    assert "worker-1 did not answer" in attempt.stderr
+
+
+def test_the_ranks_get_every_variable_of_the_secret_and_the_command_line_only_its_name(tmp_path):
+    (container,) = MANIFEST["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]["containers"]
+    secret = {container["envFrom"][0]["prefix"] + "SIM_TOKEN": "two words"}
+    attempt = launch(tmp_path, secret, ssh="true", mpirun='echo "$*"; echo "$SIM_TOKEN"')
+    assert attempt.stdout.splitlines() == ["--bind-to none -x PATH -x SIM_TOKEN", "two words"]
