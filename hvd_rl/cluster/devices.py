@@ -234,3 +234,14 @@ def ops_are_deterministic() -> bool:
     except tf.errors.FailedPreconditionError:
         return True
     return False
+
+
+def picks_kernels_by_timing(placement: Placement) -> bool:
+    """Returns whether this device may round the same computation otherwise than another one of its kind."""
+    return placement.on_gpu and not ops_are_deterministic()
+
+
+def gpu_capability() -> tuple[int, int] | None:
+    """Returns the compute capability of this process's first GPU, if it has one."""
+    gpus = tf.config.get_visible_devices("GPU")
+    return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability") if gpus else None

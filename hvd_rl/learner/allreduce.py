@@ -20,7 +20,7 @@ import keras
 import tensorflow as tf
 
 from hvd_rl.cluster.collectives import Allreduce, Ranks
-from hvd_rl.cluster.devices import Placement, ops_are_deterministic
+from hvd_rl.cluster.devices import Placement, ops_are_deterministic, picks_kernels_by_timing
 from hvd_rl.cluster.direct import DirectExchange
 from hvd_rl.learner.optimizers import Optimizer
 
@@ -34,6 +34,7 @@ class GradientSum(abc.ABC):
     replicas = 1
     index: int | tf.Tensor = 0  # of this replica
     fits_in_xla = True
+    kernels_may_differ = False  # the replicas are GPUs without determinism
     description = ""
     total: Callable[[tf.Tensor], tf.Tensor] | None = None  # sums any tensor over the replicas
 
@@ -156,6 +157,7 @@ class NegotiatedSum(_RankSum):
         super().__init__(ranks, allreduce)
         self._ranks = ranks
         self._device = placement.device
+        self.kernels_may_differ = any(ranks.gather(picks_kernels_by_timing(placement)))
         # A GPU runs behind the host's clock, and op determinism refuses to read that. The time is then estimated.
         self._has_clock = not any(ranks.gather(placement.on_gpu or ops_are_deterministic()))
         with tf.device("/CPU:0"):

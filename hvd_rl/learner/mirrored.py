@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvd_rl.cluster.devices import picks_kernels_by_timing
 from hvd_rl.cluster.host import free_shared_memory_bytes
 from hvd_rl.cluster.nccl import lacks_shared_memory
 from hvd_rl.config.settings import OptimizerSettings
@@ -34,9 +35,12 @@ from hvd_rl.specs.shares import share
 class _ReplicaSum(BucketSum):
     """The sum as one replica sees it, which is the only place where it meets the others."""
 
-    def __init__(self, replicas: int, index: int | tf.Tensor = 0) -> None:
+    def __init__(
+        self, replicas: int, index: int | tf.Tensor = 0, *, kernels_may_differ: bool = False
+    ) -> None:
         self.replicas = replicas
         self.index = index
+        self.kernels_may_differ = kernels_may_differ
         self.total = self._total
 
     def sum(self, buckets: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -92,6 +96,8 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
                 )
 
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
+        self._gradient_sum.kernels_may_differ = picks_kernels_by_timing(self._execution.placement)
+
         def make_update(example: Columns) -> tuple[UpdateFunction, XlaPlan]:
             # The first replica's part stands for all, so what is tried out reads that replica's variables.
             samples = share(batch_size, self._replicas, 0)
@@ -116,7 +122,9 @@ class _ReplicatedStrategy(Strategy, abc.ABC):
     ) -> LoopState:
         """Runs one replica's update, in which it changes only its own copies of the variables."""
         index, samples = self._index_and_samples(batch_size)
-        gradient_sum = _ReplicaSum(self._replicas, index)
+        gradient_sum = _ReplicaSum(
+            self._replicas, index, kernels_may_differ=self._gradient_sum.kernels_may_differ
+        )
         update = MaskedUpdate(learner, gradient_sum, BatchPart(samples, batch_size, gradient_sum.total), plan)
         return update(columns, state, request)
 

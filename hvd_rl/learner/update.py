@@ -26,6 +26,7 @@ import tensorflow as tf
 
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
+from hvd_rl.learner.norms import order_free_norm
 from hvd_rl.learner.optimizers import Optimizer
 from hvd_rl.learner.stats import ChunkRequest, LoopState, UpdateStats
 from hvd_rl.learner.xla_plan import XlaPlan, with_stacked_frames
@@ -37,14 +38,19 @@ Variables = Sequence[keras.Variable | tf.Variable]
 Result = TypeVar("Result")
 
 
-def _clip_and_apply(optimizer: Optimizer, gradients: list[tf.Tensor], max_norm: float | None) -> tf.Tensor:
+def _clip_and_apply(
+    optimizer: Optimizer, gradients: list[tf.Tensor], max_norm: float | None, *, kernels_may_differ: bool
+) -> tf.Tensor:
     """Clips the whole batch's gradient by its global norm, and takes the optimizer's step. Returns the unclipped norm.
 
     It has to come after the sum. Clipping each replica's part would make the update depend on their number.
     With a sharded optimizer (`sharding.py`), a rank has only its rows of a large gradient, so both the norm and the
-    step exchange data with the host's other ranks.
+    step exchange data with the host's other ranks. Where the replicas' `kernels_may_differ`, the norm has to be one
+    that they all round alike, or their weights would drift apart.
     """
     norm = tf.sqrt(tf.add_n(optimizer.squared_norms(gradients)))
+    if max_norm and kernels_may_differ:
+        norm = tf.where(tf.math.is_finite(norm), order_free_norm(gradients), norm)
     if max_norm:
         gradients = [gradient * (max_norm / tf.maximum(norm, max_norm)) for gradient in gradients]
     optimizer.apply(gradients)
@@ -118,7 +124,12 @@ class Update(abc.ABC):
         due = self._due(index, state)
         gradients, summed_stats = self._gradient_sum.unpack(buckets, optimizer)
         with self._only_if(lambda: due, [*objective.weights, *optimizer.variables]):
-            norm = _clip_and_apply(optimizer, gradients, objective.optimizer.max_gradient_norm)
+            norm = _clip_and_apply(
+                optimizer,
+                gradients,
+                objective.optimizer.max_gradient_norm,
+                kernels_may_differ=self._gradient_sum.kernels_may_differ,
+            )
         if index == 0:
             state = _with_priorities(state, priorities, ChunkRequest.unpack(request))
         stats = UpdateStats.unpack(summed_stats)
