@@ -14,7 +14,14 @@ import numpy as np
 from hvd_rl import __version__
 from hvd_rl.cluster import host
 from hvd_rl.cluster.cuda import INSTALL_CUDA
-from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, misses_a_gpu, physical_gpus
+from hvd_rl.cluster.devices import (
+    UNUSED_GPU,
+    UNUSED_GPU_CURE,
+    Placement,
+    gpu_capability,
+    misses_a_gpu,
+    physical_gpus,
+)
 from hvd_rl.cluster.horovod.version import (
     horovod_problem,
     installed_version,
@@ -26,6 +33,7 @@ from hvd_rl.cluster.nccl import SHARED_MEMORY_PER_RANK, lacks_shared_memory
 from hvd_rl.cluster.tensorflow_import import tf
 
 WRONG_RESULT = "a convolution gave a wrong result"
+_OLDEST_GPU_OF_NEW_CUDNN = (7, 5)  # Turing
 _GB = 1e9  # also about what a rank needs before any replay, and a run folder before any checkpoint
 
 
@@ -54,9 +62,10 @@ def horovod() -> Finding:
         return Finding("horovod", version, "failed", problem)
     if not is_up_to_date():
         cure = (
-            "It is not this release's build, so jobs go without the direct sum. Run: hvd-rl install-horovod"
+            "It is not this release's build, so jobs go without the direct sum, and its horovodrun may show your "
+            "environment to other users. Run: hvd-rl install-horovod"
         )
-        return Finding("horovod", version, "warning", cure)
+        return Finding("horovod", version, "failed", cure)
     return Finding("horovod", f"{version}, with {transports(version)}")
 
 
@@ -65,11 +74,21 @@ def device(placement: Placement) -> Finding:
     if misses_a_gpu():
         return Finding("device", f"CPU: {UNUSED_GPU}", "warning", UNUSED_GPU_CURE)
     if fault := _device_fault(placement.device):
-        cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then run {INSTALL_CUDA}"
-        return Finding("device", f"{placement.description}: {fault}", "failed", cure)
+        return Finding("device", f"{placement.description}: {fault}", "failed", _device_cure())
     gpus = physical_gpus()
     noun = "GPU" if gpus == 1 else "GPUs"
     return Finding("device", f"{placement.description}; {gpus or 'no'} {noun} visible")
+
+
+def _device_cure() -> str:
+    cure = f"For a GPU, check with nvidia-smi that it is free and has a driver for CUDA 12. Then run {INSTALL_CUDA}"
+    capability = gpu_capability()
+    if capability and capability < _OLDEST_GPU_OF_NEW_CUDNN:
+        return (
+            "From 9.11, cuDNN does not support a GPU as old as this. Run: pip install nvidia-cudnn-cu12==9.10.2.21\n"
+            + cure
+        )
+    return cure
 
 
 def _device_fault(device_name: str) -> str | None:

@@ -117,3 +117,13 @@ def test_a_driver_without_a_gpu_is_noticed_unless_the_user_hid_it(monkeypatch, t
 def test_a_learner_that_learns_the_wrong_answer_fails_the_check(monkeypatch):
     monkeypatch.setattr(training_check, "_train_and_act", lambda *_: [0, 0])
     assert training_check.check_training(Ranks(), CPU, judge_result=True).verdict == "failed"
+
+
+@pytest.mark.parametrize(("capability", "is_too_old"), [((6, 0), True), ((7, 0), True), ((7, 5), False)])
+def test_a_gpu_that_new_cudnn_has_dropped_is_told_the_last_that_supports_it(
+    monkeypatch, capability, is_too_old
+):
+    monkeypatch.setattr(host_checks, "misses_a_gpu", lambda: False)
+    monkeypatch.setattr(host_checks, "_device_fault", lambda _: "No algorithm worked!")
+    monkeypatch.setattr(host_checks, "gpu_capability", lambda: capability)
+    assert ("pip install nvidia-cudnn-cu12==9.10.2.21" in host_checks.device(CPU).cure) == is_too_old
