@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hvd_rl.agents.adapting import adapted_layers
 from hvd_rl.agents.configuring import agent_rules, make_config, settings_like
 from hvd_rl.agents.registry import every_key, require_agent_name
 from hvd_rl.config.keys import KEYS, flat_settings, flatten
@@ -47,6 +48,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     for layer in layers:
         if "agent.name" in layer.values:
             require_agent_name(layer.values["agent.name"], layer.place)
+    layers = adapted_layers(layers)
     values = merge(layers, agent_rules)
     places = {key: layer.place for layer in layers for key in layer.values if key in values}
     config = make_config(values, places, trusted=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,6 +32,7 @@ class PolicyFile(NamedTuple):
     score: float | None = None  # of the best policy, in its evaluation
     code: Mapping[str, str] = {}  # digests of the user's code, by the key that names it
     picked: dict[str, Any] | None = None  # what held-out episodes chose, if they chose this policy
+    feature_ranges: Mapping[str, Sequence[float]] = {}  # what a table log held; see serving/feature_ranges.py
 
     @property
     def digest(self) -> str:
@@ -55,6 +56,7 @@ def write_policy(file: Path, policy: PolicyFile) -> None:
         "score": policy.score,
         "code": dict(policy.code),
         "picked": policy.picked,
+        "feature_ranges": dict(policy.feature_ranges),
         "weights": list(policy.weights),
     }
     facts_array = np.frombuffer(json.dumps(facts).encode(), np.uint8)
@@ -78,6 +80,7 @@ def read_policy(file: Path) -> PolicyFile:
             score=facts["score"],
             code=dict(facts["code"]),
             picked=facts["picked"],
+            feature_ranges=dict(facts.get("feature_ranges", {})),
         )
     except _DAMAGE as error:
         raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None

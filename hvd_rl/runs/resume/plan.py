@@ -39,6 +39,7 @@ CHANGEABLE = (
     "env.kwargs",
     "env.max_episode_steps",
     "env.info_metrics",
+    "env.action_mask",
     "agent.entropy_weight",
     "agent.value_weight",
     "agent.clip_range",

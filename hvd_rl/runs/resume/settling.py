@@ -9,6 +9,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from hvd_rl.agents.adapting import units_of_warm_start
 from hvd_rl.agents.configuring import with_values
 from hvd_rl.config.comparing import changed_values
 from hvd_rl.config.keys import flat_settings, open_key_of
@@ -36,6 +37,7 @@ NETWORK_KEYS = (
     "agent.hidden_units",
     "agent.layer_norm",
     "agent.standardize",
+    "agent.fit_units",
     "agent.shared_torso",
     "agent.head",
     "agent.atoms",
@@ -87,6 +89,7 @@ def _with_network_of_run(given: Config, stored: Config) -> Config:
     }
     if flat_settings(given).get("agent.shared_torso", False) is None:  # the user has left that open
         kept["agent.shared_torso"] = stored_values.get("agent.shared_torso")
+    kept |= units_of_warm_start(given, stored)
     origin = given.provenance.origin
     if origin:
         origin = replace(origin, inherited=origin.inherited | kept)
