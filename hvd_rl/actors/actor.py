@@ -18,6 +18,7 @@ from typing import Any
 from hvd_rl.actors import channel
 from hvd_rl.cluster.launcher import environment_without_launcher
 from hvd_rl.config.env_settings import ActorSettings
+from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.user_code import program_search_path
@@ -109,6 +110,7 @@ class Actor:
         scout: bool = False,
     ) -> None:
         self.warnings: list[str] = []  # all that it has said about its envs so far
+        self.objections: list[Objection] = []
         self._python = context.settings.python or sys.executable
         self._timeout = context.settings.timeout_seconds
         self._step_silence = self._timeout * (1 + _HEARTBEAT_SHARE)
@@ -190,6 +192,7 @@ class Actor:
         if "traceback" in message:
             raise ActorFailedError(f"raised:\n{message['traceback'].rstrip()}")
         self.warnings += message.pop("warnings", [])
+        self.objections += [Objection(*fields) for fields in message.pop("objections", [])]
         return message or None
 
     def wait_for_json(self, *, starting: bool) -> dict[str, Any]:

@@ -25,7 +25,7 @@ HEARTBEAT = 2  # sent between the steps of slow envs, so that their sum is not t
 # The `op` of a command to one env.
 IDLE = 0
 STEP = 1  # also resets the env if its episode ends
-STEP_ONLY = 2  # leaves that to a RESET
+STEP_ONLY = 2  # leaves that to a RESET, unless the episode was only a life of a game
 RESET = 3
 
 _HEADER = struct.Struct("<BQ")  # the kind of message, and the bytes in its payload
@@ -66,9 +66,9 @@ def row_dtype(task: TaskSpec, info_metric_count: int) -> np.dtype:
     stored = [(name, column.dtype, column.shape) for name, column in row_columns(task).items()]
     for_metrics = [
         ("env", "i4"),  # the env's index within its actor
-        ("ended", "?"),
-        ("score", "f8"),  # of the episode so far
-        ("length", "i8"),  # of the episode so far
+        ("ended", "?"),  # the episode, or the game if episodes are only its lives
+        ("score", "f8"),  # of that so far
+        ("length", "i8"),
         ("info", "f8", (info_metric_count,)),  # valid only where `ended`
     ]
     return np.dtype([*stored, *for_metrics], align=True)

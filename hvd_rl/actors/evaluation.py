@@ -8,6 +8,7 @@ from hvd_rl.actors import channel
 from hvd_rl.actors.policy_inputs import ActFunction, draw_count
 from hvd_rl.actors.pool import ActorPool
 from hvd_rl.specs.randomness import seeds, uniform
+from hvd_rl.specs.rows import NO_STEP
 
 _STEPS_DRAWN_AT_ONCE = 64  # drawing for a single step takes nearly as long
 _NOT_STARTED = -1  # the length of an episode whose env has yet to be reset
@@ -81,7 +82,7 @@ class EvaluationDriver:
     def receive(self, envs: np.ndarray, rows: np.ndarray) -> None:
         lengths = rows["length"]
         self._lengths[envs] = lengths
-        episode_is_over = rows["ended"] | (lengths >= self._max_steps)
+        episode_is_over = (rows["ended"] | (lengths >= self._max_steps)) & (rows["kind"] != NO_STEP)
         for index in episode_is_over.nonzero()[0]:
             env = envs[index]
             last_row = rows[index]

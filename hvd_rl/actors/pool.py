@@ -16,6 +16,7 @@ from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext, Message
 from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.actors.run_ahead import RunAheadBuffer
 from hvd_rl.config.env_settings import ActorSettings
+from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.randomness import seeds
@@ -171,7 +172,17 @@ class ActorPool:
 
     @property
     def warnings(self) -> list[str]:
+        """What the actors have said, with those of their objections that bear on playing a stored policy."""
+        objections = [objection.as_warning for objection in self.objections if not objection.only_with_replay]
+        return objections + self.own_warnings
+
+    @property
+    def own_warnings(self) -> list[str]:
         return [text for actor in list(self._actors.values()) for text in actor.warnings]
+
+    @property
+    def objections(self) -> list[Objection]:
+        return [objection for actor in list(self._actors.values()) for objection in actor.objections]
 
     def describe(self, cancel: threading.Event) -> tuple[TaskSpec, int]:
         """Waits for the envs, and returns their task and how many frames are usually stacked for it."""

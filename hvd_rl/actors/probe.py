@@ -15,12 +15,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.actors import channel
+from hvd_rl.actors.stepping.random_player import RandomPlayer
 from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.envs.info_metrics import numeric_keys
+from hvd_rl.envs.space_reading import field_bounds
 from hvd_rl.errors import InputError
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+from hvd_rl.specs.spaces import ObservationSpec
 
 _MOST_STEPS = 5000
 _LEAST_STEPS = 3
@@ -34,6 +35,7 @@ def probe_single_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, A
     env = stepper.envs[0]
     monitor = _Monitor(env, stepper.task.observation)
     stepper.envs[0] = monitor
+    stepper.wrap_remade_env = monitor.around
     measurements = {
         "versions": {
             "python": platform.python_version(),
@@ -56,7 +58,7 @@ def probe_single_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, A
 def probe_vector_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
     """Plays all the envs of a vector env, as training would, and returns their rate."""
     env_count = len(stepper.env_ids)
-    player = _RandomPlayer(stepper, seed, env_count)
+    player = RandomPlayer(stepper, seed, env_count)
     player.reset(seed)
     calls = 0
     steps = 0
@@ -76,7 +78,7 @@ def _should_go_on(steps: int, deadline: float) -> bool:
 
 
 def _time_random_play(stepper: Stepper, monitor: "_Monitor", seed: int, seconds: float) -> dict[str, Any]:
-    player = _RandomPlayer(stepper, seed)
+    player = RandomPlayer(stepper, seed)
     deadline = time.monotonic() + seconds
     player.reset(seed)
     rewards: list[float] = []
@@ -113,7 +115,7 @@ def _seeding_verdict(stepper: Stepper, monitor: "_Monitor", seed: int, steps: in
 
     def replay(*, reset_seed: int, global_seed: int) -> bytes:
         monitor.global_seed = global_seed
-        player = _RandomPlayer(stepper, seed)
+        player = RandomPlayer(stepper, seed)
         digest = hashlib.sha256()
         for step in range(steps + 1):
             rows = player.reset(reset_seed) if step == 0 else player.step()
@@ -132,44 +134,6 @@ def _seeding_verdict(stepper: Stepper, monitor: "_Monitor", seed: int, steps: in
     return "constant"
 
 
-class _RandomPlayer:
-    """Commands a stepper's envs to take random legal actions. `reset` and `step` return the rows."""
-
-    def __init__(self, stepper: Stepper, seed: int, env_count: int = 1) -> None:
-        self._stepper = stepper
-        self._random = np.random.default_rng(seed)
-        self._commands = np.zeros(env_count, channel.command_dtype(stepper.task))
-        self._masks = np.ones((env_count, stepper.task.action.count), bool)
-
-    def reset(self, seed: int) -> np.ndarray:
-        self._commands["op"] = channel.RESET
-        self._commands["seed"] = seed + np.arange(len(self._commands))
-        return self._execute()
-
-    def step(self) -> np.ndarray:
-        self._commands["op"] = channel.STEP
-        self._commands["action"] = self._random_actions(self._stepper.task.action)
-        return self._execute()
-
-    def _execute(self) -> np.ndarray:
-        rows = self._stepper.execute(self._commands)
-        if self._stepper.task.masked:
-            self._masks[rows["env"]] = rows["mask"]  # where an env has two rows, the later one counts
-        return rows
-
-    def _random_actions(self, spec: ActionSpec) -> np.ndarray:
-        draws = self._random.random(self._masks.shape)
-        if spec.low:  # a Box
-            low, high = spec.finite_bounds
-            return low + draws * (high - low)
-        # The legal choice with the highest draw wins.
-        legal_draws = np.where(self._masks, draws, -1)
-        if spec.discrete:
-            return legal_draws.argmax(axis=1)
-        per_element = np.split(legal_draws, np.cumsum(spec.counts[:-1], dtype=int), axis=1)
-        return np.stack([element.argmax(axis=1) for element in per_element], axis=1)
-
-
 class _Monitor(gym.Wrapper):
     """Times the env without the stepper's work, and compares its observations with the bounds of their space."""
 
@@ -184,7 +148,12 @@ class _Monitor(gym.Wrapper):
         self.outside_space: dict[str, dict[str, Any]] = {}  # by field: the first example, and a count
         self.info_keys: set[str] = set()  # those with a number at the end of an episode
         self._observation_spec = spec
-        self._bounds = [_bounds_of(field, env.observation_space) for field in spec.fields]
+        self._bounds = [field_bounds(field, env.observation_space) for field in spec.fields]
+
+    def around(self, env: gym.Env) -> gym.Env:
+        """Returns this monitor, with `env` in place of the env that it has measured so far."""
+        self.env = env
+        return self
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None and self.global_seed is not None:
@@ -243,18 +212,6 @@ class _Monitor(gym.Wrapper):
 
 def _voluntary_context_switches() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
-
-
-def _bounds_of(field: Field, observation_space: gym.Space) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns the field's flat low and high bounds, or None for a discrete space, which the stepper checks."""
-    space: Any = observation_space
-    for key in field.path:
-        space = space[key]
-    if isinstance(space, gym.spaces.Box):
-        return space.low.ravel(), space.high.ravel()
-    if isinstance(space, gym.spaces.MultiBinary):
-        return np.zeros(space.shape).ravel(), np.ones(space.shape).ravel()
-    return None
 
 
 def _summary(seconds: list[float]) -> dict[str, float]:

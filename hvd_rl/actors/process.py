@@ -89,7 +89,9 @@ class _Server:
             "frame_stack": stepper.frame_stack,
             "steps_together": isinstance(stepper, VectorStepper),
         }
-        self._rank.send_json(description | {"warnings": stepper.new_warnings()})
+        self._rank.send_json(
+            description | {"warnings": stepper.new_warnings(), "objections": stepper.objections}
+        )
 
     def _probe(self, stepper: Stepper) -> None:
         request = self._request

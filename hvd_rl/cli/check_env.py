@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hvd_rl.cli.options import Json, Overrides, require_one_process
+from hvd_rl.console import number_text
 from hvd_rl.errors import InputError
 
 _SEEDING_TEXTS = {
@@ -57,7 +58,7 @@ def _table_rows(report: dict[str, Any]) -> dict[str, str]:
         "reset": _format_times(report["reset_seconds"]),
         "computing": f"{report['cpu_share']:.0%} of that time",
         "episodes": _format_episodes(report),
-        "rewards": "from {min:.4g} to {max:.4g}".format(**report["reward"]),
+        "rewards": f"from {number_text(report['reward']['min'], 4)} to {number_text(report['reward']['max'], 4)}",
         "info numbers": ", ".join(report["info_keys"]) or "none",
         "seed": _SEEDING_TEXTS[report["seeding"]],
     }

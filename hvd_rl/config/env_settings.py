@@ -6,6 +6,8 @@ from pydantic import Field, JsonValue
 
 from hvd_rl.config.section import Count, Positive, Section
 
+_Bound = Annotated[float, Field(gt=-1e30, lt=1e30)]
+
 
 class EnvSettings(Section):
     id: str | None = None
@@ -24,8 +26,12 @@ class EnvSettings(Section):
     """Observations that the policy sees at once. Default: 4 for Atari, what a dataset states, else 1."""
     max_episode_steps: Count | None = None
     """A time limit, in place of the env's own."""
-    action_mask: bool = True
-    """Obey the env's legal actions: `info["action_mask"]`, an `action_mask` key or `action_masks()`."""
+    action_mask: bool | Annotated[str, Field(min_length=1)] = True
+    """Obey `info["action_mask"]`, an `action_mask` key or `action_masks()`; or the key or method that this names."""
+    action_bounds: Annotated[list[_Bound | list[_Bound]], Field(min_length=2, max_length=2)] | None = None
+    """`[low, high]` of Box actions, within the env's own. Each is a number, or a list with one for each element."""
+    autoreset_mode: Literal["NextStep", "SameStep", "Disabled"] | None = None
+    """When a vector env resets an env that has ended, if it does not state that itself."""
     ignore_keys: Annotated[list[str], Field(max_length=1024)] = Field(default_factory=list)
     """Keys of a Dict observation that the policy does not see, such as `mission` or `arm/camera`."""
     info_metrics: Annotated[list[str], Field(max_length=64)] = Field(default_factory=list)

@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.vectors import VectorAsSingleEnv, is_from
 from hvd_rl.envs.wrappers import layers
 from hvd_rl.errors import InputError, suggestion
@@ -47,7 +48,7 @@ class AtariGames(gym.vector.VectorWrapper):
 
         _game, _num_envs, *ale_options = inspect.signature(AtariVectorEnv).parameters
         _check_kwargs(spec, kwargs, known={"keep_rows", *ale_options})
-        self.warnings = list(_option_warnings(spec, kwargs))
+        self.objections = [Objection(text) for text in _unmet_options(spec, kwargs)]
         options: dict[str, Any] = {
             **_DEFAULT_OPTIONS,
             "repeat_action_probability": spec.kwargs["repeat_action_probability"],
@@ -88,17 +89,16 @@ def find_games(env: gym.Env | VectorEnv) -> AtariGames | None:
     return next((layer for layer in layers(env) if isinstance(layer, AtariGames)), None)
 
 
-def game_warnings(
-    env: gym.Env | VectorEnv, fields: tuple[Field, ...], *, frame_stack_given: bool
-) -> Iterator[str]:
-    """Yields the warnings about an Atari game, whether an id or a factory made it."""
-    if games := find_games(env):
-        yield from games.warnings
-    elif not frame_stack_given and is_from("ale_py", env) and _is_single_frame(fields):
-        yield (
-            "The factory's Atari game gives single frames, so the policy sees no motion. Set "
-            f"env.frame_stack={FRAME_STACK}, which is the default only with env.id, or 1 to keep it so."
-        )
+def usual_frame_stack(env: gym.Env | VectorEnv, fields: tuple[Field, ...]) -> int:
+    """Returns 4 for an Atari game that an id has made, or that gives single frames, and else 1."""
+    return FRAME_STACK if find_games(env) or (_is_single_frame(fields) and _is_atari(env)) else 1
+
+
+def _is_atari(env: gym.Env | VectorEnv) -> bool:
+    innermost = layers(env)[-1]
+    if isinstance(innermost, SyncVectorEnv | AsyncVectorEnv):
+        return all(innermost.call("has_wrapper_attr", "ale"))
+    return is_from("ale_py", innermost) or is_from("envpool.atari", innermost) or hasattr(innermost, "ale")
 
 
 def _is_single_frame(fields: tuple[Field, ...]) -> bool:
@@ -122,19 +122,22 @@ def _check_kwargs(spec: EnvSpec, kwargs: dict[str, Any], known: set[str]) -> Non
         raise InputError(
             f"env.kwargs.{name}: is no option of ale-py's AtariVectorEnv, which plays {spec.id}.{hint} "
             "For mode, difficulty or obs_type, write an env.factory that calls "
-            f'gymnasium.make("ale_py:{spec.id}", ...), and set env.frame_stack=4.'
+            f'gymnasium.make("ale_py:{spec.id}", ...).'
         )
 
 
-def _option_warnings(spec: EnvSpec, kwargs: dict[str, Any]) -> Iterator[str]:
-    for name in _IGNORED_OPTIONS:
-        if kwargs.get(name):
-            yield f"env.kwargs.{name} is ignored: an Atari episode is always a whole game, with its last frame."
+def _unmet_options(spec: EnvSpec, kwargs: dict[str, Any]) -> Iterator[str]:
+    """Yields the ways in which the games differ from those that were asked for."""
+    if kwargs.get("life_loss_info"):
+        yield (
+            "env.kwargs.life_loss_info has no effect, since an Atari episode is a whole game here. Leave it out; "
+            "a wrapper in env.wrappers can end an episode with each life."
+        )
     id_skips_at_random = not isinstance(spec.kwargs.get("frameskip", 4), int)
     if id_skips_at_random and "frameskip" not in kwargs:
         yield (
-            f"{spec.id} skips a random number of frames elsewhere, and always 4 here. Current results are "
-            f"for ALE/{spec.name}-v5."
+            "it skips a random number of frames elsewhere, and only a fixed number is possible here. Set "
+            f"env.id=ALE/{spec.name}-v5, which current results are for, or env.kwargs.frameskip=4."
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from hvd_rl.envs.action_spaces import usable_action_space
 from hvd_rl.envs.atari import AtariGame
 from hvd_rl.envs.environments import make_env
 from hvd_rl.envs.recipe import EnvRecipe
@@ -56,11 +57,14 @@ def _with_kwargs(recipe: EnvRecipe, kwargs: dict[str, Any]) -> EnvRecipe:
 
 
 class _Camera(gym.Wrapper):
-    """Writes a frame for each reset and step. A reset begins the reel anew."""
+    """Writes a frame for each reset and step. A seeded reset begins the reel anew."""
 
     def __init__(self, env: gym.Env, recipe: EnvRecipe, reel: Path) -> None:
         super().__init__(env)
+        if recipe.action_bounds:
+            self.action_space = usable_action_space(env, recipe.action_bounds)
         self._reel = reel
+        self._has_begun = False
         self._subject = f"--video: {recipe.name}"  # of error messages
         self._fps = env.metadata.get("render_fps") or _DEFAULT_FPS
         self._observation_spec = observation_spec(env.observation_space, recipe.ignore_keys)
@@ -76,7 +80,9 @@ class _Camera(gym.Wrapper):
             picture, _ = self._colour_twin.reset(seed=seed)
         else:
             picture = self._picture(observation=result[0])
-        self._write_frame(picture, file_mode="wb")
+        if seed is not None or not self._has_begun:  # any other reset follows the end of a life
+            self._write_frame(picture, file_mode="wb")
+        self._has_begun = True
         return result
 
     def step(self, action: Any) -> Any:

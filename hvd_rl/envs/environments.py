@@ -14,11 +14,16 @@ from hvd_rl.envs import atari
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.registry import PORT_FROM_OLD_GYM, make_by_id
 from hvd_rl.envs.space_reading import is_from_old_gym
-from hvd_rl.envs.vectors import VectorAsSingleEnv
+from hvd_rl.envs.vectors import VectorAsSingleEnv, require_whole_batches, state_autoreset_mode
 from hvd_rl.envs.wrappers import lift_time_limits
 from hvd_rl.errors import InputError, missing_extra
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.user_code import describe_exception, load_callable
+
+STEPS_MANY_AT_ONCE = (
+    "If it steps many envs at once, subclass gymnasium.vector.VectorEnv, take num_envs as a parameter, and set "
+    'single_observation_space, single_action_space and metadata["autoreset_mode"].'
+)
 
 
 def make_env(recipe: EnvRecipe, index: int = 0, seed: int = 0) -> gym.Env:
@@ -33,6 +38,11 @@ def make_single_or_vector_env(recipe: EnvRecipe, index: int, count: int, seed: i
     With `env.max_episode_steps`, the env's own time limits are lifted, and the caller applies ours.
     """
     env = _make_unwrapped(recipe, index, count, seed)
+    if isinstance(env, VectorEnv):
+        with naming_the_env(recipe):
+            require_whole_batches(env)
+            if recipe.autoreset_mode:
+                state_autoreset_mode(env, recipe.autoreset_mode)
     for wrapper in recipe.wrappers:
         env = _apply_wrapper(env, wrapper["callable"], wrapper["kwargs"])
     if recipe.max_episode_steps:
@@ -51,7 +61,7 @@ def as_single_envs(recipe: EnvRecipe, env: gym.Env | VectorEnv) -> list[gym.Env]
     elif isinstance(env, VectorEnv):
         adapter = atari.AtariGame if atari.find_games(env) else VectorAsSingleEnv
         with naming_the_env(recipe):
-            single_envs = [adapter(env)]
+            single_envs = [adapter(env, recipe.mask_name)]
     else:
         single_envs = [env]
     if recipe.max_episode_steps:
@@ -82,9 +92,9 @@ def _make_unwrapped(recipe: EnvRecipe, index: int, count: int, seed: int) -> gym
         with _reporting_failure(recipe):
             env = make_by_id(recipe, count)
     if not isinstance(env, gym.Env | VectorEnv):
-        hint = f" It is from `gym`, not `gymnasium`. {PORT_FROM_OLD_GYM}" if is_from_old_gym(env) else ""
         raise InputError(
-            f"{recipe.key}: {recipe.name} gave a {type(env).__name__}, not a gymnasium.Env or VectorEnv.{hint}"
+            f"{recipe.key}: {recipe.name} gave a {type(env).__name__}, not a gymnasium.Env or VectorEnv. "
+            f"{_foreign_env_cure(env)}"
         )
     if isinstance(env, VectorEnv) and env.num_envs != count:
         raise InputError(
@@ -92,6 +102,21 @@ def _make_unwrapped(recipe: EnvRecipe, index: int, count: int, seed: int) -> gym
             "factory a parameter num_envs and pass that on; actors.envs sets it, and env.kwargs must not."
         )
     return env
+
+
+def _foreign_env_cure(env: object) -> str:
+    """Returns what to do about an object that a factory gave in place of an env."""
+    if hasattr(env, "step_async") and hasattr(env, "step_wait"):
+        return (
+            "It is a VecEnv, as in Stable-Baselines3. Return the single env inside it, from a factory without "
+            "num_envs, and set actors.envs for their number. agent.standardize=true and "
+            "agent.normalize_rewards=true replace VecNormalize, and env.frame_stack replaces VecFrameStack."
+        )
+    if is_from_old_gym(env):
+        return f"It is from `gym`, not `gymnasium`. {PORT_FROM_OLD_GYM}"
+    if hasattr(env, "step"):
+        return f"Derive its class from gymnasium.Env. {STEPS_MANY_AT_ONCE}"
+    return "The factory has to return the env itself."
 
 
 @contextlib.contextmanager
@@ -139,6 +164,7 @@ def _make_by_factory(recipe: EnvRecipe, index: int, count: int, seed: int) -> ob
         raise InputError(
             f"{recipe.key}: {recipe.name} gave a single env for num_envs={count}. A factory with a parameter "
             "num_envs has to return a gymnasium.vector.VectorEnv, even for one env. "
+            f"{STEPS_MANY_AT_ONCE} "
             f"{_other_meaning_cure(parameters['num_envs'])}"
         )
     return env
@@ -168,9 +194,10 @@ def _apply_wrapper(env: gym.Env | VectorEnv, reference: str, kwargs: dict[str, A
         raise InputError(f"env.wrappers: {reference} raised {describe_exception(error)}") from None
     expected_type = VectorEnv if is_vector else gym.Env
     if not isinstance(wrapped, expected_type):
+        cure = f" {_foreign_env_cure(wrapped)}" if hasattr(wrapped, "step_wait") else ""
         raise InputError(
             f"env.wrappers: {reference} gave a {type(wrapped).__name__}. It has to return the wrapped env, as a "
-            f"{expected_type.__name__}."
+            f"{expected_type.__name__}.{cure}"
         )
     return wrapped
 

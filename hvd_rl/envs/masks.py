@@ -1,6 +1,7 @@
 """Finds where an env states its legal actions, and checks what it states."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import gymnasium as gym
@@ -8,80 +9,174 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from hvd_rl.envs.vectors import find_mask_method
+from hvd_rl.envs.wrappers import methods_of
+from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.spaces import ActionSpec
 
 # Takes the env, its observation and its info, and returns the mask as the env states it.
 MaskReader = Callable[[Any, Any, dict[str, Any]], Any]
 
-_USUAL_MASK_NAMES = frozenset(
-    ["action_mask", "action_masks", "valid_action_mask", "legal_actions", "valid_actions"]
+_KEY = "action_mask"
+_METHOD = "action_masks"
+USUAL_MASK_NAMES = frozenset(
+    [
+        *(_KEY, _METHOD, "valid_action_mask", "legal_action_mask", "legal_actions_mask"),
+        *("legal_actions", "valid_actions", "avail_actions", "available_actions", "legal_moves"),
+    ]
 )
 
 
-def find_mask_reader(env: gym.Env | VectorEnv, observation: Any, info: dict[str, Any]) -> MaskReader | None:
-    """Returns a reader for the first place that has a mask after a reset: the info, the observation or a method."""
-    if "action_mask" in info:
-        return _mask_from_info
-    if isinstance(observation, Mapping) and "action_mask" in observation:
-        return _mask_from_observation
+class MaskSource:
+    """Where an env states its legal actions, and in which form.
+
+    If it is `optional`, an info without a mask allows every action. Under a name that does not say "mask", Discrete
+    actions may also be listed.
+    """
+
+    def __init__(self, name: str, read: MaskReader, *, optional: bool = False) -> None:
+        self.name = name
+        self.read = read
+        self.may_list = "mask" not in name
+        self._optional = optional
+        self._gives_flags = False  # it has given a value that can be no list
+        self._was_read_as_list = False
+
+    def legal_actions(self, mask: Any, action: ActionSpec, *, ended: bool) -> np.ndarray:
+        """Returns a flag for each output of the network. Raises a ValueError that says what is wrong with the mask.
+
+        Once the episode has `ended`, the mask may be missing or allow nothing.
+        """
+        if mask is None:
+            if ended or self._optional:
+                return np.ones(action.count, bool)
+            cure = f". If every action is then legal, set env.action_mask={_KEY}" if self.name == _KEY else ""
+            raise ValueError(f"the action mask is missing, though reset gave one{cure}")
+        if self.may_list and action.discrete:
+            mask = self._as_flags(mask, action)
+        try:
+            values = _flatten(mask)
+        except ValueError:  # it is ragged
+            values = None
+        if values is None or len(values) != action.count or not ((values == 0) | (values == 1)).all():
+            raise ValueError(f"the action mask {mask} should be {action.count} values, each 0 or 1")
+        legal = values != 0
+        element_starts = np.cumsum([0, *action.counts[:-1]])  # each element needs a legal choice
+        if not ended and not np.logical_or.reduceat(legal, element_starts).all():
+            raise ValueError("the action mask allows no action, though the episode goes on")
+        return legal
+
+    def _as_flags(self, stated: Any, action: ActionSpec) -> Any:
+        """Returns flags for a list of actions, and anything else as it is. Of two actions, [0, 1] may be either."""
+        values = np.asarray(sorted(stated) if isinstance(stated, Set) else stated)
+        if values.ndim != 1 or values.dtype.kind not in "iuf":
+            return stated
+        actions = np.arange(action.start, action.start + action.count)
+        may_be_list = np.isin(values, actions).all() and len(set(values.tolist())) == len(values)
+        may_be_flags = len(values) == action.count and np.isin(values, (0, 1)).all()
+        if may_be_list and not (may_be_flags and (self._gives_flags or values.tolist() == [1, 0])):
+            self._was_read_as_list = True
+            return np.isin(actions, values)
+        if may_be_flags and self._was_read_as_list:
+            raise ValueError(
+                f"{self.name} has been read as a list of actions, and is now {stated}. Give booleans"
+            )
+        self._gives_flags = True
+        return stated
+
+
+def find_mask_source(
+    env: gym.Env | VectorEnv, observation: Any, info: dict[str, Any], name: str | None
+) -> MaskSource | None:
+    """Returns the first place that has a mask after a reset: the info, the observation or a method.
+
+    `name` is the key or method that `env.action_mask` names. A usual one may come with later infos only.
+    """
+    key = name or _KEY
+    method = name or _METHOD
+
+    def from_info(env: object, observation: Any, info: dict[str, Any]) -> Any:
+        return info.get(key)
+
+    if key in info:
+        return MaskSource(key, from_info, optional=name == _KEY)
+    if isinstance(observation, Mapping) and key in observation:
+        return MaskSource(key, lambda env, observation, info: observation[key])
+    if reader := _method_reader(env, method):
+        return MaskSource(method, reader)
+    if name in USUAL_MASK_NAMES:
+        return MaskSource(key, from_info, optional=True)
+    if name:
+        keys = [*info, *(observation if isinstance(observation, Mapping) else ()), *methods_of(env)]
+        raise InputError(
+            f"env.action_mask names {name}, which is neither a key of what reset gives nor a method of the env."
+            f"{suggestion(name, [*map(str, keys), *USUAL_MASK_NAMES])}"
+        )
+    return None
+
+
+def _method_reader(env: gym.Env | VectorEnv, name: str) -> MaskReader | None:
     if isinstance(env, VectorEnv):
-        method = find_mask_method(env)
-        if method is None:
-            return None
-        return lambda env, observation, info: method()
+        method = find_mask_method(env, name)
+        return None if method is None else lambda env, observation, info: method()
+
+    def from_env(env: gym.Env, observation: Any, info: dict[str, Any]) -> Any:
+        attribute = env.get_wrapper_attr(name)
+        return attribute() if callable(attribute) else attribute
+
     try:
-        env.get_wrapper_attr("action_masks")
+        attribute = env.get_wrapper_attr(name)
     except AttributeError:
         return None
-    return _mask_from_env
+    return None if callable(attribute) and _needs_arguments(attribute, bound=True) else from_env
 
 
-def _mask_from_info(env: object, observation: Any, info: dict[str, Any]) -> Any:
-    return info.get("action_mask")
-
-
-def _mask_from_observation(env: object, observation: Any, info: dict[str, Any]) -> Any:
-    return observation["action_mask"]
-
-
-def _mask_from_env(env: gym.Env, observation: Any, info: dict[str, Any]) -> Any:
-    action_masks = env.get_wrapper_attr("action_masks")
-    return action_masks() if callable(action_masks) else action_masks
-
-
-def unread_mask_warning(place: str, keys: Iterable[object]) -> str | None:
-    """Returns a warning for an env that is taken to have no mask, if one of these keys sounds like a mask."""
-    if _USUAL_MASK_NAMES.isdisjoint(keys):
-        return None
-    name = min(_USUAL_MASK_NAMES.intersection(keys))
-    return (
-        f"The env has {name} in {place}, but its first reset gave no action mask, so illegal actions are taken. "
-        'Give info["action_mask"] from reset and from step, or set env.action_mask=false.'
-    )
-
-
-def legal_actions(mask: Any, action: ActionSpec, *, ended: bool) -> np.ndarray:
-    """Returns a flag for each output of the network. Raises a ValueError that says what is wrong with the mask.
-
-    Once the episode has `ended`, the mask may be missing or allow nothing.
-    """
-    if mask is None:
-        if ended:
-            return np.ones(action.count, bool)
-        raise ValueError("the action mask is missing, though reset gave one")
+def _needs_arguments(method: Callable[..., Any], *, bound: bool) -> bool:
+    if not (inspect.isfunction(method) or inspect.ismethod(method)):
+        return False
     try:
-        values = _flatten(mask)
-    except ValueError:  # it is ragged
-        values = None
-    if values is None or len(values) != action.count or not ((values == 0) | (values == 1)).all():
-        raise ValueError(f"the action mask {mask} should be {action.count} values, each 0 or 1")
-    legal = values != 0
-    element_starts = np.cumsum(
-        [0, *action.counts[:-1]]
-    )  # each element of a MultiDiscrete needs a legal choice
-    if not ended and not np.logical_or.reduceat(legal, element_starts).all():
-        raise ValueError("the action mask allows no action, though the episode goes on")
-    return legal
+        inspect.signature(method).bind(*([] if bound else [None]))
+    except TypeError:
+        return True
+    return False
+
+
+def unread_mask_problem(values: object, action: ActionSpec, *, place: str, at_start: bool) -> str | None:
+    """Returns why an env is refused that is taken to have no mask, if one is among `values`.
+
+    After the start, only a mask that rules out an action counts, since no other changes anything.
+    """
+    if not isinstance(values, Mapping):
+        return None
+    for name in sorted(USUAL_MASK_NAMES.intersection(values)):
+        value = values[name]
+        if not isinstance(value, Set | list | tuple | range) and np.ndim(value) == 0:
+            continue  # such as a count of the valid actions so far
+        try:
+            legal = MaskSource(name, lambda *_: None).legal_actions(value, action, ended=True)
+            is_unread = at_start or not legal.all()
+        except ValueError:
+            is_unread = "mask" in name
+        if is_unread:
+            condition = "" if at_start else " If every action is legal wherever the info lacks it,"
+            return _unread_mask_problem(f"{name} in {place}", name, condition)
+    return None
+
+
+def unread_method_problem(env: gym.Env | VectorEnv) -> str | None:
+    """Returns why an env is refused that is taken to have no mask, if it has a method that gives one."""
+    methods = methods_of(env)
+    for name in sorted(USUAL_MASK_NAMES.intersection(methods)):
+        if not _needs_arguments(methods[name], bound=False):
+            return _unread_mask_problem(f"a method {name}", name)
+    return None
+
+
+def _unread_mask_problem(what: str, name: str, condition: str = "") -> str:
+    verb = "set" if condition else "Set"
+    return (
+        f"it has {what}, but its first reset gave no action mask, so illegal actions would be taken.{condition} "
+        f"{verb} env.action_mask={name} to obey it. If it is no mask, set env.action_mask=false."
+    )
 
 
 def _flatten(mask: Any) -> np.ndarray:

@@ -12,10 +12,11 @@ class EnvRecipe:
     factory: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
-    action_mask: bool = True
+    action_mask: bool | str = True
+    action_bounds: list[Any] | None = None
+    autoreset_mode: str | None = None
     info_metrics: tuple[str, ...] = ()
     ignore_keys: tuple[str, ...] = ()
-    frame_stack_given: bool = False  # by the config, or by a dataset or a policy that it names
     wrappers: list[dict[str, Any]] = field(default_factory=list)  # each has a `callable` and its `kwargs`
     vectorized: bool = False
     # Whether an actor's envs all move together, so that they may be one vector env. In evaluation they do not.
@@ -29,6 +30,11 @@ class EnvRecipe:
     def key(self) -> str:
         """The config key that names the env."""
         return "env.factory" if self.factory else "env.id"
+
+    @property
+    def mask_name(self) -> str | None:
+        """The key or method that `env.action_mask` names, if it names one."""
+        return self.action_mask if isinstance(self.action_mask, str) else None
 
     @property
     def names_code(self) -> bool:

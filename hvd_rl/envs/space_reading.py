@@ -28,23 +28,47 @@ def observation_spec(space: gym.Space, ignore_keys: Sequence[str] = ()) -> Obser
     return ObservationSpec(fields)
 
 
-def observation_warnings(space: gym.Space, ignore_keys: Sequence[str]) -> Iterator[str]:
-    """Yields warnings of ignored keys that do not exist, of text that is left out, and of ambiguous images."""
-    leaves = list(_leaves(space))
-    known_keys = [key for path, _ in leaves for key in _keys_that_cover(path)]
+def unknown_key_problems(space: gym.Space, ignore_keys: Sequence[str]) -> Iterator[str]:
+    """Yields a message for each of `ignore_keys` that leaves nothing out."""
+    paths = [path for path, _ in _leaves(space)]
+    known_keys = [key for path in paths for key in _keys_that_cover(path)]
     for key in ignore_keys:
-        if key not in known_keys:
-            hint = suggestion(key, known_keys)
-            yield f"env.ignore_keys names {key}, which is no key of the observation.{hint}"
-    for path, leaf in leaves:
-        if _is_nested_text(path, leaf) and not _is_ignored(path, ignore_keys):
-            yield (
-                f"{_field_name(path)} is text, so the policy does not see it. If it matters, encode it "
-                f"as numbers; if not, set env.ignore_keys=[{_key(path)}]."
-            )
-    for field in observation_spec(space, ignore_keys).fields:
-        if field.layout_warning:
-            yield field.layout_warning
+        if key in known_keys:
+            continue
+        if known_keys:
+            hint = suggestion(key, known_keys) or f" Its keys are {', '.join(map(_key, paths))}."
+        else:
+            hint = " That is one array, without keys."
+        yield f"env.ignore_keys names {key}, which is no key of the observation.{hint}"
+
+
+def unseen_text(space: gym.Space, ignore_keys: Sequence[str]) -> list[SpacePath]:
+    """Returns the paths of the text that is left out of the observation without being named in `ignore_keys`."""
+    return [
+        path
+        for path, leaf in _leaves(space)
+        if _is_nested_text(path, leaf) and not _is_ignored(path, ignore_keys)
+    ]
+
+
+def varying_text_problem(path: SpacePath) -> str:
+    """Returns why an env is refused whose text at `path` is not always the same."""
+    return (
+        f"{_field_name(path)} is text that varies, and a policy cannot see text. If it matters, encode it as "
+        f"numbers; if not, set env.ignore_keys=[{_key(path)}]."
+    )
+
+
+def field_bounds(field: Field, observation_space: gym.Space) -> np.ndarray | None:
+    """Returns the field's low and high bounds as [2, elements], or None for a discrete space."""
+    space: Any = observation_space
+    for key in field.path:
+        space = space[key]
+    if isinstance(space, spaces.Box):
+        return np.stack([space.low.ravel(), space.high.ravel()])
+    if isinstance(space, spaces.MultiBinary):
+        return np.stack([np.zeros(space.shape).ravel(), np.ones(space.shape).ravel()])
+    return None
 
 
 def covers_whole_space(spec: ObservationSpec, space: gym.Space) -> bool:
@@ -131,7 +155,8 @@ def _box_action_spec(space: spaces.Box) -> ActionSpec:
     if sum(counts) > _MOST_INTEGER_BOX_VALUES:
         raise InputError(
             f"the env's actions are {space}, whose elements have {sum(counts):,} values in all, and at most "
-            f"{_MOST_INTEGER_BOX_VALUES:,} are supported. Narrow its bounds, or take floats and round them in the env."
+            f"{_MOST_INTEGER_BOX_VALUES:,} are supported. Narrow it with env.action_bounds=[low,high], or take "
+            "floats and round them in the env."
         )
     return _multi_discrete_spec(space, counts=counts, starts=tuple(map(int, low)))
 

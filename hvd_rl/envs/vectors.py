@@ -13,6 +13,12 @@ from hvd_rl.errors import InputError
 NEXT_STEP = "NextStep"
 SAME_STEP = "SameStep"
 DISABLED = "Disabled"
+UNKNOWN_MODE = (
+    "it does not state when it resets an env that has ended, and a wrong guess would spoil the first step of every "
+    "episode. Set env.autoreset_mode to SameStep if the call that ends an episode already returns the next one's "
+    "first observation, to NextStep if the following call does, or to Disabled if only reset does."
+)
+_FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 def stated_autoreset_mode(env: VectorEnv) -> str | None:
@@ -30,6 +36,44 @@ def autoreset_mode(env: VectorEnv) -> str:
     if mode not in (NEXT_STEP, SAME_STEP, DISABLED):
         raise InputError(f"its autoreset_mode is {mode!r}, and should be a gymnasium.vector.AutoresetMode.")
     return mode
+
+
+def has_known_mode(env: VectorEnv) -> bool:
+    """Returns whether the env states its mode, or is of a library whose releases without one all use the default."""
+    is_gymnasiums = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    is_of_known_library = any(is_from(package, env) for package in ("envpool", "ale_py", "gymnasium.envs"))
+    return bool(stated_autoreset_mode(env)) or is_gymnasiums or is_of_known_library
+
+
+def state_autoreset_mode(env: VectorEnv, mode: str) -> None:
+    """Puts `env.autoreset_mode` into the env's metadata, where Gymnasium's wrappers look for it too."""
+    stated = stated_autoreset_mode(env)
+    if stated not in (None, mode):
+        raise InputError(
+            f"it states the autoreset mode {stated}, and env.autoreset_mode is {mode}. Correct one."
+        )
+    as_mode = getattr(gym.vector, "AutoresetMode", str)
+    for layer in (env.unwrapped, env):
+        layer.metadata = {**layer.metadata, "autoreset_mode": as_mode(mode)}
+
+
+def require_whole_batches(env: VectorEnv) -> None:
+    """Raises an InputError for an EnvPool or ale-py env that answers for only the first of its envs to finish."""
+    innermost: Any = env.unwrapped
+    if is_from("envpool", env):
+        library = "EnvPool"
+        batch_size = innermost.config["batch_size"]
+    elif is_from("ale_py", env):
+        library = "ale-py"
+        batch_size = innermost.batch_size
+    else:
+        return
+    if 0 < batch_size < env.num_envs:
+        raise InputError(
+            f"it is in {library}'s asynchronous mode: with batch_size={batch_size}, a call answers for only some "
+            f"of its {env.num_envs} envs. Leave batch_size out. To keep slow envs from holding up the others, "
+            "raise actors.processes."
+        )
 
 
 def is_from(package: str, env: gym.Env | VectorEnv) -> bool:
@@ -102,18 +146,18 @@ def reset_all(env: VectorEnv, seeds: list[int]) -> tuple[Any, dict[str, Any]]:
     return env.reset(seed=seed)
 
 
-def find_mask_method(env: VectorEnv) -> Callable[[], Any] | None:
-    """Returns a function that gives every env's mask, if the vector env or each of its envs has `action_masks`."""
-    owner: Any = next((layer for layer in _vector_layers(env) if hasattr(layer, "action_masks")), None)
+def find_mask_method(env: VectorEnv, name: str) -> Callable[[], Any] | None:
+    """Returns a function that gives every env's mask, if the vector env or each of its envs has that attribute."""
+    owner = next((layer for layer in _vector_layers(env) if hasattr(layer, name)), None)
     if owner is not None:
-        if callable(owner.action_masks):
-            return owner.action_masks
-        return lambda: owner.action_masks
+        if callable(getattr(owner, name)):
+            return getattr(owner, name)
+        return lambda: getattr(owner, name)
     innermost = env.unwrapped
     if not isinstance(innermost, SyncVectorEnv | AsyncVectorEnv):
         return None
-    if all(innermost.call("has_wrapper_attr", "action_masks")):
-        return lambda: innermost.call("action_masks")
+    if all(innermost.call("has_wrapper_attr", name)):
+        return lambda: innermost.call(name)
     return None
 
 
@@ -135,6 +179,14 @@ def info_of(info: Mapping[str, Any], env: int, env_count: int) -> dict[str, Any]
     return env_info
 
 
+def final_info_of(info: Mapping[str, Any], env: int, env_count: int) -> dict[str, Any]:
+    """Returns an ended env's last info under same-step autoreset."""
+    env_info = info_of(info, env, env_count)
+    # RecordEpisodeStatistics puts its entry beside `final_info`.
+    beside = {"episode": env_info["episode"]} if "episode" in env_info else {}
+    return beside | (env_info.get("final_info") or {})
+
+
 def observation_of(space: gym.Space, observations: Any, env: int) -> Any:
     """Returns one env's part of a batch of observations. `space` is that of a single env."""
     if isinstance(space, gym.spaces.Dict):
@@ -146,27 +198,40 @@ def observation_of(space: gym.Space, observations: Any, env: int) -> Any:
     return observations[env]
 
 
-def final_observation(space: gym.Space, info: Mapping[str, Any], env: int) -> Any:
-    """Returns an ended env's last observation under same-step autoreset. Raises a ValueError if there is none."""
-    final_observations = info.get("final_obs")
-    if final_observations is None:
-        raise ValueError('the env states same-step autoreset, but its info has no "final_obs"')
+def final_observation(space: gym.Space, info: Mapping[str, Any], env: int, *, terminated: bool) -> Any:
+    """Returns an ended env's last observation under same-step autoreset, or None if the info lacks it.
+
+    Nothing is learned from the last observation of an episode that `terminated`. For another it raises a ValueError.
+    """
+    final_observations = next((info[key] for key in _FINAL_OBSERVATION_KEYS if key in info), None)
+    observation = None
     if isinstance(final_observations, Mapping | tuple):  # batched as the observations are
-        return observation_of(space, final_observations, env)
-    return final_observations[env]  # an array, perhaps of objects
+        observation = observation_of(space, final_observations, env)
+    elif final_observations is not None:
+        observation = final_observations[env]  # an array, perhaps of objects
+    if observation is None and not terminated:
+        raise ValueError(
+            "it resets an env in the step that truncates its episode, so the last observation, whose value the "
+            'agent needs, is lost. Give the batch from before the reset in info["final_obs"].'
+        )
+    return observation
 
 
 class VectorAsSingleEnv(gym.Env):
-    """A vector env of one, as a single env: for episodes that are seeded, cut short and left idle on their own."""
+    """A vector env of one, as a single env: for episodes that are seeded, cut short and left idle on their own.
 
-    def __init__(self, vector: VectorEnv) -> None:
+    A mask that a method gives goes into the info. `mask_name` is that method's name, if it is not the usual one.
+    """
+
+    def __init__(self, vector: VectorEnv, mask_name: str | None = None) -> None:
         self.vector = vector
         self._same_step = autoreset_mode(vector) == SAME_STEP
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self.metadata = vector.metadata
         self.render_mode = vector.render_mode
-        self._mask_method = find_mask_method(vector)
+        self._mask_method = find_mask_method(vector, mask_name or "action_masks")
+        self._mask_key = mask_name or "action_mask"
         # The first observation and info of the episode that same-step autoreset has already begun.
         self._pending_start: tuple[Any, dict[str, Any]] | None = None
 
@@ -184,15 +249,19 @@ class VectorAsSingleEnv(gym.Env):
         observation, info = self._unbatch(observations, infos)
         if self._same_step and (terminated[0] or truncated[0]):
             self._pending_start = observation, info
-            observation = final_observation(self.observation_space, infos, env=0)
-            info = info.get("final_info", {})
+            try:
+                final = final_observation(self.observation_space, infos, env=0, terminated=terminated[0])
+            except ValueError as error:
+                raise InputError(f"{type(self.vector.unwrapped).__name__}: {error}") from None
+            observation = observation if final is None else final
+            info = final_info_of(infos, env=0, env_count=1)
         return observation, float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def _unbatch(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         observation = observation_of(self.observation_space, observations, env=0)
         info = info_of(infos, env=0, env_count=1)
         if self._mask_method:
-            info = {"action_mask": self._mask_method()[0], **info}
+            info = {self._mask_key: self._mask_method()[0], **info}
         return observation, info
 
     def render(self) -> Any:

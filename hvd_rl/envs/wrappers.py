@@ -5,14 +5,14 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
 
 from hvd_rl.envs.info_metrics import look_up
-from hvd_rl.envs.vectors import VectorAsSingleEnv
+from hvd_rl.envs.vectors import VectorAsSingleEnv, is_from
 
 Layer = gym.Env | VectorEnv  # a wrapper, or the env itself
 
@@ -27,6 +27,10 @@ def layers(env: Layer) -> list[Layer]:
     if isinstance(env, gym.Wrapper | VectorWrapper):
         return [env, *layers(env.env)]
     return [env]
+
+
+def is_wrapper(layer: Layer) -> bool:
+    return isinstance(layer, gym.Wrapper | VectorWrapper)
 
 
 def methods_of(env: Layer) -> dict[str, Callable[..., Any]]:
@@ -54,19 +58,20 @@ class RewardRecorder:
     """Stands in for one layer's `step`, and records its rewards before the wrappers above it change them.
 
     It is no wrapper itself, because one more would hide that layer's attributes from the wrapper above it.
+    With `info_key`, the rewards are those that the info has under that key.
     """
 
-    def __init__(self, step: Callable[[Any], Any]) -> None:
+    def __init__(self, step: Callable[[Any], Any], info_key: str | None = None) -> None:
         self._step = step
+        self._info_key = info_key
         self.total = 0.0  # NaN unless each reward is a single number
         self.last_reward = np.zeros(0)
 
     def __call__(self, action: Any) -> Any:
         result = self._step(action)
         try:
-            self.last_reward = np.array(
-                result[1]
-            )  # a copy, since a wrapper may scale a vector env's in place
+            reward = result[4][self._info_key] if self._info_key else result[1]
+            self.last_reward = np.array(reward)  # a copy, since a wrapper may scale a vector env's in place
             self.total += float(self.last_reward.item())
         except (TypeError, ValueError):
             self.total = math.nan
@@ -79,8 +84,12 @@ def attach_reward_recorder(env: Layer) -> RewardRecorder | None:
     That place is just inside the user's outermost episode recorder, but beneath every running reward normaliser.
     """
     stack = layers(env)
+    innermost: Any = stack[-1]
+    if is_from("envpool", innermost) and innermost.config.get("reward_clip"):
+        innermost.step = RewardRecorder(innermost.step, info_key="reward")  # the game's own points
+        return innermost.step
     wrappers = stack[:-1]
-    depths = [depth for depth, wrapper in enumerate(wrappers) if _normalises(wrapper) == "rewards"]
+    depths = [depth for depth, wrapper in enumerate(wrappers) if normalises_rewards(wrapper)]
     recorder_depths = [depth for depth, wrapper in enumerate(wrappers) if _records_episodes(wrapper)]
     if recorder_depths and recorder_depths[0] > 0:
         depths.append(recorder_depths[0])
@@ -92,75 +101,52 @@ def attach_reward_recorder(env: Layer) -> RewardRecorder | None:
     return recorder
 
 
-def wrapper_warnings(env: Layer) -> Iterator[str]:
-    """Yields a warning for each layer that keeps running statistics, or silently changes the reported returns."""
-    stack = layers(env)
-    has_episode_recorder = any(map(_records_episodes, stack))
-    for layer in stack:
-        name = type(layer).__name__
-        normalised = _normalises(layer)
+def has_episode_recorder(env: Layer) -> bool:
+    return any(map(_records_episodes, layers(env)))
+
+
+def changed_reward_warnings(env: Layer) -> Iterator[str]:
+    """Yields a warning for each wrapper whose changed rewards are the ones that are reported."""
+    if has_episode_recorder(env):
+        return
+    for layer in layers(env):
         changes_rewards = isinstance(layer, gym.RewardWrapper | VectorRewardWrapper)
-        if normalised == "observations":
+        if changes_rewards and not any(map(normalises_rewards, layers(layer)[:-1])):
             yield (
-                f"{name} keeps running statistics of the observations, which are not saved with the policy: "
-                "evaluation, a resumed run and an export all see other values than training did. Remove it, and "
-                "set agent.standardize=true, which keeps the statistics inside the model."
-            )
-        elif normalised == "rewards":
-            is_the_env_itself = layer is stack[-1]
-            returns = "are of the scaled rewards too" if is_the_env_itself else "are counted before it"
-            yield (
-                f"{name} scales rewards by running statistics, which are not saved: each env has its own, and a "
-                f"resumed run starts them afresh. Reported returns {returns}. A constant scale has no such fault."
-            )
-        elif changes_rewards and not has_episode_recorder and not _wraps_reward_normaliser(layer):
-            yield (
-                f"Reported returns are sums of the rewards that {name} has changed. Returns are counted where a "
-                "RecordEpisodeStatistics wrapper is: put one inside it for the env's own, or outside to keep these."
+                f"Reported returns are sums of the rewards that {type(layer).__name__} has changed. Returns are "
+                "counted where a RecordEpisodeStatistics wrapper is: put one inside it for the env's own, or "
+                "outside to keep these."
             )
 
 
-def stated_return_warning(last_info: object, *counted_returns: float) -> str | None:
-    """Returns a warning if an episode's last info states a return that is none of those that we counted."""
+def stated_total(last_info: object, key: str) -> float | None:
+    """Returns the return ("r") or the length ("l") that an episode's last info states, as episode recorders do."""
     try:
-        stated_return = float(np.asarray(look_up(last_info, "episode/r")).item())
+        total = float(np.asarray(look_up(last_info, f"episode/{key}")).item())
     except (TypeError, ValueError):
         return None
-    if any(math.isclose(stated_return, counted, rel_tol=1e-3, abs_tol=1e-3) for counted in counted_returns):
-        return None
-    return (
-        'The env states a return in info["episode"]["r"] that is not the sum of the episode\'s rewards, which is '
-        "what is reported. To log the env's own too, set env.info_metrics=[episode/r]."
-    )
+    return total if math.isfinite(total) else None
 
 
 def _records_episodes(layer: Layer) -> bool:
     return any(base.__name__ in _EPISODE_RECORDERS for base in type(layer).__mro__)
 
 
-def _wraps_reward_normaliser(layer: Layer) -> bool:
-    inner_wrappers = layers(layer)[1:-1]
-    return any(_normalises(wrapper) == "rewards" for wrapper in inner_wrappers)
-
-
-def _normalises(layer: Layer) -> Literal["rewards", "observations"] | None:
-    """Returns what the layer normalises by running statistics, if anything.
-
-    Each library has its own class for those, so they are recognised by their attributes.
-    """
+def normalises_rewards(layer: Layer) -> bool:
+    """Returns whether the layer holds a mean, a spread and a count of rewards, as every library's normaliser does."""
     attributes = vars(layer)
     if not attributes.get("_update_running_mean", True):  # Gymnasium's normalisers can be frozen
-        return None
-    if isinstance(layer, gym.Wrapper | VectorWrapper):
+        return False
+    if is_wrapper(layer):
         candidates = {name: value for name, value in attributes.items() if name != "env"}
         candidates[type(layer).__name__] = layer  # it may keep the statistics itself
     else:  # a simulator has many other uses for a mean
         candidates = {name: value for name, value in attributes.items() if name.endswith("rms")}
-    for name, candidate in candidates.items():
-        if _holds_running_statistics(candidate):
-            is_of_rewards = isinstance(layer, gym.RewardWrapper) or _NAMES_REWARDS.search(name)
-            return "rewards" if is_of_rewards else "observations"
-    return None
+    return any(
+        _holds_running_statistics(candidate)
+        and (isinstance(layer, gym.RewardWrapper) or _NAMES_REWARDS.search(name))
+        for name, candidate in candidates.items()
+    )
 
 
 def _holds_running_statistics(candidate: object) -> bool:

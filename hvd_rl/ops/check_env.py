@@ -9,14 +9,18 @@ from typing import Any
 import psutil
 
 from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.host import free_memory_bytes, usable_cores
 from hvd_rl.config.settings import Config
+from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError, ReportedError
 from hvd_rl.ops.env_advice import Report, suggest_settings, warnings_about
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.envs import objections_to_training
+from hvd_rl.training.warm_start import read_starting_policy
 
 _CLOSE_SECONDS = 1.0
 
@@ -41,6 +45,7 @@ def check_env(config: Config, seconds: float) -> Report:
     began = time.monotonic()
     with _start_actor(config, replace(recipe, in_lockstep=False), range(1), seconds) as first:
         start_seconds = time.monotonic() - began
+        _require_trainable(config, first)
         measurements = _wait_for_measurements(first.actor, recipe)
         memory_bytes, child_processes = _memory_and_children(first.actor.pid)
         actor_warnings = first.actor.warnings + _check_second_env(config, first.description)
@@ -48,6 +53,7 @@ def check_env(config: Config, seconds: float) -> Report:
     vector_measurements = None
     if first.is_vector:
         with _start_actor(config, recipe, range(config.actors.envs), seconds / 2) as vector:
+            _require_trainable(config, vector)
             vector_measurements = _wait_for_measurements(vector.actor, recipe)
             actor_warnings += vector.actor.warnings
 
@@ -62,7 +68,7 @@ def check_env(config: Config, seconds: float) -> Report:
         "child_processes": child_processes,
         "cores": usable_cores(),
     }
-    report["warnings"] = [*dict.fromkeys(actor_warnings), *warnings_about(report, task, config)]
+    report["warnings"] = [*dict.fromkeys(actor_warnings), *warnings_about(report)]
     report["suggested"] = suggest_settings(report, config, free_memory_bytes() / 1e6)
     return report
 
@@ -87,6 +93,20 @@ def _start_actor(
     finally:
         actor.ask_to_close()
         actor.kill(grace_seconds=_CLOSE_SECONDS)
+
+
+def _require_trainable(config: Config, started: _StartedActor) -> None:
+    """Raises the InputError with which a new run in these envs would be refused."""
+    action = TaskSpec.from_json(started.description["task"]).action
+    if not make_agent(config.agent).takes(action):
+        raise InputError(
+            f"{config.place(env_recipe(config).key)}: the env has {describe_actions(action)}, which "
+            f"{config.agent.name} does not take. Use the preset {presets_for(action, online=config.online)}."
+        )
+    if starting_policy := read_starting_policy(config):  # it may keep the range of its log
+        action = starting_policy.task.action
+    if objections := objections_to_training(config, action, started.actor.objections):
+        raise InputError(objections[0].text)
 
 
 def _wait_for_measurements(actor: Actor, recipe: EnvRecipe) -> dict[str, Any]:
@@ -118,6 +138,7 @@ def _check_second_env(config: Config, first_description: dict[str, Any]) -> list
         ) from None
     if not same_spaces:
         raise InputError(f"{recipe.key}: {subject} has other spaces than the first.")
+    _require_trainable(config, second)
     return second.actor.warnings
 
 

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.config.settings import Config
-from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
-from hvd_rl.specs.spaces import TaskSpec
 
 Report = dict[str, Any]  # what `check-env --json` prints
 
@@ -29,7 +27,7 @@ _SEEDING_WARNINGS = {
 }
 
 
-def warnings_about(report: Report, task: TaskSpec, config: Config) -> Iterator[str]:
+def warnings_about(report: Report) -> Iterator[str]:
     """Yields the warnings that only `check-env` gives. The others come from the actor, as in training."""
     if report["seeding"] in _SEEDING_WARNINGS:
         yield _SEEDING_WARNINGS[report["seeding"]].format(steps=report["replayed_steps"])
@@ -39,16 +37,6 @@ def warnings_about(report: Report, task: TaskSpec, config: Config) -> Iterator[s
             f"observations: element {example['element']} was {example['value']:g}, not in {example['bounds']}. "
             "Widen the space, or clip the values."
         )
-    agent = make_agent(config.agent)
-    if not agent.takes(task.action):
-        yield (
-            f"The env has {describe_actions(task.action)}, which {config.agent.name} does not take. "
-            f"Use the preset {presets_for(task.action, online=config.online)}."
-        )
-    elif config.online:
-        caution = agent.action_caution(task.action)
-        if caution:
-            yield caution
     if not report["episodes"]:
         yield f"No episode ended in {report['steps']:,} steps. If none ever does, set env.max_episode_steps."
 

@@ -2,17 +2,46 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from hvd_rl.actors.pool import ActorPool, default_processes
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
-from hvd_rl.datasets.spaces.task_matching import require_same_task
+from hvd_rl.datasets.spaces.task_matching import describe_actions, require_same_task
+from hvd_rl.envs.action_spaces import lacks_bounds
 from hvd_rl.envs.from_config import env_recipe
+from hvd_rl.envs.objections import Objection
 from hvd_rl.errors import InputError
 from hvd_rl.specs.shares import share
-from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+
+
+class EnvFindings(NamedTuple):
+    """What the actors have found out about the envs, besides their task."""
+
+    usual_frame_stack: int
+    objections: list[Objection]
+
+
+def objections_to_training(config: Config, action: ActionSpec, found: Iterable[Objection]) -> list[Objection]:
+    """Returns the reasons to refuse a new run whose policy has these actions. `found` are the actors' objections."""
+    replays = config.online and not make_agent(config.agent).sampler.on_policy
+    objections = [objection for objection in found if replays or not objection.only_with_replay]
+    if config.online and lacks_bounds(action) and not config.env.action_bounds:
+        recipe = env_recipe(config)
+        objections.append(
+            Objection(
+                f"{recipe.key}: {recipe.name} has {describe_actions(action)}. Without real, finite bounds "
+                "nothing tells an agent what size of action to try. Set env.action_bounds to the least and the "
+                "greatest action worth trying, as in 'env.action_bounds=[0,2000]'. Each side may be a list, with "
+                "a number for each element."
+            )
+        )
+    return objections
 
 
 def takes_turns(config: Config, local_ranks: int) -> bool:
@@ -66,8 +95,8 @@ class Envs(contextlib.ExitStack):
         self.callback(pool.close)
         return pool
 
-    def describe(self, coordinator: Coordinator) -> tuple[TaskSpec, int] | None:
-        """Waits for the envs, and returns their task and its usual frame stack, or None if the job has no env.
+    def describe(self, coordinator: Coordinator) -> tuple[TaskSpec, EnvFindings] | None:
+        """Waits for the envs, and returns their task and what else is known of them, or None if the job has no env.
 
         All ranks call this together, so one that has no env itself learns the task too.
         """
@@ -80,7 +109,12 @@ class Envs(contextlib.ExitStack):
                 InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")
             )
         task_json, frame_stack = json.loads(descriptions.pop())
-        return TaskSpec.from_json(task_json), frame_stack
+        local_objections = list(
+            dict.fromkeys(objection for pool in self.pools for objection in pool.objections)
+        )
+        by_rank = coordinator.ranks.gather(local_objections)
+        objections = dict.fromkeys(Objection(*fields) for of_rank in by_rank for fields in of_rank)
+        return TaskSpec.from_json(task_json), EnvFindings(frame_stack, list(objections))
 
     def _describe_local_envs(self, coordinator: Coordinator) -> str | None:
         """Returns the task and the frame stack as a JSON text. Raises InputError if evaluation has other spaces."""
@@ -94,7 +128,7 @@ class Envs(contextlib.ExitStack):
 
     def pass_on_warnings(self, coordinator: Coordinator, console: Console) -> None:
         """Says what the actors have noticed about their envs, once for the job. All ranks call this together."""
-        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.warnings))
+        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.own_warnings))
         for warnings in coordinator.ranks.gather(local_warnings):
             for warning in warnings:
                 console.warn(warning)

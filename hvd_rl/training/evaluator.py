@@ -7,7 +7,7 @@ import numpy as np
 from hvd_rl.actors.scores import episode_statistics
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console
+from hvd_rl.console import Console, number_text, spread_text
 from hvd_rl.errors import InputError
 from hvd_rl.ope.policy_selection import PolicySelector
 from hvd_rl.runs.checkpoints.manifests import Change
@@ -187,10 +187,9 @@ class Evaluator:
         results = []
         if played:
             capped = f", {played['capped']} cut at evaluation.max_episode_steps" if played["capped"] else ""
-            results.append(
-                f"return {played['return']:.5g} ± {played['return_std']:.3g} ({episodes} episodes{capped})"
-            )
-        results += [f"{name.replace('_', ' ')} {value:.3g}" for name, value in validated.items()]
+            spread = spread_text(played["return"], played["return_std"])
+            results.append(f"return {spread} over {episodes} episodes{capped}")
+        results += [f"{name.replace('_', ' ')} {number_text(value, 3)}" for name, value in validated.items()]
         title = "final evaluation" if final else "evaluation"
         unit = "steps" if self._config.online else "updates"
         self._console.say(f"{title} at {self.evaluated_at:,} {unit}: {', '.join(results)}")
@@ -202,6 +201,7 @@ class Evaluator:
         could_sample = self._state.learner.network.agent.can_sample and not self._config.evaluation.sample
         if could_sample and recent and score < np.quantile(recent, 0.1):
             self._console.warn(
-                f"The likeliest actions score {score:.4g}, and the sampled ones of training {np.mean(recent):.4g}. To "
-                "sample, evaluate with evaluation.sample=true, and call act with deterministic=False."
+                f"The likeliest actions score {number_text(score, 4)}, and the sampled ones of training "
+                f"{number_text(float(np.mean(recent)), 4)}. To sample, evaluate with evaluation.sample=true, and "
+                "call act with deterministic=False."
             )

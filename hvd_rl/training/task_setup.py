@@ -6,9 +6,11 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
+from hvd_rl.errors import InputError
 from hvd_rl.replay.offline_data import OfflineData, load_and_reconcile
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training.envs import EnvFindings, objections_to_training
 
 
 class SettledTask(NamedTuple):
@@ -19,16 +21,17 @@ class SettledTask(NamedTuple):
 
 def settle_task(
     config: Config,
-    env: tuple[TaskSpec, int] | None,
+    env: tuple[TaskSpec, EnvFindings] | None,
     coordinator: Coordinator,
     console: Console,
     start: PolicyFile | None,
     resumed: TaskSpec | None = None,
+    resumed_stack: int | None = None,
 ) -> SettledTask:
     """Returns the job's task and frame stack, and loads its dataset. All ranks have to call it together.
 
-    `env` is the env's task and its usual frame stack, `start` has the initial weights, and `resumed` is the
-    task of the run that is resumed.
+    `start` has the initial weights. `resumed` and `resumed_stack` are the task and the frame stack of the run that
+    is resumed. Raises an InputError for a new run in an env that it would learn wrongly in.
     """
     policy = PolicyFacts(
         weights_task=start.task if start else None,
@@ -40,21 +43,26 @@ def settle_task(
     env_facts = None
     usual_stack = 1
     if env:
-        env_task, usual_stack = env
+        env_task, findings = env
+        usual_stack = findings.usual_frame_stack
         env_facts = EnvFacts(env_task, collects=config.online)
         # This also refuses weights that do not fit the env before any time goes into a dataset.
         reconciled = coordinator.run_here(lambda: reconcile(env_facts, None, policy))
         for warning in reconciled.warnings:
             console.warn(warning)
         task = reconciled.task
+        for objection in objections_to_training(config, task.action, findings.objections):
+            if resumed is None:
+                coordinator.fail(InputError(objection.text))
+            console.warn(objection.as_warning)
 
     data = None
     if config.dataset.paths:
         task, data = load_and_reconcile(
-            config.dataset, coordinator, console, env_facts, policy, obey_masks=config.env.action_mask
+            config.dataset, coordinator, console, env_facts, policy, obey_masks=bool(config.env.action_mask)
         )
         usual_stack = max(usual_stack, data.dataset.frame_stack or 1)
     assert task is not None
 
-    trained_stack = start.frame_stack if start else None
+    trained_stack = start.frame_stack if start else resumed_stack
     return SettledTask(task, config.env.frame_stack or trained_stack or usual_stack, data)

@@ -49,8 +49,8 @@ class Tank(gym.Env):
         return np.float32([1000]), 10.0, ended, False, info
 
 
-def normalized_tank(**kwargs):
-    return gym.wrappers.NormalizeObservation(Tank(**kwargs))
+def clipped_tank():
+    return gym.wrappers.ClipReward(Tank(), -1, 1)
 
 
 class Strict(Tank):

@@ -36,3 +36,28 @@ def warnings_of(env, episodes=1, **settings):
     for _ in range(episodes):
         episode(stepper)
     return stepper.new_warnings()
+
+
+def objections_to(env, **settings):
+    """Returns the texts for which a new run would be refused."""
+    return [objection.text for objection in stepper_of(env, **settings).objections]
+
+
+def rows_of(stepper, steps, action=0):
+    """Plays all of the stepper's envs with a constant action, as in training. Returns the rows of the first."""
+    commands = np.zeros(len(stepper.env_ids), channel.command_dtype(stepper.task))
+    commands["op"] = channel.RESET
+    commands["seed"] = np.arange(len(commands))
+    commands["action"] = action
+    answers = []
+    for _ in range(steps + 1):
+        answers.append(stepper.execute(commands).copy())
+        commands["op"] = channel.STEP
+    rows = np.concatenate(answers)
+    return rows[rows["env"] == 0]
+
+
+def vector_stepper_of(env, **settings):
+    """Returns a stepper that steps all the envs of a vector env together, as in training."""
+    recipe = EnvRecipe(factory=f"{__name__}:given", kwargs={"env": env}, in_lockstep=True, **settings)
+    return make_stepper(recipe, range(env.num_envs), 0)

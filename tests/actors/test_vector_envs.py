@@ -205,7 +205,11 @@ SINGLE_ENV_WRAPPER = {"callable": "gymnasium.wrappers:FlattenObservation", "kwar
     [
         (recipe(kind="stubborn", mode="Disabled"), "does not obey reset"),
         (recipe(kind="stubborn", limit=3), "needed .* for env.max_episode_steps"),
-        (recipe("unstated", mode="SameStep"), r'metadata\["autoreset_mode"\]'),
+        (
+            replace(recipe("unstated", mode="SameStep"), autoreset_mode="NextStep"),
+            "does not reset ended envs in",
+        ),
+        (replace(recipe(mode="SameStep"), autoreset_mode="NextStep"), "states the autoreset mode SameStep"),
         (recipe("too_many"), "of 5 where 4 were wanted"),
         (recipe(num_envs=2), "actors.envs sets it"),
         (replace(recipe(), wrappers=[SINGLE_ENV_WRAPPER]), "takes the wrappers of gymnasium.wrappers.vector"),
@@ -214,6 +218,65 @@ SINGLE_ENV_WRAPPER = {"callable": "gymnasium.wrappers:FlattenObservation", "kwar
 def test_a_vector_env_that_would_give_wrong_rows_is_refused(given, words):
     with pytest.raises(InputError, match=words):
         play(given, 20)
+
+
+def doors(**settings):
+    kwargs = {name: settings.pop(name) for name in ("final_key", "truncates") if name in settings}
+    return EnvRecipe(**{"factory": f"{HERE}:Doors", "kwargs": kwargs, "in_lockstep": True} | settings)
+
+
+@pytest.mark.parametrize("in_lockstep", [True, False])
+def test_a_vector_env_that_states_no_mode_is_asked_for_it(in_lockstep):
+    (objection,) = make_stepper(doors(in_lockstep=in_lockstep), range(2), 0).objections
+    assert "Set env.autoreset_mode to SameStep if" in objection.text
+    assert not make_stepper(doors(in_lockstep=in_lockstep, autoreset_mode="SameStep"), range(2), 0).objections
+
+
+@pytest.mark.parametrize("in_lockstep", [True, False])
+@pytest.mark.parametrize(
+    ("final_key", "truncates"), [(None, False), ("final_obs", True), ("terminal_observation", True)]
+)
+def test_with_the_mode_set_no_first_step_is_lost(final_key, truncates, in_lockstep):
+    given = doors(
+        autoreset_mode="SameStep", final_key=final_key, truncates=truncates, in_lockstep=in_lockstep
+    )
+    rows = play(given, 7, envs=1)
+    assert rows["length"].tolist() == [0, 1, 2, 3, 0, 1, 2, 3, 0]
+    assert rows["observation"][3, 0] == (3 if final_key else 0)
+
+
+@pytest.mark.parametrize("in_lockstep", [True, False])
+def test_a_truncation_whose_last_observation_is_lost_is_refused(in_lockstep):
+    with pytest.raises(InputError, match=r'the last observation.* is lost.* info\["final_obs"\]'):
+        play(doors(autoreset_mode="SameStep", truncates=True, in_lockstep=in_lockstep), 7, envs=1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_setting_stands_for_the_statement(mode):
+    stated = play(recipe(mode=mode), 20)
+    unstated = play(replace(recipe("unstated", mode=mode), autoreset_mode=mode), 20)
+    assert np.array_equal(stated["observation/where"], unstated["observation/where"])
+
+
+@pytest.mark.slow
+def test_ppo_is_refused_the_doors_and_learns_them_once_the_mode_is_set(tmp_path):
+    env = [f"env.factory={HERE}:Doors", "actors.processes=1", "train.env_steps=8192"]
+    with pytest.raises(InputError, match=r"env\.autoreset_mode"):
+        jobs.train(tmp_path / "run", *env, preset="ppo")
+    assert jobs.train(tmp_path / "run", *env, "env.autoreset_mode=SameStep", preset="ppo")["eval_return"] == 1
+
+
+@pytest.mark.parametrize("library", ["ale-py", slow("EnvPool")])
+def test_an_asynchronous_pool_is_refused_by_that_name(library):
+    if library == "EnvPool":
+        pytest.importorskip("envpool")
+        given = recipe("pooled", batch_size=2)
+    else:
+        given = EnvRecipe("ALE/Pong-v5", kwargs={"batch_size": 1}, in_lockstep=True)
+    with pytest.raises(
+        InputError, match=f"{library}'s asynchronous mode: with batch_size=.* Leave batch_size out"
+    ):
+        make_stepper(given, range(2 if given.id else 4), 0)
 
 
 def test_returns_are_counted_beneath_a_vector_envs_reward_normalisation():

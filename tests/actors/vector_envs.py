@@ -79,6 +79,41 @@ def unstated(num_envs, mode):
     return env
 
 
+class Doors(VectorEnv):
+    """Picking the shown door at the first step pays 1 at the third. It resets in that step, and does not say so."""
+
+    single_observation_space = spaces.Box(-1, 3, (3,))
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, final_key=None, truncates=False):
+        self.num_envs = num_envs
+        self.metadata = {}
+        self.final_key = final_key
+        self.truncates = truncates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        self.right = np.zeros(self.num_envs)
+        self.door = self.np_random.integers(2, size=self.num_envs)
+        return self._seen(), {}
+
+    def _seen(self):
+        return np.stack([np.full(self.num_envs, self.time), 2 * self.door - 1, self.right], 1).astype("f")
+
+    def step(self, actions):
+        if self.time == 0:
+            self.right = 1.0 * (actions == self.door)
+        self.time += 1
+        ended = np.full(self.num_envs, self.time == 3)
+        rewards = self.right * ended
+        info = {}
+        if self.time == 3:
+            info = {self.final_key: self._seen()} if self.final_key else {}
+            self.reset()
+        return self._seen(), rewards, ended & (not self.truncates), ended & self.truncates, info
+
+
 def one_of_many(env_index, num_envs=3):
     """Returns a single env: its `num_envs` means something else."""
     return Corridor(env_index + num_envs)
@@ -88,7 +123,7 @@ def too_many(num_envs):
     return corridors(num_envs + 1, 0)
 
 
-def pooled(num_envs, seed, name="CartPole-v1"):
+def pooled(num_envs, seed, name="CartPole-v1", **options):
     import envpool
 
-    return envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, num_threads=1)
+    return envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, num_threads=1, **options)

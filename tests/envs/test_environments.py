@@ -1,6 +1,7 @@
 """A factory is called once. With a parameter `num_envs` it has to give a vector env, unless `env.kwargs` sets that."""
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
@@ -8,6 +9,7 @@ from hvd_rl import InputError
 from hvd_rl.envs.environments import make_single_or_vector_env
 from hvd_rl.envs.recipe import EnvRecipe
 from tests.actors.simulators import Tank
+from tests.actors.stepping import stepper_of
 
 
 def vector_with_default(calls, num_envs=8):
@@ -73,3 +75,35 @@ def test_the_cure_leaves_a_factory_of_single_envs_its_own_arguments():
     calls = []
     assert isinstance(make_three(single_with_default, calls, num_envs=8), Tank)
     assert calls == [(8, 5)]
+
+
+class VecNormalize:
+    """Has the methods by which Stable-Baselines3's VecEnv is known."""
+
+    def step_async(self, actions): ...
+
+    def step_wait(self): ...
+
+
+class Batched(Tank):
+    def __init__(self, calls, num_envs=4):
+        super().__init__()
+
+    def reset(self, **options):
+        return np.zeros((4, 1), np.float32), {}
+
+
+def vec_env(calls, num_envs):
+    return VecNormalize()
+
+
+def test_a_vecenv_is_refused_with_the_settings_that_replace_it():
+    with pytest.raises(InputError, match=r"Return the single env.* actors\.envs.* agent\.standardize=true"):
+        make_three(vec_env, calls=[])
+
+
+def test_a_single_env_that_steps_many_is_told_to_be_a_vector_env():
+    with pytest.raises(InputError, match=r"subclass gymnasium\.vector\.VectorEnv"):
+        make_three(Batched, calls=[])
+    with pytest.raises(InputError, match=r"has shape \(4, 1\).* subclass gymnasium\.vector\.VectorEnv"):
+        stepper_of(Batched(calls=[]))

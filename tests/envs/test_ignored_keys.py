@@ -1,6 +1,7 @@
 """Text, and the keys that `env.ignore_keys` names, are left out of the observation everywhere."""
 
 import json
+import re
 
 import av
 import numpy as np
@@ -10,7 +11,7 @@ import hvd_rl
 from hvd_rl.datasets.opening import open_dataset
 from hvd_rl.serving.signature import ServingFunction
 from tests.actors.simulators import Maze
-from tests.actors.stepping import stepper_of, warnings_of
+from tests.actors.stepping import objections_to, stepper_of
 from tests.experiments.made_up import command, policy_run
 from tests.support.jobs import QUICK, train
 from tests.support.networks import network_of
@@ -23,8 +24,13 @@ def test_minigrid_is_read_by_its_id_without_its_mission(name):
         stepper.task.observation.describe()
         == "observation/direction int64[], observation/image uint8[7, 7, 3]"
     )
-    (warning,) = stepper.new_warnings()
-    assert "observation/mission is text" in warning and "env.ignore_keys=[mission]" in warning
+    assert not stepper.new_warnings() and not stepper.objections
+
+
+def test_a_mission_that_varies_is_refused_until_it_is_named():
+    (objection,) = objections_to("MiniGrid-Fetch-5x5-N2-v0")
+    assert "observation/mission is text that varies" in objection and "env.ignore_keys=[mission]" in objection
+    assert not objections_to("MiniGrid-Fetch-5x5-N2-v0", ignore_keys=("mission",))
 
 
 @pytest.mark.slow
@@ -32,9 +38,17 @@ def test_minigrid_trains_by_its_id(tmp_path):
     assert train(tmp_path / "run", "env.id=MiniGrid-Empty-5x5-v0", *QUICK)["status"] == "finished"
 
 
-def test_a_name_that_matches_no_key_is_pointed_out():
-    (warning,) = warnings_of(Maze(), episodes=0, ignore_keys=("arm", "mission", "imgae"))
-    assert "names imgae" in warning and "Did you mean image?" in warning
+@pytest.mark.parametrize(
+    ("env", "keys", "words"),
+    [
+        (Maze(), ("arm", "mission", "imgae"), "names imgae, .* Did you mean image?"),
+        (Maze(), ("arm", "zzz"), "Its keys are action_mask, arm/0, "),
+        ("CartPole-v1", ("speed",), "one array, without keys"),
+    ],
+)
+def test_a_name_that_matches_no_key_is_refused(env, keys, words):
+    (objection,) = objections_to(env, ignore_keys=keys)
+    assert re.search(words, objection)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
-"""The user's wrappers: applying them, and time limits, returns and running statistics under them."""
+"""The user's wrappers: applying them, and time limits and returns under them."""
 
 import gymnasium as gym
 import pytest
 from gymnasium.wrappers import (
     ClipReward,
     MaxAndSkipObservation,
-    NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
 )
@@ -94,9 +93,9 @@ def clip(env):
 @pytest.mark.parametrize(
     ("wrappers", "score", "warned"),
     [
-        ([RecordEpisodeStatistics, NormalizeReward], 30, ["NormalizeReward scales rewards"]),
-        ([NormalizeReward, RecordEpisodeStatistics], 30, ["NormalizeReward scales rewards"]),
-        ([NormalizeReward, clip], 30, ["NormalizeReward scales rewards"]),
+        ([RecordEpisodeStatistics, NormalizeReward], 30, []),
+        ([NormalizeReward, RecordEpisodeStatistics], 30, []),
+        ([NormalizeReward, clip], 30, []),
         ([RecordEpisodeStatistics, clip], 30, []),
         ([clip, RecordEpisodeStatistics], 3, []),
         ([clip], 3, ["Reported returns are sums of the rewards that ClipReward"]),
@@ -115,29 +114,7 @@ def test_the_return_is_counted_where_episodes_are_recorded_and_before_normalisat
         assert warning.startswith(start)
 
 
-def test_a_return_that_only_the_env_knows_is_pointed_out():
-    (warning,) = warnings_of(Tank({"episode": {"r": 54.3}}))
-    assert "env.info_metrics=[episode/r]" in warning
-
-
-class OwnScaler(gym.ObservationWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.running_mean = 0
-        self.running_var = 1
-        self.count = 0
-
-    def observation(self, observation):
-        return observation
-
-
-@pytest.mark.parametrize("wrap", [NormalizeObservation, OwnScaler])
-def test_running_statistics_of_observations_are_sent_to_standardize(wrap):
-    (warning,) = warnings_of(RecordEpisodeStatistics(wrap(Tank())))
-    assert warning.startswith(wrap.__name__) and "agent.standardize=true" in warning
-
-
-def test_frozen_statistics_need_no_warning():
-    env = NormalizeObservation(Tank())
-    env.update_running_mean = False
-    assert not warnings_of(env)
+def test_a_return_that_only_the_env_knows_is_the_one_reported():
+    stepper = stepper_of(Tank({"episode": {"r": 54.3}}))
+    assert episode(stepper)["score"] == 54.3
+    assert not stepper.new_warnings()

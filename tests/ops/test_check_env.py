@@ -78,21 +78,32 @@ def test_only_legal_actions_are_tried(name):
     assert report["reward"]["min"] < report["reward"]["max"]
 
 
-def test_continuous_actions_are_played_and_dqn_is_warned_of_them():
-    (warning,) = check("env.id=Pendulum-v1", "env.max_episode_steps=3")["warnings"]
-    assert warning.endswith("in [-2, 2], which dqn does not take. Use the preset sac or ppo.")
+@pytest.mark.parametrize(
+    ("preset", "env", "words"),
+    [
+        ("dqn", "Pendulum-v1", r"in \[-2, 2\], which dqn does not take. Use the preset sac or ppo"),
+        ("sac", "CartPole-v1", "has 2 actions, which sac does not take. Use the preset dqn or ppo"),
+    ],
+)
+def test_actions_that_the_agent_does_not_take_are_refused(preset, env, words):
+    with pytest.raises(InputError, match=words):
+        check(f"env.id={env}", preset=preset)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_largest_float_is_no_bound(dtype):
-    report = check(*knobs("NearlyOpenKnobs"), f"env.kwargs.dtype={dtype}", preset="sac")
-    assert -11_000 < report["reward"]["min"] < -9_000  # with the second knob at 1, a hundred radii off
-    assert report["warnings"][-1].endswith("Give its action space finite bounds.")
+def test_actions_without_bounds_are_refused_and_then_played_within_those_that_are_set():
+    env = [*knobs("NearlyOpenKnobs"), "env.kwargs.dtype=float32", "evaluation.episodes=0", "actors.envs=1"]
+    with pytest.raises(InputError, match=r"Set env\.action_bounds"):
+        check(*env, preset="ppo")
+    report = check(*env, "env.action_bounds=[[10,-0.03],[14,-0.01]]", preset="ppo", seconds=0.05)
+    assert -7 < report["reward"]["min"] < report["reward"]["max"] <= 1
 
 
-def test_sac_is_warned_of_discrete_actions():
-    (warning,) = check("env.id=CartPole-v1", preset="sac")["warnings"]
-    assert warning == "The env has 2 actions, which sac does not take. Use the preset dqn or ppo."
+def test_scaling_rewards_by_running_statistics_is_refused_only_where_they_are_replayed():
+    env = ["env.id=CartPole-v1", "evaluation.episodes=0", "actors.envs=1"]
+    wrapper = "env.wrappers=[gymnasium.wrappers:NormalizeReward]"
+    assert check(*env, wrapper, preset="ppo", seconds=0.01)["steps"]
+    with pytest.raises(InputError, match=r"NormalizeReward scales rewards.* agent.normalize_rewards=true"):
+        check(*env, wrapper, preset="dqn")
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.stepping.stepper import FLOAT32_MAX, STEP_RESULT, Stepper, seed_global_generators
+from hvd_rl.actors.stepping.magnitudes import FLOAT32_MAX
+from hvd_rl.actors.stepping.stepper import STEP_RESULT, Stepper, seed_global_generators
 from hvd_rl.envs import vectors
+from hvd_rl.envs.action_spaces import fingerprint
 from hvd_rl.envs.environments import naming_the_env
-from hvd_rl.envs.masks import legal_actions
+from hvd_rl.envs.lives import VectorGames
+from hvd_rl.envs.masks import USUAL_MASK_NAMES
 from hvd_rl.envs.recipe import EnvRecipe
-from hvd_rl.envs.wrappers import attach_reward_recorder, stated_return_warning
+from hvd_rl.envs.wrappers import attach_reward_recorder
 from hvd_rl.errors import InputError
 from hvd_rl.specs.rows import MAX_DEPTH, NO_STEP, STEP, TERMINAL
 
@@ -23,9 +26,10 @@ _IGNORES_RESET_MASK = (
     "through env.kwargs, needs none."
 )
 _WRONG_AUTORESET_MODE = (
-    "it does not reset ended envs as it states. Name the way that it does in "
-    'metadata["autoreset_mode"], as a gymnasium.vector.AutoresetMode.'
+    "it does not reset ended envs in the mode {mode}. Name the way that it does in "
+    'metadata["autoreset_mode"] or env.autoreset_mode: SameStep, NextStep or Disabled.'
 )
+_CALLS_BETWEEN_SPACE_CHECKS = 32  # asking each env inside a vector env for its space is slow
 
 
 class VectorStepper(Stepper):
@@ -59,13 +63,15 @@ class VectorStepper(Stepper):
         self.runs_ahead = self._mode == vectors.NEXT_STEP and not self._obeys_reset_mask
         super().__init__(recipe, env_ids, seed, heartbeat, [vector_env])
         self._vector_env = vector_env
-        self._mode_is_guessed = vectors.stated_autoreset_mode(vector_env) is None
+        self._mode_is_stated = not recipe.autoreset_mode and bool(vectors.stated_autoreset_mode(vector_env))
+        self._calls = 0
+        self._games = VectorGames(len(env_ids))
         self._all_envs = np.arange(len(env_ids))
         self._autoresetting = _NO_ENVS  # the envs that will spend the next step on their reset
         self._lengths = np.zeros(len(env_ids), np.int64)
-        self._reward_sums = np.zeros(len(env_ids))  # of the rewards as they are stored
         self._scores = np.zeros(len(env_ids))  # as they are reported, perhaps counted beneath some wrappers
         self._reward_recorder = attach_reward_recorder(vector_env)
+        self._states_returns &= self._reward_recorder is None
 
     def execute(self, commands: np.ndarray) -> np.ndarray:
         self._row_count = 0
@@ -73,18 +79,36 @@ class VectorStepper(Stepper):
             seeds = commands["seed"].tolist()
             seed_global_generators(seeds[0])
             self._autoresetting = _NO_ENVS
+            self._games.start_games(self._all_envs)
             observations, info = vectors.reset_all(self._vector_env, seeds)
             self._start_episodes(self._all_envs, observations, info)
         else:
             self._step(commands["action"])
-        self._check_observations()
+        self._check_rows()
+        self._check_action_spaces()
         return self._rows[: self._row_count]
+
+    def _check_action_spaces(self) -> None:
+        """Checks the vector env's own space, and those of the envs inside it: at first always, and then at times."""
+        vector_env = self._vector_env
+        spaces = [vector_env.single_action_space]
+        self._calls += 1
+        is_due = self._calls < _CALLS_BETWEEN_SPACE_CHECKS or self._calls % _CALLS_BETWEEN_SPACE_CHECKS == 0
+        innermost = vector_env.unwrapped
+        has_envs_inside = isinstance(innermost, SyncVectorEnv | AsyncVectorEnv)
+        if is_due and has_envs_inside and innermost.single_action_space is spaces[0]:
+            spaces = list(innermost.call("action_space"))  # type: ignore[attr-defined]
+        if all(fingerprint(space) == self._action_fingerprint for space in spaces):
+            return
+        newest_rows = {int(row["env"]): row for row in self._rows[: self._row_count]}
+        for env, row in newest_rows.items():
+            if not row["ended"]:
+                self._check_action_space(spaces[env % len(spaces)], row["mask"] if self.task.masked else None)
 
     def _step(self, actions: np.ndarray) -> None:
         env_count = len(self._all_envs)
         observations, rewards, terminated, ended_by_env, info = self._checked_step(actions)
         self._lengths += 1
-        self._reward_sums += rewards
         if self._reward_recorder:
             self._scores += np.reshape(self._reward_recorder.last_reward, env_count)
         else:
@@ -104,9 +128,29 @@ class VectorStepper(Stepper):
             for length in self._lengths[ended_by_env & ~terminated].tolist():
                 self._note_truncation(length)
             ended = ended_by_env | (self._lengths >= limit)
+        goes_on = self._games.note_step(info, ended_by_env) if self._games.applies_to(info) else False
         self._write_rows(self._all_envs, observations, info, ended)
         if ended.any():
+            self._end_lives_and_games(ended & goes_on, ended & np.logical_not(goes_on), ended_by_env, info)
             self._end_episodes(ended, ended_by_env, observations, info)
+
+    def _end_lives_and_games(
+        self, lives: np.ndarray, games: np.ndarray, ended_by_env: np.ndarray, info: dict[str, Any]
+    ) -> None:
+        """Carries on the totals of the envs that have ended only `lives`, and completes the rows that end `games`."""
+        env_count = len(self._all_envs)
+        self._columns["ended"][:env_count] = games
+        self._games.earlier_scores[lives] += self._scores[lives]
+        self._games.earlier_lengths[lives] += self._lengths[lives]
+        self._games.start_games(games)
+        has_totals = "episode" in info or "final_info" in info
+        for env in games.nonzero()[0].tolist():
+            last_info = {}
+            if self._recipe.info_metrics or has_totals:
+                is_already_reset = ended_by_env[env] and self._mode == vectors.SAME_STEP
+                read_info = vectors.final_info_of if is_already_reset else vectors.info_of
+                last_info = read_info(info, env, env_count)
+            self._finish_game(env, env, last_info)
 
     def _checked_step(
         self, actions: np.ndarray
@@ -133,8 +177,8 @@ class VectorStepper(Stepper):
 
         A wrapper may change the reward of a reset, so a reward counts only against an env that states no mode.
         """
-        if ended.any() or (self._mode_is_guessed and rewards.any()):
-            raise self._refusal(_WRONG_AUTORESET_MODE)
+        if ended.any() or (rewards.any() and not self._mode_is_stated):
+            raise self._refusal(_WRONG_AUTORESET_MODE.format(mode=self._mode))
 
     def _end_episodes(
         self, ended: np.ndarray, ended_by_env: np.ndarray, observations: Any, info: dict[str, Any]
@@ -142,8 +186,7 @@ class VectorStepper(Stepper):
         """Gets the `ended` envs to their next episodes. Those not `ended_by_env` have reached our time limit."""
         same_step = self._mode == vectors.SAME_STEP
         if "final_obs" in info and not same_step:
-            raise self._refusal(_WRONG_AUTORESET_MODE)
-        self._write_info_metrics(ended.nonzero()[0], info, already_reset=ended_by_env & same_step)
+            raise self._refusal(_WRONG_AUTORESET_MODE.format(mode=self._mode))
         if same_step:
             already_reset = ended_by_env.nonzero()[0]
             if len(already_reset):
@@ -182,7 +225,6 @@ class VectorStepper(Stepper):
     def _mark_episode_starts(self, envs: np.ndarray, rows: np.ndarray | slice) -> None:
         """Zeroes the totals of `envs`, and marks `rows` as having no step."""
         self._scores[envs] = 0
-        self._reward_sums[envs] = 0
         self._lengths[envs] = 0
         self._columns["reward"][rows] = 0
         self._columns["action"][rows] = 0
@@ -212,15 +254,19 @@ class VectorStepper(Stepper):
         lengths = self._lengths[envs]
         columns["env"][rows] = envs
         columns["ended"][rows] = ended
-        columns["score"][rows] = self._scores[envs]
-        columns["length"][rows] = lengths
+        columns["score"][rows] = self._games.earlier_scores[envs] + self._scores[envs]
+        columns["length"][rows] = self._games.earlier_lengths[envs] + lengths
         columns["depth"][rows] = np.minimum(lengths, MAX_DEPTH)
-        if self._read_mask:
-            masks = self._read_mask(self._vector_env, observations, info)
-            batch_indices = np.arange(batch_size)[in_batch]
+        batch_indices = np.arange(batch_size)[in_batch]
+        if self._mask:
+            masks = self._mask.read(self._vector_env, observations, info)
             columns["mask"][rows] = self._legal_actions(envs, masks, batch_indices, info, ended)
-        elif self._watch_for_unread_mask and info:
-            self._warn_of_unread_mask("the info of a later step", info)
+        elif self._watch_for_unread_mask and not USUAL_MASK_NAMES.isdisjoint(info):
+            for index in batch_indices[~ended].tolist():
+                if self._watch_for_unread_mask:
+                    self._check_for_unread_mask(vectors.info_of(info, index, batch_size))
+        if self._texts:
+            self._check_text(observations)
         self._row_count = rows.stop
 
     def _leaves(self, observations: Any) -> tuple[np.ndarray, ...]:
@@ -236,15 +282,17 @@ class VectorStepper(Stepper):
 
         One sound array is read at once. Any other form is read env by env, which also finds the env at fault.
         """
+        assert self._mask
         action = self.task.action
-        if isinstance(masks, np.ndarray) and masks.dtype != object and masks.shape[1:] == (action.count,):
+        is_one_array = isinstance(masks, np.ndarray) and masks.dtype != object
+        if is_one_array and masks.shape[1:] == (action.count,) and not self._mask.may_list:
             selected = masks[batch_indices]
             legal = selected == 1
             element_starts = np.cumsum([0, *action.counts[:-1]])
             has_a_choice = np.logical_or.reduceat(legal, element_starts, axis=1)
             if has_a_choice.all() and (legal | (selected == 0)).all():
                 return legal
-        envs_with_mask = info.get("_action_mask")
+        envs_with_mask = info.get(f"_{self._mask.name}")
         per_env = []
         for env, index, env_ended in zip(envs, batch_indices, ended, strict=True):
             has_mask = masks is not None and (envs_with_mask is None or envs_with_mask[index])
@@ -253,49 +301,27 @@ class VectorStepper(Stepper):
         return np.array(per_env)
 
     def _legal_actions_of_env(self, env: int, mask: Any, ended: bool) -> np.ndarray:
+        assert self._mask
         try:
-            return legal_actions(mask, self.task.action, ended=ended)
+            return self._mask.legal_actions(mask, self.task.action, ended=ended)
         except ValueError as error:
             raise self._env_error(env, str(error)) from None
 
     def _write_final_observations(self, envs: np.ndarray, info: dict[str, Any]) -> None:
         """Corrects the step rows of `envs`, which under same-step autoreset got the next episode's observation."""
+        space = self._vector_env.single_observation_space
         for env in envs.tolist():
             row = env
             try:
-                observation = vectors.final_observation(self._vector_env.single_observation_space, info, env)
+                observation = vectors.final_observation(
+                    space, info, env, terminated=self._columns["kind"][row] == TERMINAL
+                )
             except ValueError as error:
-                raise self._env_error(env, str(error), step=int(self._columns["length"][row])) from None
-            self._write_observation(env, row, observation)
-            if self._read_mask:
-                mask = self._final_info(info, env).get("action_mask")
+                raise self._refusal(str(error)) from None
+            if observation is not None:
+                self._write_observation(env, row, observation)
+            if self._mask:
+                mask = vectors.final_info_of(info, env, len(self._all_envs)).get(self._mask.name)
                 if mask is None and isinstance(observation, Mapping):
-                    mask = observation.get("action_mask")
+                    mask = observation.get(self._mask.name)
                 self._columns["mask"][row] = self._legal_actions_of_env(env, mask, ended=True)
-
-    def _final_info(self, info: dict[str, Any], env: int) -> dict[str, Any]:
-        return vectors.info_of(info, env, len(self._all_envs)).get("final_info") or {}
-
-    def _write_info_metrics(self, envs: np.ndarray, info: dict[str, Any], already_reset: np.ndarray) -> None:
-        """Fills the step rows of the ended `envs`. One that is `already_reset` has its last info in `final_info`."""
-        if not (self._recipe.info_metrics or "episode" in info):
-            return
-        env_count = len(self._all_envs)
-        for env in envs.tolist():
-            if already_reset[env]:
-                last_info = self._final_info(info, env)
-                if "episode" in info:  # RecordEpisodeStatistics puts it beside `final_info`
-                    last_info = {"episode": vectors.info_of(info["episode"], env, env_count)} | last_info
-            else:
-                last_info = vectors.info_of(info, env, env_count)
-            try:
-                self._columns["info"][env] = self.info_metrics.read(last_info, int(self._lengths[env]))
-            except ValueError as error:
-                raise self._env_error(env, str(error).rstrip(".")) from None
-            self.warn(
-                *self.info_metrics.warnings(),
-                stated_return_warning(last_info, self._scores[env], self._reward_sums[env]),
-            )
-
-    def _refusal(self, reason: str) -> InputError:
-        return InputError(f"{self._recipe.key}: {self._recipe.name}: {reason}")
