@@ -13,8 +13,9 @@ EXTRAS = {
     "onnx": ["tf2onnx>=1.17", "onnx>=1.19", "onnxruntime>=1.20"],
     "mujoco": ["gymnasium[mujoco]"],
     "s3": ["s3fs>=2025.2"],
+    "hf": ["huggingface_hub>=0.30"],
     "excel": ["openpyxl>=3.1"],
-    "mlflow": ["mlflow-skinny>=3", "sqlalchemy>=2", "alembic>=1.13"],
+    "mlflow": ["mlflow-skinny>=3.12", "sqlalchemy>=2", "alembic>=1.13"],  # 3.8 fails on SQLAlchemy 2.1
     "wandb": ["wandb>=0.20"],
     "video": ["av>=14", "pygame-ce>=2.5"],
 }
@@ -42,6 +43,7 @@ EXTRAS["dev"] = [
     "ruff",
     "types-psutil",
     "types-python-dateutil",
+    "uv",  # installs the lowest versions that this file allows
 ]
 
 setup(
