@@ -32,10 +32,14 @@ class PeerLostError(JobError):
     """A collective failed because another rank has died or has stopped answering."""
 
 
+class NotMirroredError(JobError):
+    """The job has ended, and its mirror lacks the result. The same command sends it."""
+
+    exit_status = STOPPED_STATUS
+
+
 class StoppedByCtrlC(KeyboardInterrupt):
     """Ctrl-C has stopped the job. It is raised once the job has its checkpoint, so that a loop over runs ends too."""
-
-    summary: dict  # the stopped job's
 
 
 def out_of_memory(error: MemoryError) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from hvd_rl.cluster.launcher import detect_launcher
+from hvd_rl.console import escaped
 from hvd_rl.errors import STOPPED_STATUS, InputError, ReportedError, StoppedByCtrlC, out_of_memory
 from hvd_rl.urls import redacted
 
@@ -19,7 +20,7 @@ _HOLD_SECONDS = 10
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Ends a script on InputError or JobError as `hvd-rl` would: one message, and status 2 or 1."""
+    """Ends a script on InputError or JobError as `hvd-rl` would: with one message, and the same status."""
     try:
         yield
     except StoppedByCtrlC:
@@ -47,5 +48,5 @@ def _report_and_exit(error: ReportedError) -> NoReturn:
 
 def _print_error(text: str) -> None:
     label = "error: "
-    aligned = textwrap.indent(text, " " * len(label)).lstrip()
+    aligned = textwrap.indent(escaped(text), " " * len(label)).lstrip()
     print(label + aligned, file=sys.stderr, flush=True)

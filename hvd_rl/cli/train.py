@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from hvd_rl.cli.options import Json, Overrides
-from hvd_rl.errors import STOPPED_STATUS, StoppedByCtrlC
+from hvd_rl.errors import STOPPED_STATUS
 
 
 def command(
@@ -29,17 +29,14 @@ def command(
     """Train an agent, or resume where the same command stopped."""
     from hvd_rl.loading import load_config
     from hvd_rl.runs.summary_file import reached_its_return
-    from hvd_rl.training.launch import train
+    from hvd_rl.training.launch import train_as_command
 
-    try:
-        summary = train(
-            load_config(config, overrides or []),
-            run or Path("runs", Path(config).stem),
-            allow_changes=allow_changes,
-            profile=profile,
-        )
-    except StoppedByCtrlC as interruption:
-        summary = interruption.summary
+    summary = train_as_command(
+        load_config(config, overrides or []),
+        run or Path("runs", Path(config).stem),
+        allow_changes=allow_changes,
+        profile=profile,
+    )
     if as_json and summary["rank"] == 0:
         print(json.dumps(summary))
     if summary["status"] == "stopped" and not reached_its_return(summary):

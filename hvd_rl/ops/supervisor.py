@@ -20,6 +20,7 @@ import psutil
 
 from hvd_rl.errors import STOPPED_STATUS, InputError
 from hvd_rl.runs.rank_marks import run_held_by
+from hvd_rl.runs.remote_sync.held_back import is_held_back
 from hvd_rl.runs.summary_file import reached_its_return, read_summary
 
 _POLL_SECONDS = 0.25
@@ -53,7 +54,7 @@ class _Supervisor:
         except OSError as error:
             raise InputError(f"{command[0]}: cannot be run: {error.strerror}.") from None
         status = self._wait_for(child)
-        if status != 0 and self._was_stopped():
+        if self._is_unfinished(status):
             return STOPPED_STATUS
         if status < 0:
             return 128 - status  # as a shell reports death by a signal
@@ -101,9 +102,13 @@ class _Supervisor:
             self._signal_command_at = math.inf
             os.kill(child.pid, signal.SIGTERM)
 
-    def _was_stopped(self) -> bool:
-        """Returns whether the job was stopped before its end, so that the same command would resume it."""
+    def _is_unfinished(self, status: int) -> bool:
+        """Returns whether the command, which ended with this status, has left work that it would resume."""
         summary = self._new_summary()
+        if summary and is_held_back(summary):
+            return True
+        if status == 0:  # a script may take a stopped job for done, but not one that a preemption cut short
+            return self._preempted and summary is not None and summary.get("stop_reason") == "SIGTERM"
         if summary:
             if summary["status"] == "failed":
                 return False

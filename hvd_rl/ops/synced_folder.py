@@ -10,7 +10,8 @@ from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.policy_file import policy_path, read_policy
-from hvd_rl.runs.summary_file import read_summary
+from hvd_rl.runs.remote_sync.held_back import once_mirrored
+from hvd_rl.runs.summary_file import Summary, read_summary
 
 
 def discard_incomplete_upload(run: Path) -> None:
@@ -29,8 +30,8 @@ def discard_incomplete_upload(run: Path) -> None:
         manifests.set_aside_after(checkpoints, newest_complete)
 
     summary = read_summary(run)
-    if summary and summary["updates"] != _policy_updates(run):
-        (run / "summary.json").unlink()  # the job goes on from its checkpoint, and writes both anew
+    if summary and not _has_result(run, summary):
+        (run / "summary.json").unlink()  # the job goes on from its checkpoint, and writes them anew
 
     if newest_complete is None and _has_unusable_first_checkpoint(run):
         Console().warn("The upload of the first checkpoint is incomplete, so the run starts afresh.")
@@ -42,6 +43,11 @@ def discard_incomplete_upload(run: Path) -> None:
 def _is_complete(checkpoints: Path, number: int) -> bool:
     manifest = manifests.read_manifest(checkpoints, number)
     return manifest is not None and all((checkpoints / entry["file"]).exists() for entry in manifest.files)
+
+
+def _has_result(run: Path, summary: Summary) -> bool:
+    """Returns whether the policy that the summary speaks of has arrived, with the config that opens it."""
+    return summary["updates"] == _policy_updates(run) and (run / "config.yaml").exists()
 
 
 def _policy_updates(run: Path) -> int | None:
@@ -60,7 +66,7 @@ def _has_unusable_first_checkpoint(run: Path) -> bool:
     checkpoints = run / "checkpoints"
     first = checkpoints / manifests.folder_name(1)
     summary = read_summary(run)
-    if summary and summary["status"] == "finished":
+    if summary and once_mirrored(summary)["status"] == "finished":
         return False
     if any(folder != first for folder in checkpoints.glob("[0-9]*/")):
         return False

@@ -82,6 +82,7 @@ class Downloads:
         """Locks the copy against other processes, and turns a failure of the disk into InputError."""
         try:
             (self._cache / ".versions").mkdir(parents=True, exist_ok=True)
+            self._cache.chmod(0o700)  # the bucket may be private, and nothing here says whether it is
             with FileLock(f"{self._stamp_file('.')}.lock"):  # all the ranks of a host get here at once
                 yield
         except OSError as error:
@@ -137,6 +138,7 @@ class Downloads:
         def download(name: str) -> None:
             with drafted(self._root / name) as draft:
                 self._remote.download(name, draft)
+                draft.chmod(0o600)
             write_whole(self._stamp_file(name), self._stamp(name, files[name]))
 
         in_parallel(download, files)

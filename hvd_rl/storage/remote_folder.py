@@ -1,15 +1,19 @@
 """Reads and writes a folder behind a URL. No failure passes for a missing file, and no message holds a credential."""
 
+import asyncio
 import contextlib
 import fnmatch
 import functools
 import glob
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from hvd_rl.atomic import remove_abandoned_drafts, write_whole
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError, JobError, ReportedError, missing_extra
 from hvd_rl.urls import require_no_credentials, url_of, without_credentials
 
@@ -17,7 +21,12 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _THREADS = 8
+_TICK_SECONDS = 0.5  # the watchdog takes a thread that never wakes for a stuck one
 _MAX_CAUSE_LENGTH = 300
+# The clients would try a server that accepts connections and never answers for many minutes, and in silence.
+_SILENT_SECONDS = 5.0
+_ANSWER_SECONDS = 45.0  # for a request whose answer is short
+_CLIENTS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}  # with their extras
 # What the clients call the properties that change with a file's contents.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "blob_id")
 Item = TypeVar("Item")
@@ -47,8 +56,10 @@ class RemoteFolder:
     another try would not mend, and JobError for an outage.
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, console: Console | None = None) -> None:
         require_no_credentials(url)
+        self._console = console or Console()
+        self._has_said_it_waits = False
         self.url = (url_of(url) or url).removeprefix("file://")
         self.mounted = None if url_of(self.url) else Path(self.url)
         if not self.mounted:
@@ -65,7 +76,7 @@ class RemoteFolder:
         try:
             get_filesystem_class(scheme)
         except ImportError as error:
-            cure = missing_extra("s3fs", "s3", "It") if scheme in ("s3", "s3a") else error
+            cure = missing_extra(*_CLIENTS[scheme], "It") if scheme in _CLIENTS else error
             raise InputError(f"{given_url}: cannot be opened. {cure}") from None
         except ValueError:
             raise InputError(f"{given_url}: fsspec knows no storage called {scheme}.") from None
@@ -73,11 +84,15 @@ class RemoteFolder:
     @functools.cached_property
     def _connection(self) -> _Connection:
         import fsspec
+        from fsspec.dircache import DirCache
 
         if self.mounted:
             return _Connection(fsspec.filesystem("file"), str(self.mounted.absolute()))
         client, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)  # a cached one has earlier keys
-        client.dircache.use_listings_cache = False  # other ranks write there too
+        if isinstance(client.dircache, DirCache):  # the Hub's client has a cache of its own, and is only read
+            client.dircache.use_listings_cache = False  # other ranks write there too
+        if client.async_impl:
+            client.loop.set_exception_handler(_report_unless_abandoned)
         return _Connection(client, root)
 
     def _path(self, name: str) -> str:
@@ -97,10 +112,31 @@ class RemoteFolder:
                 raise InputError(message) from None
             raise JobError(message) from None
 
+    def _answer(self, request: Callable[[], Result], seconds: float | None) -> Result:
+        """Returns the request's result. It says so if that takes a while, and raises TimeoutError after `seconds`."""
+        answer: Future[Result] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(request())
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="storage request", daemon=True).start()
+        waited = 0.0
+        while not wait([answer], _TICK_SECONDS).done:
+            waited += _TICK_SECONDS
+            if waited >= _SILENT_SECONDS and not self._has_said_it_waits:
+                self._has_said_it_waits = True
+                self._console.say(f"waiting for an answer from {self.url}")
+            if seconds is not None and waited >= seconds:
+                raise TimeoutError(f"no answer within {seconds:g} s")
+        return answer.result()
+
     def entry(self, name: str) -> Entry | None:
         """Returns what is known of a file or folder, or None if there is none."""
         with self._client(name, "read") as client, contextlib.suppress(FileNotFoundError):
-            return _as_entry(client.info(self._path(name)))
+            return _as_entry(self._answer(lambda: client.info(self._path(name)), _ANSWER_SECONDS))
         return None
 
     def children(self, folder: str = "") -> dict[str, Entry]:
@@ -110,7 +146,7 @@ class RemoteFolder:
         """
         entries: dict[str, Entry] = {}
         with self._client(folder, "read") as client, contextlib.suppress(FileNotFoundError):
-            for info in client.ls(self._path(folder), detail=True):
+            for info in self._answer(lambda: client.ls(self._path(folder), detail=True), seconds=None):
                 path = info["name"].rstrip("/")
                 name = _join(folder, _last_part(path))
                 # Some tools mark a folder with an empty file of its name.
@@ -155,6 +191,11 @@ class RemoteFolder:
             return client.cat_file(self._path(name))
         return None
 
+    def read_small(self, name: str) -> bytes | None:
+        """Works like `read`, for a file so small that a long wait means an outage."""
+        with self._client(name, "read"):
+            return self._answer(lambda: self.read(name), _ANSWER_SECONDS)
+
     def download(self, name: str, file: Path) -> None:
         with self._client(name, f"copied to {file.parent}") as client:
             client.get_file(self._path(name), str(file))
@@ -184,6 +225,12 @@ class RemoteFolder:
         if remove:
             with contextlib.suppress(OSError):
                 (self.mounted / folder).rmdir()
+
+
+def _report_unless_abandoned(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Keeps quiet about a task that a failed request has left behind, since the request raises its own error."""
+    if "future" not in context:
+        loop.default_exception_handler(context)
 
 
 def _join(folder: str, name: str) -> str:
@@ -244,7 +291,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
     with ThreadPool(min(_THREADS, len(items))) as pool:
         results = pool.map_async(attempt, items, chunksize=1)
         while not results.ready():
-            results.wait(0.5)  # the watchdog takes a thread that never wakes for a stuck one
+            results.wait(_TICK_SECONDS)
     if failures:
         raise failures[0]
     return results.get()

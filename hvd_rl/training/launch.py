@@ -23,10 +23,11 @@ from hvd_rl.cluster.watchdog import Watchdog
 from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
-from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError, StoppedByCtrlC
+from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError
 from hvd_rl.runs import config_file
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.format_version import FORMAT_VERSION
+from hvd_rl.runs.remote_sync.held_back import held_back, release_summary
 from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
 from hvd_rl.runs.resume.settling import describe_kept
 from hvd_rl.runs.resume.stored import config_of_begun_run
@@ -36,7 +37,7 @@ from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.resuming import finished_summary, request_of, settled_config
 from hvd_rl.training.shared_process import one_more_job
 from hvd_rl.training.tracking.tracker import Tracker
-from hvd_rl.urls import require_local_run
+from hvd_rl.urls import redacted, require_local_run
 
 if TYPE_CHECKING:
     from hvd_rl.training.job import Job
@@ -56,34 +57,52 @@ def train(
     called on rank 0, and one that returns true stops the job.
     With `allow_changes`, a run resumes under a new learning rate, exploration or `env.kwargs`.
     Under a launcher every rank calls this, and finds its own number under `rank`.
-    A job that is asked to stop returns with the status `stopped`; after Ctrl-C it raises KeyboardInterrupt.
-    Wrong input raises InputError, and a failure raises JobError.
+    A job that is asked to stop returns with the status `stopped`. After Ctrl-C it raises KeyboardInterrupt instead,
+    and after SIGTERM it raises SystemExit, or calls the program's own handler.
+    Wrong input raises InputError. A failure raises JobError, and so does a result that the mirror lacks.
     """
     if not isinstance(config, Config):
         raise InputError(f"train takes what hvd_rl.load_config returns, not a {type(config).__name__}.")
-    require_local_run(run)
     options = _Options(checked_callbacks(() if callbacks is None else callbacks), allow_changes, profile)
-    path = Path(run).expanduser()
+    requests = _stop_requests(config, run)
+    try:
+        summary = _run_job(config, options, requests)
+    except ReportedError as failure:
+        # A loop over runs may catch the failure, and must still end. A rank that has lost its peers ends by itself.
+        if requests.signal and not isinstance(failure, PeerLostError):
+            Console(speaks=not failure.shown_elsewhere).say(f"error: {redacted(str(failure))}")
+            requests.pass_signal_on()
+        raise
+    requests.pass_signal_on()
+    return summary
+
+
+def train_as_command(
+    config: Config, run: str | os.PathLike[str], *, allow_changes: bool = False, profile: bool = False
+) -> Summary:
+    """Works like `train` in a process that ends with this job, and so also returns after a signal."""
+    return _run_job(config, _Options([], allow_changes, profile), _stop_requests(config, run))
+
+
+def _stop_requests(config: Config, run: str | os.PathLike[str]) -> StopRequests:
+    require_local_run(run)
+    return StopRequests(Path(run).expanduser(), config.train.max_seconds)
+
+
+def _run_job(config: Config, options: "_Options", requests: StopRequests) -> Summary:
+    path = requests.run
     launcher = detect_launcher()
     _require_one_process_for_replicas(config, launcher)
-
     with contextlib.ExitStack() as held:
         end_set_up = held.enter_context(one_more_job(has_peers=launcher is not None and launcher.tasks > 1))
-        requests = StopRequests(path, config.train.max_seconds)
         held.enter_context(requests.catching_signals())
         early_envs = _start_envs_early(config, launcher, held)
-        timeline = _timeline_file(path) if profile else None
+        timeline = _timeline_file(path) if options.profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
         )
         launch = _Launch(config, options, RunFolder(path), Coordinator(ranks, requests), held, end_set_up)
-        summary = launch.run(early_envs) | {"rank": ranks.rank}
-
-    if summary.get("stop_reason") == "SIGINT":
-        interruption = StoppedByCtrlC()
-        interruption.summary = summary
-        raise interruption
-    return summary
+        return launch.run(early_envs) | {"rank": ranks.rank}
 
 
 @dataclass(frozen=True)
@@ -144,12 +163,14 @@ class _Launch:
         self._callbacks: Callbacks | None = None
         self._tracker: Tracker | None = None  # on rank 0
         self._remote_sync: RemoteSync | None = None
+        self._not_mirrored: JobError | None = None  # why the mirror lacks the job's end
         self._is_training = False  # meanwhile the folder is this job's, and a failure belongs in its summary
 
     def run(self, early_envs: Envs | None) -> Summary:
         self._start_watchdog()
         try:
-            return self._run(early_envs)
+            summary = self._run(early_envs)
+            self._share_signal()
         except Exception as error:
             failure = self._agree_on_failure(error)
             if self._tracker:
@@ -158,6 +179,9 @@ class _Launch:
             raise failure from cause
         finally:
             self._job = None  # this frame may outlive the job, in a traceback that someone keeps
+        if self._not_mirrored:
+            self._coordinator.fail(self._not_mirrored)
+        return summary
 
     def _run(self, early_envs: Envs | None) -> Summary:
         given = self._config
@@ -242,13 +266,28 @@ class _Launch:
             self._tracker = self._coordinator.run_here(make_tracker)
         summary = next(filter(None, self._ranks.gather(summary_here)), None)
         if summary:
-            key = REACHED if reached_its_return(summary) else config.length_key
-            self._console.say(f"{folder.path} is already finished. Raise {key} to continue it.")
-            if self._remote_sync:
-                self._remote_sync.complete(config, summary_here)
-            self._publish(None)
-            self._close_tracker("finished")
+            self._end_set_up()
+            self._complete(summary, summary_here)
         return summary
+
+    def _complete(self, summary: Summary, summary_here: Summary | None) -> None:
+        """Sends the mirror and the tracker what they lack of a run that needs no more training."""
+
+        def hold_back() -> None:
+            if summary_here:
+                write_json(self._folder.path / "summary.json", held_back(summary_here))
+
+        if self._remote_sync:
+            self._not_mirrored = self._remote_sync.complete(self._config, summary_here)
+        self._publish(None)
+        if self._not_mirrored:
+            self._coordinator.run_here(hold_back)
+            self._close_tracker("stopped")
+            return
+        self._coordinator.run_here(lambda: release_summary(self._folder.path) if summary_here else None)
+        key = REACHED if reached_its_return(summary) else self._config.length_key
+        self._console.say(f"{self._folder.path} is already finished. Raise {key} to continue it.")
+        self._close_tracker("finished")
 
     def _train(self, placement: Placement, early_envs: Envs | None) -> None:
         from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
@@ -300,21 +339,39 @@ class _Launch:
             details = details | self._job.summary_of_ranks()
         summary = self._ranks.gather(self._summary(status, details))[0]
 
+        is_done = status == "finished" or reached_its_return(summary)
+        folder = self._folder
+
         def record() -> None:
-            if self._folder.is_owner:
+            if folder.is_owner:
                 self._coordinator.requests.file.unlink(missing_ok=True)
-                if self._is_training or not config_file.is_run(self._folder.path):
-                    self._write_summary(summary)
+                if self._is_training or not config_file.is_run(folder.path):
+                    self._write_summary(held_back(summary) if is_done and self._remote_sync else summary)
+            if not is_done:
+                self._console.say(self._last_words(summary))
+
+        def record_as_done() -> None:
+            if folder.is_owner:
+                release_summary(folder.path)
             self._console.say(self._last_words(summary))
 
-        self._coordinator.run_here(
-            record
-        )  # no rank exits before this is done, or the launcher would end the others
+        # No rank exits before `run_here` is done, or the launcher would end the others.
+        self._coordinator.run_here(record)
         self._is_training = False  # the summary stands, whatever happens now
         if self._remote_sync:
-            self._remote_sync.finish()
-        self._close_tracker("finished" if reached_its_return(summary) else status)
+            self._not_mirrored = self._remote_sync.finish()
+        if is_done and not self._not_mirrored:
+            self._coordinator.run_here(record_as_done)
+            self._close_tracker("finished")
+        else:
+            self._close_tracker("stopped")
         return summary
+
+    def _share_signal(self) -> None:
+        """Makes a signal to one rank count for all, so that none goes on to a further job alone."""
+        requests = self._coordinator.requests
+        signals = self._ranks.gather(requests.signal)
+        requests.signal = next(filter(None, signals), requests.signal)
 
     def _last_words(self, summary: Summary) -> str:
         if summary["status"] == "finished":
@@ -377,8 +434,9 @@ class _Launch:
             self._record_failure(str(failure))
         with contextlib.suppress(PeerLostError):
             self._ranks.gather(None)  # waits for the summary to be written
-            if self._remote_sync:
-                self._remote_sync.finish()
+            if self._remote_sync and (not_mirrored := self._remote_sync.finish()):
+                failure.args = (f"{failure}\n{not_mirrored}",)
+            self._share_signal()
         return failure
 
     def _report_at_once(self, cause: str) -> None:

@@ -39,7 +39,7 @@ def objective(trial: optuna.Trial, folder: Path, overrides: list[str]) -> float:
     summary = hvd_rl.train(hvd_rl.load_config(settings, overrides), run, callbacks=[pruning])
     if summary["status"] == "stopped":
         if not summary["stop_reason"].startswith("the callback"):
-            trial.study.stop()  # SIGTERM or a STOP file means the whole study
+            trial.study.stop()  # a STOP file means the whole study
         raise optuna.TrialPruned
     # Many settings reach the highest return in the end. The mean prefers those that get there early.
     return statistics.mean(pruning.returns)

@@ -14,6 +14,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl.runs.checkpoints import writing
+from hvd_rl.runs.remote_sync.restoring import Restorer
 from hvd_rl.runs.remote_sync.sync import RemoteSync
 from tests.runs.mirrors import ENDLESS, EVERY_ROUND, files_of, manifests_in, newest_number, snapshot
 from tests.support.bucket import KEY_ID, SECRET
@@ -131,6 +132,30 @@ def test_what_one_side_of_a_finished_run_lacks_is_copied_again(mirrored, tmp_pat
     max(tmp_path.glob(lost)).unlink()
     train(tmp_path / "run", *mirrored)
     assert snapshot(tmp_path) | {"mirror/mirror.json": b""} == before | {"mirror/mirror.json": b""}
+
+
+@pytest.mark.parametrize("moment", ["restore", slow("fetch")])
+def test_a_second_job_is_told_of_the_first_and_resumes_once_that_has_ended(
+    mirrored, tmp_path, monkeypatch, moment
+):
+    """The first job replaces the checkpoints that the second has listed."""
+    mirrored.append("checkpoint.keep=1")
+    shutil.copytree(tmp_path / "mirror", tmp_path / "later")
+    first = train(
+        tmp_path / "run", *mirrored, "train.env_steps=1028", f"checkpoint.mirror={tmp_path / 'later'}"
+    )
+    read_on = getattr(Restorer, moment)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        shutil.rmtree(tmp_path / "mirror")
+        (tmp_path / "later").rename(tmp_path / "mirror")
+        read_on(*arguments)
+
+    monkeypatch.setattr(Restorer, moment, overtaken)
+    with pytest.raises(hvd_rl.InputError, match="another job is training this run"):
+        train(tmp_path / "second", *mirrored, "train.env_steps=1028")
+    assert train(tmp_path / "second", *mirrored, "train.env_steps=1028") == first
 
 
 def test_a_policy_loads_from_a_url_and_follows_it(mirrored, bucket, tmp_path):
@@ -288,7 +313,7 @@ def test_a_run_resumes_from_its_folder_in_an_outage_and_the_mirror_catches_up(
 
 @pytest.mark.slow
 def test_a_job_that_ends_in_an_outage_says_so_and_the_same_command_sends_the_rest(
-    bucket, tmp_path, capsys, monkeypatch
+    bucket, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(RemoteSync, "finish", lambda mirror: mirror.uploader.finish(patience_seconds=8))
     settings = [*EVERY_ROUND, f"checkpoint.mirror={bucket.url('run')}"]
@@ -297,11 +322,12 @@ def test_a_job_that_ends_in_an_outage_says_so_and_the_same_command_sends_the_res
         if number == 1:
             bucket.stop()
 
-    summary = train_with(stop_the_server, tmp_path / "run", *settings)
-    assert summary["status"] == "finished"
-    assert "The same command there sends the rest" in capsys.readouterr().err
+    with pytest.raises(hvd_rl.JobError, match="The same command there sends the rest"):
+        train_with(stop_the_server, tmp_path / "run", *settings)
     bucket.start()
-    assert train(tmp_path / "run", *settings) == summary == json.loads(bucket.get("run/summary.json"))
+    summary = train(tmp_path / "run", *settings)
+    assert summary == summary_of(tmp_path / "run") == json.loads(bucket.get("run/summary.json"))
+    assert summary["status"] == "finished"
     assert train(tmp_path / "empty", *settings, LONGER)["replay_restored"] == 1024
 
 
@@ -326,9 +352,7 @@ def test_a_slow_mirror_skips_checkpoints_and_needs_no_round_to_commit_one(bucket
 
 @pytest.mark.slow
 @pytest.mark.parametrize("event", ["emptied", "taken over"])
-def test_an_emptied_mirror_is_filled_again_and_one_that_is_taken_over_is_left(
-    bucket, tmp_path, capsys, event
-):
+def test_an_emptied_mirror_is_filled_again_and_one_that_is_taken_over_is_left(bucket, tmp_path, event):
     marks = []
 
     def act(number):
@@ -343,13 +367,18 @@ def test_an_emptied_mirror_is_filled_again_and_one_that_is_taken_over_is_left(
                 bucket.put("run/mirror.json", json.dumps(record))
             marks.append(len(bucket.log))
 
-    train_with(act, tmp_path / "run", *EVERY_ROUND, f"checkpoint.mirror={bucket.url('run')}")
+    settings = [*EVERY_ROUND, f"checkpoint.mirror={bucket.url('run')}"]
     if event == "emptied":
+        train_with(act, tmp_path / "run", *settings)
         last = manifests_in(bucket)[0]
         assert files_of(last) <= set(bucket.keys())
         assert last["progress"]["updates"] == 48
     else:
-        assert "another job has taken it over. This job goes on" in capsys.readouterr().err
+        with pytest.raises(hvd_rl.JobError, match=r"(?s)taken it over.*with another checkpoint\.mirror"):
+            train_with(act, tmp_path / "run", *settings)
+        assert summary_of(tmp_path / "run")["status"] == "stopped"
+        train(tmp_path / "run", *settings, f"checkpoint.mirror={tmp_path / 'own'}")
+        assert summary_of(tmp_path / "own")["status"] == summary_of(tmp_path / "run")["status"] == "finished"
         assert bucket.requests("PUT", marks[0]) + bucket.requests("DELETE", marks[0]) == []
 
 

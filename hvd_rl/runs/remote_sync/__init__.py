@@ -7,7 +7,8 @@ A job does four things with it, in this order. `sync.py` has the job's calls.
    over, and the earlier notices before it next writes.
 3. It sends its checkpoints while it trains. `uploading.py` decides when and what, and `writer.py` has the order of
    the writes: the files first, and their manifest last.
-4. At its end it sends the summary, and waits until all has arrived.
+4. At its end it sends the summary, and waits until all has arrived. Only then may the run count as done
+   (`held_back.py`).
 
 `layout.py` has the names of the files.
 """

@@ -94,9 +94,22 @@ class Contents(BaseModel):
 def read_contents(remote: RemoteFolder) -> Contents:
     record = read_record(remote)
     files = list_files(remote)
-    summary = _read_summary(remote) if layout.SUMMARY in files else None
+    summary = read_mirrored_summary(remote) if layout.SUMMARY in files else None
     newest = _read_newest_manifest(remote, files)
     return Contents(files=files, record=record, newest=newest, summary=summary)
+
+
+def require_no_running_job(remote: RemoteFolder, at_start: Contents) -> None:
+    """Raises ForeignMirrorError if another job has written checkpoints since `at_start`.
+
+    That job also removes its older ones, so a file that is missing then is no sign of damage.
+    """
+    if set(layout.committed_numbers(list_files(remote))) - set(layout.committed_numbers(at_start.files)):
+        raise ForeignMirrorError(
+            f"checkpoint.mirror: {remote.url}: another job is training this run, and keeps its checkpoints there. "
+            "Let it end or stop it, and then run this command again. For a run of its own, give this job another "
+            "checkpoint.mirror and another --run folder."
+        )
 
 
 def list_files(remote: RemoteFolder) -> FileSizes:
@@ -107,7 +120,7 @@ def list_files(remote: RemoteFolder) -> FileSizes:
 def read_record(remote: RemoteFolder) -> Record | None:
     """Returns `mirror.json`, or None if it is missing or damaged. Raises ForeignMirrorError for a newer format."""
     try:
-        fields = json.loads(remote.read(layout.RECORD) or b"")
+        fields = json.loads(remote.read_small(layout.RECORD) or b"")
         version = fields["format_version"]
         if version > RECORD_FORMAT_VERSION:
             raise ForeignMirrorError(
@@ -131,9 +144,9 @@ def _read_newest_manifest(remote: RemoteFolder, files: FileSizes) -> Manifest | 
     return None
 
 
-def _read_summary(remote: RemoteFolder) -> Summary | None:
+def read_mirrored_summary(remote: RemoteFolder) -> Summary | None:
     try:
-        summary = json.loads(remote.read(layout.SUMMARY) or b"")
+        summary = json.loads(remote.read_small(layout.SUMMARY) or b"")
     except ValueError:
         return None
     return summary if isinstance(summary, dict) else None

@@ -25,7 +25,7 @@ from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
 from hvd_rl.runs.code import CODE_FOLDER
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync import layout
-from hvd_rl.runs.remote_sync.contents import Contents, read_contents
+from hvd_rl.runs.remote_sync.contents import Contents, read_contents, require_no_running_job
 from hvd_rl.storage.remote_folder import RemoteFolder, in_parallel
 
 _USE_ANOTHER_MIRROR = "Give this run a checkpoint.mirror of its own"
@@ -176,6 +176,7 @@ class Restorer:
             )
         has_checkpoint_or_result = mirror.newest or local_checkpoints or mirror.status == "finished"
         if not mirror.run_id or (mirror.is_trained and not has_checkpoint_or_result):
+            require_no_running_job(self._remote, mirror)
             raise InputError(
                 f"{place}: holds a run, but its checkpoints are missing or damaged. Restore one from a copy, or "
                 "start again with another checkpoint.mirror."
@@ -220,6 +221,8 @@ class Restorer:
             if self._ranks.rank != 0:
                 return b""
             downloads = in_parallel(self._remote.read, names)
+            if None in downloads:
+                require_no_running_job(self._remote, mirror)
             arrays_by_index = {
                 str(index): np.frombuffer(data, np.uint8)
                 for index, data in enumerate(downloads)
@@ -331,5 +334,7 @@ class Restorer:
 
     def _download(self, entry: FileEntry) -> None:
         data = self._remote.read(layout.name_of(entry))
+        if data is None and self.at_start:
+            require_no_running_job(self._remote, self.at_start)
         if data is not None and sha256_of(data) == entry["sha256"]:
             write_entry(self._folder.checkpoints, entry["file"], data)

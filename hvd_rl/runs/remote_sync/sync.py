@@ -11,17 +11,18 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
-from hvd_rl.errors import InputError
+from hvd_rl.errors import InputError, JobError, ReportedError
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync import layout
-from hvd_rl.runs.remote_sync.contents import Record
+from hvd_rl.runs.remote_sync.contents import Record, read_mirrored_summary
 from hvd_rl.runs.remote_sync.restoring import Restorer
 from hvd_rl.runs.remote_sync.uploading import Uploader
 from hvd_rl.runs.resume.plan import Checkpointed, Refusal, Request, StoredRun, plan_resume
 from hvd_rl.runs.summary_file import Summary
 from hvd_rl.storage.remote_folder import RemoteFolder
+from hvd_rl.urls import url_of
 
 
 class _FinishedFolder(BaseModel):
@@ -44,6 +45,14 @@ def open_mirror(
     return remote_sync
 
 
+def mirror_has_summary(url: str, summary: Summary) -> bool:
+    """Returns whether the mirror is known to have the end of the job that wrote this summary."""
+    try:
+        return read_mirrored_summary(RemoteFolder(url)) == summary
+    except ReportedError:
+        return False
+
+
 class RemoteSync:
     """Keeps a run's folders and its mirror in step. All ranks make every call together."""
 
@@ -51,14 +60,23 @@ class RemoteSync:
         self._config = config
         self._folder = folder
         self._coordinator = coordinator
+        self._console = console
         self._remote = coordinator.run_here(self._open_remote)
         self.restorer = Restorer(self._remote, folder, coordinator, console)
         self.uploader = Uploader(self._remote, folder, coordinator, console, config.checkpoint.keep)
 
     def _open_remote(self) -> RemoteFolder:
         place = self._config.place("checkpoint.mirror")
+        url = self._config.checkpoint.mirror or ""
+        if (url_of(url) or "").startswith(
+            "hf://"
+        ):  # each file would be a commit, and stay in the history for good
+            raise InputError(
+                f"{place}: hf:// URLs can only be read. Name a bucket, such as s3://BUCKET/FOLDER, or a mounted "
+                "folder."
+            )
         try:
-            remote = RemoteFolder(self._config.checkpoint.mirror or "")
+            remote = RemoteFolder(url, self._console)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         if remote.mounted and remote.mounted.resolve().is_relative_to(self._folder.path.resolve()):
@@ -94,12 +112,12 @@ class RemoteSync:
             return mirror.run_id
         return self._folder.job_id
 
-    def finish(self) -> None:
-        """Sends what is left at the job's end, and waits for it."""
-        self.uploader.finish(self._config.cluster.stall_seconds)
+    def finish(self) -> JobError | None:
+        """Sends what is left at the job's end, and waits for it. Returns the error to raise if it does not arrive."""
+        return self.uploader.finish(self._config.cluster.stall_seconds)
 
-    def complete(self, config: Config, summary: Summary | None) -> None:
-        """Sends what the mirror lacks of a run that needs no more training.
+    def complete(self, config: Config, summary: Summary | None) -> JobError | None:
+        """Sends what the mirror lacks of a run that needs no more training, and returns what `finish` does.
 
         At least one rank passes the run's `summary`, and the first of those leads.
         """
@@ -118,9 +136,10 @@ class RemoteSync:
         has_the_end = (
             mirror and mirror.summary == lead.summary and same_checkpoint(mirror.newest, lead.newest)
         )
-        if not has_the_end or any(report.has_unsent_files for report in reports):
-            self.begin(config, lead.newest, lead_rank)
-            self.finish()
+        if has_the_end and not any(report.has_unsent_files for report in reports):
+            return None
+        self.begin(config, lead.newest, lead_rank)
+        return self.finish()
 
     def _has_unsent_files(self, newest: Manifest | None) -> bool:
         """Returns whether this rank's folder has a common file, or one of `newest`, that the mirror lacks."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.console import Console
-from hvd_rl.errors import InputError, JobError, ReportedError
+from hvd_rl.errors import InputError, JobError, NotMirroredError, ReportedError
 from hvd_rl.runs.checkpoints.manifests import Manifest, Segment, same_checkpoint
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.remote_sync import layout
@@ -89,12 +89,14 @@ class Uploader:
 
         self._is_active = False  # from `begin` to `close`
         self._is_claimed = False
+        self._lost_to_another_job = ""  # says how, once the mirror is not this job's any more
         self._has_unsent = False  # there is something to send that the running transfer does not cover
         self._is_finishing = False
         self._transfer: _Transfer | None = None
         self.pinned: set[str] = set()  # the running transfer's files, relative to `checkpoints`
 
         self._is_delayed = False  # the user has been warned, and will be told when the mirror catches up
+        self._cause_of_delay = ""
         self._past_outages = 0
         self._retry_pause = 0.0
         self._retry_at = 0.0  # by the coordinator's clock
@@ -179,10 +181,28 @@ class Uploader:
 
     # Ending
 
-    def finish(self, patience_seconds: float) -> None:
-        """Sends all that is left, with the summary. It warns and gives up if no file arrives for that long."""
-        if not self._is_active:
-            return
+    def finish(self, patience_seconds: float) -> JobError | None:
+        """Sends all that is left, with the summary. It gives up if no file arrives for that long.
+
+        Returns the error that the job has to end with, unless all has arrived or the job never began.
+        """
+        has_sent_all = not self._is_active or self._send_the_rest(patience_seconds)
+        self.close()
+        only_here = f"The end of this job is only in {self._folder.path}, so keep that folder."
+        if self._lost_to_another_job:
+            return JobError(
+                f"checkpoint.mirror: {self._lost_to_another_job}\n{only_here} To keep this job's result too, run the "
+                "command there with another checkpoint.mirror."
+            )
+        if not has_sent_all:
+            return NotMirroredError(
+                f"checkpoint.mirror: {self._cause_of_delay or f'{self._remote.url}: takes no files.'}\n{only_here} "
+                "The same command there sends the rest."
+            )
+        return None
+
+    def _send_the_rest(self, patience_seconds: float) -> bool:
+        """Returns False if it gave up waiting."""
         self._is_finishing = True
         self._has_unsent = True
         self._retry_at = 0.0
@@ -198,12 +218,8 @@ class Uploader:
                 limit = _CTRL_C_SECONDS if "SIGINT" in stop_reasons else _STOPPING_SECONDS
                 patience_seconds = min(patience_seconds, limit)
             if all(status.idle_seconds > patience_seconds for status in statuses) and self._has_work_left():
-                self._console.warn(
-                    f"The mirror {self._remote.url} lacks the end of this job, which is only in "
-                    f"{self._folder.path}. The same command there sends the rest."
-                )
-                break
-        self.close()
+                return False
+        return True
 
     def close(self) -> None:
         """Starts no more transfers, and abandons the running one. It needs no other rank."""
@@ -289,9 +305,12 @@ class Uploader:
         statuses = [_TransferStatus._make(fields) for fields in self._ranks.gather(report)]
         for status in statuses:
             if status.is_foreign:
-                self._console.warn(
-                    f"{status.error} This job goes on in {self._folder.path}, without a mirror."
-                )
+                self._lost_to_another_job = str(status.error)
+                if not self._is_finishing:
+                    self._console.warn(
+                        f"{status.error} This job goes on in {self._folder.path}, and will not count as finished "
+                        "until it has another checkpoint.mirror."
+                    )
                 self.close()
                 return
         if all(status.done for rank, status in enumerate(statuses) if rank != self._lead_rank):
@@ -355,12 +374,14 @@ class Uploader:
                 self._has_unsent = True
         if self._is_delayed:
             self._is_delayed = False
+            self._cause_of_delay = ""
             self._past_outages += 1
             reached = f" to checkpoint {self._newest_mirrored.number}" if self._newest_mirrored else ""
             self._console.say(f"the mirror has caught up{reached}")
 
     def _warn_of_delay(self, cause: str) -> None:
         """Warns once for each outage."""
+        self._cause_of_delay = cause
         if self._is_delayed:
             return
         self._is_delayed = True

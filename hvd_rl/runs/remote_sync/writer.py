@@ -3,6 +3,7 @@
 The lead rank calls `claim` once. Then, for each transfer, every rank calls `send_share`, and the lead calls `commit`.
 """
 
+import json
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,8 @@ from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.remote_sync import contents, layout
 from hvd_rl.runs.remote_sync.contents import Contents, FileSizes, ForeignMirrorError, Record
+from hvd_rl.runs.remote_sync.held_back import once_mirrored
+from hvd_rl.runs.summary_file import read_summary
 from hvd_rl.storage.remote_folder import RemoteFolder
 
 # The lead looks for the other ranks' files often at first, and then ever more rarely.
@@ -173,8 +176,8 @@ class MirrorWriter:
         if not self._record.trained and (plan.manifest or (self._run / layout.POLICY).exists()):
             self._record.trained = True
             self._write_record()
-        if plan.is_final and (self._run / layout.SUMMARY).exists():
-            self._send_if_changed(layout.SUMMARY, mirrored)
+        if plan.is_final:
+            self._send_summary()
         try:
             self._prune(mirrored, plan.live_replay)
         except ReportedError as error:
@@ -213,6 +216,11 @@ class MirrorWriter:
         if has_same_size and (size_tells_all or self._sent.get(name) == version):
             return
         self._send(name, file.read_bytes(), version)
+
+    def _send_summary(self) -> None:
+        if summary := read_summary(self._run):
+            data = json.dumps(once_mirrored(summary), indent=2).encode() + b"\n"
+            self._send(layout.SUMMARY, data, _Version(len(data)))
 
     def _send_manifest(self, manifest: Manifest, mirrored: FileSizes) -> None:
         """Makes the checkpoint exist in the mirror, unless it does, and adds its manifest to `mirrored`."""
