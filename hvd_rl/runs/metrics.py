@@ -39,6 +39,7 @@ class MetricsLog:
         write_whole(self._file, b"".join(lines))
         self.lines = len(lines)
         self.ends_with_evaluation = bool(evaluations)
+        self._last_line = lines[-1] if lines else b""
 
         event_folder.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{uuid.uuid4().hex[:6]}"
@@ -48,9 +49,21 @@ class MetricsLog:
         self._add_event(step=position + 1, session_log={"status": tf.compat.v1.SessionLog.START})
 
     def write(self, position: int, values: dict[str, float]) -> None:
-        """Adds a line. TensorBoard gets the values with a group, such as `train/loss`, and not the counters."""
-        _append(self._file, json.dumps(values).encode() + b"\n")
-        self.lines += 1
+        """Adds a line. TensorBoard gets the values with a group, such as `train/loss`, and not the counters.
+
+        A job that ended between its final evaluation and its summary is resumed to evaluate again. That evaluation
+        takes the place of the first.
+        """
+        line = json.dumps(values).encode() + b"\n"
+        progress = int(values["env_steps"]), int(values["updates"])
+        if _is_evaluation_at(line, *progress) and _is_evaluation_at(self._last_line, *progress):
+            if json.loads(self._last_line) | {"seconds": values["seconds"]} == values:
+                return
+            write_whole(self._file, b"".join([*_read_whole_lines(self._file)[:-1], line]))
+        else:
+            _append(self._file, line)
+            self.lines += 1
+        self._last_line = line
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items() if "/" in name]
         self._add_event(step=position, summary={"value": scalars})
 

@@ -157,3 +157,17 @@ def test_a_changed_env_forgets_the_best_score_and_a_warm_start_takes_the_best_po
     for _ in range(2):  # the second finds the run finished, from those same weights
         summary = train(tmp_path / "warm", f"agent.initial_weights={first}", "agent.initial_policy=best")
         assert summary["weights_sha256"] == [read_policy(policy_path(tmp_path / "other")).digest]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["on_evaluation", "on_checkpoint"])
+def test_a_callback_that_fails_at_the_very_end_leaves_one_final_evaluation(method, tmp_path):
+    def fail(self, argument):
+        raise ValueError("once")
+
+    with pytest.raises(hvd_rl.JobError):
+        train(tmp_path, "train.env_steps=256", callbacks=[type("Fails", (), {method: fail})()])
+    listener = Listener()
+    assert train(tmp_path, "train.env_steps=256", callbacks=[listener])["eval_return"] == 5
+    assert [line["env_steps"] for line in metrics_of(tmp_path) if "eval/return" in line] == [256]
+    assert listener.lines[-1]["eval/return"] == 5
