@@ -15,9 +15,11 @@ import pytest
 import hvd_rl
 from hvd_rl.console import Console
 from hvd_rl.training.tracking import tracker
+from hvd_rl.training.tracking.mlflow_keys import MlflowKeys
 from hvd_rl.training.tracking.tracker import Tracker
 from tests.support import jobs
 from tests.support.jobs import PROGRAMS, TINY, metrics_of
+from tests.training.wandb_server import wandb_server
 
 SHORT = [*TINY, "train.env_steps=768", "evaluation.every_env_steps=256", "actors.processes=1"]
 
@@ -33,7 +35,9 @@ def nothing_is_sent(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
         monkeypatch.setenv("HOME", str(tmp_path / "home"))
         yield
-        assert not select.select([proxy], [], [], 0)[0]
+        if select.select([proxy], [], [], 0)[0]:
+            with proxy.accept()[0] as connection:
+                pytest.fail(f"Something asked the proxy for {connection.recv(200)}")
 
 
 def kill_and_resume(run, *overrides):
@@ -161,3 +165,73 @@ def test_a_missing_client_is_named_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(hvd_rl.InputError, match=r"pip install '.\[wandb\]'"):
         Tracker(hvd_rl.load_config("cartpole", ["tracking.backend=wandb"]), tmp_path, print)
+
+
+def test_names_that_mlflow_would_confuse_get_a_key_each():
+    keys = MlflowKeys()
+    line = {"wait(s)": 3, "cost($)": 100, "cost(%)": 7, "a(b)": 1, "a_b_": 2}
+    expected = {"wait_s_": 3, "cost_dollar_sign_": 100, "cost_percent_sign_": 7, "a_b__2": 1, "a_b_": 2}
+    assert keys.renamed(line) == expected
+    assert keys.renamed({"cost(%)": 8, "wait[s)": 4}) == {
+        "cost_percent_sign_": 8,
+        "wait_left_square_bracket_s_": 4,
+    }
+
+
+def send_lines(folder, lines, *overrides):
+    """Tracks a run that has these metrics, and returns the warnings."""
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    warnings = []
+    sender = Tracker(
+        hvd_rl.load_config("cartpole", overrides), folder, lambda text, **_: warnings.append(text)
+    )
+    sender.publish(None)
+    sender.close("finished")
+    return warnings
+
+
+@pytest.mark.slow
+def test_mlflow_keeps_a_series_for_each_name_also_after_a_resume(tmp_path):
+    names = ["wait(s)", "cost($)", "cost(%)", "a/./b", "a/../b", "x" * 300, "x" * 301]
+    lines = [{"env_steps": step} | {name: number for number, name in enumerate(names, 10)} for step in (1, 2)]
+    for count in (1, 2):
+        assert (
+            send_lines(tmp_path, lines[:count], "tracking.backend=mlflow", f"tracking.uri={tmp_path}/store")
+            == []
+        )
+    client = sys.modules["mlflow"].MlflowClient(f"sqlite:///{tmp_path}/store/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("hvd_rl").experiment_id])
+    series = [
+        [point.value for point in client.get_metric_history(run.info.run_id, key)] for key in run.data.metrics
+    ]
+    assert sorted(map(sorted, series)) == [[1, 2], *([number] * 2 for number in range(10, 17))]
+
+
+@pytest.mark.slow
+def test_a_run_that_was_deleted_in_wandb_gets_a_new_id_and_all_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    lines = [{"env_steps": step} for step in (10, 20, 30)]
+    with wandb_server() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        settings = "tracking.backend=wandb", f"tracking.uri={server.url}"
+        for count in (1, 2):
+            assert send_lines(tmp_path, lines[:count], *settings) == []
+        (first_id,) = server.runs
+        assert [line["env_steps"] for line in server.runs.pop(first_id)] == [10, 20]
+        server.deleted.add(first_id)
+        for _ in range(2):
+            assert send_lines(tmp_path, lines, *settings) == []
+        sys.modules["wandb"].teardown()
+    (history,) = server.runs.values()
+    assert [line["env_steps"] for line in history] == [10, 20, 30]
+
+
+@pytest.mark.slow
+def test_offline_wandb_sends_no_telemetry_and_keeps_no_command_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "true")  # its exporter would call out as the process ends
+    words = [*SHORT, "tracking.backend=wandb", "tracking.uri=offline", "seed=987654321"]
+    jobs.run("train", "cartpole", *words, "--run", tmp_path / "run")
+    written = [file for file in (tmp_path / "run/wandb").rglob("*") if file.is_file()]
+    assert any(file.suffix == ".wandb" for file in written)
+    assert [file for file in written if b"seed=987654321" in file.read_bytes()] == []

@@ -2,16 +2,17 @@
 
 import contextlib
 import json
-import re
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import FileLock
 
-from hvd_rl.config.settings import Config
+from hvd_rl.config.settings import Config, TrackingSettings
+from hvd_rl.training.tracking.mlflow_keys import MlflowKeys
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -28,7 +29,10 @@ class _Point(NamedTuple):
 class MlflowRun:
     """The MLflow run that a `Tracker` sends to. A resumed job continues it, and sends no point twice."""
 
-    ENVIRONMENT: ClassVar = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    @staticmethod
+    def turn_off_telemetry(tracking: TrackingSettings) -> None:
+        """Does so unless the user has asked for it."""
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
     def __init__(self, config: Config, folder: Path, name: str) -> None:
         self._tracking = config.tracking
@@ -36,6 +40,7 @@ class MlflowRun:
         self._name = name
         self._step_metric = "env_steps" if config.online else "updates"
         self._sent_by_earlier_jobs: Counter[_Point] = Counter()
+        self._metric_keys = MlflowKeys()
 
     def open(self, identifier: str | None, settings: dict[str, Any], remember: Callable[[str], None]) -> None:
         """Continues the run `identifier` if MLflow still has it, or else starts one. `remember` is told its id."""
@@ -89,7 +94,7 @@ class MlflowRun:
 
         params = []
         tags = []
-        texts = {_mlflow_key(name): _setting_text(value) for name, value in settings.items()}
+        texts = {key: _setting_text(value) for key, value in MlflowKeys().renamed(settings).items()}
         for key, text in texts.items():
             if key not in run.data.params:
                 params.append(Param(key, text))
@@ -106,8 +111,8 @@ class MlflowRun:
         # Each line gets a millisecond of its own, because MLflow merges equal points that have equal times.
         first_timestamp = round(time.time() * 1000) - len(lines)
         for timestamp, line in enumerate(lines, first_timestamp):
-            for name, value in line.items():
-                point = _Point(_mlflow_key(name), int(line[self._step_metric]), float(value))
+            for key, value in self._metric_keys.renamed(line).items():
+                point = _Point(key, int(line[self._step_metric]), float(value))
                 if self._sent_by_earlier_jobs[point]:
                     self._sent_by_earlier_jobs[point] -= 1
                 else:
@@ -126,8 +131,3 @@ def _setting_text(value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def _mlflow_key(name: str) -> str:
-    """Returns the name with `_` in place of whatever MLflow does not allow."""
-    return re.sub(r"[^\w\-. /]|\.\.|//|/$", "_", name)

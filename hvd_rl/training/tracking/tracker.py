@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import queue
 import threading
 import time
@@ -48,8 +47,7 @@ class Tracker:
         self._folder = run.absolute()
         self._warn = warn
         self._backend = backend = config.tracking.backend
-        for name, value in _BACKENDS[backend].ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        _BACKENDS[backend].turn_off_telemetry(config.tracking)
         import_extra(backend, backend, f"tracking.backend={backend}")
         self._requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
