@@ -24,7 +24,7 @@ def test_the_t_interval_is_that_of_scipys_t_test(seeds):
 
 def test_the_interquartile_mean_drops_a_quarter_of_all_runs_at_each_end():
     assert interquartile_mean([[-50, 1, 2, 4], [6, 12, 13, 900]]).value == (2 + 4 + 6 + 12) / 4
-    assert interquartile_mean([[1], [2, 9]]) == (4, None)
+    assert interquartile_mean([[1], [2, 9]]) == ((1 + 5.5) / 2, None)
 
 
 def test_the_bootstrap_never_mixes_tasks():

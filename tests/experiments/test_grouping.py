@@ -47,7 +47,7 @@ def test_a_label_names_the_users_loss_and_not_the_other_agents_keys_that_it_may_
     logged_run(tmp_path / "b", 1)
     logged_run(tmp_path / "c", 1, f"agent.loss={loss}:mine")
     (task,) = group(read_runs([tmp_path]).runs, [])
-    assert [variant.label for variant in task.variants] == ["c51", "dqn", f"dqn, agent.loss={loss}:mine"]
+    assert [variant.label for variant in task.variants] == ["c51", "dqn", "dqn, agent.loss=loss.py:mine"]
 
 
 def test_an_envs_settings_can_share_one_task(tmp_path):

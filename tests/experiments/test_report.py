@@ -13,6 +13,7 @@ from PIL import Image
 from hvd_rl import InputError
 from hvd_rl.experiments.report.aggregate import aggregate
 from hvd_rl.experiments.report.curves import curves_of, phase_seconds
+from hvd_rl.experiments.report.estimates import interquartile_mean
 from hvd_rl.experiments.report.grouping import group
 from hvd_rl.experiments.report.runs import read_runs
 from tests.experiments.made_up import command, logged_run
@@ -49,7 +50,7 @@ def test_the_page_has_the_scores_and_settings_and_the_figures_are_saved(study, t
     outputs = "--out", tmp_path / "r.html", "--csv", tmp_path / "s.csv", "--figures", tmp_path / "figures"
     assert "12 finished, 1 unfinished" in command("report", study, study / "late", *outputs)
     text = " ".join(re.sub(r"<[^>]*>", " ", (tmp_path / "r.html").read_text()).split())
-    assert "dqn 10 5.032 to 14.97 3 of 4 8; 10; 12" in text
+    assert "dqn 10 5.032 to 14.97 1,000 steps 3 of 4 8; 10; 12" in text
     assert "agent.noisy false true false true" in text
     assert "cluster.threads" not in text
     rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
@@ -104,7 +105,7 @@ def test_tasks_are_scaled_by_their_own_range_or_by_baselines(study, tmp_path):
     assert {label: estimate.value for label, estimate in across.estimates.items()} == pytest.approx(
         {"dqn": 0.275, "rainbow": 0.775}
     )
-    assert across.notes == ["c51 is left out: it has no final score on Acrobot-v1."]
+    assert across.left_out == ["c51 (scored on 1 of 2 tasks)"]
     baselines.write_text("task,low,high\nCartPole-v1,0,20\nAcrobot-v1,-200,0\nPong,-21,15\n")
     assert aggregate(tasks, baselines).estimates["dqn"].value == pytest.approx((0.25 + 0.4 + 0.5 + 0.5) / 4)
     for text, message in [
@@ -125,7 +126,7 @@ def test_runs_are_pooled_only_if_they_differ_in_nothing_but_the_seed(tmp_path):
     logged_run(tmp_path / "logged", None, "dataset.path=/data/shop.csv", preset="offline")
     tasks = tasks_of(tmp_path)
     assert list(tasks) == [
-        "CartPole-v1, env.kwargs.mass=null",
+        "CartPole-v1",
         "CartPole-v1, env.kwargs.mass=2",
         "offline from shop.csv",
     ]
@@ -229,3 +230,46 @@ def test_any_metric_is_plotted_and_an_interval_ends_at_the_tasks_cap(tmp_path):
     assert "157.7 to 500*" in page  # 423.3 plus or minus 265.6
     with pytest.raises(InputError, match="Did you mean train/other"):
         command(*words, "train/otter")
+
+
+def test_labels_hold_only_what_tells_a_tasks_variants_apart(tmp_path):
+    for folder in ("old", "new"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text("def loss(*arguments): ...\n")
+    runs = {
+        "plain": [],
+        "old loss": [f"agent.loss={tmp_path}/old/mine.py:loss"],
+        "new loss": [f"agent.loss={tmp_path}/new/mine.py:loss"],
+        "c51": ["agent.name=c51", f"agent.loss={tmp_path}/new/mine.py:loss"],
+        "other task": ["env.id=Acrobot-v1", f"agent.loss={tmp_path}/new/mine.py:loss"],
+    }
+    for score, (name, settings) in enumerate(runs.items()):
+        logged_run(tmp_path / "runs" / name, score, *settings)
+    tasks = tasks_of(tmp_path / "runs")
+    assert {variant.label: variant.scores for variant in tasks["CartPole-v1"].variants} == {
+        "dqn": [0],
+        "dqn, agent.loss=old/mine.py:loss": [1],
+        "dqn, agent.loss=new/mine.py:loss": [2],
+        "c51": [3],
+    }
+    (alone,) = tasks["Acrobot-v1"].variants
+    assert (alone.label, alone.label_across_tasks) == ("dqn", "dqn, agent.loss=new/mine.py:loss")
+
+
+def test_a_mixed_report_names_an_own_agent_by_its_class_and_marks_unequal_lengths(tmp_path, monkeypatch):
+    (tmp_path / "hlgauss.py").write_text("from hvd_rl.agents.q_learning.dqn import DQN\nclass HLGauss(DQN): ...\n")
+    monkeypatch.chdir(tmp_path)
+    logged_run(tmp_path / "runs/hl", 5, "agent.name=hlgauss.py:HLGauss", lines=3)
+    logged_run(tmp_path / "runs/dqn", 7, lines=12)
+    for score, agent in enumerate(["c51", "rainbow"]):
+        logged_run(tmp_path / "runs" / agent, score, f"agent.name={agent}", "env.kwargs.mode=hard", lines=0)
+    command("report", "runs", "--out", "r.html", "--csv", "r.csv")
+    page = (tmp_path / "r.html").read_text()
+    figures = "".join(base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)', page))
+    text = re.sub(r'base64,[^"]+', "", page) + figures + (tmp_path / "r.csv").read_text()
+    assert "HLGauss (after 300 steps)" in figures and "dqn (after 1,200 steps)" in figures
+    assert [unwanted for unwanted in (str(tmp_path), "null", 'class="warning"') if unwanted in text] == []
+
+
+def test_a_task_with_more_seeds_weighs_no_more_across_tasks():
+    assert interquartile_mean([[0.0] * 6, [1.0] * 2]).value == pytest.approx(0.5)

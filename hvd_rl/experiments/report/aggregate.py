@@ -29,7 +29,7 @@ class Aggregate(NamedTuple):
 
     scales: dict[str, Scale]  # by task
     estimates: dict[str, Estimate]  # by variant
-    notes: list[str]  # what was left out, or weighs more
+    left_out: list[str]  # the tasks and variants that the estimates lack, each with the reason
 
 
 def aggregate(tasks: list[Task], baselines: Path | None) -> Aggregate:
@@ -41,28 +41,27 @@ def aggregate(tasks: list[Task], baselines: Path | None) -> Aggregate:
     scales = _read_baselines(baselines, list(scores)) if baselines else _observed_scales(scores)
     if len(scores) < 2:
         return Aggregate({}, {}, [])
-    notes = [f"{task} is left out: all its scores are equal." for task in scores if task not in scales]
+    left_out = [f"{task} (all its scores are equal)" for task in scores if task not in scales]
     if len(scales) < 2:
-        return Aggregate(scales, {}, notes)
+        return Aggregate(scales, {}, left_out)
 
     estimates = {}
     for label in dict.fromkeys(label for task in scales for label in scores[task]):
-        unscored_tasks = [task for task in scales if label not in scores[task]]
-        if unscored_tasks:
-            notes.append(f"{label} is left out: it has no final score on {'; '.join(unscored_tasks)}.")
+        scored_tasks = sum(label in scores[task] for task in scales)
+        if scored_tasks < len(scales):
+            left_out.append(f"{label} (scored on {scored_tasks} of {len(scales)} tasks)")
             continue
-        normalized = [scale.normalize(scores[task][label]) for task, scale in scales.items()]
-        estimates[label] = interquartile_mean(normalized)
-        if len({len(seeds) for seeds in normalized}) > 1:
-            notes.append(f"{label} has more seeds on some tasks, and those weigh more.")
-    return Aggregate(scales, estimates, notes)
+        estimates[label] = interquartile_mean(
+            [scale.normalize(scores[task][label]) for task, scale in scales.items()]
+        )
+    return Aggregate(scales, estimates, left_out)
 
 
 def _final_scores(tasks: list[Task]) -> _Scores:
     """Returns the scores, without the variants and the tasks that have none."""
     scores = {}
     for task in tasks:
-        by_label = {variant.label: variant.scores for variant in task.variants if variant.scores}
+        by_label = {variant.label_across_tasks: variant.scores for variant in task.variants if variant.scores}
         if by_label:
             scores[task.name] = by_label
     return scores

@@ -36,7 +36,8 @@ def mean_score(scores: Sequence[float], limits: tuple[float, float] = (-np.inf, 
 def interquartile_mean(scores_by_task: Sequence[Sequence[float]]) -> Estimate:
     """Returns the mean of the middle half of all runs, with a stratified bootstrap interval.
 
-    The bootstrap redraws seeds within each task, and never across tasks.
+    Every task weighs the same, however many seeds it has. The bootstrap redraws seeds within each task, and
+    never across tasks.
     """
     tasks = [np.array(scores, float) for scores in scores_by_task]
     value = float(_mean_of_middle_half(*tasks))
@@ -55,4 +56,13 @@ def interquartile_mean(scores_by_task: Sequence[Sequence[float]]) -> Estimate:
 
 
 def _mean_of_middle_half(*tasks: np.ndarray, axis: int = -1) -> np.ndarray:
-    return stats.trim_mean(np.concatenate(tasks, axis=axis), 0.25, axis=axis)
+    """Takes the seeds on the last axis. With as many for each task, this is `scipy.stats.trim_mean` at a quarter."""
+    scores = np.concatenate(tasks, axis=axis)
+    seed_counts = np.array([task.shape[axis] for task in tasks])
+    weights = np.repeat(seed_counts.max() / seed_counts, seed_counts)
+    order = scores.argsort(axis=axis)
+    cut = weights.mean() * (len(weights) // 4)
+    middle = (cut, weights.sum() - cut)
+    upper_edges = weights[order].cumsum(axis=axis)
+    kept = np.clip(upper_edges, *middle) - np.clip(upper_edges - weights[order], *middle)
+    return np.average(np.take_along_axis(scores, order, axis), axis=axis, weights=kept)

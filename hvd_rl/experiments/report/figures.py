@@ -59,6 +59,7 @@ class ScoreRow(NamedTuple):
 
     estimate: Estimate
     seed_scores: list[float]
+    remark: str = ""  # follows the label
 
 
 @contextlib.contextmanager
@@ -80,10 +81,11 @@ def render(figure: Figure, file_format: str) -> bytes:
 class Painter:
     """Draws the figures that compare variants, and gives a variant the same colour and dashes in all of them."""
 
-    def __init__(self, labels: list[str]) -> None:
+    def __init__(self, place_of_label: Mapping[str, int]) -> None:
+        """Takes each label's place among the variants of the whole report."""
         self._colours: dict[str, str] = {}
         self._dashes: dict[str, str] = {}
-        for index, label in enumerate(labels):
+        for label, index in place_of_label.items():
             self._colours[label] = _COLOURS[index % len(_COLOURS)]
             self._dashes[label] = _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
@@ -158,7 +160,9 @@ class Painter:
 
     def draw_scores(self, title: str, x_label: str, rows: Mapping[str, ScoreRow]) -> Figure:
         """Draws a row for each variant, with its estimate and a circle for each seed."""
-        figure, axes, row_positions = labelled_rows(title, list(rows))
+        figure, axes, row_positions = labelled_rows(
+            title, [label + row.remark for label, row in rows.items()]
+        )
         for y, (label, row) in zip(row_positions, rows.items(), strict=True):
             colour = self._colours[label]
             draw_estimate(axes, y, row.estimate.value, row.estimate.interval, colour)

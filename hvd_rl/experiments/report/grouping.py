@@ -12,12 +12,13 @@ from hvd_rl.agents.unused_settings import unused_keys
 from hvd_rl.config.keys import OPEN_KEYS, flatten, is_agent_key, open_key_of
 from hvd_rl.config.settings import Config
 from hvd_rl.experiments.report.runs import Run
+from hvd_rl.experiments.report.short_paths import shorten_paths
 
 ShownSettings = dict[str, str]  # by dotted key, the value as the page shows it
-_UNSET = "null"
+_LabelKeys = dict[str, list[str]]  # by agent
+_UNSET = "not set"
 _UNUSED = "not used"
 _CHANGES_KEY = "changes"
-_IN_LABEL_ONLY_IF_SET = (_CHANGES_KEY, "agent.loss")
 
 # In these lists, a name stands for every key that begins with it.
 # These keys say how a job was hosted and watched, and not what it learned or how it was scored.
@@ -46,13 +47,22 @@ _RETURN_METRICS = ("train/return", "train/new_return", "eval/return")
 class Variant:
     """The runs of one task that have the same settings, in the order of their seeds."""
 
-    label: str
+    label: str  # tells it from the other variants of its task
+    label_across_tasks: str  # is the same for the variants of other tasks that correspond to it
     settings: ShownSettings
     runs: list[Run] = field(default_factory=list)
 
     @property
     def scores(self) -> list[float]:
         return [run.score for run in self.runs if run.score is not None]
+
+    @property
+    def scored_after(self) -> str:
+        """The length of the scored runs, such as `2,400 steps` or `500 to 800 updates`."""
+        counter, unit = ("env_steps", "steps") if self.runs[0].config.online else ("updates", "updates")
+        lengths = [run.last(counter) or 0 for run in self.runs if run.score is not None]
+        ends = dict.fromkeys([f"{min(lengths):,.0f}", f"{max(lengths):,.0f}"])
+        return f"{' to '.join(ends)} {unit}"
 
 
 @dataclass
@@ -88,14 +98,15 @@ class _Member(NamedTuple):
 
 
 def group(runs: Sequence[Run], swept_keys: Sequence[str], *, compare_envs: bool = False) -> list[Task]:
-    """Returns the tasks of these runs. Variants of different tasks correspond if they have the same label.
+    """Returns the tasks of these runs.
 
     Labels name the `swept_keys` in preference to others. With `compare_envs`, an env's options make variants of
     one task, and not tasks.
     """
+    split = [_split_settings(run, compare_envs) for run in runs]
+    shorten_paths([settings for pair in split for settings in pair])
     members_by_task: dict[str, list[_Member]] = {}
-    for run in runs:
-        task_settings, variant_settings = _split_settings(run, compare_envs)
+    for run, (task_settings, variant_settings) in zip(runs, split, strict=True):
         task_json = json.dumps(task_settings, sort_keys=True)
         members_by_task.setdefault(task_json, []).append(_Member(run, variant_settings))
     memberships = list(members_by_task.values())
@@ -103,18 +114,21 @@ def group(runs: Sequence[Run], swept_keys: Sequence[str], *, compare_envs: bool 
         _add_ranks(members)
         _add_changed_digests(members)
 
-    label_keys = _label_keys([[member.settings for member in members] for members in memberships], swept_keys)
+    keys_across_tasks = _label_keys(memberships, swept_keys)
     names = _task_names([json.loads(task_json) for task_json in members_by_task])
-    tasks = [_make_task(name, members, label_keys) for name, members in zip(names, memberships, strict=True)]
+    tasks = [
+        _make_task(name, members, _label_keys([members], swept_keys), keys_across_tasks)
+        for name, members in zip(names, memberships, strict=True)
+    ]
     labels = labels_of(tasks)
     for task in tasks:
-        task.variants.sort(key=lambda variant: labels.index(variant.label))
+        task.variants.sort(key=lambda variant: labels.index(variant.label_across_tasks))
     return tasks
 
 
 def labels_of(tasks: Sequence[Task]) -> list[str]:
-    """Returns the label of every variant once, in the order of first appearance."""
-    return list(dict.fromkeys(variant.label for task in tasks for variant in task.variants))
+    """Returns every variant's label across tasks once, in the order of first appearance."""
+    return list(dict.fromkeys(variant.label_across_tasks for task in tasks for variant in task.variants))
 
 
 def differing_keys(all_settings: Sequence[ShownSettings]) -> list[str]:
@@ -198,49 +212,56 @@ def _add_changed_digests(members: list[_Member]) -> None:
 # Variants and their labels
 
 
-def _label_keys(settings_by_task: list[list[ShownSettings]], swept_keys: Sequence[str]) -> list[str]:
-    """Returns a few keys that, with the agent's name, tell apart the variants of every task.
+def _label_keys(memberships: list[list[_Member]], swept_keys: Sequence[str]) -> _LabelKeys:
+    """Returns, for each agent, a few keys that tell apart its variants in each of these tasks.
 
     A key is taken only if it differs among runs that use it and would otherwise share a label. So what follows
     from an agent's name is left out, and so is a key that another setting merely switches on.
     """
+    settings_by_task = [[member.settings for member in members] for members in memberships]
     candidates = [*swept_keys, *(key for task in settings_by_task for key in differing_keys(task))]
-    chosen: list[str] = []
-    alike = _split_by("agent.name", settings_by_task)
-    for key in candidates:
-        if any(_differs(key, same_label) for same_label in alike):
-            chosen.append(key)
-            alike = _split_by(key, alike)
+    alike_by_agent: dict[str, list[list[ShownSettings]]] = {}
+    for same_agent in _split_by("agent.name", settings_by_task):
+        alike_by_agent.setdefault(same_agent[0]["agent.name"], []).append(same_agent)
+
+    chosen: _LabelKeys = {agent: [] for agent in alike_by_agent}
+    for agent, alike in alike_by_agent.items():
+        for key in candidates:
+            if any(_differs(key, same_label) for same_label in alike):
+                chosen[agent].append(key)
+                alike = _split_by(key, alike)
     return chosen
 
 
 def _split_by(key: str, groups: list[list[ShownSettings]]) -> list[list[ShownSettings]]:
-    """Splits each group into smaller ones, whose settings have the same value of the key."""
+    """Splits each group into smaller ones, whose settings show the same value of the key."""
     smaller_groups: list[list[ShownSettings]] = []
     for all_settings in groups:
-        by_value: dict[str, list[ShownSettings]] = {}
+        by_value: dict[str | None, list[ShownSettings]] = {}
         for settings in all_settings:
-            by_value.setdefault(settings.get(key, _UNSET), []).append(settings)
+            by_value.setdefault(_value_in_label(settings, key), []).append(settings)
         smaller_groups += by_value.values()
     return smaller_groups
 
 
-def _label(settings: ShownSettings, label_keys: list[str]) -> str:
-    """Returns a text such as `c51, agent.atoms=21`."""
-    parts = [settings["agent.name"]]
-    for key in label_keys:
-        text = settings.get(key, _UNSET)
-        if text == _UNUSED or (key in _IN_LABEL_ONLY_IF_SET and key not in settings):
-            continue
-        parts.append(f"{key}={text}")
-    return ", ".join(parts)
+def _value_in_label(settings: ShownSettings, key: str) -> str | None:
+    return None if settings.get(key) == _UNUSED else settings.get(key)
 
 
-def _make_task(name: str, members: list[_Member], label_keys: list[str]) -> Task:
+def _label(settings: ShownSettings, label_keys: _LabelKeys) -> str:
+    """Returns a text such as `c51, agent.atoms=21`. It leaves out the keys that are not set."""
+    agent = settings["agent.name"]
+    shown_keys = [key for key in label_keys[agent] if _value_in_label(settings, key) is not None]
+    return ", ".join([agent, *(f"{key}={settings[key]}" for key in shown_keys)])
+
+
+def _make_task(
+    name: str, members: list[_Member], label_keys: _LabelKeys, keys_across_tasks: _LabelKeys
+) -> Task:
     variants: dict[str, Variant] = {}
-    for member in members:
-        label = _label(member.settings, label_keys)
-        variants.setdefault(label, Variant(label, member.settings))
+    for _, settings in members:
+        label = _label(settings, label_keys)
+        variants.setdefault(label, Variant(label, _label(settings, keys_across_tasks), settings))
 
     repeats = []
     by_seed_finished_first = sorted(
@@ -264,7 +285,7 @@ def _task_names(tasks: list[ShownSettings]) -> list[str]:
     for task in tasks:
         short_name = _short_name(task)
         namesakes = [other for other in tasks if _short_name(other) == short_name]
-        differences = [f"{key}={task.get(key, _UNSET)}" for key in differing_keys(namesakes)]
+        differences = [f"{key}={task[key]}" for key in differing_keys(namesakes) if key in task]
         names.append(", ".join([short_name, *differences]))
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]

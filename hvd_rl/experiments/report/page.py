@@ -97,7 +97,7 @@ class Report:
         self.rows = run_rows(tasks, found.absent)
 
         self.drawn: list[DrawnFigure] = []
-        self._painter = Painter(labels_of(tasks))
+        self._places = {label: place for place, label in enumerate(labels_of(tasks))}
         with report_style():
             self._across_tasks_figure = self._draw_across_tasks()
             self._verdict_sections = self._draw_verdicts()
@@ -141,12 +141,15 @@ class Report:
         self.drawn.append(drawn)
         return drawn
 
+    def _painter(self, task: Task) -> Painter:
+        return Painter({variant.label: self._places[variant.label_across_tasks] for variant in task.variants})
+
     def _draw_across_tasks(self) -> DrawnFigure | None:
         rows = {label: ScoreRow(estimate, []) for label, estimate in self._across_tasks.estimates.items()}
         if not rows:
             return None
         title = f"Interquartile mean over {len(self._across_tasks.scales)} tasks"
-        figure = self._painter.draw_scores(title, "normalised score", rows)
+        figure = Painter(self._places).draw_scores(title, "normalised score", rows)
         return self._add_figure("interquartile-mean", title, figure)
 
     def _draw_verdicts(self) -> list[VerdictSection]:
@@ -167,12 +170,17 @@ class Report:
         summary_figures = []
         scored = [variant for variant in task.variants if variant.scores]
         return_range = task.range_of("eval/return") if scored else (0.0, 0.0)
+        lengths_differ = len({variant.scored_after for variant in scored}) > 1
         scores = {
-            variant.label: ScoreRow(mean_score(variant.scores, return_range), variant.scores)
+            variant.label: ScoreRow(
+                mean_score(variant.scores, return_range),
+                variant.scores,
+                f" (after {variant.scored_after})" if lengths_differ else "",
+            )
             for variant in scored
         }
         if scores:
-            figure = self._painter.draw_scores(task.name, "final evaluation return", scores)
+            figure = self._painter(task).draw_scores(task.name, "final evaluation return", scores)
             summary_figures.append(self._add_figure(f"{stem}-scores", "final scores", figure))
 
         times = {variant.label: phase_seconds(variant) for variant in task.variants}
@@ -196,7 +204,7 @@ class Report:
                 logged = {label: curves for label, curves in all_curves.items() if curves}
                 if not logged:
                     continue
-                figure = self._painter.draw_curves(
+                figure = self._painter(task).draw_curves(
                     task.name, x_metric, y_label, logged, task.range_of(metric)
                 )
                 description = f"{y_label} against {x_metric.replace('_', ' ')}"
