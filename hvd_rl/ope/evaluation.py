@@ -54,6 +54,12 @@ def _require_comparable(runs: Sequence[SavedRun]) -> None:
     for run in runs:
         if run.policy.task.action.counts:
             raise InputError(f"{run.path}: --dataset needs Discrete or Box actions.")
+        evaluation = run.config.evaluation
+        if run.policy.task.action.continuous and (evaluation.epsilon or evaluation.sample):
+            setting = "evaluation.epsilon=0" if evaluation.epsilon else "evaluation.sample=false"
+            raise InputError(
+                f"{run.path}: with Box actions, a log judges only the policy's best one. Add {setting}."
+            )
         if run.config.agent.recurrent:
             raise InputError(
                 f"{run.path}: its policy has memory, and --dataset judges only policies that act on single "
@@ -163,7 +169,6 @@ def _share_trained_on(run: SavedRun, data: OfflineData) -> float:
 
 
 def _caveats(run: SavedRun, result: Result, data: OfflineData, *, is_training_log: bool) -> list[str]:
-    settings = run.config.evaluation
     discrete = run.policy.task.action.discrete
     caveats = []
     if is_training_log:
@@ -175,9 +180,5 @@ def _caveats(run: SavedRun, result: Result, data: OfflineData, *, is_training_lo
     if result["episodes"] < data.episodes:
         caveats.append(
             f"Only {result['episodes']:,} of the {data.episodes:,} episodes are used, to limit the memory."
-        )
-    if not discrete and (settings.epsilon or settings.sample):
-        caveats.append(
-            "The estimate is for the policy's best action: a Box's ignores evaluation.epsilon and sample."
         )
     return caveats

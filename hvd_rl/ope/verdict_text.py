@@ -20,7 +20,7 @@ def verdict_text(result: Result) -> str:
         rows.append([f"  on {held_out['episodes']:,} held-out episodes", "", *_lift_cells(held_out)])
 
     estimator = f"estimator: {ESTIMATORS[result['estimator']]}"
-    if result["effective_sample_size"] is not None:
+    if result["largest_weight"] is not None:
         estimator += (
             f"; importance weights have an effective sample size of {result['effective_sample_size']:,.0f}, "
             f"and reach {number_text(result['largest_weight'], 3)}"
