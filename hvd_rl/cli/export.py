@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hvd_rl.cli.options import Best, Run, TrustCode, require_one_process
+from hvd_rl.cli.options import Accept, Best, MaskOptional, Run, TrustCode, require_one_process
 
 
 class Format(enum.StrEnum):
@@ -23,6 +23,8 @@ def command(
     columns: Annotated[
         bool, typer.Option("--columns", help="Take a table's raw columns as inputs, not the encoded vector.")
     ] = False,
+    accept: Accept = None,
+    mask_optional: MaskOptional = False,
     best: Best = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -30,19 +32,21 @@ def command(
     from hvd_rl.console import Console
     from hvd_rl.serving.export import export_onnx, export_saved_model
     from hvd_rl.serving.saved_run import open_run
+    from hvd_rl.serving.waivers import Waivers
 
     require_one_process("export")
     if model_format is None:
         model_format = Format.ONNX if out.suffix.lower() == ".onnx" else Format.SAVED_MODEL
     saved_run = open_run(run, best=best, trust_code=trust_code)
+    waivers = Waivers(tuple(accept or ()), mask_optional)
     if model_format == Format.ONNX:
-        description = export_onnx(saved_run, out.expanduser(), columns=columns)
+        description = export_onnx(saved_run, out.expanduser(), waivers, columns=columns)
         if saved_run.config.agent.precision != "float32":
             Console().warn(
                 "The run computes in bfloat16 and the ONNX model in float32, so they differ by rounding."
             )
     else:
-        description = export_saved_model(saved_run, out.expanduser(), columns=columns)
+        description = export_saved_model(saved_run, out.expanduser(), waivers, columns=columns)
     print(f"{out}: {description['agent']} after {description['updates']:,} updates")
     _print_arrays("input", description["inputs"])
     _print_arrays("output", description["outputs"])

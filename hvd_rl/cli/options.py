@@ -13,6 +13,13 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Use the best policy of the run, not its latest.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run's config names.")]
+Accept = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FEATURE", help="Serve this feature even if it is missing, or unlike the log's."),
+]
+MaskOptional = Annotated[
+    bool, typer.Option("--mask-optional", help="A row that does not say which actions it allows, allows all.")
+]
 
 
 def require_one_process(command: str) -> None:

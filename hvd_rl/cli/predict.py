@@ -2,15 +2,12 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from hvd_rl.cli.options import Best, Run, TrustCode
+from hvd_rl.cli.options import Accept, Best, MaskOptional, Run, TrustCode
 from hvd_rl.errors import InputError
-
-if TYPE_CHECKING:
-    import numpy as np
 
 
 def command(
@@ -25,6 +22,14 @@ def command(
             metavar="[KEY=VALUE...]", help="Reading options, such as decimal=, or encoding=cp1250."
         ),
     ] = None,
+    accept: Accept = None,
+    mask_optional: MaskOptional = False,
+    partial_history: Annotated[
+        bool,
+        typer.Option(
+            "--partial-history", help="Start a recurrent policy afresh where earlier steps are absent."
+        ),
+    ] = False,
     best: Best = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -41,32 +46,28 @@ def command(
     if paths:
         raise InputError(f"{paths[0]}: predict takes one table. The words after OUT are KEY=VALUE options.")
     settings = reading_settings(reading_options)
-    policy = load_policy(run, best=best, trust_code=trust_code)
-
-    def predict(
-        observations: "np.ndarray", mask: "np.ndarray | None"
-    ) -> tuple["np.ndarray", "np.ndarray | None"]:
-        actions = policy.act(observations, mask)
-        return actions, policy.q_values(observations) if policy.has_q_values else None
+    policy = load_policy(
+        run, best=best, trust_code=trust_code, accept=accept or (), mask_optional=mask_optional
+    )
 
     notes = Notes()
     recall = None
     if policy.has_memory:
         recall = partial(
             table_history,
-            task=policy.task,
+            reader=policy.table_reader,
             given=settings,
             trained=policy.reading,
             inputs=policy.last_step_inputs,
             notes=notes,
+            partial=partial_history,
         )
     rows = annotate_table(
         source=table.expanduser(),
         out=out.expanduser(),
-        spec=policy.task,
-        predict=policy.along_episodes if policy.has_memory else predict,
+        reader=policy.table_reader,
+        predict=policy.on_rows,
         settings=settings,
-        trained=policy.columns,
         notes=notes,
         recall=recall,
     )

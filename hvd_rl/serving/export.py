@@ -15,6 +15,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.errors import InputError, import_extra
 from hvd_rl.serving.saved_run import SavedRun
+from hvd_rl.serving.waivers import NO_WAIVERS, Waivers
 
 if TYPE_CHECKING:
     import onnx
@@ -31,14 +32,16 @@ _TOLERANCE = 1e-3
 Description = dict[str, Any]  # JSON
 
 
-def export_saved_model(run: SavedRun, out: Path, *, columns: bool = False) -> Description:
+def export_saved_model(
+    run: SavedRun, out: Path, waivers: Waivers = NO_WAIVERS, *, columns: bool = False
+) -> Description:
     """Writes the folder `out`, and returns the description, which is also in it as `policy.json`.
 
     With `columns`, the model takes a table's raw columns in place of the encoded observation.
     """
     require_new(out)
-    serving = _serving(run)
-    entry = _raw_columns(run, serving) if columns else serving
+    serving = _serving(run, waivers, columns=columns, for_onnx=False)
+    entry = _raw_columns(run, serving, waivers) if columns else serving
     tf = import_tensorflow()
     signature = entry.function.get_concrete_function()
     module = tf.Module()
@@ -54,7 +57,9 @@ def export_saved_model(run: SavedRun, out: Path, *, columns: bool = False) -> De
     return description
 
 
-def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> Description:
+def export_onnx(
+    run: SavedRun, out: Path, waivers: Waivers = NO_WAIVERS, *, columns: bool = False
+) -> Description:
     """Writes the file `out`, and returns the description, which is also in its metadata and in `OUT.json`.
 
     With `columns`, the model takes a table's raw columns in place of the encoded observation.
@@ -64,8 +69,8 @@ def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> Descripti
     if not _is_description(description_file):  # one of ours may be left from an export that was killed
         require_new(description_file)
     run = _in_float32(run)
-    serving = _serving(run)
-    raw_columns = _raw_columns(run, serving) if columns else None
+    serving = _serving(run, waivers, columns=columns, for_onnx=True)
+    raw_columns = _raw_columns(run, serving, waivers) if columns else None
     model = _checked_onnx(run, serving, raw_columns)
     description = _describe(run, raw_columns or serving)
     model.metadata_props.add(key="hvd_rl", value=json.dumps(description))
@@ -75,21 +80,28 @@ def export_onnx(run: SavedRun, out: Path, *, columns: bool = False) -> Descripti
     return description
 
 
-def _serving(run: SavedRun) -> "ServingFunction":
+def _serving(run: SavedRun, waivers: Waivers, *, columns: bool, for_onnx: bool) -> "ServingFunction":
+    if waivers.mask_optional and not columns:
+        raise InputError(
+            "--mask-optional is for --columns. Without those, pass a mask that is true throughout."
+        )
     claim_device(None)  # the model must not depend on this host's GPU
     network = run.network()
+    from hvd_rl.serving.graph_checks import GraphChecks
     from hvd_rl.serving.signature import ServingFunction
 
-    return ServingFunction(network)
+    feature_checks = run.feature_checks(network, waivers, by_name=columns)
+    return ServingFunction(network, GraphChecks(feature_checks, for_onnx=for_onnx))
 
 
-def _raw_columns(run: SavedRun, serving: "ServingFunction") -> "RawColumns":
+def _raw_columns(run: SavedRun, serving: "ServingFunction", waivers: Waivers) -> "RawColumns":
     from hvd_rl.serving.raw_columns import RawColumns
 
     task = run.policy.task
     if not task.observation.features or run.policy.frame_stack > 1:
         raise InputError(f"{run.path}: --columns is for a policy that acts on single rows of a table.")
-    return RawColumns(serving, task, run.config.dataset.columns.allowed or task.allowed_column or "allowed")
+    allowed = run.config.dataset.columns.allowed or task.allowed_column or "allowed"
+    return RawColumns(serving, task, allowed, mask_optional=waivers.mask_optional)
 
 
 def _describe(run: SavedRun, entry: "ServingFunction | RawColumns") -> Description:
@@ -134,6 +146,8 @@ def _checked_onnx(
 
     The converter passes on operations that it does not know, so only running the model shows that it works.
     """
+    from hvd_rl.serving.graph_checks import name_refusals
+
     tf2onnx = import_extra("tf2onnx", "onnx", "--format onnx")
     onnxruntime = import_extra("onnxruntime", "onnx", "--format onnx")
     onnxruntime.disable_telemetry_events()
@@ -151,6 +165,7 @@ def _checked_onnx(
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
         if raw_columns:
             model = raw_columns.before(model)
+        name_refusals(model)
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         outputs = session.run(list(expected), example)
     except Exception as error:  # neither library has a base class for its errors

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,13 +14,16 @@ import numpy as np
 
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.frames import is_frame
-from hvd_rl.config.reading import ColumnSettings, ReadingSettings
+from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.console import Console
+from hvd_rl.datasets.guards import listing
 from hvd_rl.errors import InputError
 from hvd_rl.networks.distributions import random_action
 from hvd_rl.networks.outputs import ActingKey
 from hvd_rl.serving.saved_run import SavedRun, open_run
-from hvd_rl.specs.spaces import Field, TaskSpec
+from hvd_rl.serving.table_inputs import TableReader
+from hvd_rl.serving.waivers import MASK_OPTIONAL, Waivers
+from hvd_rl.specs.spaces import ActionSpec, Field, TaskSpec
 
 if TYPE_CHECKING:
     import gymnasium
@@ -30,12 +33,22 @@ if TYPE_CHECKING:
 _MAX_BATCH_BYTES = 8 << 20
 
 
-def load_policy(run: str | os.PathLike[str], *, best: bool = False, trust_code: bool = False) -> Policy:
+def load_policy(
+    run: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    trust_code: bool = False,
+    accept: str | Sequence[str] = (),
+    mask_optional: bool = False,
+) -> Policy:
     """Returns the run's latest policy or, with `best`, the one that scored highest in its evaluations.
 
-    If the run's config names code of its own, that is only imported with `trust_code`.
+    If the run's config names code of its own, that is only imported with `trust_code`. The features of a table
+    that `accept` names are served even if they are missing or unlike the log's. With `mask_optional`, a policy that
+    was trained with masks takes every action as allowed where it is given none.
     """
-    return Policy(open_run(Path(run), best=best, trust_code=trust_code))
+    waivers = Waivers((accept,) if isinstance(accept, str) else tuple(accept), mask_optional)
+    return Policy(open_run(Path(run), best=best, trust_code=trust_code), waivers)
 
 
 class _Inputs(NamedTuple):
@@ -58,10 +71,18 @@ class Policy:
     One that learned from a table also takes a DataFrame, an Arrow table or a dict of arrays, with the log's columns.
     """
 
-    def __init__(self, run: SavedRun) -> None:
+    def __init__(self, run: SavedRun, waivers: Waivers) -> None:
         self._run = run
         self._config = run.config
         self._network = run.network()
+        self._mask_optional = waivers.mask_optional
+        self._vector_checks = run.feature_checks(self._network, waivers, by_name=False)
+        self._table_reader = TableReader(
+            self.task,
+            run.config.dataset.columns,
+            run.feature_checks(self._network, waivers, by_name=True),
+            mask_optional=waivers.mask_optional,
+        )
         self._console = Console()
         self._generator = np.random.default_rng(run.config.seed)
 
@@ -148,9 +169,9 @@ class Policy:
         return self._network.task
 
     @property
-    def columns(self) -> ColumnSettings:
-        """Internal. The roles of the columns in the policy's log."""
-        return self._config.dataset.columns
+    def table_reader(self) -> TableReader:
+        """Internal. Makes the policy's inputs from a table, and checks them."""
+        return self._table_reader
 
     @property
     def reading(self) -> ReadingSettings:
@@ -167,11 +188,19 @@ class Policy:
             name for name in self._config.agent.memory_inputs if name == "action" or recurrent.needs_rewards
         ]
 
-    def along_episodes(
-        self, observations: np.ndarray, mask: np.ndarray | None, history: TableHistory
+    def on_rows(
+        self, observations: np.ndarray, mask: np.ndarray | None, history: TableHistory | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Internal. Returns the action and Q-values for each row of a table, after the earlier rows of its episode."""
-        inputs = self._checked_inputs(observations, mask, acting=True)
+        """Internal. Returns the action and Q-values for each row that `table_reader` has read.
+
+        A recurrent policy needs the `history`, and answers for a row after the earlier rows of its episode.
+        """
+        inputs = _Inputs(
+            self._checked_leaves(observations), _checked_mask(mask, len(observations), self.task.action)
+        )
+        if history is None:
+            outputs = self._evaluate(inputs)
+            return self.task.action.env_values(outputs["greedy"]), outputs.get("q")
         state = self.initial_state(len(history.turns[0]))
         actions = []
         q_values = []
@@ -193,16 +222,33 @@ class Policy:
 
     def _checked_inputs(self, observations: Any, mask: Any, *, acting: bool) -> _Inputs:
         """Returns the batch as the network takes it. A table's allowed actions are read only when `acting`."""
-        spec = self.task.observation
-        if spec.features and is_frame(observations):
-            from hvd_rl.serving.table_inputs import frame_inputs
-
+        if self.task.observation.features and self._has_names(observations):
             reads_mask = acting and mask is None
-            observations, table_mask = frame_inputs(
-                observations, self.task, self.columns, self._console.warn, masks=reads_mask
+            vectors, table_mask = self._table_reader.of_frame(
+                observations, self._console.warn, masks=reads_mask
             )
+            leaves = self._checked_leaves(vectors)
             if reads_mask:
                 mask = table_mask
+        else:
+            leaves = self._checked_leaves(observations)
+            if self.task.observation.features:
+                self._require_like_the_log(leaves[0])
+            if acting and mask is None and self.task.masked:
+                mask = self._mask_in_observation(observations, leaves)
+        return _Inputs(leaves, _checked_mask(mask, len(leaves[0]), self.task.action))
+
+    def _has_names(self, observations: Any) -> bool:
+        """Returns whether these are named columns. A DataFrame that pandas has numbered is only an array."""
+        if not is_frame(observations):
+            return False
+        labels = getattr(observations, "columns", None) if hasattr(observations, "iloc") else None
+        if labels is None or list(labels) != list(range(len(labels))):
+            return True
+        return any(feature.name.isdigit() for feature in self.task.observation.features)
+
+    def _checked_leaves(self, observations: Any) -> list[np.ndarray]:
+        spec = self.task.observation
         leaves = [
             self._checked_leaf(field, leaf)
             for field, leaf in zip(spec.fields, spec.flatten(observations), strict=True)
@@ -210,11 +256,7 @@ class Policy:
         batch_sizes = [len(leaf) for leaf in leaves]
         if len(set(batch_sizes)) > 1:
             raise InputError(f"The observation's arrays differ in batch size: {batch_sizes}.")
-        if spec.features and self._network.frame_stack == 1:
-            self._warn_of_far_features(leaves[0])
-        if mask is None and self.task.masked and isinstance(observations, Mapping):
-            mask = self._mask_in_observation(observations, leaves)
-        return _Inputs(leaves, _checked_mask(mask, (batch_sizes[0], self.task.action.count)))
+        return leaves
 
     def _checked_leaf(self, field: Field, leaf: np.ndarray) -> np.ndarray:
         """Returns one of the observation's arrays in its field's dtype, or raises if that would change a value."""
@@ -236,32 +278,30 @@ class Policy:
             raise InputError(f"{field.name} holds values that are no finite {field.dtype}. Pass it unscaled.")
         return cast
 
-    def _mask_in_observation(self, observations: Mapping[str, Any], leaves: list[np.ndarray]) -> Any:
-        """Returns a Dict observation's `action_mask`, if it has one. Where the network sees it, it is stacked."""
+    def _mask_in_observation(self, observations: Any, leaves: list[np.ndarray]) -> Any:
+        """Returns a Dict observation's `action_mask`. Without one it raises, or returns None if masks are optional."""
         for field, leaf in zip(self.task.observation.fields, leaves, strict=True):
-            if field.path == ("action_mask",):
+            if field.path == ("action_mask",):  # Where the network sees it, it is stacked.
                 newest = field.newest_frame(leaf, self._network.frame_stack)
-                return newest.reshape(len(leaf), self.task.action.count)
-        return observations.get("action_mask")
+                return newest.reshape(len(leaf), self.task.action.count) != 0
+        if isinstance(observations, Mapping) and "action_mask" in observations:
+            return observations["action_mask"]
+        if self._mask_optional or not len(leaves[0]):
+            return None
+        raise InputError(
+            f"{self._run.path}: this policy was trained with masks, and got none. Pass mask=, as "
+            f"[batch, {self.task.action.count}] and true for the legal actions. If every action is, {MASK_OPTIONAL}."
+        )
 
-    def _warn_of_far_features(self, vectors: np.ndarray) -> None:
-        """Warns, once for each, of features that are likely in another unit than in the policy's log.
-
-        At most a hundredth of the log itself can lie ten deviations out.
-        """
-        from hvd_rl.serving.table_inputs import far_features
-
-        if not self._network.standardizers:
-            return
-        standardizer = self._network.standardizers[0]
-        shift = standardizer.shift.numpy().astype(float)
-        scale = standardizer.scale.numpy().astype(float)
-        limit = standardizer.limit.numpy().astype(float)
-        is_far = np.abs((vectors - shift) * scale) > limit
-        for name in far_features(self.task.observation.features, is_far):
-            self._console.warn(
-                f"`{name}` lies far outside the values in the policy's log, so its actions may be poor. "
-                "Is it in the same unit?"
+    def _require_like_the_log(self, observations: np.ndarray) -> None:
+        (field,) = self.task.observation.fields
+        vectors = field.newest_frame(observations, self._network.frame_stack).reshape(-1, *field.shape)
+        checks = self._vector_checks
+        if fault := checks.first_fault(vectors):
+            name = checks.features[fault.feature].name
+            element = checks.elements[fault.feature]
+            raise InputError(
+                f"observation[{fault.row}, {element}]: `{name}` is {vectors[fault.row, element]:g}{fault.problem}"
             )
 
     def _checked_state(self, state: Any, rewards: Any, batch_size: int) -> np.ndarray:
@@ -273,9 +313,9 @@ class Policy:
             if self._network.recurrent:
                 state[:, -1] = rewards
         elif self._needs_rewards and state.any():
-            self._console.warn(
-                f"{self._run.path}: this policy learned to act on the last reward, and their mean stands in for it, "
-                "so its actions may be poor. Pass rewards= to step, or train with agent.memory_inputs=[action]."
+            raise InputError(
+                f"{self._run.path}: this policy acts on the reward of the step before, so pass rewards=, one for "
+                "each observation. If there are none to be had, train with agent.memory_inputs=[action]."
             )
         return state
 
@@ -348,15 +388,48 @@ class Policy:
         return outputs
 
 
-def _checked_mask(given: Any, shape: tuple[int, int]) -> np.ndarray:
+def _checked_mask(given: Any, batch_size: int, action: ActionSpec) -> np.ndarray:
     """Returns the mask as bools. None allows every action."""
-    mask = np.ones(shape, bool) if given is None else np.asarray(given) != 0
-    if mask.shape != shape:
-        raise InputError(f"mask has shape {mask.shape}, and this batch needs {shape}.")
-    allows_some = mask.any(1)
+    shape = (batch_size, action.count)
+    if given is None:
+        return np.ones(shape, bool)
+    if action.continuous:
+        raise InputError("mask lists legal choices, and this policy's actions are quantities. Leave it out.")
+    flags = _flags_by_action(given, action.names)
+    if flags.shape != shape:
+        raise InputError(f"mask has shape {flags.shape}, and this batch needs {shape}.")
+    mask = flags == 1
+    is_flag = mask | (flags == 0)
+    if not is_flag.all():
+        row, column = np.argwhere(~is_flag)[0]
+        raise InputError(
+            f"mask holds {flags[row].tolist()[column]!r} in row {row}. Give a flag for each action, in their order: "
+            "true or 1 if it is legal, and else false or 0."
+        )
+    element_starts = np.cumsum([0, *action.counts[:-1]])  # each element of a MultiDiscrete needs a choice
+    allows_some = np.logical_or.reduceat(mask, element_starts, axis=1).all(1)
     if not allows_some.all():
         raise InputError(f"mask allows no action in row {int(np.argmin(allows_some))}.")
     return mask
+
+
+def _flags_by_action(given: Any, actions: list[str]) -> np.ndarray:
+    """Returns a mask as an array. The named columns of a DataFrame are put in the order of the actions."""
+    try:
+        flags = np.asarray(given)
+    except ValueError:  # lists of different lengths
+        raise InputError(
+            "mask needs a flag for each action in every row, and its rows differ in length."
+        ) from None
+    labels = list(getattr(given, "column_names", getattr(given, "columns", [])))
+    names = list(map(str, labels))
+    if sorted(names) == sorted(actions):
+        return flags[:, [names.index(action) for action in actions]]
+    if labels != list(range(len(labels))):
+        raise InputError(
+            f"mask has the columns {listing(names)}. Name them for the actions: {listing(actions)}."
+        )
+    return flags
 
 
 def _checked_floats(name: str, given: Any, shape: tuple[int, ...], advice: str) -> np.ndarray:

@@ -28,7 +28,7 @@ from hvd_rl.datasets.tables.partitions import with_partitions
 from hvd_rl.datasets.tables.table import Table, as_text
 from hvd_rl.errors import InputError
 from hvd_rl.serving.table_history import TableHistory
-from hvd_rl.serving.table_inputs import table_inputs
+from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.specs.spaces import TaskSpec
 
 # Takes float32 observations [rows, width], the mask or None, and for a recurrent policy the `TableHistory`.
@@ -45,24 +45,23 @@ _SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%�
 def annotate_table(
     source: Path,
     out: Path,
-    spec: TaskSpec,
+    reader: TableReader,
     predict: Predict,
     settings: ReadingSettings | None = None,
-    trained: ColumnSettings | None = None,
     notes: Notes | None = None,
     recall: Callable[[Table], TableHistory] | None = None,
 ) -> int:
     """Writes the table `source` to `out` with the policy's predictions, and returns the number of rows.
 
-    The ending of `out` chooses its format, and it appears only when whole. `trained` names the columns of the
-    policy's log. For a recurrent policy, `recall` finds the table's episodes.
+    The ending of `out` chooses its format, and it appears only when whole. For a recurrent policy,
+    `recall` finds the table's episodes.
     """
     settings = settings or ReadingSettings()
-    trained = trained or ColumnSettings()
+    spec = reader.task
     notes = notes or Notes()
     _require_usable(source, out)
 
-    features = [feature.name for feature in spec.observation.features] or settings.columns.features or []
+    features = settings.columns.features or [feature.name for feature in spec.observation.features]
     # The feature `obs[0]` may be in a column called `obs`.
     expected = {name_key(spelling) for name in features for spelling in (name, name.split("[")[0])}
     table = load_table(source, settings, expected)
@@ -72,7 +71,7 @@ def annotate_table(
         if not len(table):
             raise Unreadable("has no rows below a header.")
         (expanded,) = with_partitions([with_vectors_spread(table)], expected)
-        observations, mask = table_inputs(expanded, spec, settings.columns, trained, notes)
+        observations, mask = reader.of_table(expanded, settings.columns, notes)
         history = recall(expanded) if recall else None
 
     if history is None:
@@ -80,7 +79,7 @@ def annotate_table(
     else:
         actions, q_values = predict(observations, mask, history)
 
-    added = _added_columns(table, spec, trained, actions, q_values)
+    added = _added_columns(table, spec, reader.trained, actions, q_values)
     _require_replaceable(out, table, list(added))
     with reading(source), staged(out) as draft:
         match out.suffix.lower():

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.datasets.tables.actions import NO_ACTION
 from hvd_rl.datasets.tables.categories import loose, without_zero_fraction
+from hvd_rl.datasets.tables.cells import MISSING
+from hvd_rl.serving.graph_checks import UNSEEN
 from hvd_rl.serving.signature import ServingFunction
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
@@ -34,8 +37,13 @@ class _Column(NamedTuple):
 class RawColumns:
     """Wraps a `ServingFunction`, so that it takes a table's columns in place of the encoded observation and mask."""
 
-    def __init__(self, serving: ServingFunction, task: TaskSpec, allowed: str) -> None:
-        """`allowed` names the column of allowed actions, which only a masked task has."""
+    def __init__(
+        self, serving: ServingFunction, task: TaskSpec, allowed: str, *, mask_optional: bool
+    ) -> None:
+        """`allowed` names the column of allowed actions, which only a masked task has.
+
+        A blank cell of it allows nothing, and so is refused, or with `mask_optional` everything.
+        """
         self._serving = serving
         self._history_names = [
             spec.name for spec in serving.history_inputs
@@ -54,7 +62,11 @@ class RawColumns:
         self._allowed: _Column | None = None
         self._flag_patterns: list[str] = []
         if task.masked:
-            self._allowed = column(allowed, task.action.names, _list_patterns(task.action.names))
+            patterns = _list_patterns(task.action.names)
+            if mask_optional:
+                blank = _pattern_of_any(NO_ACTION - {name.casefold() for name in task.action.names})
+                patterns = [f"(?:{pattern})|{blank}" for pattern in patterns]
+            self._allowed = column(allowed, task.action.names, patterns)
             self._flag_patterns = _flag_patterns(task.action, allowed)
             self._columns.append(self._allowed)
 
@@ -71,7 +83,8 @@ class RawColumns:
             if feature.patterns:
                 one_hot = _matches(cells, feature.patterns)
                 is_known = tf.reduce_any(one_hot, 1, keepdims=True)
-                blocks.append(tf.where(is_known, tf.cast(one_hot, tf.float32), np.nan))
+                unknown = tf.where(_matches(cells, [_pattern_of_any(MISSING)]), np.nan, UNSEEN)
+                blocks.append(tf.where(is_known, tf.cast(one_hot, tf.float32), unknown))
             else:
                 blocks.append(cells[:, None])
         inputs = [tf.concat(blocks, 1)]
@@ -96,7 +109,9 @@ class RawColumns:
         for feature in self._features:
             cells = front.add("Unsqueeze", feature.input_name, front.second_axis)
             if feature.patterns:
-                cells = front.rows_or(front.matches(cells, feature.patterns), front.nan)
+                is_blank = front.add("RegexFullMatch", cells, pattern=_pattern_of_any(MISSING))
+                unknown = front.add("Where", is_blank, front.nan, front.unseen)
+                cells = front.rows_or(front.matches(cells, feature.patterns), unknown)
             blocks.append(cells)
         if self._allowed:
             cells = front.add("Unsqueeze", self._allowed.input_name, front.second_axis)
@@ -126,16 +141,17 @@ class RawColumns:
         )
 
     def example(self, rows: int) -> dict[str, np.ndarray]:
-        """Returns random inputs, some of them missing, to check an export with."""
+        """Returns random inputs that pass the model's checks, some of them missing, to check an export with."""
         generator = np.random.default_rng(0)
         example = {}
-        for column in self._columns:
+        for column, values in zip(self._features, self._serving.feature_checks.example(rows).T, strict=True):
             if column.texts:
-                example[column.input_name] = generator.choice([*column.texts, ""], rows).astype(object)
+                texts = generator.choice(column.texts, rows)
+                example[column.input_name] = np.where(np.isnan(values), "", texts).astype(object)
             else:
-                example[column.input_name] = np.append(generator.normal(size=rows - 1), np.nan).astype(
-                    np.float32
-                )
+                example[column.input_name] = values.copy()
+        if self._allowed:
+            example[self._allowed.input_name] = generator.choice(self._allowed.texts, rows).astype(object)
         encoded_example = self._serving.example(rows)
         return example | {name: encoded_example[name] for name in self._history_names}
 
@@ -164,6 +180,7 @@ class _OnnxNodes:
         self.nodes: list[onnx.NodeProto] = []
         self.second_axis = self.add("Constant", value=numpy_helper.from_array(np.array([1], np.int64)))
         self.nan = self.add("Constant", value=numpy_helper.from_array(np.array(np.nan, np.float32)))
+        self.unseen = self.add("Constant", value=numpy_helper.from_array(np.array(UNSEEN, np.float32)))
 
     def add(self, operation: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         from onnx import helper
@@ -202,6 +219,11 @@ def _text_patterns(texts: Sequence[str]) -> list[str]:
             pattern += r"(?:[.,]00?)?"
         patterns.append(rf"[\s\pZ]*(?i:{pattern})[\s\pZ]*")
     return patterns
+
+
+def _pattern_of_any(words: frozenset[str]) -> str:
+    """Returns a pattern that matches each of these words, in any letter case and with any padding."""
+    return rf"[\s\pZ]*(?i:{'|'.join(map(_literal, sorted(words)))})[\s\pZ]*"
 
 
 def _literal(text: str) -> str:

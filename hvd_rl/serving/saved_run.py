@@ -18,6 +18,9 @@ from hvd_rl.loading import override
 from hvd_rl.runs.code import CODE_FOLDER, importing_from_copies, read_code, reference_in_copy
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
+from hvd_rl.serving.feature_checks import FeatureChecks
+from hvd_rl.serving.feature_ranges import ranges_from_moments, stored_ranges
+from hvd_rl.serving.waivers import Waivers
 from hvd_rl.storage.downloads import Downloads
 from hvd_rl.urls import url_of
 
@@ -64,6 +67,19 @@ class SavedRun:
             network.features = importing_from_copies(copies)(network.features)  # type: ignore[method-assign]
         network.load_state_dict(self.policy.weights_for(network), str(self.path))
         return network
+
+    def feature_checks(self, network: "Network", waivers: Waivers, *, by_name: bool) -> FeatureChecks:
+        """Returns the checks of a table policy's features, in columns `by_name` or else in vectors.
+
+        A policy that keeps no ranges has only its mean and deviation. Those tell a column in another unit, but
+        are too coarse to judge the stream of vectors from an env by.
+        """
+        features = self.policy.task.observation.features
+        ranges = stored_ranges(self.policy.feature_ranges)
+        if by_name and features and not ranges and network.standardizers and network.frame_stack == 1:
+            standardizer = network.standardizers[0]
+            ranges = ranges_from_moments(features, standardizer.shift.numpy(), 1 / standardizer.scale.numpy())
+        return FeatureChecks(features, ranges, waivers.accept)
 
     def recipe(self, *, in_actors: bool = True) -> EnvRecipe:
         """Returns the recipe of the evaluation env. `in_actors` says that `actors.python` will run it."""

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvd_rl.datasets.tables.features import feature_of_element
 from hvd_rl.networks.network import Network
+from hvd_rl.serving.graph_checks import GraphChecks
 from hvd_rl.specs.spaces import Field
 
 
@@ -17,8 +19,11 @@ class ServingFunction:
     `history_inputs` of a recurrent policy: its `state`, and the last `reward` if it reads that.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, checks: GraphChecks) -> None:
         self._network = network
+        self.feature_checks = checks.features
+        self._checks = checks
+        self._takes_rows = bool(network.task.observation.features) and network.frame_stack == 1
         self._task = network.task
         self._fields = _by_input_name(network.task.observation.fields)
         # The input that has the mask, if that is a field of the observation.
@@ -44,6 +49,8 @@ class ServingFunction:
         network = self._network
         inputs = {spec.name: tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
         observation = self._task.observation.nest([inputs[name] for name in self._fields])
+        if self._takes_rows:
+            observation = self._checks.checked_vectors(observation)
         mask = self._mask(inputs)
         state = inputs.get("state")
         if "reward" in inputs:  # it takes the place of the state's last column
@@ -67,7 +74,9 @@ class ServingFunction:
             legal = field.newest_frame(inputs[self._mask_field_name], self._network.frame_stack)
         else:
             legal = inputs["mask"]
-        return tf.reshape(tf.cast(legal, tf.bool), [-1, action_count])
+        return self._checks.checked_mask(
+            tf.reshape(tf.cast(legal, tf.bool), [-1, action_count]), self._task.action
+        )
 
     def _env_values(self, action: tf.Tensor) -> tf.Tensor:
         """Returns what `ActionSpec.env_values` does, except that a labelled action stays an index."""
@@ -93,10 +102,16 @@ class ServingFunction:
         example = {}
         for spec in self.inputs:
             shape = (rows, *spec.shape[1:])
-            if spec.dtype.is_floating and spec.name != self._mask_field_name:
-                example[spec.name] = generator.normal(size=shape).astype(spec.dtype.as_numpy_dtype)
+            if spec.name in ("mask", self._mask_field_name):
+                values = np.ones(shape)
+            elif spec.name == "observation" and self._takes_rows:
+                features = self.feature_checks.features
+                values = self.feature_checks.example(rows)[:, feature_of_element(features)]
+            elif spec.dtype.is_floating:
+                values = generator.normal(size=shape)
             else:
-                example[spec.name] = generator.integers(2, size=shape).astype(spec.dtype.as_numpy_dtype)
+                values = generator.integers(2, size=shape)
+            example[spec.name] = values.astype(spec.dtype.as_numpy_dtype)
         return example
 
     def describe(self) -> dict[str, Any]:
@@ -112,7 +127,8 @@ class ServingFunction:
             "frame_stack": self._network.frame_stack,
             "feature_names": [name for feature in features for name in feature.element_names],
             "features": [
-                {"name": feature.name, "categories": list(feature.categories)} for feature in features
+                {"name": feature.name, "categories": list(feature.categories), "nullable": feature.nullable}
+                for feature in features
             ],
             "action_labels": list(self._task.action.labels),
             "action_numbers": list(self._task.action.numbers),

@@ -19,14 +19,15 @@ from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.table import Sheets, Table
 from hvd_rl.errors import InputError
+from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.specs.episodes import index_within_runs
 from hvd_rl.specs.rows import last_steps
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
-_STAND_INS = {"action": "the policy's own action", "reward": "the mean reward of its training"}
-
 _INHERITED_SETTINGS = {"time_format", "break_at_gaps", "one_step", "actions_normalized"}
-_STARTS_AFRESH = "The policy takes it for an episode's first, and recalls nothing before it."
+_ADD_EARLIER_ROWS = (
+    "Add the earlier rows. To let the policy start there with no memory, pass --partial-history."
+)
 
 
 class TableHistory(NamedTuple):
@@ -34,25 +35,29 @@ class TableHistory(NamedTuple):
 
     # The rows that are first in their episodes, those that are second, and so on. Longer episodes come first.
     turns: list[np.ndarray]
-    # [rows, width]: each row's `last_steps` for the next row, with NaN for what the table lacks.
+    # [rows, width]: each row's `last_steps` for the next row, with NaN for what the policy does not read.
     steps: np.ndarray
 
 
 def table_history(
     table: Table,
-    task: TaskSpec,
+    reader: TableReader,
     given: ReadingSettings,
     trained: ReadingSettings,
     inputs: Sequence[str],
     notes: Notes,
+    *,
+    partial: bool = False,
 ) -> TableHistory:
     """Returns the history of each row. `given` describes this table, and `trained` the policy's log.
 
-    `inputs` says what the policy reads of the step before: "action", "reward", both or neither.
+    `inputs` says what the policy reads of the step before: "action", "reward", both or neither. Unless the history
+    may be `partial`, an episode whose earlier steps are not in the table is refused.
     """
+    task = reader.task
     sheets = Sheets([table])
     settings = _merged_settings(table, given, trained)
-    features = [feature.name for feature in task.observation.features]
+    features = reader.feature_columns(table, given.columns) if task.observation.features else []
     # Warnings about roles and flags concern training, so they are dropped.
     roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False)
 
@@ -67,15 +72,16 @@ def table_history(
 
     flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())
     order = _order_rows(sheets, roles, flags, task, settings, notes)
+    if not (partial or settings.one_step):
+        _require_whole_history(table, order, task.row_order.get("first_step"))
     goes_on = order.followed & ~flags.ended[order.rows]
     lacking = {"action": np.isnan(actions).reshape(len(table), -1).any(1), "reward": np.isnan(rewards)}
     for name in inputs:
         rows = order.rows[goes_on & lacking[name][order.rows]]
         if len(rows):
-            notes.warn(
+            raise InputError(
                 f"{table.place(rows.min())}: has no {name} ({len(rows):,} such rows), and its episode goes on. The "
-                f"policy recalls each step's {name}, so {_STAND_INS[name]} stands in. If a column has it, name that "
-                f"with columns.{name}."
+                f"policy recalls each step's {name}, so fill it in. If a column has it, name that with columns.{name}."
             )
     return TableHistory(_turns(order, goes_on), last_steps(actions, rewards, np.ones(len(table), bool)))
 
@@ -87,16 +93,14 @@ def _order_rows(
     if settings.one_step:
         return one_step_order(sheets, roles, Evidence.of_setting("one_step"))
     _require_order_columns(table, roles, task.row_order)
-    # The newest rows have no action, reward or flag yet. That makes them neither final observations nor ends.
-    no_rows = np.zeros(len(table), bool)
-    order = infer_order(sheets, roles, replace(flags, unknown=no_rows), no_rows, settings, notes)
-    _warn_of_lost_history(table, order, task.row_order.get("first_step"), notes)
-    if not roles.has_any(Role.EPISODE, Role.STEP, *END_FLAGS):
-        notes.warn(
-            f"{table.file}: nothing marks its episodes, so the policy's memory runs through all rows. Name "
+    if len(table) > 1 and not roles.has_any(Role.EPISODE, Role.STEP, *END_FLAGS):
+        raise InputError(
+            f"{table.file}: nothing marks its episodes, so the policy's memory would run through all rows. Name "
             "their column with columns.episode, or set one_step=true if each row begins one."
         )
-    return order
+    # The newest rows have no action, reward or flag yet. That makes them neither final observations nor ends.
+    no_rows = np.zeros(len(table), bool)
+    return infer_order(sheets, roles, replace(flags, unknown=no_rows), no_rows, settings, notes)
 
 
 def _turns(order: RowOrder, goes_on: np.ndarray) -> list[np.ndarray]:
@@ -122,24 +126,26 @@ def _require_order_columns(table: Table, roles: Roles, order_of_log: Mapping[str
                 )
 
 
-def _warn_of_lost_history(table: Table, order: RowOrder, first_step: int | None, notes: Notes) -> None:
-    """Warns of rows whose earlier steps are not in the table. The log's episodes began by `first_step`."""
+def _require_whole_history(table: Table, order: RowOrder, first_step: int | None) -> None:
+    """Raises `InputError` for a row whose earlier steps are absent. The log's episodes began by `first_step`."""
     if order.steps is not None and first_step is not None:
         starts = order.bounds[:-1]
         late = order.rows[starts[order.steps[starts] > first_step]]
         if len(late):
-            notes.warn(
+            raise InputError(
                 f"{table.place(late.min())}: its episode lacks the steps before it ({len(late):,} such episodes), "
-                f"since those of the log began by step {first_step}. {_STARTS_AFRESH} Add the earlier rows."
+                f"since those of the log began by step {first_step}. {_ADD_EARLIER_ROWS}"
             )
     elif order.last.all():
-        notes.warn(
-            f"{table.file}: each episode has one row. {_STARTS_AFRESH} If there were earlier rows, add them."
+        raise InputError(
+            f"{table.file}: each episode has one row, and a policy with memory needs those before it. "
+            f"{_ADD_EARLIER_ROWS}"
         )
     after_gap = order.rows[1:][~(order.followed | order.last)[:-1]]
     if len(after_gap):
-        notes.warn(
-            f"{table.place(after_gap.min())}: follows a skipped step ({len(after_gap):,} such rows). {_STARTS_AFRESH}"
+        raise InputError(
+            f"{table.place(after_gap.min())}: follows a skipped step ({len(after_gap):,} such rows). "
+            f"{_ADD_EARLIER_ROWS}"
         )
 
 

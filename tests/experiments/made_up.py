@@ -7,9 +7,12 @@ from typer.testing import CliRunner
 
 import hvd_rl
 from hvd_rl.cli.main import app
+from hvd_rl.config.reading import ColumnSettings
 from hvd_rl.envs.space_reading import action_spec, observation_spec
 from hvd_rl.runs.config_file import write_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, write_policy
+from hvd_rl.serving.feature_checks import FeatureChecks
+from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.specs.spaces import TaskSpec
 from tests.support.networks import arrays_of, network_of
 
@@ -25,7 +28,12 @@ def task_of(observations, actions, *, masked=False):
     return TaskSpec(observation_spec(observations), action_spec(actions), masked)
 
 
-def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
+def reader_of(task):
+    """Returns what reads tables for a policy of this task, which knows nothing of its log's values."""
+    return TableReader(task, ColumnSettings(), FeatureChecks(task.observation.features, {}))
+
+
+def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False, ranges=()):
     """Writes a run folder that holds an untrained policy, and returns it."""
     config = hvd_rl.load_config(preset, overrides)
     generator = np.random.default_rng(int(best))
@@ -34,7 +42,7 @@ def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False):
     run.mkdir(parents=True, exist_ok=True)
     write_config(run, config)
     named = dict(zip(network.named_weights, map(np.float32, weights), strict=True))
-    write_policy(policy_path(run, best=best), PolicyFile(task, frames, named, 7))
+    write_policy(policy_path(run, best=best), PolicyFile(task, frames, named, 7, feature_ranges=dict(ranges)))
     return run
 
 

@@ -90,8 +90,8 @@ def test_both_exports_take_and_return_the_state(preset, task, overrides, tmp_pat
     assert len(np.unique(actions, axis=0)) > 1
 
 
-def test_step_says_what_it_needs(tmp_path, capsys):
-    policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", MASKED))
+def test_step_says_what_it_needs(tmp_path):
+    policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", MASKED), mask_optional=True)
     observations = np.ones((2, 3))
     start = policy.initial_state(2)
     for call, message in [
@@ -112,22 +112,29 @@ def test_step_says_what_it_needs(tmp_path, capsys):
     assert not start.any()
     usual, other = (policy.q_values(observations, state, rewards=[reward] * 2) for reward in (0.25, 5))
     assert usual != pytest.approx(other)
-    assert capsys.readouterr().err == ""
-    assert (policy.q_values(observations, state) == usual).all()
-    assert "Pass rewards= to step" in capsys.readouterr().err
+    for method in (policy.step, policy.q_values):
+        with pytest.raises(hvd_rl.InputError, match="so pass rewards="):
+            method(observations, state)
+
+
+def test_step_needs_no_rewards_that_never_varied(tmp_path):
+    policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", SHOP, rewards=(9, 1, 1, 1)))
+    rows = {"stock": [1], "state": ["new"]}
+    _, state = policy.step(rows, policy.initial_state(1))
+    assert (policy.step(rows, state)[1] == policy.step(rows, state, rewards=[1])[1]).all()
 
 
 def test_the_state_holds_the_action_that_was_sampled(tmp_path):
     policy = hvd_rl.load_policy(recurrent_run(tmp_path / "run", MASKED, "exploration.final_epsilon=1"))
     observations = np.ones((30, 3))
     start = policy.initial_state(30)
-    actions, state = policy.step(observations, start, deterministic=False)
+    actions, state = policy.step(observations, start, np.ones((30, 3), bool), deterministic=False)
     assert set(actions) == {-1, 0, 1}
     assert (state == policy.step(observations, start, actions[:, None] == [-1, 0, 1])[1]).all()
 
 
 def test_a_feedforward_policy_steps_as_it_acts(tmp_path):
-    policy = hvd_rl.load_policy(policy_run(tmp_path / "run", MASKED))
+    policy = hvd_rl.load_policy(policy_run(tmp_path / "run", MASKED), mask_optional=True)
     observations = np.random.default_rng(0).normal(size=(9, 3))
     actions, state = policy.step(observations, policy.initial_state(9), rewards=np.ones(9))
     assert (actions.tolist(), state.shape) == (policy.act(observations).tolist(), (9, 0))
@@ -170,8 +177,8 @@ def predicted(run, frame, *options):
     return pd.read_csv(run.parent / "out.csv").set_index(frame.index).sort_index()
 
 
-def stepped(policy, frame, *, logged=True):
-    """Returns each row's Q-values by `step`. With `logged`, a mask forces the logged action into the state."""
+def stepped(policy, frame):
+    """Returns each row's Q-values by `step`. A mask forces the logged action into the state."""
     values = []
     for _, episode in frame.sort_index().groupby("who"):
         state = policy.initial_state(1)
@@ -180,8 +187,8 @@ def stepped(policy, frame, *, logged=True):
             row = episode[step : step + 1]
             values.append(policy.q_values(row, state, rewards=reward)[0])
             forced = row["offer"].to_numpy()[:, None] == ["a", "b", "c"]
-            _, state = policy.step(row, state, forced if logged and forced.any() else None, rewards=reward)
-            reward = row["profit"].fillna(0) if logged else None
+            _, state = policy.step(row, state, forced if forced.any() else None, rewards=reward)
+            reward = row["profit"].fillna(0)
     return np.array(values)
 
 
@@ -191,28 +198,29 @@ def test_predict_goes_through_each_episode_with_what_was_really_done(tmp_path, m
     policy = hvd_rl.load_policy(run)
     q_columns = ["q_a", "q_b", "q_c"]
     logged = stepped(policy, frame)
-    unlogged = stepped(policy, frame, logged=False)
-    assert logged != pytest.approx(unlogged, abs=1e-3)
     warnings = []
     monkeypatch.setattr("hvd_rl.console.Console.warn", lambda _, text: warnings.append(text))
     out = predicted(run, frame)
     assert out[q_columns].to_numpy() == pytest.approx(logged, abs=1e-5)
     assert warnings == []
     assert out["action"].tolist() == ["abc"[best] for best in logged.argmax(1)]
-    out = predicted(run, frame.drop(columns=["offer", "profit"]))
-    assert out[q_columns].to_numpy() == pytest.approx(unlogged, abs=1e-5)
-    assert "has no action (5 such rows)" in warnings[0]
-    assert "has no reward (5 such rows)" in warnings[1]
     # After a missing week, as in a log, an episode begins anew.
     skipped = frame.drop(index=5)
     anew = stepped(policy, skipped.assign(who=skipped["who"].where(skipped.index < 6, "zz")))
-    assert predicted(run, skipped)[q_columns].to_numpy() == pytest.approx(anew, abs=1e-5)
+    assert predicted(run, skipped, "--partial-history")[q_columns].to_numpy() == pytest.approx(anew, abs=1e-5)
     renamed = frame.rename(columns={"who": "client"})
     assert predicted(run, renamed, "columns.episode=client")[q_columns].to_numpy() == pytest.approx(
         logged, abs=1e-5
     )
+    renamed_twice = frame.rename(columns={"profit": "margin", "stock": "units"})
+    out = predicted(run, renamed_twice, "columns.reward=margin", "columns.features=[units,state]")
+    assert out[q_columns].to_numpy() == pytest.approx(logged, abs=1e-5)
     for wrong, message in [
         (renamed, "has no column `who`"),
+        (skipped, r"follows a skipped step \(1 such rows\).*--partial-history"),
+        (frame.drop(columns="offer"), r"has no action \(5 such rows\).*columns.action"),
+        (frame.rename(columns={"profit": "margin"}), r"has no reward \(5 such rows\).*columns.reward"),
+        (frame.drop_duplicates("who"), "each episode has one row.*--partial-history"),
         (frame.replace("c", "d"), "not among the actions"),
     ]:
         with pytest.raises(hvd_rl.InputError, match=message):
@@ -226,12 +234,17 @@ def test_predict_takes_its_own_numbers_back_as_the_actions_that_they_are(action,
     run = recurrent_run(
         tmp_path / "run", TaskSpec(SHOP.observation, action), ROLES, "agent.memory=gru", preset=preset
     )
-    frame = customers().drop(columns="offer")
-    untold = predicted(run, frame).select_dtypes("number")
-    told = predicted(run, frame.assign(offer=untold["action"]))[untold.columns]
-    other = predicted(run, frame.assign(offer=10))[untold.columns]
-    assert told.to_numpy() == pytest.approx(untold.to_numpy(), abs=1e-4, nan_ok=True)
-    assert other.to_numpy() != pytest.approx(untold.to_numpy(), abs=1e-4, nan_ok=True)
+    frame = customers().query("who == 'x'").sort_index().fillna({"profit": 0})
+    policy = hvd_rl.load_policy(run)
+    state = policy.initial_state(1)
+    own_actions = []
+    for step, reward in enumerate([0, *frame["profit"][:-1]]):
+        actions, state = policy.step(frame[step : step + 1], state, rewards=[reward])
+        own_actions.append(actions.item())
+    told = predicted(run, frame.assign(offer=own_actions)).drop(columns="offer").select_dtypes("number")
+    other = predicted(run, frame.assign(offer=5 if own_actions[0] == 20 else 20))[told.columns]
+    assert told["action"].tolist() == pytest.approx(own_actions, abs=1e-4)
+    assert other.to_numpy() != pytest.approx(told.to_numpy(), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -250,9 +263,7 @@ def test_an_export_of_raw_columns_takes_the_state_too(tmp_path):
 
 
 @pytest.mark.slow
-def test_predict_needs_the_columns_that_training_found_by_itself_and_warns_of_lost_history(
-    tmp_path, monkeypatch, capsys
-):
+def test_predict_needs_the_columns_that_training_found_by_itself_and_refuses_lost_history(tmp_path, capsys):
     log = pd.DataFrame({"session": np.arange(40) // 4, "step": np.arange(40) % 4, "x": np.sin(np.arange(40))})
     log = log.assign(action=[0, 1] * 20, reward=1, terminated=log["step"] == 3)
     settings = {"dataset.path": log, "agent.memory": "gru", "train.updates": 1, "train.eager": True}
@@ -264,10 +275,7 @@ def test_predict_needs_the_columns_that_training_found_by_itself_and_warns_of_lo
         with pytest.raises(hvd_rl.InputError, match=f"has no column `{name}`.*{option}"):
             predicted(run, renamed)
         assert predicted(run, renamed, f"{option}=other")["q_0"].equals(predicted(run, log)["q_0"])
-    warnings = []
-    monkeypatch.setattr("hvd_rl.console.Console.warn", lambda _, text: warnings.append(text))
-    predicted(run, log)
-    predicted(run, log.drop(index=[4, 8, 9, 14]))
-    late, skipped = warnings
-    assert "line 6: its episode lacks the steps before it (2 such episodes)" in late
-    assert "line 13: follows a skipped step (1 such rows)" in skipped
+    late = log.drop(index=[4, 8, 9])
+    with pytest.raises(hvd_rl.InputError, match=r"line 6: its episode lacks the steps before it \(2 such"):
+        predicted(run, late)
+    assert len(predicted(run, late, "--partial-history")) == 37
