@@ -14,6 +14,8 @@ from hvd_rl.errors import InputError, ReportedError
 _ALWAYS_FITS_BYTES = 64 << 20
 # Parsed JSON takes many times the memory of its text.
 _MOST_JSON_BYTES = 256 << 20
+MOST_NESTING = 32
+TOO_DEEP = f"is nested more than {MOST_NESTING} deep, the limit for a record."
 
 
 class Unreadable(Exception):
@@ -33,6 +35,8 @@ def reading(place: object) -> Iterator[None]:
         raise
     except Unreadable as error:
         raise InputError(f"{place}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{place}: {TOO_DEEP}") from None
     except MemoryError:
         raise InputError(f"{place}: does not fit in memory, or is damaged.") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:

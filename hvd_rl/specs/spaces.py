@@ -124,6 +124,7 @@ class Feature:
     name: str
     categories: tuple[str, ...] = ()
     nullable: bool = False  # the log lacked some values, so the network is told when one is missing
+    unit: str = ""  # what stood beside the number in each of the log's cells, such as kg
 
     @property
     def width(self) -> int:

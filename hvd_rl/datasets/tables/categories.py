@@ -16,8 +16,9 @@ def composed(cell: str) -> str:
 
 
 def loose(cell: str) -> str:
-    """Returns the text without differences of letter case and spacing."""
-    return " ".join(composed(cell).casefold().split())
+    """Returns the text without differences of letter case, spacing, letter width and a closing period."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    return re.sub(r"(?<=\w)\.$", "", text)
 
 
 def without_zero_fraction(text: str) -> str:
@@ -34,16 +35,15 @@ def merge_spellings(sheets: Sheets, name: str, texts: list[str], notes: Notes) -
     prefix = f"{sheets.first.file}: in `{name}`,"
     spellings = {loose(text): text for text in texts}
     replaced = next((text for text in texts if spellings[loose(text)] != text), None)
-    if replaced:
+    # `m` and `M`, or `y` and `Y`, are one answer typed two ways. `a` and `A` may be two codes.
+    if replaced and len(replaced) == 1 and loose(replaced) not in "mfynt":
+        notes.doubt(
+            f"{prefix} {replaced!r} and {spellings[loose(replaced)]!r} may be one value or two. Spell them alike, or "
+            "list the column in dataset.columns.categorical, or the actions in dataset.action_labels."
+        )
+    elif replaced:
         notes.warn(f"{prefix} {replaced!r} is read as {spellings[loose(replaced)]!r}.")
 
-    by_appearance: dict[str, str] = {}
-    for text in spellings.values():
-        appearance = loose(unicodedata.normalize("NFKC", text)).rstrip(".")
-        twin = by_appearance.setdefault(appearance, text)
-        if twin != text:
-            notes.warn(f"{prefix} {twin!r} and {text!r} look alike, but count as two.")
-            break
     return tuple(spellings[key] for key in sorted(spellings))
 
 

@@ -146,7 +146,20 @@ def _table_numbers(table: Table, name: str) -> Numbers:
     parsed = [_parse_number(cell, mark) for cell in encoded.dictionary.to_pylist()]
     is_text = np.array([value is None for value in parsed], bool)
     cell_of_row = encoded.indices.to_numpy()
+    if not is_text.any():
+        _require_one_currency(table, name, encoded.dictionary)
     return Numbers(np.array(parsed, float)[cell_of_row], is_text[cell_of_row])
+
+
+def _require_one_currency(table: Table, name: str, distinct_cells: pa.Array) -> None:
+    signs = [sign for sign in "$€£¥₹" if pc.any(pc.match_substring(distinct_cells, sign)).as_py()]
+    if len(signs) > 1:
+        cells = table.column(name)
+        row = pc.index(pc.match_substring(cells, signs[1]), True).as_py()
+        raise InputError(
+            f"{table.place(row)}: `{name}` is {cells[row].as_py()!r}, but other rows are in {signs[0]}. "
+            "Write all in one currency, or leave the column out with dataset.columns.ignore."
+        )
 
 
 def _cast_to_numbers(cells: pa.Array, mark: str) -> np.ndarray:

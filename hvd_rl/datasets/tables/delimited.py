@@ -14,10 +14,16 @@ import pyarrow.csv
 
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.tables.column_names import name_key
-from hvd_rl.datasets.tables.table import TEXT, Table, require_width
+from hvd_rl.datasets.tables.table import (
+    HEADER_WITHIN_ROWS,
+    LATE_HEADER_ROWS,
+    TEXT,
+    Table,
+    late_header,
+    require_width,
+)
 
 _DELIMITERS = ",;\t| "
-_HEADER_WITHIN_LINES = 100
 _HEADER_WITHIN_LETTERS = 1 << 22
 # Arrow takes no row that is longer than a block, and needs several times a block's size to parse it.
 _BLOCK_BYTES = 1 << 22
@@ -54,7 +60,7 @@ def _find_header(text: str, expected: set[str]) -> tuple[str, int]:
     The most `expected` names win. Between equals, the first line that is as wide as most lines does.
     """
     all_lines = re.finditer(rf"([^\r\n]*)(?:{_LINE_BREAK}|\Z)", text[:_HEADER_WITHIN_LETTERS])
-    lines = list(islice(all_lines, _HEADER_WITHIN_LINES))
+    lines = list(islice(all_lines, HEADER_WITHIN_ROWS))
     best_score = (0, 0.0)
     best_header = (",", 0)
     for delimiter in _DELIMITERS:
@@ -72,6 +78,11 @@ def _find_header(text: str, expected: set[str]) -> tuple[str, int]:
             if score > best_score:
                 best_score = score
                 best_header = (delimiter, line.start())
+    if best_score[0] < 2:
+        for number, line in enumerate(islice(all_lines, LATE_HEADER_ROWS), HEADER_WITHIN_ROWS + 1):
+            cells = re.split(r"[,;\t|]", line[1].replace('"', ""))
+            if len(set(map(name_key, cells)) & expected) > 1:
+                raise late_header("line", number)
     return best_header
 
 

@@ -11,6 +11,7 @@ from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.tables.categories import indices_among
 from hvd_rl.datasets.tables.cells import MISSING, only_numbers
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.units import amounts_in
 from hvd_rl.specs.spaces import Feature, Field, ObservationSpec
 
 _BLOCK_ROWS = 1 << 14
@@ -41,6 +42,8 @@ def feature_values(sheets: Sheets, feature: Feature, name: str, notes: Notes) ->
     if feature.categories:
         return _category_indices(sheets, feature, name, notes)
     advice = " If the column holds categories, list it in dataset.columns.categorical."
+    if feature.unit:
+        return amounts_in(sheets, name, feature.unit, advice)
     return only_numbers(sheets, name, advice)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hvd_rl.datasets.guards import Unreadable
+from hvd_rl.datasets.guards import MOST_NESTING, TOO_DEEP, Unreadable
 from hvd_rl.datasets.recognition import table_suffix
 from hvd_rl.datasets.tables.table import MAX_COLUMNS, TEXT, Table, require_width
 
@@ -67,6 +68,8 @@ def records_of(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             record, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise Unreadable(f"line {line}: is not valid JSON: {error.msg.removesuffix(' at')}.") from None
+        except RecursionError:
+            raise Unreadable(f"line {line}: {TOO_DEEP}") from None
         except Unreadable as error:
             raise Unreadable(f"line {line}: {error}") from None
         if not isinstance(record, dict):
@@ -86,8 +89,8 @@ def _bounds_of_records(text: str) -> tuple[int, int]:
 def _record_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        repeated = next(key for key in keys if keys.count(key) > 1)
+        require_width(len(record))
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise Unreadable(f"has the key `{repeated}` twice.")
     return record
 
@@ -99,19 +102,24 @@ def _without_null_parents(names: list[str]) -> list[str]:
 
 
 def _cells_of(record: dict[str, Any], line: int) -> dict[str, str]:
-    cells = dict(islice(_flat_cells("", record), MAX_COLUMNS + 1))
+    try:
+        cells = dict(islice(_flat_cells("", record), MAX_COLUMNS + 1))
+    except Unreadable as error:
+        raise Unreadable(f"line {line}: {error}") from None
     require_width(len(cells), f"line {line}: has")
     return cells
 
 
-def _flat_cells(name: str, value: object) -> Iterator[tuple[str, str]]:
+def _flat_cells(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, str]]:
     """Yields the name and the text of each scalar inside a value."""
+    if depth > MOST_NESTING:
+        raise Unreadable(TOO_DEEP)
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flat_cells(f"{name}.{key}" if name else key, item)
+            yield from _flat_cells(f"{name}.{key}" if name else key, item, depth + 1)
     elif isinstance(value, list):
         for position, item in enumerate(value):
-            yield from _flat_cells(f"{name}[{position}]", item)
+            yield from _flat_cells(f"{name}[{position}]", item, depth + 1)
     elif value is None:
         yield name, ""
     elif isinstance(value, bool):

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import pyarrow.parquet as pq
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.config.text_files import encoding_of
+from hvd_rl.config.text_files import WESTERN, plausible_encodings
 from hvd_rl.datasets.codecs.arrow_arrays import read_table
 from hvd_rl.datasets.guards import Unreadable, reading, require_memory
 from hvd_rl.datasets.recognition import is_parquet, is_workbook
 from hvd_rl.datasets.tables.delimited import line_at, read_delimited
 from hvd_rl.datasets.tables.json_records import is_json, read_json_records
-from hvd_rl.datasets.tables.margins import without_margins
+from hvd_rl.datasets.tables.margins import require_header, without_margins
 from hvd_rl.datasets.tables.nested import from_arrow
 from hvd_rl.datasets.tables.table import Table, require_width
 from hvd_rl.datasets.tables.workbooks import read_workbook
@@ -40,23 +40,29 @@ def load_table(file: Path, settings: ReadingSettings, expected: set[str]) -> Tab
             require_width(pq.read_metadata(file).num_columns)
             return from_arrow(file, read_table(file))
         if is_workbook(file):
-            return without_margins(read_workbook(file, settings, expected))
-
-        text, guessed_encoding = read_text(file, settings.encoding)
-        warnings = []
-        if guessed_encoding:
-            warnings.append(f"{file}: is not UTF-8, and is read as Windows-1252. See dataset.encoding.")
-        if is_json(file, text):
-            return replace(read_json_records(file, text), warnings=warnings)
-        table = read_delimited(file, text, expected)
-        table = replace(table, decimal=settings.decimal, warnings=warnings, guessed_encoding=guessed_encoding)
+            table = read_workbook(file, settings, expected)
+        else:
+            text, guessed_encoding = read_text(file, settings.encoding, strict=settings.strict)
+            if is_json(file, text):
+                return read_json_records(file, text)
+            table = read_delimited(file, text, expected)
+            table = replace(table, decimal=settings.decimal, guessed_encoding=guessed_encoding)
+        require_header(table, expected)
         return without_margins(table)
 
 
-def read_text(file: Path, given_encoding: str | None) -> DecodedText:
-    """Returns the text of a plain or gzipped file. Raises `Unreadable` if it is not text."""
+def read_text(file: Path, given_encoding: str | None, *, strict: bool = True) -> DecodedText:
+    """Returns the text of a plain or gzipped file. Raises `Unreadable` if it is not text.
+
+    Unless the reading is `strict`, every code page is taken for the Western one.
+    """
     data = _read_bytes(file)
-    encoding = given_encoding or encoding_of(data)
+    encoding, *rivals = [given_encoding] if given_encoding else plausible_encodings(data)
+    is_code_page = not given_encoding and not encoding.startswith("utf")
+    if is_code_page and not strict:
+        encoding = WESTERN
+    elif is_code_page and rivals and b"\0" not in data:
+        raise _unknown_code_page(data, [encoding, *rivals])
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -70,7 +76,22 @@ def read_text(file: Path, given_encoding: str | None) -> DecodedText:
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").replace("\r\ufeff", "\r")
     if text.endswith("\x1a"):
         text = text.rstrip("\x1a") + "\n"
-    return DecodedText(text, guessed_encoding=encoding == "cp1252" and not given_encoding)
+    return DecodedText(text, guessed_encoding=is_code_page)
+
+
+def _unknown_code_page(data: bytearray, encodings: list[str]) -> Unreadable:
+    """Returns a refusal that shows, under each encoding, the first word on which the likeliest two differ."""
+    words = (match[0] for match in re.finditer(rb'[^\s,;"]{0,20}[\x80-\xff][^\s,;"]{0,20}', data))
+    first, second = encodings[:2]
+    word = next(
+        (word for word in words if word.decode(first, "replace") != word.decode(second, "replace")), b""
+    )
+    choices = [
+        f"dataset.encoding={encoding} for {word.decode(encoding, 'replace')!r}" for encoding in encodings[:4]
+    ]
+    return Unreadable(
+        f"is not UTF-8, and its text does not show its code page. Save it as UTF-8, or set {', or '.join(choices)}."
+    )
 
 
 def _not_text(decoded: str, given_encoding: str | None) -> Unreadable:

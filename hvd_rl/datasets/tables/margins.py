@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.tables.cells import MISSING, is_plain_number, numbers
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets, Table, as_text
@@ -18,14 +19,39 @@ _TOTAL = (
 )
 _NOTE = r"^[^\pL\pN]{3,}$|\pL.*\s|\s.*\pL"  # a rule, or several words
 _SAMPLE_ROWS = 50
+_MOST_ROWS_OF_UNITS = 3
+# What stands for no unit, or makes a rule below the header.
+_DASHES = re.compile(r"[-\u2013\u2014=:]+|\[-?\]|\(-?\)")
 # These two are matched with a `name_key`. The first is what pandas calls an index, or no name at all.
 _SAVED_INDEX = re.compile(r"|unnamed:\d+(\.\d+)?|(index)?level\d+")
 _ROW_NUMBER = ("index", "idx", "row", "rowid", "rownumber", "id", "#", "no.")
 
 
+def require_header(table: Table, expected: set[str]) -> None:
+    """Raises `InputError` if the names are a row of data: each column of numbers has a number for its name.
+
+    Numbers are names if they count the columns, as pandas' do, or if their `name_key` is `expected`.
+    """
+    numeric_names = []
+    for name, column in zip(table.names, table.columns, strict=True):
+        if _is_value(name):
+            numeric_names.append(name)
+        elif name.casefold() not in MISSING and _are_numbers(as_text(column[:_SAMPLE_ROWS]).to_pylist()):
+            return
+    counting = [str(number) for number in range(len(numeric_names) + 1)]
+    if numeric_names in (counting[:-1], counting[1:]) or expected.issuperset(map(name_key, numeric_names)):
+        return
+    raise InputError(
+        f"{table.file}: has no header row: it starts with the values {listing(table.names, 4)}. "
+        "Add a first row that names each column."
+    )
+
+
 def without_margins(table: Table) -> Table:
     """Returns the table without units below its header, or totals and notes at its end, and warns of each."""
-    if len(table) > 1 and _starts_with_units(table):
+    for _ in range(_MOST_ROWS_OF_UNITS):
+        if len(table) < 2 or not _starts_with_units(table):
+            break
         table = _without(table, np.arange(len(table)) == 0, "holds units or descriptions, and no values")
     while len(table) > 1:
         totals = _total_rows(table)
@@ -74,17 +100,32 @@ def _last_cell(column: pa.Array) -> str:
     return as_text(column[-1:])[0].as_py()
 
 
+def _is_value(cell: str) -> bool:
+    return cell.casefold() not in MISSING and is_plain_number(cell)
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell.casefold() not in MISSING]
+    return bool(filled) and all(map(is_plain_number, filled))
+
+
 def _starts_with_units(table: Table) -> bool:
     """Returns whether no cell of the first row is a number or comes again, and some stand above numbers."""
+    first_row = [as_text(column[:1])[0].as_py() for column in table.columns]
+    only_dashes = all(not cell or _DASHES.fullmatch(cell) for cell in first_row)
     above_numbers = False
     for column in table.columns:
         first, *below = as_text(column[:_SAMPLE_ROWS]).to_pylist()
-        if first.casefold() in MISSING:
+        is_dash = bool(_DASHES.fullmatch(first))
+        if first.casefold() in MISSING and not (is_dash and only_dashes):
             continue
-        if is_plain_number(first) or first in below or re.match(r"#[A-Z]", first):
+        if not is_dash and (is_plain_number(first) or first in below or re.match(r"#[A-Z]", first)):
             return False
-        filled = [cell for cell in below if cell.casefold() not in MISSING]
-        above_numbers |= bool(filled) and all(map(is_plain_number, filled))
+        # The next rows may be of the same sort: a description, then a unit, then a rule.
+        starts = range(min(_MOST_ROWS_OF_UNITS, len(below)))
+        above_numbers |= any(
+            _are_numbers(below[start:]) and not any(map(_is_value, below[:start])) for start in starts
+        )
     return above_numbers
 
 

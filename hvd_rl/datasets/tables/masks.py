@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,9 @@ from hvd_rl.datasets.tables.table import TEXT, Sheets
 from hvd_rl.specs.spaces import ActionSpec
 
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_MOST_ENTRIES_COMPARED = 100
+_SLIP_SHARE = 0.05  # An entry in more rows than this is meant as it is written.
+_CHANCE = 1e-3  # below which it is no accident that some rows all take one action
 
 
 class CellLists:
@@ -74,12 +78,12 @@ def _split(cell: str, separators: str, labels: set[str]) -> list[str]:
 
 
 def read_masks(
-    sheets: Sheets, names: Sequence[str], action: ActionSpec, notes: Notes, acting: np.ndarray | None = None
+    sheets: Sheets, names: Sequence[str], action: ActionSpec, notes: Notes, taken: np.ndarray | None = None
 ) -> np.ndarray:
     """Returns which actions each row allows, as bool [rows, actions].
 
-    An empty cell rules nothing out, and is warned of if its row is `acting`, as by default all are.
-    A row that allows only actions which `action` lacks is all false.
+    An empty cell rules nothing out, and a row that allows only actions which `action` lacks is all false.
+    `taken` holds the actions of a log, with NaN for none. They may show that a cell means something else.
     """
     name = names[0]
     cells = CellLists(sheets, names, action.names)
@@ -99,6 +103,8 @@ def read_masks(
         if unknown and not masks.any():
             problem = f", and no row allows one of the actions {listing(action.names)}. Separate them with |."
             raise sheets.error(first_filled_row, name, problem)
+        if taken is not None:
+            _doubt_slips(sheets, name, cells, unknown, action.names, notes)
         if unknown:
             notes.warn(
                 f"{sheets.first.file}: `{name}` allows {listing(unknown)}, which the log never took, and so "
@@ -106,11 +112,43 @@ def read_masks(
             )
 
     masks[is_empty] = True
-    unstated = empty_rows if acting is None else empty_rows & acting
-    if unstated.any():
-        problem = f" ({unstated.sum():,} such rows). Every action counts as allowed there."
-        notes.warn(str(sheets.error(unstated.argmax(), name, problem)))
+    if taken is not None:
+        _doubt_empty_cells(sheets, name, empty_rows, taken, notes)
     return masks[cells.list_of_row]
+
+
+def _doubt_slips(
+    sheets: Sheets, name: str, cells: CellLists, unknown: list[str], actions: Sequence[str], notes: Notes
+) -> None:
+    """Doubts an entry that is no action, but a mistyped one or several without a separator."""
+    for entry in unknown[:_MOST_ENTRIES_COMPARED]:
+        words = re.split(r"[\s/&]+", entry)
+        is_code = any(map(str.isdigit, entry))  # `offer12` is no slip for `offer1`
+        similar = [] if is_code else get_close_matches(entry, actions, n=1, cutoff=0.8)
+        rows = np.array([entry in entries for entries in cells.lists])[cells.list_of_row]
+        if len(words) > 1 and (indices_among(words, actions) >= 0).all():
+            notes.doubt(str(sheets.error(rows.argmax(), name, ". Separate the actions with |.")))
+        elif similar and rows.mean() < _SLIP_SHARE:
+            problem = f", but the action is {similar[0]!r}. If {entry!r} is another, list all in dataset.action_labels."
+            notes.doubt(str(sheets.error(rows.argmax(), name, problem)))
+
+
+def _doubt_empty_cells(
+    sheets: Sheets, name: str, empty_rows: np.ndarray, taken: np.ndarray, notes: Notes
+) -> None:
+    """Doubts empty cells whose rows all take one action, as if nothing else was allowed there."""
+    acted = ~np.isnan(taken)
+    unstated = empty_rows & acted
+    stated = acted & ~empty_rows
+    if unstated.sum() < 3 or len(np.unique(taken[unstated])) > 1 or not stated.any():
+        return
+    usual_share = np.mean(taken[stated] == taken[unstated][0])
+    if usual_share ** unstated.sum() < _CHANCE:
+        problem = (
+            f", and all {unstated.sum():,} such rows take the same action. An empty cell allows every action, so "
+            "write the allowed ones in those cells, or leave the column out with dataset.columns.ignore."
+        )
+        notes.doubt(str(sheets.error(unstated.argmax(), name, problem)))
 
 
 def _mark_listed_actions(masks: np.ndarray, cells: CellLists, actions: Sequence[str]) -> list[str]:

@@ -15,6 +15,8 @@ from hvd_rl.errors import InputError, suggestion
 
 TEXT = pa.large_string()
 MAX_COLUMNS = 100_000
+HEADER_WITHIN_ROWS = 100
+LATE_HEADER_ROWS = 2000  # searched beyond that limit, only to name the cause
 
 
 def require_width(columns: int, subject: str = "has") -> None:
@@ -24,6 +26,14 @@ def require_width(columns: int, subject: str = "has") -> None:
             f"{subject} more than {MAX_COLUMNS:,} columns, the limit for a table. "
             "Save large observations as arrays, in an npz or HDF5 file."
         )
+
+
+def late_header(unit: str, number: int) -> Unreadable:
+    """Returns the refusal of a table whose header is in this line or row, which is past the limit."""
+    return Unreadable(
+        f"{unit} {number}: is the header, but at most {HEADER_WITHIN_ROWS - 1} {unit}s may come before it. "
+        "Remove those above it."
+    )
 
 
 def is_number(kind: pa.DataType) -> bool:
