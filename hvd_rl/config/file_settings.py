@@ -10,7 +10,7 @@ from hvd_rl.config.section import Section
 def _as_names(value: Any) -> Any:
     """Returns a list of names. One name stands for a list of one, and a name that YAML read as a number is text."""
     items = value if isinstance(value, list | tuple) else [value]
-    return [str(item) if type(item) is int else item for item in items]
+    return [str(item) if type(item) in (int, float) else item for item in items]
 
 
 Names = Annotated[list[str], BeforeValidator(_as_names)]
@@ -23,12 +23,12 @@ class FileSettings(Section):
     """How many actions there are. Default: what the env or the dataset states, else the range in the data."""
     action_start: int | None = Field(None, ge=-(2**30), le=2**30)
     """The lowest action, used with `action_count`. Default: what the dataset states, else 0."""
-    actions_normalized: bool = False
-    """The log's Box actions are in [-1, 1], and stand for the whole range between the bounds."""
+    actions_normalized: bool | None = None
+    """Whether Box actions are logged in [-1, 1] for the whole range, or in the env's units. Default: what they show."""
     clip_actions: bool = False
     """Clip the log's Box actions to the bounds, as the env did, instead of refusing those outside."""
     splits: Names | None = None
-    """The RLDS splits to read; `*` and `?` are wildcards. Default: all."""
+    """The RLDS splits to read; `*` and `?` are wildcards. Default: all but those held out, such as `test`."""
     last_step: Literal["auto", "observation", "transition"] = "auto"
     """Whether an RLDS episode's last step holds only the final observation, or a real action and reward."""
     policy_id: str | None = None
@@ -38,6 +38,6 @@ class FileSettings(Section):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a text table. Default: the one that its numbers show."""
     encoding: str | None = None
-    """The encoding of a text table. Default: by its byte-order mark, else UTF-8, else Windows-1252."""
+    """The encoding of a text table. Default: Unicode, or the Windows code page that its text shows."""
     time_format: str | None = None
     """The `strptime` format of the time column, such as `%d/%m/%Y %H:%M`. Default: detected."""

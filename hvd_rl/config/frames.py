@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,8 +51,11 @@ def as_paths(value: Any) -> Any:
     return value
 
 
-def saved_frame(frame: object) -> str:
-    """Saves a frame as Parquet and returns the path, which is named for the contents so that a run on it can resume."""
+def saved_frame(frame: object, folder: Path | None = None) -> str:
+    """Saves a frame as Parquet that only its owner can read, by default in the cache, and returns the path.
+
+    The file is named for its contents, so that a run on the same rows can resume.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -63,10 +67,12 @@ def saved_frame(frame: object) -> str:
         raise InputError(f"The table has a column that Parquet cannot hold: {error}") from None
     data = sink.getvalue()
     digest = hashlib.sha256(data).hexdigest()[:24]
-    file = cache_folder() / "tables" / f"{digest}.parquet"
-    already_saved = file.is_file() and file.read_bytes() == memoryview(data).cast("B")
-    if not already_saved:
+    file = (folder or cache_folder() / "tables") / f"{digest}.parquet"
+    is_private = file.is_file() and not file.stat().st_mode & 0o077
+    if not (is_private and file.read_bytes() == memoryview(data).cast("B")):
         with staged(file) as draft:
+            file.parent.chmod(0o700)
+            draft.touch(mode=0o600)
             draft.write_bytes(data)
     return str(file)
 

@@ -28,7 +28,7 @@ def unpacked(file: Path) -> Path:
         home = cache_folder() / "archives" / whole_digest(file).hex()
         folder = home / file.name
         try:
-            home.mkdir(parents=True, exist_ok=True)
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(home / ".lock"):  # all the ranks of a host get here at once
                 if not _is_intact(folder, members):
                     _unpack(archive, members, folder)
@@ -73,11 +73,11 @@ def _is_intact(folder: Path, members: dict[Path, zipfile.ZipInfo]) -> bool:
     return (
         folder.is_dir()
         and present == members.keys()
-        and all(_crc(folder / path) == member.CRC for path, member in members.items())
+        and all(crc_of(folder / path) == member.CRC for path, member in members.items())
     )
 
 
-def _crc(file: Path) -> int:
+def crc_of(file: Path) -> int:
     crc = 0
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK_BYTES):
@@ -93,8 +93,9 @@ def _unpack(archive: zipfile.ZipFile, members: dict[Path, zipfile.ZipInfo], fold
     if size + _SMALL_BYTES > free:
         raise OSError(f"it needs {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
     with drafted(folder) as draft:
-        draft.mkdir()
+        draft.mkdir(mode=0o700)
         for path, member in members.items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).touch(mode=0o600)
             with archive.open(member) as source, (draft / path).open("wb") as target:
                 shutil.copyfileobj(source, target, _BLOCK_BYTES)

@@ -3,23 +3,32 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from hvd_rl.datasets.archives import unpacked
 from hvd_rl.datasets.formats.rlds.catalogue import SCHEME, prepare_by_name
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.natural_order import natural_key
-from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.neighbours import (
+    NAME_THE_FILES,
+    held_out_beside_training,
+    holds_nothing_new,
+    is_copy,
+    stem_of,
+    tables_among,
+    unread_parts,
+)
 from hvd_rl.datasets.recognition import (
     Kind,
     NotALog,
     file_kind,
     folder_kind,
+    has_data_suffix,
     home_of,
-    is_candidate,
-    may_be_a_copy,
+    is_packed,
 )
 from hvd_rl.datasets.remote import fetch_dataset
 from hvd_rl.errors import InputError, suggestion
@@ -27,7 +36,6 @@ from hvd_rl.urls import url_of
 
 # Hidden files, Spark's markers, an archive's shadows and the lock files of spreadsheets.
 _SKIPPED_PREFIXES = (".", "_SUCCESS", "_temporary", "__MACOSX", "~$")
-_MOST_REASONS_SHOWN = 5
 
 
 @dataclass
@@ -40,11 +48,28 @@ class Source:
     files: list[Path]
 
 
-def find_sources(names: list[str], notes: Notes) -> list[Source]:
-    """Returns the logs that the names lead to, each once. Files that are passed over go into the notes."""
+@dataclass
+class _Findings:
+    """What a walk through folders has met."""
+
+    sources: list[Source] = field(default_factory=list)
+    refusals: dict[Path, NotALog] = field(default_factory=dict)  # of files that are named like logs
+    others: list[Path] = field(default_factory=list)  # the files that are not
+    visited: set[Path] = field(default_factory=set)
+
+
+class Search(NamedTuple):
+    """How to choose among the files of a folder."""
+
+    holds_steps: Callable[[Path], bool]  # whether a table is a log
+    strict: bool  # dataset.strict
+
+
+def find_sources(names: list[str], search: Search) -> list[Source]:
+    """Returns the logs that the names lead to, each once."""
     merged: dict[tuple[Kind, Path | None], Source] = {}
     for name in names:
-        for source in _sources_of(name, notes):
+        for source in _sources_of(name, search):
             episodes_cross_files = source.kind in (Kind.TABLE, Kind.RLLIB)
             key = (source.kind, None if episodes_cross_files else source.place.resolve())
             if key not in merged:
@@ -59,7 +84,7 @@ def find_sources(names: list[str], notes: Notes) -> list[Source]:
     return list(merged.values())
 
 
-def _sources_of(name: str, notes: Notes) -> list[Source]:
+def _sources_of(name: str, search: Search) -> list[Source]:
     if name.startswith(SCHEME):
         return [Source(Kind.RLDS, prepare_by_name(name), [])]
     url = url_of(name)
@@ -72,14 +97,12 @@ def _sources_of(name: str, notes: Notes) -> list[Source]:
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's may raise)
     if path.exists() and not path.is_dir():
         with reading(path):
-            return _unzipped(_file_source(path), notes)
+            return _unzipped(_file_source(path), search)
 
     matches = downloads or _local_matches(path)
     if not matches:
         raise InputError(_not_found_message(name, path))
-    sources = []
-    for source in _search(name, matches, notes):
-        sources += _unzipped(source, notes)
+    sources = _logs_in(name, matches, search)
     _require_one_dataset(name, sources)
     return sources
 
@@ -91,78 +114,131 @@ def _local_matches(path: Path) -> list[Path]:
     return [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
 
 
-def _unzipped(source: Source, notes: Notes) -> list[Source]:
+def _unzipped(source: Source, search: Search) -> list[Source]:
     """Returns the logs inside a zip archive, and any other source as it is."""
     if source.kind != Kind.ZIP:
         return [source]
     with reading(source.place):
-        sources = _search(str(source.place), [unpacked(source.place)], notes)
-        if any(inner.kind == Kind.ZIP for inner in sources):
+        folder = unpacked(source.place)
+        found = _walk_all([folder])
+        if found.sources and all(inner.kind == Kind.ZIP for inner in found.sources):
             raise Unreadable("holds further zip archives. Unpack it, and name those.")
+        sources = _logs_in(str(source.place), [folder], search)
     _require_one_dataset(str(source.place), sources)
     return sources
 
 
-def _search(name: str, matches: list[Path], notes: Notes) -> list[Source]:
-    """Returns the logs in and below these paths, and warns of the files that it passes over."""
-    passed_over: list[str] = []
-    visited: set[Path] = set()
-    sources: list[Source] = []
-    for match in sorted(matches, key=natural_key):
-        sources += _walk(match, visited, passed_over)
-    if not sources:
-        first_reason = f" {passed_over[0]}" if passed_over else ""
+def _logs_in(name: str, matches: list[Path], search: Search) -> list[Source]:
+    """Returns the logs in and below these paths, with those in archives."""
+    found = _walk_all(matches)
+    if not found.sources:
+        first_reason = next((f" {file}: {reason}" for file, reason in found.refusals.items()), "")
         raise InputError(f"{name}: holds no dataset in a known format.{first_reason}")
+    if search.strict:
+        return _whole_log(name, found, search)
+    sources = [source for source in found.sources if not is_packed(source.place)] or found.sources
+    sources = [source for source in sources if source.kind != Kind.TABLE] or sources
+    return [inner for source in sources for inner in _unzipped(source, search)]
 
-    sources = _without_bystanders(
-        sources,
-        lambda source: may_be_a_copy(source.place),
-        "may be a copy of the data beside it. To add it, name it.",
-        passed_over,
-    )
-    # Trainers leave tables of metrics beside their logs.
-    sources = _without_bystanders(
-        sources,
-        lambda source: source.kind == Kind.TABLE,
-        "is a table beside a dataset of another format.",
-        passed_over,
-    )
-    for reason in passed_over[:_MOST_REASONS_SHOWN]:
-        notes.warn(f"Not read: {reason}")
-    if len(passed_over) > _MOST_REASONS_SHOWN:
-        notes.warn(f"Not read: {len(passed_over) - _MOST_REASONS_SHOWN:,} more files in {name}.")
+
+def _whole_log(name: str, found: _Findings, search: Search) -> list[Source]:
+    """Returns every source that adds to the log. Raises `InputError` if one may, but cannot be read."""
+    tables = [source.place for source in found.sources if source.kind == Kind.TABLE]
+    sources = found.sources
+    if more_tables := tables_among(found.others, tables):
+        sources = sorted(
+            [*sources, *map(_file_source, more_tables)], key=lambda source: natural_key(source.place)
+        )
+    places = [source.place for source in sources]
+    _require_all_read(found, places)
+
+    loose = [source for source in sources if source.kind != Kind.ZIP and not is_copy(source.place, places)]
+    archives = [source for source in sources if source.kind == Kind.ZIP and not is_copy(source.place, places)]
+    sources = loose + _new_in_archives(archives, loose, found, search)
+    if any(
+        source.kind != Kind.TABLE for source in sources
+    ):  # Trainers leave tables of metrics beside their logs.
+        sources = [
+            source for source in sources if source.kind != Kind.TABLE or search.holds_steps(source.place)
+        ]
+    if held_out := held_out_beside_training([source.place for source in sources]):
+        raise InputError(
+            f"{name}: holds data for training and for testing, such as {held_out}. "
+            "Name the files to read in dataset.path, as a list or a pattern."
+        )
     return sources
 
 
-def _without_bystanders(
-    sources: list[Source], is_bystander: Callable[[Source], bool], reason: str, passed_over: list[str]
+def _require_all_read(found: _Findings, logs: list[Path]) -> None:
+    stems = set(map(stem_of, logs))
+    for file, reason in found.refusals.items():
+        if reason.may_hold_steps and stem_of(file) not in stems:
+            raise InputError(f"{file}: {reason} {NAME_THE_FILES}")
+    unread = [file for file in [*found.others, *found.refusals] if file not in logs and file.stat().st_size]
+    for file in unread_parts(unread, logs):
+        raise InputError(
+            f"{file}: may hold more of the log, but is in a format that is not read. Save it as the files beside "
+            f"it are. {NAME_THE_FILES}"
+        )
+
+
+def _new_in_archives(
+    archives: list[Source], loose: list[Source], found: _Findings, search: Search
 ) -> list[Source]:
-    """Passes over the sources of a sort that often lies beside a dataset, unless there are no others."""
-    others = [source for source in sources if not is_bystander(source)]
-    if not others:
-        return sources
-    passed_over.extend(f"{source.place}: {reason}" for source in sources if is_bystander(source))
-    return others
+    """Returns the logs in the archives, but not in those that only repeat the files beside them."""
+    if not archives:
+        return []
+    files = [*found.others, *found.refusals, *(file for source in loose for file in _files_of(source))]
+    loose_names = {file.name for source in loose for file in source.files}
+    sources = []
+    for archive in archives:
+        if loose and holds_nothing_new(archive.place, files):
+            continue
+        with reading(archive.place):
+            if loose and not _walk_all([unpacked(archive.place)]).sources:
+                continue
+        for source in _unzipped(archive, search):
+            if source.place.name in loose_names or any(
+                not source.files and not other.files for other in loose
+            ):
+                raise InputError(
+                    f"{archive.place}: holds {source.place.name}, which may be another version of the data beside "
+                    f"it. {NAME_THE_FILES} To read both, list both."
+                )
+            sources.append(source)
+    return sources
 
 
-def _walk(path: Path, visited: set[Path], passed_over: list[str]) -> Iterator[Source]:
-    if path.resolve() in visited:  # links may form a loop
+def _files_of(source: Source) -> list[Path]:
+    return source.files or [path for path in source.place.rglob("*") if path.is_file()]
+
+
+def _walk_all(paths: list[Path]) -> _Findings:
+    found = _Findings()
+    for path in sorted(paths, key=natural_key):
+        _walk(path, found)
+    return found
+
+
+def _walk(path: Path, found: _Findings) -> None:
+    if path.resolve() in found.visited:  # links may form a loop
         return
-    visited.add(path.resolve())
+    found.visited.add(path.resolve())
     with reading(path):
         if not path.is_dir():
             try:
-                if is_candidate(path):
-                    yield _file_source(path)
+                if has_data_suffix(path):
+                    found.sources.append(_file_source(path))
+                elif path.is_file():
+                    found.others.append(path)
             except NotALog as reason:
-                if not reason.expected:
-                    passed_over.append(f"{path}: {reason}")
+                found.refusals[path] = reason
         elif kind := folder_kind(path):
-            yield Source(kind, path, [])
+            found.sources.append(Source(kind, path, []))
         else:
             for child in sorted(path.iterdir(), key=natural_key):
                 if not child.name.startswith(_SKIPPED_PREFIXES):
-                    yield from _walk(child, visited, passed_over)
+                    _walk(child, found)
 
 
 def _file_source(file: Path) -> Source:

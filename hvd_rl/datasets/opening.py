@@ -3,14 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
 
-from hvd_rl.config.frames import as_paths
+from hvd_rl.config.frames import is_frame, saved_frame
 from hvd_rl.config.reading import ColumnSettings, ReadingSettings
 from hvd_rl.datasets.dataset import Dataset, Part
 from hvd_rl.datasets.discovery import find_sources
@@ -18,7 +21,7 @@ from hvd_rl.datasets.fingerprint import fingerprint_of
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
-from hvd_rl.datasets.readers import open_source, unread_settings
+from hvd_rl.datasets.readers import open_source, search_for, unread_settings
 from hvd_rl.datasets.settling import settled_logs
 from hvd_rl.datasets.spaces.box_actions import bounds_text, box_action, same_elements, states_bounds
 from hvd_rl.datasets.spaces.stated_spaces import MOST_STATED_ACTIONS
@@ -39,12 +42,16 @@ def open_dataset(path: PathName | Sequence[PathName] | Any, **options: Any) -> D
     The options are the reading keys under `dataset` in a config, such as `action_count=6` or
     `columns={"reward": "profit"}`. Bad input raises `InputError`, here or when the episode is read.
     """
-    names: list[Any] = as_paths(path if isinstance(path, list | tuple) else [path])
-    if not names or not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
-        raise InputError(
-            f"A dataset is a path, a DataFrame, a dict of arrays or a list of those, not {path!r:.200}."
-        )
-    return open_with([url_of(name) or os.fspath(name) for name in names], reading_settings(options))
+    given: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
+    with ExitStack() as stack:
+        # A table is read whole when it is opened, so no copy of a frame has to outlast this call.
+        folder = Path(stack.enter_context(TemporaryDirectory())) if any(map(is_frame, given)) else None
+        names = [saved_frame(name, folder) if is_frame(name) else name for name in given]
+        if not names or not all(isinstance(name, str | os.PathLike) and os.fspath(name) for name in names):
+            raise InputError(
+                f"A dataset is a path, a DataFrame, a dict of arrays or a list of those, not {path!r:.200}."
+            )
+        return open_with([url_of(name) or os.fspath(name) for name in names], reading_settings(options))
 
 
 def reading_settings(options: dict[str, Any]) -> ReadingSettings:
@@ -68,7 +75,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
     notes = Notes()
     with reading(name):
-        sources = find_sources(paths, notes)
+        sources = find_sources(paths, search_for(settings))
         logs = settled_logs(
             lambda chosen: [open_source(source, chosen, task) for source in sources], settings, name
         )
@@ -80,8 +87,12 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     if first.mask_width and not action:
         action = first.masked_actions or ActionSpec(first.mask_width)
 
-    for warning in unread_settings(settings, {source.kind for source in sources}):
-        notes.warn(warning)
+    # A policy that was trained on a table brings that table's settings to any other log.
+    from_a_table = bool(task and task.observation.features)
+    for unread in unread_settings(settings, {source.kind for source in sources}, logs):
+        if unread.changes_meaning and settings.strict and not from_a_table:
+            raise InputError(f"{name}: {unread.text} Leave it out.")
+        notes.warn(unread.text)
     continuous = bool(action and action.low)
     for key in ("actions_normalized", "clip_actions"):
         if getattr(settings, key) and action and not continuous:
@@ -109,7 +120,8 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         name=name,
         allowed_column=first.allowed_column,
         row_order=first.row_order,
-        actions_normalized=continuous and (settings.actions_normalized or first.actions_normalized),
+        actions_normalized=_shared_units(logs),
+        files=files,
         schemas=list(dict.fromkeys(log.schema for log in logs if log.schema)),
     )
 
@@ -193,7 +205,8 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
     """Returns the actions that all logs and the settings agree on, or None if nothing states them."""
     states_box = any(log.action_spec and log.action_spec.low for log in logs)
     states_anything = any(log.action_spec or log.mask_width for log in logs)
-    if states_box or (settings.actions_normalized and not states_anything):
+    are_quantities = settings.actions_normalized or settings.continuous_actions
+    if states_box or (are_quantities and not states_anything):
         return _shared_box(logs, settings, name)
 
     first = next((log for log in logs if log.action_spec), logs[0])
@@ -203,7 +216,11 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
         if log.action_spec != stated and (log.action_spec or labels):
             raise _mismatch(first, log, _describe_actions(stated), _describe_actions(log.action_spec))
     if settings.action_labels and tuple(settings.action_labels) != labels and "table" not in first.format:
-        raise InputError(f"{name}: dataset.action_labels is only for tables, and this is {first.format}.")
+        raise InputError(f"{name}: has {_describe_actions(stated)}, which dataset.action_labels contradicts.")
+    if settings.continuous_actions and settings.strict:
+        raise InputError(
+            f"{name}: states that its actions are discrete. Leave out dataset.continuous_actions."
+        )
 
     count = settings.action_count or (stated.count if stated else None)
     start = settings.action_start
@@ -242,9 +259,15 @@ def _shared_box(logs: list[Log], settings: ReadingSettings, name: str) -> Action
             raise _mismatch(
                 other, log, _describe_actions(action_of(other)), _describe_actions(log.action_spec)
             )
-        if log.actions_normalized != model.actions_normalized and not settings.actions_normalized:
+        if bool(log.actions_normalized) != bool(model.actions_normalized):
             raise _mismatch(model, log, _describe_scale(model), _describe_scale(log))
     return shared
+
+
+def _shared_units(logs: list[Log]) -> bool | None:
+    """Returns whether the logs' actions are normalized, or None unless all say so or all deny it."""
+    answers = {log.actions_normalized for log in logs}
+    return answers.pop() if len(answers) == 1 else None
 
 
 def _describe_scale(log: Log) -> str:

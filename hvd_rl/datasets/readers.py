@@ -5,14 +5,18 @@ Each reader is imported on first use, with the libraries that it needs.
 
 import pkgutil
 from collections.abc import Iterator
-from operator import attrgetter
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
+from hvd_rl.config.file_settings import FileSettings
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.discovery import Source
+from hvd_rl.datasets.discovery import Search, Source
 from hvd_rl.datasets.guards import reading
 from hvd_rl.datasets.ignoring import without_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.recognition import Kind
+from hvd_rl.datasets.spaces.numbered_choices import as_choices
 from hvd_rl.specs.spaces import TaskSpec
 
 # Readers of formats other than tables. Each takes a source and the settings, and returns a log.
@@ -25,27 +29,49 @@ _READERS = {
     Kind.RLLIB: "hvd_rl.datasets.formats.rllib.reader:open_rllib",
     Kind.SB3: "hvd_rl.datasets.formats.sb3:open_sb3",
 }
-# Settings that only one format reads.
-_SETTINGS_OF = {
-    Kind.RLDS: ["splits", "last_step"],
-    Kind.RLLIB: ["policy_id"],
-    Kind.TABLE: [
-        "episodes_span_files",
-        "drop_incomplete_rows",
-        "decimal",
-        "encoding",
-        "time_format",
-        "sheet",
-        "continuous_actions",
-        "terminal_values",
-        "missing_reward",
-        "missing_action",
-        "break_at_gaps",
-        "columns.categorical",
-        "columns.time",
-        "columns.next_features",
-    ],
+# Settings that say how text is parsed. Another format is read correctly without them.
+_PARSING_SETTINGS = {
+    "decimal",
+    "encoding",
+    "time_format",
+    "sheet",
+    "break_at_gaps",
+    "episodes_span_files",
+    "drop_incomplete_rows",
 }
+_SETTINGS_OF_ONE_FORMAT = {
+    "splits": Kind.RLDS,
+    "last_step": Kind.RLDS,
+    "policy_id": Kind.RLLIB,
+    **dict.fromkeys(_PARSING_SETTINGS, Kind.TABLE),
+    **dict.fromkeys(("terminal_values", "missing_reward", "missing_action"), Kind.TABLE),
+    **dict.fromkeys(("columns.categorical", "columns.time", "columns.next_features"), Kind.TABLE),
+}
+# Any other setting says what columns and rows mean, which only tables and flat arrays leave open.
+_SETTINGS_OF_ALL_FORMATS = {
+    *FileSettings.model_fields,
+    *("action_labels", "continuous_actions", "time_limit_steps", "episode_end", "columns.ignore", "strict"),
+}
+_FIXED_LAYOUTS = ("d3rlpy", "Dopamine", "Minari", "RLDS", "RLlib", "Stable-Baselines3")
+
+
+class UnreadSetting(NamedTuple):
+    """A setting that a dataset's format has no use for."""
+
+    text: str
+    changes_meaning: bool  # so the dataset is not what the user takes it for
+
+
+def search_for(settings: ReadingSettings) -> Search:
+    """Returns how to choose among a folder's files under these settings."""
+
+    def is_log(file: Path) -> bool:
+        from hvd_rl.datasets.schema.columns import expected_names
+        from hvd_rl.datasets.tables.combining import holds_steps
+
+        return holds_steps(file, settings, expected_names(settings.columns, None))
+
+    return Search(is_log, settings.strict)
 
 
 def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None) -> Log:
@@ -54,18 +80,30 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
         if source.kind == Kind.TABLE:
             from hvd_rl.datasets.formats.table import open_tables
 
-            return open_tables(source.files, settings, task)
-        open_log = pkgutil.resolve_name(_READERS[source.kind])
-        return without_ignored(open_log(source, settings), settings.columns.ignore)
+            log = open_tables(source.files, settings, task)
+        else:
+            open_log = pkgutil.resolve_name(_READERS[source.kind])
+            log = without_ignored(open_log(source, settings), settings.columns.ignore)
+            if settings.action_labels and not (log.action_spec and log.action_spec.labels):
+                log = as_choices(log, settings.action_labels)
+    # That reader has followed the setting itself, and brought the actions into the env's units.
+    if settings.actions_normalized is None or source.kind == Kind.SB3:
+        return log
+    return replace(log, actions_normalized=settings.actions_normalized)
 
 
-def unread_settings(settings: ReadingSettings, kinds: set[Kind]) -> Iterator[str]:
-    """Yields a warning for each changed setting that none of these formats reads."""
-    defaults = ReadingSettings()
-    for kind, names in _SETTINGS_OF.items():
-        if kind in kinds:
+def unread_settings(settings: ReadingSettings, kinds: set[Kind], logs: list[Log]) -> Iterator[UnreadSetting]:
+    """Yields each changed setting that none of these logs reads."""
+    changed = settings.model_dump(include=set(ReadingSettings.model_fields), exclude_defaults=True)
+    names = [f"columns.{name}" for name in changed.pop("columns", {})] + list(changed)
+    layout_is_fixed = all(log.format.startswith(_FIXED_LAYOUTS) for log in logs)
+    for name in names:
+        kind = _SETTINGS_OF_ONE_FORMAT.get(name)
+        if kind and kind not in kinds:
+            only_for = f"{kind.name.lower()} data"
+        elif not kind and layout_is_fixed and name not in _SETTINGS_OF_ALL_FORMATS:
+            only_for = "tables and flat arrays"
+        else:
             continue
-        for name in names:
-            value_in = attrgetter(name)
-            if value_in(settings) != value_in(defaults):
-                yield f"dataset.{name} has no effect: it is only for {kind.name.lower()} data."
+        text = f"dataset.{name} has no effect: it is only for {only_for}, and this is {logs[0].format}."
+        yield UnreadSetting(text, changes_meaning=name not in _PARSING_SETTINGS)

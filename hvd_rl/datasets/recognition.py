@@ -40,11 +40,11 @@ class Kind(Enum):
 
 
 class NotALog(Unreadable):
-    """A whole file of some other kind. A search passes over it, in silence if such files are `expected`."""
+    """A whole file that cannot be read. A search passes over it, unless it `may_hold_steps`."""
 
-    def __init__(self, reason: str, *, expected: bool = False) -> None:
+    def __init__(self, reason: str, *, may_hold_steps: bool = False) -> None:
         super().__init__(reason)
-        self.expected = expected
+        self.may_hold_steps = may_hold_steps
 
 
 class Home(NamedTuple):
@@ -105,19 +105,16 @@ def is_workbook(file: Path) -> bool:
     return file.suffix.lower() in (".xlsx", ".xlsm")
 
 
-def may_be_a_copy(file: Path) -> bool:
-    """Returns whether the file is an archive or a workbook.
-
-    Beside other data, an archive is more often its download, and a workbook its analysis, than more of it.
-    """
-    return file.is_file() and (is_workbook(file) or file.suffix.lower() == ".zip")
+def is_packed(file: Path) -> bool:
+    """Returns whether the file is named like an archive or a workbook."""
+    return is_workbook(file) or file.suffix.lower() == ".zip"
 
 
-def is_candidate(file: Path) -> bool:
-    """Returns whether a search should look inside this file."""
+def has_data_suffix(file: Path) -> bool:
+    """Returns whether the file is named like a log, so that a search looks inside it."""
     if SHARD_NAME.fullmatch(file.name) or CHECKPOINT_NAME.fullmatch(file.name):
         return True
-    return table_suffix(file) in _TEXT_TABLES or file.suffix.lower() in _DATA_SUFFIXES or may_be_a_copy(file)
+    return table_suffix(file) in _TEXT_TABLES or file.suffix.lower() in _DATA_SUFFIXES or is_packed(file)
 
 
 def file_kind(file: Path) -> Kind:
@@ -130,8 +127,9 @@ def file_kind(file: Path) -> Kind:
     if not head:
         raise NotALog("is empty.")
     if head.startswith(b"version https://git-lfs"):
-        refusal = NotALog if may_be_a_copy(file) else Unreadable
-        raise refusal("is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+        raise NotALog(
+            "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.", may_hold_steps=True
+        )
     if head.startswith(b"\x89HDF") or suffix in (".h5", ".hdf5", ".hdf"):
         return Kind.HDF5
     if is_parquet(file):
@@ -150,7 +148,10 @@ def file_kind(file: Path) -> Kind:
         raise NotALog("is not in a known format.")
     if suffix in (".pkl", ".pickle") or head.startswith(_PICKLE_STARTS):
         if b"Buffer" not in head[:300] and b"optimize_memory_usage" not in head:
-            raise NotALog("is not the pickle of a Stable-Baselines3 ReplayBuffer; no other pickle is read.")
+            raise NotALog(
+                "is not the pickle of a Stable-Baselines3 ReplayBuffer; no other pickle is read.",
+                may_hold_steps=b"pandas" in head[:300],
+            )
         return Kind.SB3
     if head.startswith(b"\x93NUMPY"):
         raise NotALog("is a single array. Save observations, actions, rewards and terminals in one npz file.")
@@ -164,13 +165,12 @@ def _zip_kind(file: Path, head: bytes) -> Kind:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
     except zipfile.BadZipFile:
-        raise NotALog("is a zip archive that is damaged or cut short.") from None
+        raise NotALog("is a zip archive that is damaged or cut short.", may_hold_steps=True) from None
     if b".npy" in head[:300] and any(name.endswith(".npy") for name in names):
         return Kind.NPZ
     if "_stable_baselines3_version" in names:
         raise NotALog(
             "is a Stable-Baselines3 model, which holds no transitions. Save them with save_replay_buffer().",
-            expected=True,
         )
     return Kind.ZIP
 
@@ -194,7 +194,7 @@ def _json_kind(file: Path) -> Kind:
         is_one_line = next(lines, None) is None
     try:
         record = json.loads(first_line)
-    except ValueError:
+    except (ValueError, RecursionError):
         if re.search(rb'"(new_obs|SampleBatch|MultiAgentBatch)"', first_line):
             return Kind.RLLIB  # whose reader says what is wrong with the line
         may_be_a_document = True  # over several lines
@@ -202,8 +202,12 @@ def _json_kind(file: Path) -> Kind:
         if _is_rllib_record(record):
             return Kind.RLLIB
         may_be_a_document = is_one_line
-    if file.suffix.lower() == ".json" and may_be_a_document and _is_one_document(file):
-        raise NotALog("is one JSON document, not a log with a record per step.", expected=True)
+    if file.suffix.lower() == ".json" and may_be_a_document and (document := _one_document(file)) is not None:
+        keys = {key.lower().removesuffix("s") for key in document}
+        raise NotALog(
+            "is one JSON document, not a log with a record per step.",
+            may_hold_steps=keys >= {"action", "reward"},
+        )
     return Kind.TABLE
 
 
@@ -213,9 +217,10 @@ def _is_rllib_record(record: object) -> bool:
     return record.get("type") in ("SampleBatch", "MultiAgentBatch") or record.keys() >= RLLIB_COLUMNS
 
 
-def _is_one_document(file: Path) -> bool:
-    """Returns whether the file is one JSON object, like the settings and summaries beside many logs."""
+def _one_document(file: Path) -> dict[str, object] | None:
+    """Returns the file's content if it is one JSON object, like the settings and summaries beside many logs."""
     try:
-        return file.stat().st_size <= _SETTINGS_BYTES and isinstance(json.loads(file.read_bytes()), dict)
+        content = json.loads(file.read_bytes()) if file.stat().st_size <= _SETTINGS_BYTES else None
     except ValueError:
-        return False
+        return None
+    return content if isinstance(content, dict) else None

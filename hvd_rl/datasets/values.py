@@ -113,11 +113,11 @@ def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec
             for leaf, field in zip(block.observations, spec.fields, strict=True)
         )
         rewards = _finite(rewards, rewards.astype(np.float32), "the reward")
-    if action and action.discrete:
-        _require_known_actions(actions, action)
     masks = block.masks
     if action and masks is not None:
         masks = _checked_masks(masks, len(observations[0]), action.count)
+    if action and action.discrete:
+        _require_known_actions(actions, action)
     if ((block.leads < 0) | (block.leads > block.lengths)).any():
         raise Unreadable(f"claims {block.leads[0]} leading steps, out of {len(actions)}.")
     propensities = block.propensities
@@ -135,10 +135,12 @@ def checked_block(block: EpisodeBlock, spec: ObservationSpec, action: ActionSpec
 
 
 def _checked_masks(masks: np.ndarray, rows: int, action_count: int) -> np.ndarray:
-    if masks.shape != (rows, action_count):
+    if masks.shape[:1] != (rows,) or masks.size != rows * action_count:
+        found = f"masks of the shape {list(masks.shape)}" if masks.size else "no masks that can be read"
         raise Unreadable(
-            f"its masks have the shape {list(masks.shape)}, for {action_count} actions. {_NO_MASKS}"
+            f"has {found}, and needs one of {action_count} values for each of its {rows} observations. {_NO_MASKS}"
         )
+    masks = masks.reshape(rows, action_count)
     if masks.dtype != bool:
         wrong = (masks != 0) & (masks != 1)
         if wrong.any():

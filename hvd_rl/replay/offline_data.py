@@ -167,10 +167,7 @@ def load_and_reconcile(
     data = OfflineData(dataset, reconciled.log_task, shard, episodes, loading_seconds=0)
     forbidden = sum(coordinator.ranks.gather(data.settle_masks()))
     if forbidden:
-        console.warn(
-            f"{dataset.name}: {forbidden:,} steps took an action that their mask rules out, and it counts as "
-            "legal there. A step's mask has to be that of the observation from which it acted."
-        )
+        coordinator.run_here(lambda: _report_forbidden_actions(dataset, forbidden, settings, console))
     data.loading_seconds = time.monotonic() - began
     return reconciled.task, data
 
@@ -180,7 +177,7 @@ def _stated_facts(dataset: Dataset, settings: DatasetSettings, obey_masks: bool)
         name=dataset.name,
         observation=dataset.observation_spec,
         action=dataset.action_spec,
-        is_table=dataset.format == "table",
+        format=dataset.format,
         masked=dataset.masked,
         actions_normalized=dataset.actions_normalized,
         allowed_column=dataset.allowed_column,
@@ -188,6 +185,8 @@ def _stated_facts(dataset: Dataset, settings: DatasetSettings, obey_masks: bool)
         obey_masks=obey_masks,
         labels_given=bool(settings.action_labels),
         clip_actions=settings.clip_actions,
+        continuous_actions=settings.continuous_actions,
+        strict=settings.strict,
     )
 
 
@@ -209,6 +208,18 @@ def _read_shard(
         return coordinator.run_in_background(
             lambda: load_shard(dataset, spec, settings, coordinator.ranks, report), supervised=False
         )
+
+
+def _report_forbidden_actions(
+    dataset: Dataset, steps: int, settings: DatasetSettings, console: Console
+) -> None:
+    text = (
+        f"{dataset.name}: {steps:,} steps took an action that their mask rules out. A step's mask has to be that of "
+        "the observation from which it acted, with 1 for a legal action."
+    )
+    if settings.strict:
+        raise InputError(f"{text} To do without masks, set env.action_mask=false.")
+    console.warn(f"{text} Those actions count as legal there.")
 
 
 def _refuse_empty(dataset: Dataset, fraction: float) -> None:
@@ -235,18 +246,19 @@ def _measurements(
     dataset: Dataset, shard: Shard, summaries: list[ShardSummary], coordinator: Coordinator
 ) -> Measurements:
     """Returns what the shards of all ranks show together."""
-    action_counts: Counter[int] = Counter()
+    counts: dict[float, int] = Counter()
     largest_bytes: dict[str, int] = {}
     for summary in summaries:
         for action, count in summary.actions:
-            action_counts[action] += count
+            counts[action] += int(count)
         for name, largest in summary.largest_bytes.items():
             largest_bytes[name] = max(largest, largest_bytes.get(name, 0))
     action_extent = None
     if dataset.continuous:
         action_extent = joint_extent(coordinator.ranks.gather(shard_extent(shard.arrays)))
     return Measurements(
-        action_counts=action_counts,
+        action_counts={} if dataset.continuous else {int(action): count for action, count in counts.items()},
+        level_counts=counts if dataset.continuous else {},
         action_extent=action_extent,
         largest_bytes=largest_bytes,
         mask_width=shard.arrays["mask"].shape[1] if "mask" in shard.arrays else 0,

@@ -35,7 +35,7 @@ def test_an_archive_beside_its_own_files_does_not_double_them(tmp_path):
     zipped(RLLIB, tmp_path)
     copy_of(RLLIB, tmp_path)
     assert digest_of(tmp_path) == expected(RLLIB)["recoverable"]["digest"]
-    assert "log.zip: may be a copy" in open_dataset(tmp_path).warnings[0]
+    assert open_dataset(tmp_path).warnings == []
 
 
 def test_an_unpacked_file_that_has_changed_is_unpacked_again(tmp_path):

@@ -214,11 +214,6 @@ def test_a_new_obs_that_is_the_next_episodes_first_makes_no_transition(tmp_path)
     ]
     file = write_lines(tmp_path / "log.json", lines)
     moves = [([first], [first + 1]) for first in (0, 1, 10, 11, 20, 21)]
-    assert (
-        [step[::3] for step in steps_of(file)]
-        == [s[::3] for s in steps_of(file, time_limit_steps=3)]
-        == moves
-    )
-    assert "time_limit_steps=3" in open_dataset(file).warnings[0]
+    assert [step[::3] for step in steps_of(file, time_limit_steps=3)] == moves
     ends = [step.terminated for step in open_dataset(file, time_limit_steps=100).transitions()]
     assert ends == [False, False, True] * 3

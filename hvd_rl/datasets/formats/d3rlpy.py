@@ -9,8 +9,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.hdf5 import child, member, values
-from hvd_rl.datasets.episodes.steps import Spans, Steps, spans_of, unpaired_episode
+from hvd_rl.datasets.episodes.steps import Spans, Steps, judge_ends, spans_of, unpaired_episode
 from hvd_rl.datasets.formats.flat import FlatRows, flag_column, flat_log
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
@@ -23,13 +24,13 @@ from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
 
 
-def open_d3rlpy(file: Path, root: h5py.File) -> Log:
+def open_d3rlpy(file: Path, root: h5py.File, settings: ReadingSettings = ReadingSettings()) -> Log:  # noqa: B008
     if "num_episodes" in root:
-        return _open_version_2(file, root)
-    return _open_version_1(file, root)
+        return _open_version_2(file, root, settings)
+    return _open_version_1(file, root, settings)
 
 
-def _open_version_1(file: Path, root: h5py.File) -> Log:
+def _open_version_1(file: Path, root: h5py.File, settings: ReadingSettings) -> Log:
     """Opens flat arrays with a row per step."""
     roles = {
         "observations": Role.FEATURE,
@@ -52,10 +53,19 @@ def _open_version_1(file: Path, root: h5py.File) -> Log:
         arrays[ends_key] = member(root, ends_key)
         roles[ends_key] = Role.DONE
     spans = spans_of(flag_column(arrays, "terminals"), flag_column(arrays, ends_key))
+    rows_without_a_step = 0 if "version" in root else 1
+    spans = _with_time_limits(spans, spans.lengths - rows_without_a_step, settings, rows.notes)
     schema = layout_report("d3rlpy", roles, Grouping.FLAGS, ending)
     if "version" in root:
         return flat_log("d3rlpy 1.1", file, rows, spans, schema)
     return flat_log("d3rlpy 1.0", file, rows, spans, schema, build=_block_of_arrivals)
+
+
+def _with_time_limits(spans: Spans, lengths: np.ndarray, settings: ReadingSettings, notes: Notes) -> Spans:
+    """Judges the ends of a log that marks no time limit, since d3rlpy lets its user pass `done` for `terminals`."""
+    if settings.strict and spans.terminated[:-1].all():
+        return judge_ends(spans, lengths, settings.time_limit_steps, notes)
+    return spans
 
 
 def _block_of_arrivals(ids: np.ndarray, steps: Steps, spans: Spans, notes: Notes) -> EpisodeBlock:
@@ -80,7 +90,7 @@ def _block_of_arrivals(ids: np.ndarray, steps: Steps, spans: Spans, notes: Notes
     return block.select(lengths > 0)
 
 
-def _open_version_2(file: Path, root: h5py.File) -> Log:
+def _open_version_2(file: Path, root: h5py.File, settings: ReadingSettings) -> Log:
     """Opens a set of arrays for each episode: `observations_7`, or `observations_7_0` and on for a tuple."""
     count = int(values(root, "num_episodes"))
     if count < 1 or f"actions_{count - 1}" not in root or f"actions_{count}" in root or count > len(root):
@@ -95,13 +105,18 @@ def _open_version_2(file: Path, root: h5py.File) -> Log:
     def observation_keys(number: int) -> list[str]:
         return ["_".join(map(str, ("observations", number, *path))) for path in paths]
 
+    notes = Notes()
+    lengths = np.array([child(root, f"actions_{number}").shape[0] for number in range(count)])
+    flagged = flags([values(root, f"terminated_{number}") for number in range(count)], "terminated")
+    stops = lengths.cumsum()
+    spans = _with_time_limits(Spans(stops - lengths, stops, flagged, ~flagged), lengths, settings, notes)
+
     def read(number: int, notes: Notes) -> Iterator[Episode]:
         observations = tuple(values(root, key) for key in observation_keys(number))
         steps = Steps(observations, values(root, f"actions_{number}"), values(root, f"rewards_{number}"))
-        terminated = flags([values(root, f"terminated_{number}")], f"terminated_{number}")[0]
-        yield from unpaired_episode(number, steps, terminated, notes)
+        yield from unpaired_episode(number, steps, spans.terminated[number], notes)
 
     leaves = [child(root, key) for key in observation_keys(0)]
     fields = (field_of(path, leaf.shape[1:], leaf.dtype) for path, leaf in zip(paths, leaves, strict=True))
     parts = [LogPart(str(file), partial(read, number)) for number in range(count)]
-    return Log("d3rlpy 2", [file], ObservationSpec(tuple(fields)), action, parts)
+    return Log("d3rlpy 2", [file], ObservationSpec(tuple(fields)), action, parts, notes)

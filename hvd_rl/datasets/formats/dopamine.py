@@ -57,11 +57,20 @@ def open_dopamine(source: Source, settings: ReadingSettings) -> Log:
         files += [file for file in map(checkpoint.file, (*_REQUIRED, _ENDS)) if file.exists()]
         previous = checkpoint
 
+    notes = Notes()
+    if not (settings.time_limit_steps or settings.episode_end):
+        _note_flagged_lengths(checkpoints, notes)
     with first.stream(_ACTION) as stream:
         logged_actions = (checkpoint.column(_ACTION) for checkpoint in checkpoints)
         action = unstated_action(stream.shape[1:], stream.dtype, logged_actions)
     return Log(
-        "Dopamine", files, ObservationSpec((first.field,)), action, parts, frame_stack=first.frame_stack
+        "Dopamine",
+        files,
+        ObservationSpec((first.field,)),
+        action,
+        parts,
+        notes,
+        frame_stack=first.frame_stack,
     )
 
 
@@ -157,6 +166,34 @@ class _Stretch(NamedTuple):
     lead: int  # how many of the first are there only to fill the frame stack
 
 
+def _note_flagged_lengths(checkpoints: list[_Checkpoint], notes: Notes) -> None:
+    """Notes the lengths of episodes whose `terminal` may be a time limit, unless a longer piece rules that out."""
+    lengths: list[int] = []
+    longest_piece = 0
+    for previous, checkpoint in zip([None, *checkpoints], checkpoints, strict=False):
+        if checkpoint.rows_added:
+            new_lengths, longest = _flagged_lengths(checkpoint, previous)
+            lengths += new_lengths
+            longest_piece = max(longest_piece, longest)
+    if longest_piece <= max(lengths, default=0):
+        notes.unclear_ends.update(lengths)
+
+
+def _flagged_lengths(checkpoint: _Checkpoint, previous: _Checkpoint | None) -> tuple[list[int], int]:
+    """Returns the lengths of the new, whole episodes that `terminal` alone ends, and that of the longest piece."""
+    terminal = checkpoint.column(_TERMINAL)
+    ends = checkpoint.marked_ends()
+    if (ends & ~terminal).any():
+        return [], 0
+    actions = checkpoint.column(_ACTION)
+    first_new_row = _first_new_row(checkpoint, previous, actions, checkpoint.column(_REWARD), terminal)
+    spans = spans_of(terminal, ends)
+    has_start = (spans.starts > 0) | (checkpoint.rows_overwritten == 0)
+    lengths = spans.lengths - (checkpoint.frame_stack - 1)  # without the padding
+    counted = spans.terminated & has_start & (spans.stops > first_new_row)
+    return lengths[counted].tolist(), int(lengths.max())
+
+
 def _read_episodes(
     checkpoint: _Checkpoint, previous: _Checkpoint | None, time_limit: int | None, notes: Notes
 ) -> Iterator[Episode]:
@@ -175,7 +212,7 @@ def _read_episodes(
             "the steps before it, which its frame stack needs, are not in the checkpoint", lead - padding
         )
         start = span.start + padding
-        if not marks_time_limits:
+        if time_limit and not marks_time_limits:
             # Without frame stacks there is no padding to show that the oldest episode still has its start.
             may_be_cut = (
                 checkpoint.frame_stack == 1

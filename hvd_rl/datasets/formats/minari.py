@@ -105,24 +105,15 @@ def _log(files: list[Path], metadata: Mapping[str, Any], loaders: Sequence[_Epis
     notes = Notes()
     action = stated_action(json.loads(metadata["action_space"]))
     spec = stated_observation(json.loads(metadata["observation_space"]), notes)
-    masked = action.discrete and bool(loaders) and _has_masks(loaders[0], action.count, notes)
+    first_and_last = [*loaders[:1], *loaders[1:][-1:]]
+    masked = action.discrete and any(map(_has_masks, first_and_last))
     parts = [LogPart(loader.place, partial(_read_episode, loader, spec, masked)) for loader in loaders]
     return Log("Minari", files, spec, action, parts, notes, mask_width=action.count if masked else 0)
 
 
-def _has_masks(loader: _EpisodeLoader, action_count: int, notes: Notes) -> bool:
-    """Returns whether the episode's infos have a mask for each observation, and warns of other masks."""
+def _has_masks(loader: _EpisodeLoader) -> bool:
     with reading(loader.place):
-        stored = loader.load(ObservationSpec(()))
-    if stored.masks is None:
-        return False
-    if np.shape(stored.masks) != (len(stored.actions) + 1, action_count):
-        notes.warn(
-            f"{loader.place}: infos/{MASK_KEY} lacks a row of {action_count} values for each observation, "
-            "so it is not obeyed."
-        )
-        return False
-    return True
+        return loader.load(ObservationSpec(())).masks is not None
 
 
 def _require_all_episodes(metadata: Mapping[str, Any], numbers: list[int]) -> None:
@@ -181,7 +172,9 @@ def _read_episode(
     if len(spans) > 1:
         raise Unreadable(f"step {spans.stops[0] - 1} of {steps} is flagged as the episode's end.")
     observations = tuple(map(_decoded, stored.observations, spec.fields))
-    masks = stored.masks if masked else None
+    masks = None
+    if masked:  # Masks that are absent or malformed are refused when the episode is checked, unless ignored.
+        masks = np.zeros(0) if stored.masks is None else np.asarray(stored.masks)
     for span in spans:
         yield Episode(
             loader.number,

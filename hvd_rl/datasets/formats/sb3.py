@@ -14,7 +14,8 @@ from hvd_rl.datasets.episodes.steps import Spans, Steps, block_of, block_parts, 
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.spaces.box_actions import from_normalized
+from hvd_rl.datasets.spaces.action_units import are_normalized
+from hvd_rl.datasets.spaces.box_actions import ROUNDING, bounds_of, bounds_text, from_normalized
 from hvd_rl.datasets.spaces.stated_spaces import stated_action, stated_observation
 from hvd_rl.datasets.values import flags, nested_leaves
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
@@ -22,6 +23,10 @@ from hvd_rl.specs.spaces import ActionSpec, Leaves, ObservationSpec
 
 _KEYS = ("observations", "actions", "rewards", "dones", "pos", "full", "observation_space", "action_space")
 _UNKNOWN_END = "the episode's start is overwritten, so its end may be a time limit or a termination"
+_HER_BUFFER = (
+    "is a HerReplayBuffer, which is not read: its goals and rewards are relabelled when it is sampled. "
+    "Collect with the plain DictReplayBuffer, or save the steps as arrays."
+)
 
 
 def open_sb3(source: Source, settings: ReadingSettings) -> Log:
@@ -30,7 +35,7 @@ def open_sb3(source: Source, settings: ReadingSettings) -> Log:
     notes = Notes()
     action = stated_action(_space_as_dict(state["action_space"]))
     buffer = _Buffer.of(state, stated_observation(_space_as_dict(state["observation_space"]), notes))
-    if action.low and not settings.actions_normalized:
+    if action.low and _are_normalized(buffer, action, settings):
         buffer = buffer.in_env_units(action)
     if buffer.full and not buffer.next_observations:
         # The slot at the cursor already holds the newest step's successor.
@@ -49,10 +54,44 @@ def open_sb3(source: Source, settings: ReadingSettings) -> Log:
     return Log("Stable-Baselines3", [file], buffer.spec, action, parts, notes)
 
 
+def _are_normalized(buffer: "_Buffer", action: ActionSpec, settings: ReadingSettings) -> bool:
+    """Returns whether a Box's actions are stored in [-1, 1].
+
+    The library's agents store them so, and other programs that use its buffer, such as CleanRL's, do not.
+    """
+    actions = buffer.actions[buffer.slots].reshape(-1, action.count)
+    bounds = bounds_of(action)
+    could_be = np.abs(actions).max(initial=0) <= 1 + ROUNDING and np.isfinite(bounds).all()
+    if not settings.strict:
+        return bool(could_be)
+    if settings.actions_normalized and not could_be:
+        raise Unreadable(
+            "its actions pass [-1, 1] or have no bounds, so they are in the env's own units. "
+            "Leave out dataset.actions_normalized."
+        )
+    if settings.actions_normalized is not None:
+        return settings.actions_normalized
+    normalized = are_normalized(actions, bounds)
+    if normalized is None:
+        extent = bounds_text(actions.min(axis=0), actions.max(axis=0))
+        raise Unreadable(
+            f"its actions span {extent}, in the bounds {bounds_text(*bounds)}, and may be in either of two units. "
+            "If a loop such as CleanRL's stored the env's own, set dataset.actions_normalized=false. If an agent of "
+            "Stable-Baselines3 filled it, with [-1, 1] for the whole range, set dataset.actions_normalized=true."
+        )
+    return normalized
+
+
 def _attributes(file: Path) -> dict[str, Any]:
     """Returns the attributes of the pickled buffer. Its arrays are views of the memory-mapped file."""
     with file.open("rb") as stream:
-        pickled = load_pickle(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        pickled = load_pickle(data)
+    except Unreadable:
+        if data.find(b"goal_selection_strategy", 0) >= 0:  # an attribute that its subclasses have too
+            raise Unreadable(_HER_BUFFER) from None
+        raise
     state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
     for key in _KEYS:
         if key not in state:
@@ -125,12 +164,7 @@ class _Buffer:
         return int(self.actions.shape[1])
 
     def in_env_units(self, action: ActionSpec) -> "_Buffer":
-        """Returns the buffer with a Box's actions stretched from [-1, 1], where the library's agents store them.
-
-        A buffer whose actions pass that range was filled by hand, and stays as it is.
-        """
-        if np.abs(self.actions[self.slots]).max(initial=0) > 1.001 or not np.isfinite(action.bounds).all():
-            return self
+        """Returns the buffer with a Box's actions stretched from [-1, 1] to its bounds."""
         flat_actions = self.actions.reshape(*self.rewards.shape[:2], -1)
         return replace(self, actions=from_normalized(flat_actions, action))
 

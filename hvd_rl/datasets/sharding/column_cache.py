@@ -1,6 +1,7 @@
 """Collects a shard's columns in memory, and moves them to a cache on disk when they pass a budget.
 
 A cache is a folder with one file of raw values for each column, and a `cache.json` that is written last.
+Only its owner can read it, since the dataset may be private.
 """
 
 import contextlib
@@ -148,7 +149,7 @@ class ColumnSink(contextlib.ExitStack):
         self._digests[name].update(data)
 
     def _move_to_disk(self, expected_bytes: float) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for cache in self._folder.parent.glob("*-of-*"):
             remove_abandoned_drafts(cache)
         needed = expected_bytes * self._ranks_on_host
@@ -157,6 +158,7 @@ class ColumnSink(contextlib.ExitStack):
             raise self._refusal(f"needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free")
         for index, name in enumerate(self._columns):
             draft = self.enter_context(drafted(self._folder / f"{index}.bin"))
+            draft.touch(mode=0o600)
             self._files[name] = draft.open("w+b")
             self.callback(_close_quietly, self._files[name])
             self._write(name, self._buffers.pop(name))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +25,7 @@ from hvd_rl.datasets.sharding.column_cache import (
     ReportProgress,
     open_cache,
 )
-from hvd_rl.datasets.spaces.action_range import require_supported
+from hvd_rl.datasets.spaces.action_range import MOST_LEVELS, require_supported
 from hvd_rl.datasets.spaces.conversion import convert_observations
 from hvd_rl.specs.episodes import EpisodeBlock, rank_among_equals
 from hvd_rl.specs.rows import Column, Rows, episode_rows, row_columns, step_column
@@ -40,7 +41,8 @@ class ShardSummary(NamedTuple):
 
     episodes: int
     with_propensities: int  # how many of those episodes have them
-    actions: list[list[int]]  # [action, how often it was taken] for each discrete action
+    # [action, how often it was taken], for each discrete action, or for some values of a Box of one element
+    actions: list[list[float]]
     largest_bytes: dict[str, int]  # of each uint8 field
     masks_are_flags: bool  # the `mask` column, if there is one, came from zeros and ones
     warnings: list[str]
@@ -101,6 +103,7 @@ def load_shard(
     columns = row_columns(task) | {"quantile": Column((), "float32"), "propensity": Column((), "float32")}
     identity = [
         FORMAT_VERSION,
+        os.getuid(),
         dataset.fingerprint,
         settings.strict,
         spec.to_json(),
@@ -144,7 +147,7 @@ def _decode(
     episodes = 0
     with_propensities = 0
     masks_are_flags = True
-    action_counts: Counter[int] = Counter()
+    action_counts: Counter[float] = Counter()
     largest_bytes = {field.name: 0 for field in task.observation.fields if field.dtype == "uint8"}
     for block, quantiles, progress in blocks_of_rank(dataset, ranks.size, ranks.rank):
         used = quantiles < fraction
@@ -167,6 +170,11 @@ def _decode(
             if task.action.discrete:
                 action_counts.update(block.actions[block.transition_steps].tolist())
                 require_supported(dataset.name, len(action_counts))
+            elif task.action.count == 1 and len(action_counts) <= MOST_LEVELS:
+                values, counts = np.unique(block.actions[block.transition_steps], return_counts=True)
+                action_counts.update(
+                    dict(zip(values[: MOST_LEVELS + 1].tolist(), counts.tolist(), strict=False))
+                )
         report(progress)
     return ShardSummary(
         episodes=episodes,

@@ -15,20 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.spaces.action_range import (
-    action_range,
     require_supported,
     stray_warning,
     taken_actions,
 )
+from hvd_rl.datasets.spaces.action_units import choices_doubt, indices_doubt, normalized_bounds, units_doubt
 from hvd_rl.datasets.spaces.box_actions import (
-    ROUNDING,
     bounds_of,
     bounds_text,
     box_action,
     same_elements,
-    states_bounds,
     with_finite_bounds,
     within,
 )
@@ -62,6 +59,8 @@ class Measurements:
     """What reading a log's steps showed, over the shards of all ranks."""
 
     action_counts: Mapping[int, int] = field(default_factory=dict)  # how often each discrete action was taken
+    # The same for a Box of one element. Past `MOST_LEVELS` different values, the counting stops.
+    level_counts: Mapping[float, int] = field(default_factory=dict)
     action_extent: np.ndarray | None = None  # [2, elements]: the least and the greatest Box action
     largest_bytes: Mapping[str, int] = field(default_factory=dict)  # of each uint8 field, by its name
     mask_width: int = 0  # of the log's action masks; 0 if it has none
@@ -75,14 +74,17 @@ class DatasetFacts:
     name: str
     observation: ObservationSpec
     action: ActionSpec | None = None  # None if neither the files nor the settings state the actions
-    is_table: bool = False
+    format: str = ""  # as in a Dataset
     masked: bool = False  # its episodes come with masks, beside the observation
-    actions_normalized: bool = False  # its Box actions are in [-1, 1], which stands for the whole range
+    # Whether its Box actions are in [-1, 1] for the whole range. None if neither it nor a setting says.
+    actions_normalized: bool | None = None
     allowed_column: str = ""  # as in a TaskSpec
     row_order: Mapping[str, str | int] = field(default_factory=dict)  # as in a TaskSpec
     obey_masks: bool = True  # env.action_mask
     labels_given: bool = False  # dataset.action_labels is set
     clip_actions: bool = False  # dataset.clip_actions
+    continuous_actions: bool = False  # dataset.continuous_actions
+    strict: bool = True  # dataset.strict
     measured: Measurements | None = None  # None until the shards are read
 
 
@@ -97,7 +99,7 @@ class PolicyFacts:
     recurrent: bool = False
     only_plays: bool = False  # it is scored or recorded, and not trained further
     # It learned from normalized actions. If it never met the env, its range of [-1, 1] is not the env's units.
-    learned_normalized: bool = False
+    learned_normalized: bool | None = None
 
     @property
     def encoding(self) -> TaskSpec | None:
@@ -153,16 +155,19 @@ def reconcile(env: EnvFacts | None, dataset: DatasetFacts | None, policy: Policy
     # Actions.
     obey_masks = policy.resumed_task.masked if policy.resumed_task else dataset.obey_masks
     mask_width = measured.mask_width if obey_masks and measured.masks_are_flags else 0
+    doubts: list[str] = []  # why the log may mean something else, each with the setting that decides
     box_conversion = None
     if logged_action and logged_action.low:
         assert measured.action_extent is not None
         box_conversion = _box_conversion(dataset, logged_action, measured.action_extent, target, warnings)
         action = box_conversion.action
+        if not policy.resumed_task:
+            doubts += _box_doubts(dataset, measured, action, target)
     else:
         if target:
             action = _target_actions(dataset, measured.action_counts, target, obey_masks=obey_masks)
         else:
-            action = logged_action or _unstated_actions(dataset, measured.action_counts, mask_width, warnings)
+            action = logged_action or _unstated_actions(dataset, measured.action_counts, mask_width, doubts)
         require_supported(dataset.name, action.count)
 
     # The scale of observations that are bytes.
@@ -174,10 +179,13 @@ def reconcile(env: EnvFacts | None, dataset: DatasetFacts | None, policy: Policy
     # Masks.
     log_is_masked = mask_width == action.count
     if obey_masks and measured.mask_width and not log_is_masked:
-        warnings.append(
-            f"{dataset.name}: observation/action_mask is not {action.count} values, each 0 or 1, so it is an "
-            "ordinary feature and rules out no action."
+        doubts.append(
+            f"{dataset.name}: observation/action_mask is not {action.count} values, each 0 or 1. If it is an "
+            "ordinary feature, which rules out no action, set env.action_mask=false."
         )
+    if doubts and dataset.strict:
+        raise InputError(doubts[0])
+    warnings += doubts
     log_task = TaskSpec(observation, action, masked=log_is_masked, allowed_column=dataset.allowed_column)
 
     # The job's task is the log's, but for what only the env or the policy knows.
@@ -205,10 +213,6 @@ def plan_reading(env: EnvFacts | None, dataset: DatasetFacts, policy: PolicyFact
     logged_action = dataset.action
     if target and not logged_action and target.task.action.low and target.task.action.count == 1:
         logged_action = box_action(target.task.action.shape)
-        warnings.append(
-            f"{dataset.name}: its actions are whole numbers. They are taken as amounts, not as choices, since "
-            f"{target.name} has continuous actions."
-        )
 
     if target is None:
         return ReadingPlan(dataset.observation, logged_action, warnings)
@@ -397,26 +401,14 @@ def _same_numbering(first: ActionSpec, second: ActionSpec) -> bool:
 
 
 def _unstated_actions(
-    dataset: DatasetFacts, action_counts: Mapping[int, int], mask_width: int, warnings: list[str]
+    dataset: DatasetFacts, action_counts: Mapping[int, int], mask_width: int, doubts: list[str]
 ) -> ActionSpec:
     """Returns the actions that the log's masks or steps imply, when nothing states which there are."""
     if min(action_counts) >= 0 and max(action_counts) < mask_width:
         return ActionSpec(mask_width)
-    stray = stray_warning(dataset.name, action_counts, refuse=True, table=dataset.is_table)
-    if stray:
-        warnings.append(stray)
-    if dataset.is_table:
-        return taken_actions(action_counts)
-    action = action_range(action_counts)
-    if not stray:
-        absent = [number for number in range(action.start, max(action_counts)) if number not in action_counts]
-        if absent:
-            warnings.append(
-                f"{dataset.name}: never takes the action {listing(absent)}, so nothing is known of it, yet the "
-                "policy may choose it. If the actions start higher, set dataset.action_start and "
-                "dataset.action_count."
-            )
-    return action
+    if stray := stray_warning(dataset.name, action_counts):
+        doubts.append(stray)
+    return taken_actions(action_counts)
 
 
 # A log's Box actions
@@ -426,8 +418,8 @@ def _box_conversion(
     dataset: DatasetFacts, stated: ActionSpec, extent: np.ndarray, target: _Target | None, warnings: list[str]
 ) -> BoxConversion:
     """Returns the task's Box and how the log's actions get into it. Refuses actions that cannot be its own."""
-    normalized = dataset.actions_normalized
-    unit_range = np.array([[-1.0], [1.0]]).repeat(stated.count, axis=1)
+    normalized = bool(dataset.actions_normalized)
+    unit_range = normalized_bounds(stated.count)
 
     # The bounds are the target's. Without one they are the log's, and the data fills in those that it lacks.
     if target:
@@ -451,7 +443,6 @@ def _box_conversion(
     # The logged actions have to lie inside them, unless they are to be clipped.
     outside = not within(extent, unit_range if normalized else bounds)
     in_unit_range = within(extent, unit_range)
-    wider_than_unit_range = (np.isfinite(bounds) & (np.abs(bounds) > 1 + ROUNDING)).any()
     if outside and not dataset.clip_actions:
         if normalized:
             raise InputError(
@@ -460,23 +451,40 @@ def _box_conversion(
         if from_space:
             if in_unit_range:
                 advice = "If [-1, 1] stands for the whole range, set dataset.actions_normalized=true."
+            elif dataset.actions_normalized is None and "RLlib" in dataset.format:
+                advice = (
+                    "RLlib usually logs a policy's unclipped output, with [-1, 1] for the whole range. If so, set "
+                    "dataset.actions_normalized=true dataset.clip_actions=true."
+                )
             else:
                 advice = f"Check that the log is from this env, in its units. {_CLIP_ADVICE}"
             raise InputError(f"{log_spans}, but {owner_has}. {advice}")
         warnings.append(
             f"{log_spans}, and {owner} acts only in {bounds_text(*bounds)}, the range of its own log."
         )
-    elif not normalized and from_space and in_unit_range and wider_than_unit_range:
-        warnings.append(
-            f"{log_spans}, which is within [-1, 1], but {owner_has}. They are taken as they are. If [-1, 1] "
-            "stands for the whole range, as in most of RLlib's logs, set dataset.actions_normalized=true."
-        )
-    elif not normalized and target and states_bounds(stated) and not np.allclose(bounds_of(stated), bounds):
-        warnings.append(
-            f"{dataset.name}: was logged in the bounds {bounds_text(stated.low, stated.high)}, but {owner_has}."
-        )
 
     passes_bounds = outside and dataset.clip_actions
     return BoxConversion(
         action, stretch=normalized, clip=from_space or passes_bounds, drop_propensities=passes_bounds
     )
+
+
+def _box_doubts(
+    dataset: DatasetFacts, measured: Measurements, action: ActionSpec, target: _Target | None
+) -> list[str]:
+    """Returns why the logged numbers may not be amounts in the units of the task's `action`."""
+    assert measured.action_extent is not None
+    if dataset.actions_normalized is not None:
+        return []
+    from_space = action.dtype is not None
+    doubts = []
+    if not (dataset.continuous_actions or target or from_space):
+        doubts.append(choices_doubt(measured.level_counts))
+    if from_space and not dataset.action:
+        doubts.append(indices_doubt(measured.level_counts, bounds_of(action)))
+    if from_space:
+        stated = dataset.action or box_action(action.shape)
+        doubts.append(
+            units_doubt(measured.action_extent, bounds_of(stated), bounds_of(action), dataset.format)
+        )
+    return [f"{dataset.name}: {doubt}" for doubt in doubts if doubt]

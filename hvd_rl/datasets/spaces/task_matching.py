@@ -16,9 +16,10 @@ def require_same_task(first: TaskSpec, second: TaskSpec, names: tuple[str, str])
     if replace(first.action, labels=()) == replace(second.action, labels=()):
         return
     advice = ""
-    if first.observation.features and first.action.discrete and second.action.discrete:
+    may_lack_actions = first.observation.features or first.action.count < second.action.count
+    if may_lack_actions and first.action.discrete and second.action.discrete:
         advice = (
-            " A run on a table has only the log's actions, unless it names the env or dataset.action_count."
+            " A run on a log has only the log's actions, unless it names the env or dataset.action_count."
         )
     elif first.action.low and second.action.low and first.action.dtype is None:
         advice = " A run that learns from a log takes the env's bounds if it names the env."

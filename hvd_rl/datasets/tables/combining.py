@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.tables.column_names import name_key
+from hvd_rl.datasets.tables.column_names import list_name, name_key
 from hvd_rl.datasets.tables.loading import load_table
 from hvd_rl.datasets.tables.margins import is_index_column, without_unlabelled_total
+from hvd_rl.datasets.tables.neighbours import without_analyses, without_copies
 from hvd_rl.datasets.tables.nested import with_vectors_spread
 from hvd_rl.datasets.tables.partitions import with_constants, with_partitions
 from hvd_rl.datasets.tables.table import Sheets, Table
@@ -44,10 +45,22 @@ def load_sheets(
             continue
         for warning in table.warnings:
             notes.warn(warning)
-    tables = with_partitions([table for table in tables if len(table)], expected.named | expected.features)
+    tables = [table for table in tables if len(table)]
+    if settings.strict:
+        tables = without_copies(without_analyses(tables, expected.actions | expected.rewards, notes))
+    tables = with_partitions(tables, expected.named | expected.features)
     if len(tables) > 1:
         tables = _with_same_columns(tables, expected, notes)
     return Sheets(tables)
+
+
+def holds_steps(file: Path, settings: ReadingSettings, expected: ExpectedNames) -> bool:
+    """Returns whether the file is a table with actions and rewards, unlike a trainer's table of metrics."""
+    try:
+        keys = {list_name(key) for key in load_table(file, settings, expected.header).positions}
+    except InputError:
+        return False
+    return not keys.isdisjoint(expected.actions) and not keys.isdisjoint(expected.rewards)
 
 
 def _with_same_columns(tables: list[Table], expected: ExpectedNames, notes: Notes) -> list[Table]:
@@ -69,7 +82,10 @@ def _with_same_columns(tables: list[Table], expected: ExpectedNames, notes: Note
                 continue
             owner = next(other for other in tables if other.has(name))
             if name_key(name) in expected.essential or not (_is_stray_key(owner, name) or fullest.has(name)):
-                raise InputError(f"{owner.file}: has the column `{name}`, which {table.file} lacks.")
+                raise InputError(
+                    f"{owner.file}: has the column `{name}`, which {table.file} lacks. "
+                    "If one of them is no part of the log, name only the others in dataset.path."
+                )
         if needed:
             notes.warn(f"{table.file}: has no {listing(needed)}, so those values are missing in its rows.")
         filled.append(with_constants(table, dict.fromkeys(absent, "")))

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from hvd_rl import InputError, open_dataset
-from tests.datasets.samples import steps_of
+from tests.datasets.samples import SAMPLES, steps_of
 
 
 class ReplayBuffer:
@@ -68,3 +68,41 @@ def test_continuous_actions_come_back_in_the_units_of_the_env(tmp_path, stored, 
 def test_compound_actions_are_refused(tmp_path):
     with pytest.raises(InputError, match="actions are compound"):
         open_dataset(ReplayBuffer(action_space=spaces.MultiDiscrete([2, 3])).saved(tmp_path))
+
+
+def buffer_with(actions, low, high):
+    """Returns a buffer of one env that has taken these actions in a Box of one element."""
+    steps = np.arange(len(actions) + 1.0).reshape(-1, 1, 1)
+    return ReplayBuffer(
+        observation_space=spaces.Box(0, 999, (1,)),
+        action_space=spaces.Box(low, high, (1,)),
+        pos=len(actions),
+        full=False,
+        observations=steps,
+        next_observations=steps + 1,
+        actions=np.append(actions, 0).reshape(-1, 1, 1),
+        **dict.fromkeys(["rewards", "dones", "timeouts"], np.zeros((len(steps), 1))),
+    )
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-0.4, 0.4), (-2, 2), (0, 50), (-1, 1)])
+@pytest.mark.parametrize("stores_normalized", [False, True])
+def test_exploration_shows_in_which_units_a_buffer_is(tmp_path, low, high, stores_normalized):
+    shares = np.random.default_rng(0).uniform(size=100)
+    taken = low + shares * (high - low)
+    buffer = buffer_with(2 * shares - 1 if stores_normalized else taken, low, high)
+    read = [step.action[0] for step in open_dataset(buffer.saved(tmp_path)).transitions()]
+    assert read == pytest.approx(taken, abs=1e-5)
+
+
+def test_a_cautious_policy_in_wide_bounds_is_not_taken_for_a_normalized_one(tmp_path):
+    taken = np.random.default_rng(0).normal(0, 0.3, 400)
+    assert np.abs(taken).max() > 0.8
+    file = buffer_with(taken[np.abs(taken) < 1], -2, 2).saved(tmp_path)
+    with pytest.raises(InputError, match="actions_normalized=false"):
+        open_dataset(file)
+
+
+def test_a_buffer_of_hindsight_replay_is_refused_by_name():
+    with pytest.raises(InputError, match="is a HerReplayBuffer"):
+        open_dataset(SAMPLES.parent / "continuous/sb3_her.pkl")

@@ -11,6 +11,7 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.rows import row_columns
 from hvd_rl.specs.spaces import Field, ObservationSpec, TaskSpec
 from tests.datasets.samples import SAMPLES
+from tests.datasets.writers import write_lines
 from tests.support.logs import loaded
 
 
@@ -71,9 +72,12 @@ def test_normalized_actions_and_their_densities_are_stretched_to_the_envs_bounds
     assert loaded(file, actions_normalized=True).task.action.low == (-1, -1)
 
 
-def test_actions_that_fill_only_the_unit_range_of_wider_bounds_are_warned_of(log, capsys):
-    assert buffer_actions(loaded(log([-0.5, 1]), box([-2], [2]))) == [[-0.5], [1]]
-    assert "set dataset.actions_normalized=true" in capsys.readouterr().err
+def test_actions_that_fill_only_the_unit_range_of_wider_bounds_need_their_units_stated(log, capsys):
+    file = log([-0.5, 1])
+    with pytest.raises(InputError, match=r"actions_normalized=true.*actions_normalized=false"):
+        loaded(file, box([-2], [2]))
+    assert buffer_actions(loaded(file, box([-2], [2]), actions_normalized=False)) == [[-0.5], [1]]
+    assert buffer_actions(loaded(file, box([-2], [2]), actions_normalized=True)) == [[-1], [2]]
     loaded(log([-0.5, 1]), box([-1], [1]))
     assert "warning" not in capsys.readouterr().err
 
@@ -115,7 +119,55 @@ def test_the_range_of_an_earlier_log_does_not_change_what_a_later_one_did(log, c
 
 def test_whole_numbers_are_amounts_if_the_env_says_so(log, capsys):
     assert buffer_actions(loaded(log([-2.0, 2.0]), box([-2], [2]))) == [[-2], [2]]
-    assert "taken as amounts" in capsys.readouterr().err
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_numbered_choices_are_not_taken_for_an_envs_amounts(log):
+    with pytest.raises(InputError, match="0 to 2, which look like numbered choices"):
+        loaded(log([0, 1, 2]), box([-2], [2]))
+    assert buffer_actions(loaded(log([0, 1, 2]), box([-2], [2]), actions_normalized=False)) == [[0], [1], [2]]
+    assert buffer_actions(loaded(log([0, 1, 2]), box([0], [2]))) == [[0], [1], [2]]
+
+
+def test_rllibs_unclipped_outputs_are_not_taken_for_the_envs_units(tmp_path):
+    batch = {"type": "SampleBatch", "obs": [0.0, 1.0], "new_obs": [1.0, 2.0], "rewards": [0, 0]}
+    batch |= {"actions": [[-1.5], [0.5]], "terminateds": [False, True]}
+    file = write_lines(tmp_path / "log.json", [batch])
+    with pytest.raises(InputError, match="actions_normalized=true"):
+        loaded(file, box([-10], [10]))
+    data = loaded(file, box([-10], [10]), actions_normalized=True, clip_actions=True)
+    assert buffer_actions(data) == [[-10], [5]]
+
+
+@pytest.mark.parametrize("suffix", ["npz", "csv"])
+def test_two_fractional_setpoints_may_be_choices(log, table, suffix):
+    gears = [0.1, 2.5] * 10
+    rows = " / ".join(f"{row},{gear},1,true" for row, gear in enumerate(gears))
+    file = log(gears) if suffix == "npz" else table(f"load,action,reward,terminated / {rows}")
+    with pytest.raises(InputError, match=r"20 actions are only 0.1, 2.5.*dataset.action_labels=\[0.1,2.5\]"):
+        loaded(file)
+    choices = loaded(file, action_labels=[0.1, 2.5])
+    assert choices.task.action.labels == ("0.1", "2.5")
+    assert [step.action for step in choices.dataset.transitions()] == ["0.1", "2.5"] * 10
+    assert loaded(file, continuous_actions=True).task.action.high == (2.5,)
+    with pytest.raises(InputError, match="not among"):
+        loaded(file, action_labels=[0.1, 2])
+
+
+def test_few_values_are_amounts_if_the_env_says_so_and_many_always_are(log):
+    assert loaded(log([0.5, 2.5] * 10), box([0], [3])).task.action.high == (3,)
+    assert loaded(log(np.arange(200) % 20 / 2)).task.action.high == (9.5,)
+
+
+def test_a_buffer_in_the_envs_units_reaches_a_job_unchanged():
+    file = SAMPLES.parent / "continuous/sb3_in_env_units.pkl"
+    with pytest.raises(InputError, match=r"dataset\.actions_normalized=false"):
+        loaded(file)
+    assert np.ravel(buffer_actions(loaded(file, actions_normalized=False))) == pytest.approx(
+        [0, 0.1, 0.2, 0.9]
+    )
+    stretched = buffer_actions(loaded(file, actions_normalized=True))
+    assert np.ravel(stretched) == pytest.approx([0.5, 0.55, 0.6, 0.95])
 
 
 def test_a_policy_keeps_the_range_of_its_log_in_an_env_that_allows_it(log):

@@ -78,13 +78,23 @@ def test_a_policy_keeps_the_range_of_its_log_unless_that_was_normalized():
         reconcile(box_env(-2, 2), None, replace(policy, learned_normalized=True))
 
 
-def test_a_log_alone_has_all_actions_from_0_and_a_table_only_those_that_it_took():
-    log = discrete_log([1, 3])
-    reconciled = reconcile(None, log, NEW_POLICY)
-    assert reconciled.task.action == ActionSpec(4)
-    assert "never takes the action 0, 2" in reconciled.warnings[0]
-    table = reconcile(None, replace(log, is_table=True), NEW_POLICY)
-    assert (table.task.action.numbers, table.warnings) == ((1, 3), [])
+def test_a_log_alone_has_only_the_actions_that_it_took():
+    reconciled = reconcile(None, discrete_log([1, 3]), NEW_POLICY)
+    assert (reconciled.task.action.numbers, reconciled.warnings) == ((1, 3), [])
+
+
+def test_one_action_far_from_the_others_is_refused_and_a_common_one_is_a_code():
+    rare = DatasetFacts("log", FLOATS, measured=Measurements({0: 500, 1: 500, 999: 1}))
+    with pytest.raises(InputError, match=r"the action 999, in 1 of 1,001 steps.*action_labels=\[0,1,999\]"):
+        reconcile(None, rare, NEW_POLICY)
+    assert reconcile(None, discrete_log([0, 1, 999]), NEW_POLICY).task.action.numbers == (0, 1, 999)
+
+
+@pytest.mark.parametrize("mask", [{"mask_width": 2, "masks_are_flags": False}, {"mask_width": 1}])
+def test_a_malformed_mask_in_the_observation_is_refused_unless_masks_are_off(mask):
+    with pytest.raises(InputError, match=r"env\.action_mask=false"):
+        reconcile(None, discrete_log(**mask), NEW_POLICY)
+    assert reconcile(None, replace(discrete_log(**mask), obey_masks=False), NEW_POLICY).task == task_with()
 
 
 def test_the_env_says_how_many_actions_there_are_and_a_log_has_to_stay_among_them():

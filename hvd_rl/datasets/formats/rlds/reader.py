@@ -33,7 +33,10 @@ from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
 _ATARI_STACK = 4
 _PROBED_EPISODES = 64
-_REWARD_AT_END = "Some episodes have a reward on their last step, which by RLDS holds only an observation. "
+_REWARD_AT_END = (
+    "its last step has a reward, though by RLDS it holds only the final observation. If last steps hold a real "
+    "action and its reward, set dataset.last_step=transition. If those are filler, set dataset.last_step=observation."
+)
 
 _Features = dict[tuple[str, ...], StepFeature]  # by their paths below `steps`
 
@@ -58,7 +61,7 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
     features_file = folder / "features.json"
     info = read_json(info_file)
     description = read_json(features_file)
-    shards = open_shards(folder, info, source.files, settings.splits, notes)
+    shards = open_shards(folder, info, source.files, settings, notes)
     records = [_Record(shard, number) for shard in shards for number in range(len(shard))]
     if not records:
         raise Unreadable("holds no episodes.")
@@ -92,9 +95,12 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
     last_step = settings.last_step
     if last_step == "auto" and is_atari and _has_rewards_on_last_steps(records, features[("reward",)]):
         last_step = "transition"
-    mask_width = 0 if action and action.low else _mask_width(features)
+    if last_step == "auto" and not (is_atari or settings.strict):
+        last_step = "observation"
+    mask = None if action and action.low else _mask_feature(features, strict=settings.strict)
+    mask_width = _mask_width(mask, records[0], features[("reward",)]) if mask else 0
     decoder = _Decoder(
-        features, observation, action, last_step, is_atari, has_sidecar=bool(sidecar), masked=bool(mask_width)
+        features, observation, action, last_step, is_atari, has_sidecar=bool(sidecar), mask=mask
     )
     parts = [
         LogPart(record.place, partial(decoder.read, record, position))
@@ -109,7 +115,7 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
         notes,
         frame_stack=sidecar.get("frame_stack", _ATARI_STACK if is_atari else None),
         mask_width=mask_width,
-        actions_normalized=bool(sidecar.get("actions_normalized")),
+        actions_normalized=sidecar.get("actions_normalized"),
     )
 
 
@@ -175,12 +181,29 @@ def _has_rewards_on_last_steps(records: list[_Record], reward: StepFeature) -> b
     return any(reward.decode(records[position].example())[-1:].any() for position in positions)
 
 
-def _mask_width(features: _Features) -> int:
-    """Returns the length of a step's action mask, or 0 if there is none of a fixed length."""
+def _mask_feature(features: _Features, *, strict: bool) -> StepFeature | None:
+    """Returns a step's action mask, which may lie in its `info`. One in the observation is read with that."""
     mask = features.get((MASK_KEY,))
-    if mask is None or not mask.readable or len(mask.shape) != 1:
-        return 0
-    return max(mask.shape[0], 0)
+    if not strict:
+        return mask if mask and mask.readable and len(mask.shape) == 1 and mask.shape[0] > 0 else None
+    nested = (features[path] for path in features if path[-1] == MASK_KEY and path[0] != "observation")
+    return mask or next(nested, None)
+
+
+def _mask_width(mask: StepFeature, first: _Record, reward: StepFeature) -> int:
+    """Returns the length of a step's mask. Where the features leave it open, the first episode shows it."""
+    example = first.example()
+    return max(1, _stored_masks(mask, example, len(reward.decode(example))).shape[1])
+
+
+def _stored_masks(mask: StepFeature, example: Example, steps: int) -> np.ndarray:
+    """Returns an episode's masks, or none if they are malformed, which is refused later unless they are ignored."""
+    if mask.readable and -1 not in mask.shape:
+        return mask.decode(example, steps).reshape(steps, math.prod(mask.shape))
+    # TFDS stores lists of an open length end to end, with their lengths beside them.
+    lengths = set(stored_values(example, f"{mask.key}/ragged_row_lengths_0"))
+    flat = stored_values(example, f"{mask.key}/ragged_flat_values")
+    return np.reshape(flat, (steps, -1)) if len(lengths) == 1 and len(flat) else np.zeros((steps, 0))
 
 
 @dataclass(frozen=True)
@@ -193,7 +216,7 @@ class _Decoder:
     last_step: str  # dataset.last_step
     is_atari: bool
     has_sidecar: bool  # its episodes then have ids and leading steps
-    masked: bool
+    mask: StepFeature | None
 
     def read(self, record: _Record, position: int, notes: Notes) -> Iterator[Episode]:
         """Yields the record's episode, if it has a transition. `position` is its place in the dataset."""
@@ -215,9 +238,9 @@ class _Decoder:
         else:
             actions = np.hstack([part.reshape(count, -1) for part in action_parts])
         episode_id = self._episode_id(example, position)
-        masks = self.features[(MASK_KEY,)].decode(example, count) if self.masked else None
+        masks = _stored_masks(self.mask, example, count) if self.mask else None
 
-        if self._last_is_transition(rewards[-1] != 0, notes):
+        if self._last_is_transition(abs(rewards[-1].item()) > 0):
             propensities = self._propensities(example, count, notes)
             steps = Steps(observations, actions, rewards, masks=masks, propensities=propensities)
             yield from unpaired_episode(episode_id, steps, terminated, notes)
@@ -255,21 +278,13 @@ class _Decoder:
                 raise Unreadable(f"step {step} of {count} has {name} set, inside the episode.")
         return len(flagged_steps) > 0
 
-    def _last_is_transition(self, has_reward: bool, notes: Notes) -> bool:
+    def _last_is_transition(self, has_reward: bool) -> bool:
         """Returns whether an episode's last step holds a real action, and not only the final observation."""
         if self.last_step != "auto" or not has_reward:
             return self.last_step == "transition"
-        if self.is_atari:
-            notes.warn(
-                f"{_REWARD_AT_END}Those steps are read as transitions. "
-                "To read every last step that way, set dataset.last_step=transition."
-            )
-            return True
-        notes.warn(
-            f"{_REWARD_AT_END}Those rewards are left out. "
-            "If last steps hold real actions, set dataset.last_step=transition."
-        )
-        return False
+        if not self.is_atari:
+            raise Unreadable(_REWARD_AT_END)
+        return True
 
     def _episode_id(self, example: Example, position: int) -> int | str:
         """Returns the stored id, or the position for other writers, whose `episode_id` need not be unique."""

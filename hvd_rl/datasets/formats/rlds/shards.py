@@ -5,23 +5,24 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.records import ArrayRecordShard, Shard, TFRecordShard
 from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.split_names import is_held_out, is_training_split
 
 SHARD_NAME = re.compile(
     r"[^.].*?-(?P<split>[^.]+)\.(?P<container>tfrecord|array_record|riegeli)-(?P<number>\d+)(-of-\d+)?"
 )
-_HELD_OUT = {"test", "validation", "valid", "val", "eval"}
 
 
 def open_shards(
-    folder: Path, info: dict[str, Any], chosen: list[Path], patterns: list[str] | None, notes: Notes
+    folder: Path, info: dict[str, Any], chosen: list[Path], settings: ReadingSettings, notes: Notes
 ) -> list[Shard]:
     """Opens the `chosen` shards, or else all that the folder should have, by split and number.
 
-    `info` is the content of `dataset_info.json`, and `patterns` choose among the splits.
+    `info` is the content of `dataset_info.json`.
     """
     listed_lengths = {
         split["name"]: [int(length) for length in split.get("shardLengths", [])]
@@ -29,9 +30,9 @@ def open_shards(
     }
     files_by_split = _files_by_split(chosen or sorted(folder.iterdir()), info, list(listed_lengths))
     known_splits = set(files_by_split) if chosen else {*files_by_split, *listed_lengths}
-    splits = _matching_splits(sorted(known_splits, key=natural_key), patterns)
-    if not patterns and len(splits) > 1 and _HELD_OUT.intersection(splits):
-        notes.warn(f"{folder}: all splits are read ({listing(splits)}). Choose with dataset.splits.")
+    splits = _matching_splits(sorted(known_splits, key=natural_key), settings.splits)
+    if settings.strict and not settings.splits:
+        splits = _splits_for_training(splits, were_named=bool(chosen))
     shards = []
     for split in splits:
         lengths = listed_lengths.get(split, [])
@@ -88,6 +89,19 @@ def _matching_splits(splits: list[str], patterns: list[str] | None) -> list[str]
         if not any(fnmatchcase(split, pattern) for split in splits):
             raise Unreadable(f"has no split {pattern} (dataset.splits). Its splits are: {listing(splits)}.")
     return [split for split in splits if any(fnmatchcase(split, pattern) for pattern in patterns)]
+
+
+def _splits_for_training(splits: list[str], *, were_named: bool) -> list[str]:
+    """Returns the splits without those that are held out. Refuses any whose names do not say which to read."""
+    kept = [split for split in splits if not is_held_out(split)] or splits
+    for_training = [split for split in kept if is_training_split(split)]
+    several_held_out = len(kept) > 1 and is_held_out(kept[0])
+    if 0 < len(for_training) < len(kept) or several_held_out or (were_named and kept != splits):
+        example = (for_training or kept)[0]
+        raise Unreadable(
+            f"has the splits {listing(splits)}. Choose those to read, as with dataset.splits={example}."
+        )
+    return kept
 
 
 def _open_shard(file: Path, listed_length: int | None, notes: Notes) -> Shard:

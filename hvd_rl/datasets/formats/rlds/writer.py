@@ -1,6 +1,7 @@
 """Writes episodes as an RLDS dataset that `tfds.builder_from_directory` opens."""
 
 import math
+import stat
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -42,7 +43,10 @@ _STEP_FEATURES = [
 def write_rlds(
     out: Path, episodes: Iterable[Episode], task: TaskSpec | Dataset, *, frame_stack: int | None = None
 ) -> None:
-    """Writes one episode at a time. `out` must be new or empty, and appears only when all is written."""
+    """Writes one episode at a time. `out` must be new or empty, and appears only when all is written.
+
+    The copy of a dataset that not everyone may read is for its owner alone.
+    """
     with reading(out):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Unreadable("already exists. Give a new or empty folder.")
@@ -57,8 +61,8 @@ def write_rlds(
         "action": action.to_json() if action else None,
         "masked": task.masked,
     }
-    if isinstance(task, Dataset) and task.actions_normalized:
-        sidecar["actions_normalized"] = True
+    if isinstance(task, Dataset) and task.continuous and task.actions_normalized is not None:
+        sidecar["actions_normalized"] = task.actions_normalized
     sidecar["frame_stack"] = frame_stack
 
     def records() -> Iterator[bytes]:
@@ -69,13 +73,21 @@ def write_rlds(
                 yield _encode(checked_episode(episode, spec, action), spec, features)
 
     with staged(out) as draft:
-        draft.mkdir()
+        is_private = isinstance(task, Dataset) and not all(map(_is_public, task.files))
+        draft.mkdir(mode=0o700 if is_private else 0o777)
         shard_lengths, total_bytes = _write_shards(draft, records())
         if not shard_lengths:
             raise InputError(f"{out}: there are no episodes to write.")
         write_json(draft / "dataset_info.json", _dataset_info(shard_lengths, total_bytes))
         write_json(draft / SIDECAR, sidecar)
         _tfds_features(features).save_config(draft)
+        if is_private:
+            for file in draft.iterdir():
+                file.chmod(0o600)
+
+
+def _is_public(file: Path) -> bool:
+    return file.exists() and bool(file.stat().st_mode & stat.S_IROTH)
 
 
 def _dataset_info(shard_lengths: list[int], total_bytes: int) -> dict[str, object]:

@@ -85,7 +85,7 @@ def _open_steps(files: list[Path], settings: ReadingSettings) -> Log:
     index = index_steps(files, settings.policy_id)
     reader = _step_reader(index, settings.policy_id, notes)
     records = _in_order(_without_repeats(index.records, reader, notes))
-    spans = _episode_spans(records, reader, settings.time_limit_steps, index.action is not None, notes)
+    spans = _episode_spans(records, reader, settings, index.action is not None, notes)
 
     # An id that goes on after an end names several episodes, which get `#1`, `#2` and so on.
     episodes = records["episode"][spans.starts]
@@ -170,7 +170,7 @@ def _in_order(records: np.ndarray) -> np.ndarray:
 
 
 def _episode_spans(
-    records: np.ndarray, reader: _StepReader, time_limit: int | None, continuous: bool, notes: Notes
+    records: np.ndarray, reader: _StepReader, settings: ReadingSettings, continuous: bool, notes: Notes
 ) -> Spans:
     """Returns the rows of each episode in the sorted records, and how it ended."""
     is_last_of_id = np.diff(records["episode"], append=-1) != 0
@@ -179,7 +179,8 @@ def _episode_spans(
     unclear = last_records["unclear"] & spans.terminated
     lengths = np.maximum(spans.lengths, last_records["t"] + 1)  # the log may lack an episode's first steps
     successors_lost = _ends_hold_resets(records, spans, reader)
-    if successors_lost and continuous and not time_limit:
+    time_limit = settings.time_limit_steps
+    if successors_lost and continuous and not (time_limit or settings.strict):
         time_limit = _evident_limit(lengths, unclear, notes)
     judged = judge_ends(spans[unclear], lengths[unclear], time_limit, notes)
     spans.terminated[unclear] = judged.terminated
