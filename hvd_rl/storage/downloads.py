@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,11 @@ from hvd_rl.storage.remote_folder import Entry, RemoteFolder, in_parallel
 from hvd_rl.urls import require_no_credentials
 
 _DISK_RESERVE_BYTES = 64 << 20
+_HUB_REPOSITORY = re.compile(r"(?:(?:datasets|spaces|buckets)/)?+[\w.-]+/[\w.-]+(?:[@/].*)?")
+_HUB_ADVICE = (
+    "A dataset on the Hub is hf://datasets/OWNER/NAME/PATH, or OWNER/NAME@REVISION/PATH, and a private one needs "
+    "HF_TOKEN."
+)
 
 
 class Downloads:
@@ -31,6 +37,9 @@ class Downloads:
         require_no_credentials(url)
         scheme, _, bucket_and_name = url.partition("://")
         bucket, _, name = bucket_and_name.partition("/")
+        self._is_on_hub = scheme == "hf"
+        if self._is_on_hub and not _HUB_REPOSITORY.fullmatch(bucket_and_name):
+            raise InputError(f"{url}: names no repository. {_HUB_ADVICE}")
         self._url = url
         self._remote = RemoteFolder(f"{scheme}://{bucket}")
         self._cache = cache_folder() / "downloads"
@@ -50,6 +59,10 @@ class Downloads:
             matches = self._remote.matches(name)
         else:
             matches = {}
+        if (
+            self._is_on_hub and name == self.name and not matches
+        ):  # the Hub passes a private one off as missing
+            raise InputError(f"{self._url}: no such file or folder. {_HUB_ADVICE}")
         with self._writing():
             if not exact_match:
                 self._remove_stale_copies(name, keep={})

@@ -1,3 +1,4 @@
-"""Makes the fixture of a bucket on loopback available here."""
+"""Makes the fixtures of a bucket and of a Hub on loopback available here."""
 
 from tests.support.bucket import bucket  # noqa: F401
+from tests.support.hub import hub  # noqa: F401
