@@ -80,6 +80,8 @@ class AtariGames(gym.vector.VectorWrapper):
 class AtariGame(VectorAsSingleEnv):
     """One game with a vector env to itself, so that it can be reset, seeded or left idle on its own."""
 
+    may_have_lives = False
+
     def render(self) -> None:
         return None
 

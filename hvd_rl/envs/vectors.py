@@ -223,6 +223,8 @@ class VectorAsSingleEnv(gym.Env):
     A mask that a method gives goes into the info. `mask_name` is that method's name, if it is not the usual one.
     """
 
+    may_have_lives = True
+
     def __init__(self, vector: VectorEnv, mask_name: str | None = None) -> None:
         self.vector = vector
         self._same_step = autoreset_mode(vector) == SAME_STEP
@@ -234,12 +236,23 @@ class VectorAsSingleEnv(gym.Env):
         self._mask_key = mask_name or "action_mask"
         # The first observation and info of the episode that same-step autoreset has already begun.
         self._pending_start: tuple[Any, dict[str, Any]] | None = None
+        # With `episodic_life`, these go on to the next life only by their autoreset: `reset` begins a new game.
+        is_atari = is_from("envpool.atari", vector) or is_from("ale_py", vector)
+        self._autoresets_lives = self.may_have_lives and is_atari and autoreset_mode(vector) == NEXT_STEP
+        self._awaits_next_life = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         pending_start = self._pending_start
         self._pending_start = None
-        if pending_start and seed is None and not options:
-            return pending_start
+        awaits_next_life = self._awaits_next_life
+        self._awaits_next_life = False
+        if seed is None and not options:
+            if pending_start:
+                return pending_start
+            if awaits_next_life:
+                ignored_actions = np.zeros_like([self.action_space.sample()])
+                observations, _, _, _, infos = self.vector.step(ignored_actions)
+                return self._unbatch(observations, infos)
         observations, infos = self.vector.reset(seed=seed, options=options)
         return self._unbatch(observations, infos)
 
@@ -247,6 +260,7 @@ class VectorAsSingleEnv(gym.Env):
         actions = np.array([action], self.action_space.dtype)
         observations, rewards, terminated, truncated, infos = self.vector.step(actions)
         observation, info = self._unbatch(observations, infos)
+        self._awaits_next_life = self._autoresets_lives and terminated[0] and info.get("lives", 0) > 0
         if self._same_step and (terminated[0] or truncated[0]):
             self._pending_start = observation, info
             try:

@@ -106,7 +106,7 @@ def test_a_run_is_refused_and_with_bounds_from_its_file_finds_the_best_order(tmp
     short = ["train.env_steps=1500", "train.warmup_env_steps=300", "agent.hidden_units=[32,32]"]
     file = tmp_path / "order.yaml"
     file.write_text(text)
-    with pytest.raises(InputError, match=r"in \[0, inf\].* env\.action_bounds=\[0,2000\]"):
+    with pytest.raises(InputError, match=r"in \[0, inf\].*env\.action_bounds=\[0,2000\]"):
         jobs.train(tmp_path / "run", *short, preset=str(file))
     file.write_text(text + "  action_bounds: [0, 2000]\n")
     jobs.train(tmp_path / "run", *short, "optimizer.learning_rate=3e-3", preset=str(file))

@@ -11,6 +11,7 @@ from hvd_rl.actors.stepping.magnitudes import FLOAT32_MAX
 from hvd_rl.actors.stepping.stepper import STEP_RESULT, Stepper, seed_global_generators
 from hvd_rl.envs import vectors
 from hvd_rl.envs.action_spaces import fingerprint
+from hvd_rl.envs.atari import find_games
 from hvd_rl.envs.environments import naming_the_env
 from hvd_rl.envs.lives import VectorGames
 from hvd_rl.envs.masks import USUAL_MASK_NAMES
@@ -42,7 +43,8 @@ class VectorStepper(Stepper):
     - Disabled, or next step where the vector env is known to obey `reset_mask`: we reset that env at once.
     - Next step otherwise: the env spends its next STEP on the reset, and gives a first row in place of a step.
 
-    An env that reaches `env.max_episode_steps` is always reset at once.
+    An env that reaches `env.max_episode_steps` is always reset at once. One that has lost only a life is left to its
+    autoreset, since in EnvPool and ale-py a call of `reset` would begin a new game.
     """
 
     _space_prefix = "single_"
@@ -66,6 +68,7 @@ class VectorStepper(Stepper):
         self._mode_is_stated = not recipe.autoreset_mode and bool(vectors.stated_autoreset_mode(vector_env))
         self._calls = 0
         self._games = VectorGames(len(env_ids))
+        self._may_have_lives = find_games(vector_env) is None  # an Atari id's episodes are whole games
         self._all_envs = np.arange(len(env_ids))
         self._autoresetting = _NO_ENVS  # the envs that will spend the next step on their reset
         self._lengths = np.zeros(len(env_ids), np.int64)
@@ -128,11 +131,14 @@ class VectorStepper(Stepper):
             for length in self._lengths[ended_by_env & ~terminated].tolist():
                 self._note_truncation(length)
             ended = ended_by_env | (self._lengths >= limit)
-        goes_on = self._games.note_step(info, ended_by_env) if self._games.applies_to(info) else False
+        if self._may_have_lives and self._games.applies_to(info):
+            lives = self._games.note_step(info, ended_by_env)
+        else:
+            lives = np.zeros(env_count, bool)
         self._write_rows(self._all_envs, observations, info, ended)
         if ended.any():
-            self._end_lives_and_games(ended & goes_on, ended & np.logical_not(goes_on), ended_by_env, info)
-            self._end_episodes(ended, ended_by_env, observations, info)
+            self._end_lives_and_games(lives, ended & ~lives, ended_by_env, info)
+            self._end_episodes(ended, ended_by_env, lives, observations, info)
 
     def _end_lives_and_games(
         self, lives: np.ndarray, games: np.ndarray, ended_by_env: np.ndarray, info: dict[str, Any]
@@ -181,7 +187,12 @@ class VectorStepper(Stepper):
             raise self._refusal(_WRONG_AUTORESET_MODE.format(mode=self._mode))
 
     def _end_episodes(
-        self, ended: np.ndarray, ended_by_env: np.ndarray, observations: Any, info: dict[str, Any]
+        self,
+        ended: np.ndarray,
+        ended_by_env: np.ndarray,
+        lives: np.ndarray,
+        observations: Any,
+        info: dict[str, Any],
     ) -> None:
         """Gets the `ended` envs to their next episodes. Those not `ended_by_env` have reached our time limit."""
         same_step = self._mode == vectors.SAME_STEP
@@ -196,6 +207,9 @@ class VectorStepper(Stepper):
         elif self.runs_ahead:
             self._autoresetting = ended_by_env.nonzero()[0]
             to_reset = ended & ~ended_by_env
+        elif self._mode == vectors.NEXT_STEP:
+            self._autoresetting = lives.nonzero()[0]
+            to_reset = ended & ~lives
         else:
             to_reset = ended
         if to_reset.any():
