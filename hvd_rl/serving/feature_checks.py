@@ -21,6 +21,7 @@ Values = Any  # a NumPy array or a tensor
 Count = Callable[[Values], Values]  # sums flags [rows, features] over the rows, as floats
 
 _FAR_SPANS = 3  # a value is far if it lies so many of the log's spans beyond it
+_FAR_SPANS_OF_STATES = 8  # a simulator's states stray further, and all of a batch at once
 _OUTLIER_SHARE = 0.02  # of a batch
 _TELLING_ROWS = 5  # fewer say nothing about a batch as a whole
 _UNIT_FACTOR = 30  # below the 60 between minutes and hours, and far above any drift
@@ -49,10 +50,14 @@ class _Limits(NamedTuple):
     grown_size: Values = np.inf
 
 
-def _limits_of(logged: FeatureRange) -> _Limits:
+def _limits_of(logged: FeatureRange, *, of_table: bool) -> _Limits:
     lowest = logged.lowest
     highest = logged.highest
     span = highest - lowest or 4.0  # the network does not scale a constant
+    if not of_table:
+        return _Limits(
+            far_low=lowest - _FAR_SPANS_OF_STATES * span, far_high=highest + _FAR_SPANS_OF_STATES * span
+        )
     size = max(-lowest, highest)
     stays_clear_of_zero = logged.least_size >= size / 100 and (lowest >= 0 or highest <= 0)
     # A quantity that swings about 0, such as a speed, gets small by itself under a good policy.
@@ -78,10 +83,18 @@ def more_than_outliers(odd: Values, rows: Values) -> Values:
 
 
 class FeatureChecks:
-    """The checks of a table policy's features. Those named in `accept` pass them all."""
+    """The checks of a policy's features. Those named in `accept` pass them all.
+
+    Unless they are `of_table`, they are the elements of a log's vectors, which are only checked for far values.
+    """
 
     def __init__(
-        self, features: Sequence[Feature], ranges: Mapping[str, FeatureRange], accept: Sequence[str] = ()
+        self,
+        features: Sequence[Feature],
+        ranges: Mapping[str, FeatureRange],
+        accept: Sequence[str] = (),
+        *,
+        of_table: bool = True,
     ) -> None:
         self.features = features
         self.ranges = ranges
@@ -90,7 +103,9 @@ class FeatureChecks:
         # The policy has learned what it means that a nullable feature is missing.
         self.required = self.checked & np.array([not feature.nullable for feature in features], bool)
         limits = [
-            _limits_of(ranges[feature.name]) if checked and feature.name in ranges else _Limits()
+            _limits_of(ranges[feature.name], of_table=of_table)
+            if checked and feature.name in ranges
+            else _Limits()
             for feature, checked in zip(features, self.checked, strict=True)
         ]
         with np.errstate(over="ignore"):

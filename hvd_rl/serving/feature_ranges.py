@@ -1,4 +1,4 @@
-"""What a table log held in each numeric feature. A policy keeps it, to tell rows that are in other units."""
+"""What a log held in each numeric feature. A policy keeps it, to tell rows that are in other units."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.config.settings import Config
 from hvd_rl.datasets.tables.features import first_elements
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.specs.spaces import Feature
+from hvd_rl.specs.spaces import Feature, ObservationSpec
 
 
 class FeatureRange(NamedTuple):
@@ -19,6 +20,23 @@ class FeatureRange(NamedTuple):
     least_size: float = 0.0
     small_size: float = 0.0  # a tenth of the sizes are below it
     median_size: float = 0.0
+
+
+def named_elements(spec: ObservationSpec) -> tuple[Feature, ...]:
+    """Returns a table's features, or one for each element of a plain vector. Other observations have none."""
+    field, *other_fields = spec.fields
+    is_vector = not other_fields and not field.path and len(field.shape) == 1 and "float" in field.dtype
+    if spec.features or not is_vector:
+        return spec.features
+    return tuple(Feature(f"observation[{index}]") for index in range(field.shape[0]))
+
+
+def ranges_to_keep(
+    config: Config, spec: ObservationSpec, buffer: ReplayBuffer, ranks: Ranks
+) -> dict[str, list[float]]:
+    """Returns the ranges for a job's policy. One that has an env is meant for all the states of that env."""
+    has_only_its_log = not config.online and (bool(spec.features) or not config.env.given)
+    return measure_ranges(named_elements(spec), buffer, ranks) if has_only_its_log else {}
 
 
 def measure_ranges(features: Sequence[Feature], buffer: ReplayBuffer, ranks: Ranks) -> dict[str, list[float]]:

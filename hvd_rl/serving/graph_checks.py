@@ -33,10 +33,10 @@ class GraphChecks:
         self._for_onnx = for_onnx
 
     def checked_vectors(self, vectors: tf.Tensor) -> tf.Tensor:
-        """Returns a table's rows [batch, width] as the network takes them, once they have passed."""
+        """Returns the vectors [batch, width] as the network takes them, once they have passed."""
         checks = self.features
         is_category = np.array([bool(feature.categories) for feature in checks.features])
-        values = tf.gather(vectors, checks.elements, axis=1)
+        values = tf.cast(tf.gather(vectors, checks.elements, axis=1), tf.float32)
         rows = tf.cast(tf.shape(vectors)[0], tf.float32)
         unseen = _count(tf.equal(values, UNSEEN))
         faults = {
@@ -46,8 +46,10 @@ class GraphChecks:
         }
         subjects = [f"`{feature.name}`" for feature in checks.features]
         zero = tf.add_n([self._zero_unless(name, failed, subjects) for name, failed in faults.items()])
-        is_unseen = tf.equal(vectors, UNSEEN) & is_category[feature_of_element(checks.features)]
-        return tf.where(is_unseen, np.nan, vectors) + zero
+        if is_category.any():
+            is_unseen = tf.equal(vectors, UNSEEN) & is_category[feature_of_element(checks.features)]
+            vectors = tf.where(is_unseen, np.nan, vectors)
+        return vectors + tf.cast(zero, vectors.dtype)
 
     def checked_mask(self, mask: tf.Tensor, action: ActionSpec) -> tf.Tensor:
         """Returns the mask [batch, actions], once each row has been found to allow a choice for each element."""

@@ -43,7 +43,7 @@ def load_policy(
 ) -> Policy:
     """Returns the run's latest policy or, with `best`, the one that scored highest in its evaluations.
 
-    If the run's config names code of its own, that is only imported with `trust_code`. The features of a table
+    If the run's config names code of its own, that is only imported with `trust_code`. The features
     that `accept` names are served even if they are missing or unlike the log's. With `mask_optional`, a policy that
     was trained with masks takes every action as allowed where it is given none.
     """
@@ -232,7 +232,7 @@ class Policy:
                 mask = table_mask
         else:
             leaves = self._checked_leaves(observations)
-            if self.task.observation.features:
+            if self._vector_checks.features:
                 self._require_like_the_log(leaves[0])
             if acting and mask is None and self.task.masked:
                 mask = self._mask_in_observation(observations, leaves)
@@ -276,6 +276,17 @@ class Policy:
             is_valid = bool(np.isfinite(cast).all())
         if not is_valid:
             raise InputError(f"{field.name} holds values that are no finite {field.dtype}. Pass it unscaled.")
+        if field.counts:  # An earlier frame may be the zeros before an episode's start.
+            values = field.newest_frame(cast, self._network.frame_stack).reshape(len(cast), len(field.counts))
+            lowest = np.array(field.starts or [0] * len(field.counts))
+            highest = lowest + field.counts - 1
+            is_unknown = (values < lowest) | (values > highest)
+            if is_unknown.any():
+                row, element = np.argwhere(is_unknown)[0]
+                raise InputError(
+                    f"{field.name} holds {values[row, element]} in row {row}, and the policy knows only "
+                    f"{lowest[element]} to {highest[element]} there. Pass the env's own values."
+                )
         return cast
 
     def _mask_in_observation(self, observations: Any, leaves: list[np.ndarray]) -> Any:

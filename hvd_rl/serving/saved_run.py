@@ -19,7 +19,7 @@ from hvd_rl.runs.code import CODE_FOLDER, importing_from_copies, read_code, refe
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.serving.feature_checks import FeatureChecks
-from hvd_rl.serving.feature_ranges import ranges_from_moments, stored_ranges
+from hvd_rl.serving.feature_ranges import named_elements, ranges_from_moments, stored_ranges
 from hvd_rl.serving.waivers import Waivers
 from hvd_rl.storage.downloads import Downloads
 from hvd_rl.urls import url_of
@@ -69,17 +69,18 @@ class SavedRun:
         return network
 
     def feature_checks(self, network: "Network", waivers: Waivers, *, by_name: bool) -> FeatureChecks:
-        """Returns the checks of a table policy's features, in columns `by_name` or else in vectors.
+        """Returns the checks of the policy's features, in columns `by_name` or else in vectors.
 
         A policy that keeps no ranges has only its mean and deviation. Those tell a column in another unit, but
         are too coarse to judge the stream of vectors from an env by.
         """
-        features = self.policy.task.observation.features
+        spec = self.policy.task.observation
         ranges = stored_ranges(self.policy.feature_ranges)
+        features = named_elements(spec) if ranges else spec.features
         if by_name and features and not ranges and network.standardizers and network.frame_stack == 1:
             standardizer = network.standardizers[0]
             ranges = ranges_from_moments(features, standardizer.shift.numpy(), 1 / standardizer.scale.numpy())
-        return FeatureChecks(features, ranges, waivers.accept)
+        return FeatureChecks(features, ranges, waivers.accept, of_table=bool(spec.features))
 
     def recipe(self, *, in_actors: bool = True) -> EnvRecipe:
         """Returns the recipe of the evaluation env. `in_actors` says that `actors.python` will run it."""

@@ -23,7 +23,7 @@ class ServingFunction:
         self._network = network
         self.feature_checks = checks.features
         self._checks = checks
-        self._takes_rows = bool(network.task.observation.features) and network.frame_stack == 1
+        self._takes_rows = bool(checks.features.features) and network.frame_stack == 1
         self._task = network.task
         self._fields = _by_input_name(network.task.observation.fields)
         # The input that has the mask, if that is a field of the observation.

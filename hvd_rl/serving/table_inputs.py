@@ -121,6 +121,8 @@ class TableReader:
         if missing.any():
             row, index = np.argwhere(missing)[0]
             raise sheets.error(row, columns[index], ", and a policy from an env needs every value.")
+        if self._checks.features and (fault := self._checks.first_fault(observations)):
+            raise sheets.error(fault.row, columns[fault.feature], fault.problem)
         return observations
 
     # Allowed actions

@@ -57,6 +57,9 @@ def inputs_for(task, frames):
             values = generator.normal(0, 2, shape)
         else:
             values = generator.integers(256 if field.dtype == "uint8" else 2, size=shape)
+        if field.counts:
+            starts = np.reshape(field.starts, (1, 1, *field.shape))
+            values += field.join_frames(starts.repeat(frames, axis=1))
         leaves.append(values.astype(field.dtype))
     mask = generator.random((ROWS, task.action.count)) < 0.4
     mask[np.arange(ROWS), generator.integers(task.action.count, size=ROWS)] = True

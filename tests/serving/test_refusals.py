@@ -219,3 +219,30 @@ def test_a_policy_that_calls_rich_customers_answers_rightly_or_not_at_all(tmp_pa
         with pytest.raises(InputError):
             policy.act(wrong)
     assert hvd_rl.load_policy(tmp_path / "run", accept=["balance"]).act(very_rich).tolist() == ["call"]
+
+
+def test_a_discrete_observation_has_to_be_one_of_the_envs(tmp_path):
+    task = task_of(spaces.Discrete(3, start=1), spaces.Discrete(2))
+    policy = hvd_rl.load_policy(policy_run(tmp_path / "run", task))
+    assert policy.act([1, 3]).shape == (2,)
+    with pytest.raises(InputError, match="holds 0 in row 1, and the policy knows only 1 to 3"):
+        policy.act([1, 0])
+
+
+@pytest.mark.slow
+def test_a_policy_from_a_log_of_arrays_refuses_another_unit_and_follows_states_that_stray(tmp_path):
+    observations = np.stack([np.linspace(20, 80, 50), np.linspace(0, 1000, 50)], 1)
+    steps = {"actions": np.arange(50) % 2, "rewards": np.ones(50), "terminals": np.ones(50, bool)}
+    np.savez(tmp_path / "log.npz", observations=observations, **steps)
+    run = tmp_path / "run"
+    hvd_rl.train(
+        hvd_rl.load_config("offline", {"dataset.path": tmp_path / "log.npz", "train.updates": 1}), run
+    )
+    policy = hvd_rl.load_policy(run)
+    assert policy.act([[200, 5000]] * 8).shape == (8,)
+    with pytest.raises(InputError, match=r"`observation\[1\]` is 90000, which is far"):
+        policy.act([[30, 90_000]])
+    assert hvd_rl.load_policy(run, accept="observation").act([[30, 90_000]]).shape == (1,)
+    dtype = policy.task.observation.fields[0].dtype
+    with pytest.raises(Exception, match=r"far from the training log.*idx=2 "):
+        exported(run, tmp_path / "model.onnx")(observation=np.array([[30, 90_000]], dtype))
