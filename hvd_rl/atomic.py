@@ -76,10 +76,15 @@ def staged(out: Path) -> Iterator[Path]:
         raise InputError(f"{out}: cannot be written: {error.strerror or error}.") from None
 
 
-def write_whole(file: Path, data: bytes) -> None:
-    """Replaces the file in one step. An OSError names `file`, and not its draft."""
+def write_whole(file: Path, data: bytes, *, private: bool = False) -> None:
+    """Replaces the file in one step. Only its owner can read a `private` one.
+
+    An OSError names `file`, and not its draft.
+    """
     try:
         with drafted(file) as draft:
+            if private:
+                draft.touch(0o600)
             draft.write_bytes(data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(file)) from None

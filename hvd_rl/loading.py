@@ -9,14 +9,16 @@ from typing import Any
 from hvd_rl.agents.adapting import adapted_layers
 from hvd_rl.agents.configuring import agent_rules, make_config, settings_like
 from hvd_rl.agents.registry import every_key, require_agent_name
-from hvd_rl.config.keys import KEYS, flat_settings, flatten
+from hvd_rl.config.keys import KEYS, PATH_KEYS, flat_settings, flatten
 from hvd_rl.config.layers import DEFAULT_AGENT, Layer, merge
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.provenance import Origin
+from hvd_rl.config.secrets import remember_secrets
 from hvd_rl.config.settings import Config
-from hvd_rl.config.values import PATH_KEYS, from_python, storable
+from hvd_rl.config.values import from_python, resolved, storable, with_based_numbers
 from hvd_rl.config.yaml_text import parse_yaml, read_yaml
 from hvd_rl.errors import InputError, suggestion
+from hvd_rl.masking import MASK, names_secret
 from hvd_rl.runs import config_file
 
 _MAX_EXTENDS = 16
@@ -33,7 +35,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     """Returns the settings of a preset, a YAML file or a dict, with overrides such as `["seed=1"]` or `{"seed": 1}`.
 
     A dict's keys are nested or dotted, as a file's are, and it may have `extends`. Where a key names code, its
-    value may be the class or function itself, and `dataset.path` may be a DataFrame.
+    value may be the class or function itself, and `dataset.path` may be a DataFrame. `${env:NAME}` in a text is read
+    from the environment.
     Raises InputError, naming the place and the cause, if anything is unknown or out of range.
     """
     if isinstance(source, Mapping):
@@ -50,28 +53,42 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
             require_agent_name(layer.values["agent.name"], layer.place)
     layers = adapted_layers(layers)
     values = merge(layers, agent_rules)
-    places = {key: layer.place for layer in layers for key in layer.values if key in values}
+    places = {key: _place_of(key, layer) for layer in layers for key in layer.values if key in values}
+    values, references = resolved(values, places)
     config = make_config(values, places, trusted=True)
-    return config.with_provenance(replace(config.provenance, origin=_origin(layers, config)))
+    provenance = replace(config.provenance, origin=_origin(layers, config), references=references)
+    return config.with_provenance(provenance)
 
 
 def override(config: Config, overrides: Overrides, changeable: tuple[str, ...]) -> Config:
     """Returns a copy with overrides, whose keys have to begin with one of `changeable`.
 
-    The agent cannot be among them. None of the user's code is run.
+    The agent cannot be among them. None of the user's code is run, and only the overrides may read the environment.
     """
     layer = _override_layer(overrides)
     for key in layer.values:
         if not key.startswith(changeable):
             groups = ", ".join(prefix.replace(".", ".*") for prefix in changeable)
             raise InputError(f"{layer.place}: {key} cannot be changed here; only {groups} can.")
+    values, references = resolved(layer.values, dict.fromkeys(layer.values, layer.place))
+    layer = replace(layer, values=values)
     layers = [Layer("the run's config.yaml", flat_settings(config) | config.provenance.ignored), layer]
+    remember_secrets(layers[0].values)
     places = {key: layer.place for layer in layers for key in layer.values}
     changed = make_config(merge(layers), places, trusted=False)
     origin = config.provenance.origin
     if origin:
         origin = replace(origin, given=origin.given.union(layer.values))
-    return changed.with_provenance(replace(changed.provenance, origin=origin))
+    references = config.provenance.references | references
+    return changed.with_provenance(replace(changed.provenance, origin=origin, references=references))
+
+
+def _place_of(key: str, layer: Layer) -> str:
+    """Returns where a key of this layer was set. A stored config knows which of its values were its preset's."""
+    origin = layer.origin
+    if origin and origin.preset and origin.inherited.get(key, ...) == layer.values[key]:
+        return f"preset {origin.preset}, as stored in {layer.place}"
+    return layer.place
 
 
 def _origin(layers: list[Layer], config: Config) -> Origin | None:
@@ -120,7 +137,7 @@ def _file_layers(source: str, folder: Path, extending: tuple[Path, ...]) -> list
     if config_file.is_stored_config(file, data):
         layer = config_file.stored_layer(file, data)
     else:
-        layer = Layer(place, flatten(data, place, every_key), preset)
+        layer = Layer(place, with_based_numbers(flatten(data, place, every_key)), preset)
     return [*extended, replace(layer, values=storable(layer.values, file.parent, place))]
 
 
@@ -148,8 +165,10 @@ def _parse_override(word: object, place: str) -> dict[str, Any]:
         raise InputError(f'overrides: should be a dict, or texts such as "seed=1"; got {word!r}.')
     key, equals, text = (part.strip() for part in word.partition("="))
     if not equals or not key:
-        raise InputError(f"{place}: {word!r} should have the form key=value, such as seed=1.")
+        name, colon, _ = word.partition(":")
+        shown = f"{name}: {MASK}" if colon and names_secret(name) else word
+        raise InputError(f"{place}: {shown!r} should have the form key=value, such as seed=1.")
     # A path or a column's name may look like a number, or hold signs that mean something else to YAML.
     is_plain_text = key in _TEXT_KEYS and text not in ("", "null", "None") and text[0] not in "['\""
     value = text if is_plain_text else parse_yaml(text, f"{place}: {key}")
-    return flatten({key: value}, place, every_key)
+    return with_based_numbers(flatten({key: value}, place, every_key))

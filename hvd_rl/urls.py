@@ -5,6 +5,7 @@ import re
 from pathlib import PurePath
 
 from hvd_rl.errors import InputError
+from hvd_rl.masking import scrubbed
 
 _SCHEME = re.compile(r"(?:\w+::)*[a-zA-Z][a-zA-Z0-9+]+://")
 # A secret key may hold slashes. In other schemes a name alone before the @ is a user or a container.
@@ -68,5 +69,5 @@ def without_credentials(message: str) -> str:
 
 
 def redacted(text: str) -> str:
-    """Returns the text with `***` in place of the password and the query of each URL in it."""
-    return _QUERY.sub(r"\1***", _PASSWORD.sub(r"\1\2***@", text))
+    """Returns the text with `***` in place of the password and the query of each URL in it, and of known secrets."""
+    return _QUERY.sub(r"\1***", _PASSWORD.sub(r"\1\2***@", scrubbed(text)))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hvd_rl.config.keys import CODE_KEYS, WRAPPERS, flatten
+from hvd_rl.config.secrets import masked, without_secrets
 from hvd_rl.config.settings import Config
 from hvd_rl.config.values import map_wrappers
 
@@ -38,8 +39,11 @@ FREE_ON_RESUME = (
 
 
 def job_settings(config: Config) -> dict[str, Any]:
-    """Returns what all ranks of a job have to agree on. Code counts by its file's name, as a project may move."""
-    flat = flatten(config.model_dump(), "config")
+    """Returns what all ranks of a job have to agree on. Code counts by its file's name, as a project may move.
+
+    No secret is among them.
+    """
+    flat = without_secrets(flatten(masked(config).model_dump(), "config"))
     for key in (*CODE_KEYS, "agent.initial_weights"):
         if flat[key]:
             flat[key] = Path(flat[key]).name

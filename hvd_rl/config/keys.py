@@ -28,6 +28,10 @@ OPEN_KEYS = tuple(key for key, field in KEYS.items() if str(field.annotation).st
 # Keys whose value may name the user's code. So may `env.id`, as `module:Id`.
 CODE_KEYS = ("env.factory", "agent.name", "agent.network", "agent.loss", "optimizer.name")
 WRAPPERS = "env.wrappers"
+# Keys whose values reach the user's code as arguments.
+ARGUMENT_KEYS = (*OPEN_KEYS, WRAPPERS)
+PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights", "checkpoint.mirror")
+MAX_DEPTH = 32  # of nested values, and of the parts of a dotted key
 _SECTIONS = {key[:dot] for key in KEYS for dot, letter in enumerate(key) if letter == "."}
 
 KnownKeys = Callable[[], Iterable[str]]
@@ -54,6 +58,8 @@ def flatten(data: Mapping[Any, Any], place: str, known: KnownKeys = KEYS.keys) -
 def _entries(data: Mapping[Any, Any], prefix: str, place: str, known: KnownKeys) -> Iterator[tuple[str, Any]]:
     for name, value in data.items():
         key = f"{prefix}{name}"
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{place}: the key {key[:60]}... is nested more than {MAX_DEPTH} deep.")
         if key in OPEN_KEYS and isinstance(value, Mapping) and value:
             for entry, entry_value in value.items():
                 yield _Entry(f"{key}.{entry}"), entry_value
@@ -65,7 +71,7 @@ def _entries(data: Mapping[Any, Any], prefix: str, place: str, known: KnownKeys)
             yield from _entries(value, f"{key}.", place, known)
         elif value is not None:
             example = next(inner for inner in KEYS if inner.startswith(f"{key}."))
-            raise InputError(f"{place}: {key} is a group of settings, such as {example}; not {value!r}.")
+            raise InputError(f"{place}: {key} is a group of settings, such as {example}, and not one value.")
 
 
 def flat_settings(config: Config) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+# Texts with `${env:NAME}` as they were written, by the value's name and the text that they became.
+References = dict[tuple[str, str], str]
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -21,3 +24,4 @@ class Provenance:
     places: dict[str, str] = field(default_factory=dict)  # the preset, file or command line that set each key
     ignored: dict[str, Any] = field(default_factory=dict)  # keys that were set, but are other agents'
     origin: Origin | None = None
+    references: References = field(default_factory=dict, repr=False)

@@ -1,8 +1,11 @@
 """What every group of settings has in common."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from hvd_rl.user_code import as_typed_json, from_typed_json
 
 MAX_COUNT = 10**15
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
@@ -26,3 +29,11 @@ class Section(BaseModel):
         if field and isinstance(value, bool) and "bool" not in str(field.annotation):
             raise ValueError(f"{str(value).lower()} is not a value for this key")
         return value
+
+    @field_validator(
+        "kwargs", "loss_kwargs", "network_kwargs", "env_kwargs", "wrappers", mode="wrap", check_fields=False
+    )
+    @classmethod
+    def _keep_tuples_and_paths(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Checks arguments for the user's code in the form in which a run stores them."""
+        return from_typed_json(validate(as_typed_json(value)))

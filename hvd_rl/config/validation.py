@@ -10,6 +10,7 @@ from hvd_rl.config.keys import KEYS, OPEN_KEYS, is_agent_key
 from hvd_rl.config.section import Section
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError, suggestion
+from hvd_rl.masking import scrubbed
 
 NETWORKS = ("auto", "mlp", "minatar", "nature", "small_cnn", "impala")
 _REFERENCE = re.compile(r".+:[^\W\d]\w*")
@@ -56,7 +57,7 @@ def _describe(error: ValidationError, places: Mapping[str, str], prefix: tuple[s
     elif isinstance(value, str) and "," in value and "parsing" in first["type"]:
         hint = " Write numbers without commas: 50_000, 0.99."
     place = f"{places[key]}: " if key in places else ""
-    return f"{place}{key}: {reason}; got {str(value)[:80]!r}.{hint}"
+    return f"{place}{key}: {reason}; got {scrubbed(str(value))[:80]!r}.{hint}"
 
 
 def refuse(config: Config, problems: Iterable[Problem]) -> None:
@@ -76,7 +77,8 @@ def _code_problems(config: Config) -> Iterator[Problem]:
     for wrapper in config.env.wrappers:
         if isinstance(wrapper, dict) and len(wrapper) != 1:
             yield Problem(
-                "env.wrappers", f"{wrapper} should name one wrapper, with its arguments indented below it."
+                "env.wrappers",
+                f"{scrubbed(str(wrapper))} should name one wrapper, with its arguments indented below it.",
             )
     for key in ("env.factory", "agent.loss", *config.wrapper_keys):
         reference = config.value(key)
@@ -105,16 +107,7 @@ def _length_problems(config: Config) -> Iterator[Problem]:
 
 
 def _replica_problems(config: Config) -> Iterator[Problem]:
-    replicas = config.cluster.replicas
-    if replicas == 1:
-        return
-    if config.train.sync_period_updates > 1:
-        yield Problem(
-            "train.sync_period_updates",
-            f"only ranks can average periodically, and the {replicas} of cluster.replicas sum every gradient. "
-            f"Set one of the two to 1; for {replicas} ranks, start the job with: horovodrun -np {replicas} ...",
-        )
-    if config.optimizer.kwargs.get("ema_overwrite_frequency"):
+    if config.cluster.replicas > 1 and config.optimizer.kwargs.get("ema_overwrite_frequency"):
         yield Problem(
             "optimizer.kwargs", "ema_overwrite_frequency does not work with cluster.replicas. Use ranks."
         )

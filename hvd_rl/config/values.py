@@ -1,86 +1,82 @@
 """Makes the user's values storable: Python objects become plain data or text, and paths become absolute."""
 
+import enum
 import functools
 import glob
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
 from hvd_rl.config.frames import as_paths
-from hvd_rl.config.keys import CODE_KEYS, WRAPPERS
+from hvd_rl.config.keys import ARGUMENT_KEYS, CODE_KEYS, MAX_DEPTH, PATH_KEYS, WRAPPERS
 from hvd_rl.config.objects import portable_id, reference_to, resolve_main
+from hvd_rl.config.provenance import References
+from hvd_rl.config.secrets import (
+    LOCATION_KEYS,
+    Names,
+    expanded,
+    is_kept_as_written,
+    map_leaves,
+    own_name,
+    remember_secrets,
+)
+from hvd_rl.config.yaml_text import BasedNumber
 from hvd_rl.errors import InputError
+from hvd_rl.masking import REFERENCE
 from hvd_rl.urls import redacted, require_no_credentials, url_of
-
-PATH_KEYS = ("dataset.path", "dataset.cache_folder", "agent.initial_weights", "checkpoint.mirror")
 
 
 def from_python(values: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """Returns a dict's values as a YAML file would give them. Classes and functions are left for `storable`."""
+    """Returns a dict's values as a run can store them. Classes and functions are left for `storable`."""
     plain_values = {}
     for key, value in values.items():
         key_place = f"{place}: {key}"
+        if key == WRAPPERS and type(value) is tuple:
+            value = list(value)  # the list of wrappers is not itself an argument
         try:
-            plain_values[key] = as_paths(value) if key == "dataset.path" else _plain(value)
+            if key == "dataset.path":
+                plain_values[key] = as_paths(value)
+            else:
+                plain_values[key] = _plain(value, is_argument=key.startswith(ARGUMENT_KEYS))
         except InputError as error:
             raise InputError(f"{key_place}: {error}") from None
-        _warn_of_retyped_arguments(key, value, key_place)
         _refuse_live_env(key, value, key_place)
     return plain_values
 
 
-def _plain(value: Any) -> Any:
-    """Returns `value` with its NumPy values, paths and containers as Python's numbers, text, lists and dicts."""
+def _plain(value: Any, *, is_argument: bool, depth: int = 0) -> Any:
+    """Returns `value` with its NumPy values, paths and containers as Python's numbers, text, lists and dicts.
+
+    An argument for the user's code keeps its tuples and paths, and is refused if it would behave otherwise.
+    """
+    if depth > MAX_DEPTH:
+        raise InputError(f"is nested more than {MAX_DEPTH} deep.")
+    inner = functools.partial(_plain, is_argument=is_argument, depth=depth + 1)
     if isinstance(value, np.floating):
         return float(str(value))  # float32's 0.1, not 0.10000000149
-    if isinstance(value, np.ndarray):
-        return _plain(list(value) if value.ndim else value[()])
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return inner(value[()])
+    if isinstance(value, Mapping):
+        return {key: inner(item) for key, item in value.items()}
+    is_sequence = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes)
+    if is_argument:
+        if type(value) is tuple:
+            return tuple(inner(item) for item in value)
+        if isinstance(value, PurePath):
+            return value
+        if isinstance(value, enum.Enum) or (is_sequence and not isinstance(value, list)):
+            raise InputError(
+                f"a run cannot store this {type(value).__name__}, and your code would get another type. "
+                "Bind it to your class or function with functools.partial and name that, or pass a plain value or list."
+            )
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if _is_sequence(value):
-        return [_plain(item) for item in value]
-    return value
-
-
-def _is_sequence(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _warn_of_retyped_arguments(key: str, value: Any, place: str) -> None:
-    """Warns if an argument for the user's code will reach that code as another type."""
-    if "kwargs" not in key and key != WRAPPERS:
-        return
-    if key == WRAPPERS and type(value) is tuple:
-        value = list(value)  # the list of wrappers is not itself an argument
-    type_name = _first_retyped(value)
-    if type_name:
-        warnings.warn(
-            f"{place}: your code gets a list or a text in place of this {type_name}, since a run stores its "
-            "settings as YAML. Convert it back there, and pass a list or a text to silence this.",
-            stacklevel=3,
-        )
-
-
-def _first_retyped(value: Any) -> str | None:
-    """Returns the type name of the first part of `value` that would behave otherwise after `_plain`, if any."""
-    if isinstance(value, Mapping | list):
-        parts = value.values() if isinstance(value, Mapping) else value
-        for part in parts:
-            type_name = _first_retyped(part)
-            if type_name:
-                return type_name
-        return None
-    if isinstance(value, np.ndarray | os.PathLike) or _is_sequence(value):
-        return type(value).__name__
-    return None
+    return [inner(item) for item in value] if is_sequence else value
 
 
 def _refuse_live_env(key: str, value: Any, place: str) -> None:
@@ -99,25 +95,59 @@ def storable(values: Mapping[str, Any], folder: Path, place: str) -> dict[str, A
     """Returns the values in a form that means the same in any process and from any working folder.
 
     Code becomes the text that names it, and paths become absolute. `folder` is the one that they are relative to.
+    A reference to the environment is read here if its key is stored with its value, and else by `resolved`.
     """
-    return {key: _storable(key, value, folder, f"{place}: {key}") for key, value in values.items()}
+    remember_secrets(values)
+
+    def expand(names: Names, leaf: Any) -> Any:
+        return expanded(leaf, names, place) if isinstance(leaf, str) else leaf
+
+    storable_values = {}
+    for key, value in values.items():
+        if not is_kept_as_written(key):
+            value = map_leaves(expand, value, (key,))
+        storable_values[key] = _storable(key, value, folder, f"{place}: {key}")
+    return storable_values
+
+
+def with_based_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns settings from YAML in which an unquoted `0x10` is a number for the user's code, and else a name."""
+
+    def read(names: Names, leaf: Any) -> Any:
+        if not isinstance(leaf, BasedNumber):
+            return leaf
+        return int(leaf, 0) if names[0].startswith(ARGUMENT_KEYS) else str(leaf)
+
+    return {key: map_leaves(read, value, (key,)) for key, value in values.items()}
+
+
+def resolved(values: Mapping[str, Any], places: Mapping[str, str]) -> tuple[dict[str, Any], References]:
+    """Returns storable values with the references that are left in them read from the environment, and those."""
+    references: References = {}
+
+    def resolve(names: Names, leaf: Any) -> Any:
+        if not isinstance(leaf, str):
+            return leaf
+        key = names[0]
+        place = places.get(key, "config")
+        text = expanded(leaf, names, place)
+        if text == leaf:
+            return leaf
+        if key in PATH_KEYS:
+            _check_location(key, text, f"{place}: {key}")
+        if key in LOCATION_KEYS:
+            text = _absolute_location(key, text, Path())
+        references[own_name(names), text] = leaf
+        return text
+
+    return {key: map_leaves(resolve, value, (key,)) for key, value in values.items()}, references
 
 
 def _storable(key: str, value: Any, folder: Path, place: str) -> Any:
-    if key in PATH_KEYS or key == "tracking.uri":
-        locations = value if isinstance(value, list) else [value]
-        for location in locations:
-            _check_location(key, str(location), place)
-
-    if key in PATH_KEYS:
+    if key in LOCATION_KEYS:
         if isinstance(value, list):
-            return [_absolute(path, folder) for path in value]
-        return _absolute(value, folder)
-    if key == "tracking.uri":
-        is_keyword = value == "offline" or str(value).startswith("databricks")
-        return value if is_keyword else _absolute(value, folder)
-    if key == "actors.python" and "/" in str(value):  # a bare name is looked for on PATH
-        return _absolute(value, folder)
+            return [_location(key, location, folder, place) for location in value]
+        return _location(key, value, folder, place)
 
     name_code = functools.partial(_code_reference, key=key, folder=folder, place=place)
     if key == WRAPPERS and value is not None:
@@ -127,6 +157,20 @@ def _storable(key: str, value: Any, folder: Path, place: str) -> Any:
     if key in CODE_KEYS:
         return name_code(value)
     return value
+
+
+def _location(key: str, location: Any, folder: Path, place: str) -> Any:
+    """Returns a checked and absolute path or URL. Of one with references, that is left to `resolved`."""
+    text = str(location)
+    if key != "actors.python" and not REFERENCE.search(text):
+        _check_location(key, text, place)
+    return location if REFERENCE.match(text) else _absolute_location(key, location, folder)
+
+
+def _absolute_location(key: str, location: Any, folder: Path) -> Any:
+    is_keyword = key == "tracking.uri" and (location == "offline" or str(location).startswith("databricks"))
+    is_on_search_path = key == "actors.python" and "/" not in str(location)
+    return location if is_keyword or is_on_search_path else _absolute(location, folder)
 
 
 def _code_reference(code: Any, key: str, folder: Path, place: str) -> Any:
@@ -171,7 +215,7 @@ def _check_location(key: str, location: str, place: str) -> None:
 
 
 def _has_scheme(location: str) -> bool:
-    return ":" in location.partition("/")[0]
+    return ":" in REFERENCE.sub("", location).partition("/")[0]
 
 
 def _absolute(path: Any, folder: Path) -> Any:
@@ -181,10 +225,10 @@ def _absolute(path: Any, folder: Path) -> Any:
     """
     if not isinstance(path, str) or not path or _has_scheme(path):
         return path
-    expanded = Path(path).expanduser()
+    full_path = Path(path).expanduser()
     # Unlike `Path.resolve`, `abspath` leaves symbolic links as they are.
-    from_folder = os.path.abspath(folder / expanded)  # noqa: PTH100
-    from_working_folder = os.path.abspath(expanded)  # noqa: PTH100
+    from_folder = os.path.abspath(folder / full_path)  # noqa: PTH100
+    from_working_folder = os.path.abspath(full_path)  # noqa: PTH100
     if not _matches_a_file(from_folder) and _matches_a_file(from_working_folder):
         return from_working_folder
     return from_folder

@@ -16,12 +16,13 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
+from hvd_rl.config.keys import MAX_DEPTH
 from hvd_rl.config.text_files import encoding_of
 from hvd_rl.errors import InputError
+from hvd_rl.masking import REFERENCE
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 20_000  # with aliases expanded
-MAX_DEPTH = 32
 _MAX_PROBLEM_CHARACTERS = 200
 _NO_BREAK_SPACE = "\xa0"
 # The look-behind makes a long run of blanks take linear time.
@@ -29,12 +30,20 @@ _TRAILING_BLANKS = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
 
 # The unquoted values by which people mean something other than YAML 1.2 does. A group's name is the type to give.
 _DEPARTURES = re.compile(
-    r"(?P<bool>yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF)"
-    r"|(?P<null>None)"
+    r"(?P<null>None)"
+    r"|(?P<based>0x[0-9a-fA-F]+|0o[0-7]+)"
     r"|(?P<float>[-+]?\.\d[\d_]*[eE]\d+)"  # such as .5e3
-    r"|(?P<str>=|\d{4}-.*|[-+]?(?:0[box]|\.?_).*)",  # dates, and codes such as 0x10 or _1
+    r"|(?P<str>=|\d{4}-.*|[-+]?(?:0[box]|\.?_).*)",  # dates, and codes such as 0b1 or _1
     re.ASCII,
 )
+# A text to YAML 1.2, and a bool to the many programs that read 1.1. A key that takes a bool takes these too.
+_FLAG_WORD = re.compile(r"yes|no|on|off", re.IGNORECASE)
+# While a text is parsed, these private characters stand for a reference's braces, which would end a value in `{...}`.
+_HIDDEN_REFERENCE = re.compile(r"\$\ue000(\w+)\ue001")
+
+
+class BasedNumber(str):
+    """An unquoted `0x10` or `0o17`, which may be a number or the name of a column."""
 
 
 class _Resolver(VersionedResolver):
@@ -69,6 +78,8 @@ class _Composer(Composer):
             raise MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, ScalarNode):
+            node.value = _HIDDEN_REFERENCE.sub(r"${env:\1}", node.value)
 
         if is_alias:
             # An alias to an unfinished node lies inside that node, and would expand without end.
@@ -92,12 +103,17 @@ class _Constructor(SafeConstructor):
             self.construct_mapping(MappingNode(node.tag, written_pairs))  # raises on a duplicate
 
 
+_Constructor.add_constructor("tag:yaml.org,2002:based", lambda _, node: BasedNumber(node.value))
+
+
 class _Representer(SafeRepresenter):
     """Writes odd spaces and line breaks in double quotes, since only their escapes keep such text as it is."""
 
     def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
         if not value.isprintable():
             style = '"'
+        elif _FLAG_WORD.fullmatch(value):
+            style = "'"
         return super().represent_scalar(tag, value, style, anchor)
 
 
@@ -116,11 +132,12 @@ def _yaml() -> YAML:
 def parse_yaml(text: str, place: str) -> Any:
     """Returns the data in a YAML text. Raises an `InputError` that begins with `place` if it is not valid."""
     try:
-        return _yaml().load(text)
+        return _yaml().load(REFERENCE.sub("$\ue000\\1\ue001", text))
     except MarkedYAMLError as error:
         if error.problem_mark and "\n" in text:
             place = f"{place}, line {error.problem_mark.line + 1}"
-        problem = str(error.problem)[:_MAX_PROBLEM_CHARACTERS]
+        problem, _, _ = str(error.problem).partition(" with value ")  # a duplicate key's may be a secret
+        problem = problem[:_MAX_PROBLEM_CHARACTERS]
         if "'\\t'" in problem:
             problem = "YAML allows no tab here. Use spaces"
         raise InputError(f"{place}: {problem}.") from None

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import os
 import re
+import stat
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -15,9 +16,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from hvd_rl.atomic import drafted
+from hvd_rl.atomic import drafted, write_whole
 from hvd_rl.config.keys import CODE_KEYS
 from hvd_rl.config.settings import Config
+from hvd_rl.masking import MASK, is_secret
 
 CODE_FOLDER = "code"
 _INSTALLED_FOLDERS = ("site-packages", "dist-packages")
@@ -32,12 +34,40 @@ class Code(NamedTuple):
     """A file of the user's, and those that it imports from the folder that it is found in."""
 
     files: dict[str, bytes]  # by their paths in that folder
+    private: frozenset[str] = frozenset()  # those that not everybody may read
 
     @property
     def digest(self) -> str:
         """Tells this version of the code from others. Runs store it, so it must never be computed another way."""
         texts = sorted((name, _significant_part(data)) for name, data in self.files.items())
         return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+
+    @property
+    def meaning(self) -> str:
+        """A digest that stays the same when only comments, docstrings, layout or a secret are edited."""
+        texts = sorted((name, _statements(data)) for name, data in self.files.items())
+        return hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+
+
+def _statements(data: bytes) -> str:
+    """Returns a file's code in one layout, without docstrings and secrets."""
+    if _PICKLE_MARK in data:
+        return repr(_significant_part(data))
+    try:
+        tree = ast.parse(data)
+    except (SyntaxError, ValueError):  # importing it will report these
+        return repr(data)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Module() | ast.ClassDef() | ast.FunctionDef() if ast.get_docstring(node) is not None:
+                del node.body[0]
+            case (
+                ast.Assign(targets=[ast.Name(name)], value=ast.Constant() as constant)
+                | ast.AnnAssign(target=ast.Name(name), value=ast.Constant() as constant)
+                | ast.keyword(arg=str(name), value=ast.Constant() as constant)
+            ) if is_secret(name, constant.value):
+                constant.value = MASK
+    return ast.dump(tree)
 
 
 def _significant_part(data: bytes) -> bytes:
@@ -95,7 +125,14 @@ def read_code(reference: str) -> Code | None:
         root = folder
         files = _read_with_imports(root, _module_files(root, source))
     _forget_outdated_modules({os.path.realpath(root / name): data for name, data in files.items()})
-    return Code(files) if files else None
+    private = frozenset(name for name in files if _is_private(root, Path(name)))
+    return Code(files, private) if files else None
+
+
+def _is_private(root: Path, name: Path) -> bool:
+    """Returns whether the file, or a package's folder that it lies in, is closed to other users."""
+    paths = [root / part for part in (name, *name.parents[:-1])]
+    return any(path.exists() and not path.stat().st_mode & stat.S_IROTH for path in paths)
 
 
 def _folder_with_module(module: str) -> Path | None:
@@ -182,16 +219,25 @@ def _forget_outdated_modules(files: dict[str, bytes]) -> None:
 def keep_copy(run: Path, code: Code) -> None:
     """Copies the code into the run folder.
 
-    Each version has a folder of its own, since the best policy may be older than the latest code.
+    Each version has a folder of its own, since the best policy may be older than the latest code. Only its owner can
+    read the copy of a private file, and so the mirror leaves it out.
     """
     folder = run / CODE_FOLDER / code.digest
-    if folder.exists():
+    if folder.exists():  # it may have come from the mirror, or its source may have been closed since
+        _copy_files(folder, code)
         return
     folder.parent.mkdir(exist_ok=True)
     with drafted(folder) as draft:
-        for name, data in code.files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(data)
+        _copy_files(draft, code)
+
+
+def _copy_files(folder: Path, code: Code) -> None:
+    for name, data in code.files.items():
+        file = folder / name
+        is_private = name in code.private
+        if is_private or not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, data, private=is_private)
 
 
 def reference_in_copy(copy: Path, reference: str) -> str:

@@ -15,11 +15,13 @@ from hvd_rl.atomic import write_whole
 from hvd_rl.config.keys import OPEN_KEYS, flat_settings, flatten
 from hvd_rl.config.layers import Layer, merge
 from hvd_rl.config.provenance import Origin
+from hvd_rl.config.secrets import Names, map_leaves, masked, stored_values
 from hvd_rl.config.settings import Config
-from hvd_rl.config.yaml_text import format_yaml, read_yaml
+from hvd_rl.config.yaml_text import BasedNumber, format_yaml, read_yaml
 from hvd_rl.errors import InputError
 from hvd_rl.runs import migrations
 from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
+from hvd_rl.user_code import as_typed_json
 
 ORIGIN = "origin"
 RUN_MARK = "# hvd_rl run folder, format version "
@@ -72,11 +74,15 @@ def stored_layer(file: Path, data: dict[str, Any]) -> Layer:
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    """Returns what the file holds, as JSON values."""
-    data = config.model_dump()
+    """Returns what the file holds, as JSON values. No secret is among them."""
+    safe_config = masked(config)
+    data = safe_config.model_dump()
+    for key, value in stored_values(config).items():
+        section, _, name = key.partition(".")
+        data[section][name] = as_typed_json(value)
     origin = config.provenance.origin
     if origin:
-        flat = flat_settings(config)
+        flat = flat_settings(safe_config)
         data[ORIGIN] = {
             "preset": origin.preset,
             "replaced": {
@@ -94,7 +100,13 @@ def from_data(data: dict[str, Any], place: str) -> Config:
 
 def _layer_of(data: dict[str, Any], place: str) -> Layer:
     values = flatten({key: value for key, value in data.items() if key != ORIGIN}, place, every_key)
+    values = {key: map_leaves(_as_stored, value, (key,)) for key, value in values.items()}
     return Layer(place, values, is_stored=True, origin=_origin_of(data.get(ORIGIN), values))
+
+
+def _as_stored(_names: Names, leaf: Any) -> Any:
+    """We write numbers in decimal, so a `0x10` is a text."""
+    return str(leaf) if isinstance(leaf, BasedNumber) else leaf
 
 
 def _origin_of(entry: Any, values: dict[str, Any]) -> Origin | None:

@@ -11,10 +11,22 @@ from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_with
 from hvd_rl.errors import InputError
 from hvd_rl.runs import migrations
+from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.code import digests, named_code
 from hvd_rl.runs.policy_file import policy_path, read_policy
-from hvd_rl.runs.resume.plan import Finished, Plan, Refusal, Request, Resume, Sources, Spaces, plan_resume
+from hvd_rl.runs.resume.inputs import Digests, Inputs
+from hvd_rl.runs.resume.plan import (
+    Finished,
+    NeedsCheckpoint,
+    Plan,
+    Refusal,
+    Request,
+    Resume,
+    Sources,
+    Spaces,
+    plan_resume,
+)
 from hvd_rl.runs.resume.settling import settle_config
 from hvd_rl.runs.resume.stored import config_of_begun_run, read_stored_run, stored_checkpoint
 from hvd_rl.runs.summary_file import Summary
@@ -39,10 +51,27 @@ def finished_summary(run: Path, config: Config, allow_changes: bool | None = Non
     request = request_of(config, allow_changes)
     plan = plan_resume(stored, request)
     if isinstance(plan, Finished):  # only now is it worth reading the data
-        sources = _sources(config, _open_dataset(run, config), plan.summary.get("dataset_fingerprint"))
+        inputs = Inputs(config)
+        inputs.read()
+        fingerprint = plan.summary.get("dataset_fingerprint")
+        sources = _sources(config, _open_dataset(run, config), fingerprint, inputs.here())
         plan = plan_resume(stored, replace(request, sources=sources))
+    elif isinstance(plan, NeedsCheckpoint):
+        _require_fixed_settings(run, request)
     _raise_refusal(plan)
     return plan.summary if isinstance(plan, Finished) else None
+
+
+def _require_fixed_settings(run: Path, request: Request) -> None:
+    """Refuses now what no checkpoint of the run would allow, so that nobody waits for a dataset to hear it."""
+    manifest = manifests.newest(run / "checkpoints")
+    if manifest is None:
+        return
+    stored = stored_checkpoint(run, manifest, online=request.config.online)
+    assert stored.checkpoint is not None
+    any_checkpoint = replace(stored, checkpoint=replace(stored.checkpoint, position=0))
+    if isinstance(plan_resume(any_checkpoint, replace(request, allow_changes=True)), Refusal):
+        _raise_refusal(plan_resume(any_checkpoint, request))
 
 
 def require_same_experiment(run: Path, manifest: Manifest, config: Config) -> None:
@@ -58,9 +87,10 @@ def plan_from_checkpoint(
     allow_changes: bool,
     dataset: Dataset | None,
     spaces: Spaces,
+    inputs: Digests | None = None,
 ) -> Resume:
     """Returns how a job that has opened this dataset and has these spaces goes on from the checkpoint."""
-    sources = _sources(config, dataset, manifest.dataset_fingerprint)
+    sources = _sources(config, dataset, manifest.dataset_fingerprint, inputs or {})
     request = replace(request_of(config, allow_changes), sources=sources, spaces=spaces)
     plan = plan_resume(stored_checkpoint(run, manifest, online=config.online), request)
     _raise_refusal(plan)
@@ -81,7 +111,9 @@ def _open_dataset(run: Path, config: Config) -> Dataset | None:
     return open_with(config.dataset.paths, config.dataset, task=task)
 
 
-def _sources(config: Config, dataset: Dataset | None, stored_fingerprint: str | None) -> Sources:
+def _sources(
+    config: Config, dataset: Dataset | None, stored_fingerprint: str | None, inputs: Digests
+) -> Sources:
     """Returns the digests of the command's code, data and initial weights.
 
     A run may have stored an earlier kind of fingerprint. Data that matches it gets that one, and so compares equal.
@@ -90,4 +122,4 @@ def _sources(config: Config, dataset: Dataset | None, stored_fingerprint: str | 
     if dataset:
         is_same = migrations.has_fingerprint(dataset, stored_fingerprint)
         fingerprint = stored_fingerprint if is_same else dataset.fingerprint
-    return Sources(digests(named_code(config)), fingerprint, starting_digest(config))
+    return Sources(digests(named_code(config)), fingerprint, starting_digest(config), inputs)

@@ -188,7 +188,7 @@ def test_a_path_and_a_column_with_a_no_break_space_survive_in_the_runs_config(tm
 
 def test_plain_values_mean_what_people_mean(tmp_path):
     text = "%YAML 1.1\n---\nextends: cartpole\nenv.kwargs.v: [010, 1:30, .5e1, 0x10, 2024-01-02, no, n, None]"
-    assert load(tmp_path, text).env.kwargs["v"] == [10, "1:30", 5.0, "0x10", "2024-01-02", False, "n", None]
+    assert load(tmp_path, text).env.kwargs["v"] == [10, "1:30", 5.0, 16, "2024-01-02", "no", "n", None]
 
 
 NESTED = "extends: cartpole\nenv:\n  kwargs:\n    config: &c {x: 1, y: 2}\n    other: *c\n"

@@ -86,8 +86,11 @@ def test_edited_code_is_noticed_and_the_policy_stays_the_one_that_was_trained(
     assert "has changed since" in capsys.readouterr().err
     with pytest.raises(hvd_rl.InputError, match=r"agent\.network: .* was trained with another version"):
         train(folder / "run", *settings)
-    train(folder / "run", *settings, "train.env_steps=384")
-    assert "has changed, and the run goes on with today's" in capsys.readouterr().err
+    longer = hvd_rl.load_config("cartpole", [*settings, "train.env_steps=384"])
+    with pytest.raises(hvd_rl.InputError, match=r"another version of .* add --allow-changes"):
+        hvd_rl.train(longer, folder / "run")
+    assert hvd_rl.train(longer, folder / "run", allow_changes=True)["replay_restored"] == 256
+    assert '"key": "agent.network"' in (folder / "run/changes.jsonl").read_text()
     # No update was made, so only today's code can make a difference, also in this process.
     assert not np.allclose(
         hvd_rl.load_policy(folder / "run", trust_code=True).q_values(OBSERVATIONS), q_values
@@ -182,4 +185,5 @@ def test_a_warm_start_into_another_network_and_a_best_score_of_another_env_are_n
     output = capsys.readouterr().err
     assert "the code of agent.network is not the one" in output
     assert "agent.standardize: null there, false now" in output
-    assert train(folder / "run", *settings, "train.env_steps=384")["best_eval_return"] == 3
+    longer = hvd_rl.load_config("cartpole", [*settings, "train.env_steps=384"])
+    assert hvd_rl.train(longer, folder / "run", allow_changes=True)["best_eval_return"] == 3

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from hvd_rl.cluster.launcher import detect_launcher, environment_without_launcher
+from hvd_rl.config.secrets import secret_variables
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.sweep_files import FAILURE_FILE
@@ -82,7 +83,7 @@ class Attempt:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=_environment(gpus),
+            env=_environment(gpus) | secret_variables(config),
             start_new_session=True,  # Ctrl-C reaches only the sweep, which then stops its runs in order
             preexec_fn=_stop_with_this_process(),
         )

@@ -8,10 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hvd_rl.config.secrets import masked
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.file_names import file_names, short_digest
 from hvd_rl.loading import load_config, override
+from hvd_rl.masking import REFERENCE, scrubbed
 
 MAX_RUNS = 10_000
 _MAX_FOLDER_NAME_LENGTH = 200
@@ -42,15 +44,15 @@ def expand(source: str, overrides: Sequence[str], seeds: int) -> Grid:
     if count > MAX_RUNS:
         raise InputError(f"command line: that makes {count:,} runs, and a sweep holds at most {MAX_RUNS:,}.")
     swept_keys = [key for key, values in axes.items() if len(values) > 1]
+    combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    configs = [_load(combination) for combination in combinations]  # which makes their secrets known
     name_parts = {key: _name_parts(key, axes[key]) for key in swept_keys}
 
     runs_by_settings: dict[str, GridRun] = {}
-    for values in itertools.product(*axes.values()):
-        combination = dict(zip(axes, values, strict=True))
-        config = _load(combination)
+    for combination, config in zip(combinations, configs, strict=True):
         name = _folder_name([name_parts[key][combination[key]] for key in swept_keys])
         # Keys that this agent ignores count, so that a grid can vary a key which only some of its agents have.
-        settings = json.dumps([config.model_dump(), config.provenance.ignored])
+        settings = json.dumps([masked(config).model_dump(), config.provenance.ignored])
         if twin := runs_by_settings.get(settings):
             raise InputError(f"command line: {twin.name} and {name} are the same settings. Leave one out.")
         runs_by_settings[settings] = GridRun(name, config)
@@ -66,7 +68,13 @@ def _load(combination: dict[str, str]) -> Config:
 def _name_parts(key: str, values: list[str]) -> dict[str, str]:
     """Returns, for each of a key's values, the `key=value` that stands for it in a folder's name."""
     (safe_key,) = file_names([key])
-    return {value: f"{safe_key}={name}" for value, name in zip(values, file_names(values), strict=True)}
+    labels = [value if REFERENCE.fullmatch(value) else scrubbed(value) for value in values]
+    if len(set(labels)) < len(set(values)):
+        raise InputError(
+            f"command line: {key}: its values differ only in a secret, which cannot name a folder. "
+            f"Put them in environment variables: '{key}=${{env:FIRST}},${{env:SECOND}}'."
+        )
+    return {value: f"{safe_key}={name}" for value, name in zip(values, file_names(labels), strict=True)}
 
 
 def _folder_name(parts: list[str]) -> str:

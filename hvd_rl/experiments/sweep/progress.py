@@ -15,7 +15,7 @@ import rich.table
 from rich.text import Text
 
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console, clock_text
+from hvd_rl.console import Console, clock_text, number_text
 from hvd_rl.experiments.metric_lines import read_metrics
 from hvd_rl.training.schedule import Schedule
 
@@ -84,8 +84,8 @@ def _read_progress(run: SweepRun) -> _ProgressCells:
     position = latest.get("env_steps" if run.config.online else "updates", 0)
     return _ProgressCells(
         done=f"{position / Schedule(run.config).length:.0%}",
-        train_return=f"{latest['train/return']:.5g}" if "train/return" in latest else "",
-        eval_return=f"{latest['eval/return']:.5g}" if "eval/return" in latest else "",
+        train_return=number_text(latest["train/return"]) if "train/return" in latest else "",
+        eval_return=number_text(latest["eval/return"]) if "eval/return" in latest else "",
         time=clock_text(latest["seconds"]) if "seconds" in latest else "",
     )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hvd_rl.cluster.horovod.version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
+from hvd_rl.config.secrets import masked
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.sweep.attempt import Attempt, Outcome, claim, require_own_files
@@ -100,8 +101,8 @@ def _prepare(run: GridRun, folder: Path, threads: int) -> SweepRun:
 
     # Left to itself, each run would size its threads and actors for the whole host, and all would share a mirror.
     overrides = [f"cluster.threads={config.cluster.threads or threads}"]
-    if config.checkpoint.mirror:
-        mirror = f"{config.checkpoint.mirror.rstrip('/')}/{run.name}"
+    if common_mirror := masked(config).checkpoint.mirror:
+        mirror = f"{common_mirror.rstrip('/')}/{run.name}"
         overrides.append(f"checkpoint.mirror={json.dumps(mirror, ensure_ascii=False)}")
     return SweepRun(run.name, path, override(config, overrides, ("cluster.", "checkpoint.")), status)
 

@@ -73,6 +73,7 @@ class Snapshot(BaseModel):
     task: dict[str, Any]
     frame_stack: int
     code: dict[str, str]  # digests of the user's code, by the key that names it
+    inputs: dict[str, list[str]] = {}  # see `runs/resume/inputs.py`
     dataset_fingerprint: str | None
     initial_weights_sha256: str | None
     changes: list[Change]

@@ -201,6 +201,10 @@ class Recovery:
         lost_files = {name for names in self._ranks.gather(lost_here) for name in names}
         checkpoints.continue_from(manifest, lost_files)
 
+    def discard_replay(self, manifest: Manifest, checkpoints: Checkpoints) -> None:
+        """Works like `load_replay`, but leaves out the steps that envs took, now and in later checkpoints."""
+        self.load_replay(manifest.model_copy(update={"replay": []}), checkpoints)
+
     def _needed_priorities(self, manifest: Manifest, envs: range) -> list[Segment]:
         """Returns the files with priorities of this rank's envs, or of its shard of the dataset."""
         of_dataset = self._dataset_priorities(manifest)

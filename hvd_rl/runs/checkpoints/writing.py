@@ -174,7 +174,10 @@ class Checkpoints:
             )
         if len({check.sha256 for check in checks}) > 1:
             self._coordinator.fail(
-                JobError("The ranks' weights have drifted apart. Do the hosts differ in hardware?")
+                JobError(
+                    "The ranks' weights have drifted apart. Use the same hardware on every host, and "
+                    "cluster.deterministic=true."
+                )
             )
 
     def _write_learner(self, learner: dict[str, np.ndarray]) -> _Holdings:

@@ -9,8 +9,7 @@ from typing import Any
 from hvd_rl.atomic import write_whole
 from hvd_rl.runs.checkpoints.manifests import Change, Progress
 from hvd_rl.runs.format_version import FORMAT_VERSION
-
-_ENV_KEYS = ("env.kwargs", "env.max_episode_steps")
+from hvd_rl.runs.resume.plan import ENV_CHANGES
 
 
 def dated_changes(changed: Mapping[str, tuple[Any, Any]], progress: Progress) -> list[Change]:
@@ -40,4 +39,5 @@ def write_changes(run: Path, changes: list[Change]) -> None:
 
 def env_changed_since(updates: int, changes: list[Change]) -> bool:
     """Returns whether a score from that update no longer compares with today's."""
-    return any(change.key.startswith(_ENV_KEYS) and change.updates >= updates for change in changes)
+    keys = (*ENV_CHANGES, "env.max_episode_steps", "env.action_mask")
+    return any(change.key.startswith(keys) and change.updates >= updates for change in changes)

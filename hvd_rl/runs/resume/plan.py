@@ -11,6 +11,9 @@ A setting that differs from the stored one is of one of three kinds:
     free        `FREE_ON_RESUME` in `config/comparing.py`, such as the length. These are not compared at all
     changeable  `CHANGEABLE` below. These are refused unless the command has `--allow-changes`
     fixed       all others. These are always refused
+
+Changed code, and a changed `${env:NAME}` that is no secret, count as changeable. A changed dataset, or a changed file
+that an argument names, counts as fixed.
 """
 
 import shlex
@@ -22,6 +25,7 @@ from typing import Any, NamedTuple
 from hvd_rl.agents.configuring import settings_like
 from hvd_rl.config.comparing import changed_values, differences, experiment_settings
 from hvd_rl.config.keys import is_agent_key
+from hvd_rl.config.secrets import without_secrets
 from hvd_rl.config.settings import Config
 from hvd_rl.runs.code import CODE_FOLDER
 from hvd_rl.runs.summary_file import Summary, reached_its_return
@@ -36,6 +40,7 @@ CHANGEABLE = (
     "optimizer.decay_updates",
     "optimizer.max_gradient_norm",
     "exploration.",
+    "train.sync_period_updates",
     "env.kwargs",
     "env.max_episode_steps",
     "env.info_metrics",
@@ -46,6 +51,9 @@ CHANGEABLE = (
     "agent.max_kl",
     "agent.action_noise",
 )
+# After a change of these, the steps in the replay buffer are those of another env.
+ENV_CHANGES = ("env.kwargs", "env.factory", "env.id", "env.wrappers")
+_FLAG = "--allow-changes (in Python, allow_changes=True)"
 
 Settings = Mapping[str, Any]  # as `experiment_settings` returns them
 
@@ -57,6 +65,7 @@ class Sources:
     code: Mapping[str, str]  # by the key that names it
     dataset_fingerprint: str | None
     initial_weights_sha256: str | None
+    inputs: Mapping[str, list[str]] = field(default_factory=dict)  # see `inputs.py`
 
 
 class Spaces(NamedTuple):
@@ -120,6 +129,11 @@ class Resume:
     changes: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # each key's old and new value
     warnings: tuple[str, ...] = ()
 
+    @property
+    def changes_env(self) -> bool:
+        """Whether the stored steps no longer show what the env does."""
+        return any(key.startswith(ENV_CHANGES) for key in self.changes)
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -164,8 +178,15 @@ def _plan_from_checkpoint(stored: StoredRun, checkpoint: Checkpointed, given: Re
     )
     if refusal:
         return refusal
-    changes = changed_values(*_comparable(checkpoint.settings, given.config))
-    return Resume(changes, _warnings_of_other_sources(checkpoint.sources, given))
+    changed_sources = _changed_sources(checkpoint.sources, given)
+    if changed_sources and not given.allow_changes:
+        return Refusal(
+            f"{_describe_source(stored, next(iter(changed_sources)), given)} To go on with the new one, add {_FLAG}. "
+            f"Otherwise restore it, or "
+            f"choose another --run folder.{_earlier_code(stored, checkpoint.sources, given)}"
+        )
+    changes = changed_values(*_comparable(checkpoint.settings, given.config)) | changed_sources
+    return Resume(changes, _warnings_of_other_weights(checkpoint.sources, given))
 
 
 def _plan_after_the_end(stored: StoredRun, summary: Summary, given: Request) -> Plan:
@@ -217,7 +238,7 @@ def _comparable(settings: Settings, config: Config) -> tuple[Settings, Settings]
 
     A key that was added after the run was stored had its default there. The keys of another agent do not count.
     """
-    stored_values = experiment_settings(settings_like(config, {})) | dict(settings)
+    stored_values = experiment_settings(settings_like(config, {})) | without_secrets(settings)
     given_values = experiment_settings(config)
     stored_values = {
         key: value for key, value in stored_values.items() if key in given_values or not is_agent_key(key)
@@ -243,10 +264,7 @@ def _refuse_other_settings(
     cure = "Resume it with the settings that it has, or choose another --run folder"
     command_has_flag = allow_changes is not None
     if command_has_flag and not unchangeable:
-        cure = (
-            "To go on with the new values, add --allow-changes (in Python, allow_changes=True). "
-            "Otherwise choose another --run folder"
-        )
+        cure = f"To go on with the new values, add {_FLAG}. Otherwise choose another --run folder"
     elif command_has_flag:
         if stored.has_policy:
             cure += f"; there, {_warm_start_override(stored)} starts from this run's policy"
@@ -267,10 +285,17 @@ def _refuse_shorter_length(stored: StoredRun, done: int, given: Request) -> Refu
 
 
 def _refuse_other_data(stored: StoredRun, sources: Sources | None, given: Request) -> Refusal | None:
-    if not (sources and given.sources) or sources.dataset_fingerprint == given.sources.dataset_fingerprint:
+    if not (sources and given.sources):
+        return None
+    if sources.dataset_fingerprint != given.sources.dataset_fingerprint:
+        what = f"{given.config.place('dataset.path')}:"
+    elif files := _changed_inputs("file:", sources, given.sources):
+        key, _, path = next(iter(files)).partition("=")
+        what = f"{given.config.place(key)}: {path}"
+    else:
         return None
     return Refusal(
-        f"{given.config.place('dataset.path')}: is not the data that {stored.path} was trained on. "
+        f"{what} is not the data that {stored.path} was trained on. "
         f"Choose another --run folder; {_warm_start_override(stored)} goes on from this run's policy."
     )
 
@@ -292,14 +317,15 @@ def _refuse_other_sources(stored: StoredRun, summary: Summary, given: Request) -
         return None
     config = given.config
     sources = Sources(
-        summary.get("code", {}), summary.get("dataset_fingerprint"), summary.get("initial_weights_sha256")
+        summary.get("code", {}),
+        summary.get("dataset_fingerprint"),
+        summary.get("initial_weights_sha256"),
+        summary.get("inputs", {}),
     )
-    if changed_code := _keys_of_changed_code(sources, given.sources):
-        key = changed_code[0]
+    if changed := _changed_sources(sources, given):
         return Refusal(
-            f"{config.place(key)}: {stored.path} is finished, but was trained with another version of "
-            f"{config.value(key)}. Choose another --run folder. "
-            f"The earlier code is in {stored.path / CODE_FOLDER / sources.code[key]}."
+            f"{_describe_source(stored, next(iter(changed)), given, is_finished=True)} Choose another --run folder, "
+            f"or raise {config.length_key} and add {_FLAG}.{_earlier_code(stored, sources, given)}"
         )
     if _initial_weights_differ(sources, given.sources):
         return Refusal(
@@ -309,25 +335,59 @@ def _refuse_other_sources(stored: StoredRun, summary: Summary, given: Request) -
     return _refuse_other_data(stored, sources, given)
 
 
-def _warnings_of_other_sources(sources: Sources | None, given: Request) -> tuple[str, ...]:
-    """An unfinished run goes on with today's code, and no longer needs its initial weights."""
-    if not (sources and given.sources):
+def _warnings_of_other_weights(sources: Sources | None, given: Request) -> tuple[str, ...]:
+    """An unfinished run no longer needs its initial weights, whose own run may well have gone on."""
+    if not (sources and given.sources and _initial_weights_differ(sources, given.sources)):
         return ()
     config = given.config
-    warnings = [
-        f"{key}: the code of {config.value(key)} has changed, and the run goes on with today's."
-        for key in _keys_of_changed_code(sources, given.sources)
-    ]
-    if _initial_weights_differ(sources, given.sources):
-        warnings.append(
-            f"{config.place('agent.initial_weights')} has no effect: the run resumes, and began from other weights "
-            f"than {config.agent.initial_weights} holds now."
-        )
-    return tuple(warnings)
+    return (
+        f"{config.place('agent.initial_weights')} has no effect: the run resumes, and began from other weights "
+        f"than {config.agent.initial_weights} holds now.",
+    )
+
+
+def _changed_sources(stored: Sources | None, given: Request) -> dict[str, tuple[str, str]]:
+    """Returns the old and the new digest of changed code, by its key, and of changed variables, by `key=NAME`."""
+    now = given.sources
+    if not (stored and now):
+        return {}
+    code = {key: (stored.code[key], now.code[key]) for key in _keys_of_changed_code(stored, now)}
+    return code | _changed_inputs("variable:", stored, now)
 
 
 def _keys_of_changed_code(stored: Sources, now: Sources) -> list[str]:
-    return [key for key, digest in stored.code.items() if now.code.get(key, digest) != digest]
+    """An edit that leaves the code's meaning as it was, such as one of a comment, is no change."""
+
+    def means_the_same(key: str) -> bool:
+        meaning = stored.inputs.get(f"code:{key}")
+        return meaning is not None and meaning == now.inputs.get(f"code:{key}")
+
+    edited = [key for key, digest in stored.code.items() if now.code.get(key, digest) != digest]
+    return [key for key in edited if not means_the_same(key)]
+
+
+def _changed_inputs(kind: str, stored: Sources, now: Sources) -> dict[str, tuple[str, str]]:
+    """Returns the old and the new digest of each input of this kind that no rank of the stored job had."""
+    changed = {}
+    for name, digests in stored.inputs.items():
+        new_digests = [digest for digest in now.inputs.get(name, []) if digest not in digests]
+        if name.startswith(kind) and digests and new_digests:
+            changed[name.removeprefix(kind)] = (digests[0], new_digests[0])
+    return changed
+
+
+def _describe_source(stored: StoredRun, name: str, given: Request, *, is_finished: bool = False) -> str:
+    """Returns a sentence on one of the names that `_changed_sources` returns."""
+    key, _, variable = name.partition("=")
+    what = f"value of the variable {variable}" if variable else f"version of {given.config.value(key)}"
+    was = "is finished, but was" if is_finished else "was"
+    return f"{given.config.place(key)}: {stored.path} {was} trained with another {what}."
+
+
+def _earlier_code(stored: StoredRun, sources: Sources | None, given: Request) -> str:
+    if not (sources and given.sources and (keys := _keys_of_changed_code(sources, given.sources))):
+        return ""
+    return f" The earlier code is in {stored.path / CODE_FOLDER / sources.code[keys[0]]}."
 
 
 def _initial_weights_differ(stored: Sources, now: Sources) -> bool:

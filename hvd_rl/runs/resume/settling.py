@@ -14,8 +14,10 @@ from hvd_rl.agents.configuring import with_values
 from hvd_rl.config.comparing import changed_values
 from hvd_rl.config.keys import flat_settings, open_key_of
 from hvd_rl.config.provenance import Origin
+from hvd_rl.config.secrets import masked
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
+from hvd_rl.masking import REFERENCE
 from hvd_rl.runs import migrations
 
 _NEVER_KEPT = (
@@ -57,16 +59,18 @@ def settle_config(given: Config, begun: Config | None, warm_start: Config | None
     `begun` is the stored config of the run that goes on, and `warm_start` that of `agent.initial_weights`.
     """
     if begun:
-        return _with_values_of_run(given, begun)
-    if warm_start:
-        return _with_network_of_run(given, warm_start)
-    return given
+        settled = _with_values_of_run(given, begun)
+    elif warm_start:
+        settled = _with_network_of_run(given, warm_start)
+    else:
+        return given
+    return settled.with_provenance(replace(settled.provenance, references=given.provenance.references))
 
 
 def describe_kept(given: Config, settled: Config) -> str:
     """Returns the values that settling has put in, such as `agent.gamma=0.99`."""
-    now = flat_settings(settled)
-    kept = changed_values(flat_settings(given), now)
+    now = flat_settings(masked(settled))
+    kept = changed_values(flat_settings(masked(given)), now)
     return ", ".join(f"{key}={json.dumps(now[key])}" for key in kept if key in now)
 
 
@@ -129,4 +133,5 @@ def _is_users_choice(key: str, value: Any, origin: Origin) -> bool:
 
 def _may_keep(key: str, value: Any) -> bool:
     names_code = open_key_of(key) is None and ":" in str(value)
-    return not names_code and not key.startswith(_NEVER_KEPT)
+    reads_environment = REFERENCE.search(str(value))
+    return not names_code and not reads_environment and not key.startswith(_NEVER_KEPT)

@@ -49,7 +49,9 @@ def stored_checkpoint(run: Path, manifest: Manifest, *, online: bool) -> StoredR
     checkpoint = Checkpointed(
         manifest.settings,
         position=manifest.progress.env_steps if online else manifest.progress.updates,
-        sources=Sources(manifest.code, manifest.dataset_fingerprint, manifest.initial_weights_sha256),
+        sources=Sources(
+            manifest.code, manifest.dataset_fingerprint, manifest.initial_weights_sha256, manifest.inputs
+        ),
         spaces=Spaces(TaskSpec.from_json(manifest.task), manifest.frame_stack),
     )
     return StoredRun(run, has_policy=policy_path(run).exists(), checkpoint=checkpoint)
