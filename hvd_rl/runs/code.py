@@ -240,6 +240,11 @@ def _copy_files(folder: Path, code: Code) -> None:
             write_whole(file, data, private=is_private)
 
 
+def is_private_copy(run: Path, name: str) -> bool:
+    """Returns whether a file of the run is a copy of code that only its owner may read."""
+    return Path(name).parts[0] == CODE_FOLDER and not (run / name).stat().st_mode & 0o077
+
+
 def reference_in_copy(copy: Path, reference: str) -> str:
     """Returns the reference to the same code in a run's copy.
 
