@@ -236,7 +236,7 @@ class VectorAsSingleEnv(gym.Env):
         self._mask_key = mask_name or "action_mask"
         # The first observation and info of the episode that same-step autoreset has already begun.
         self._pending_start: tuple[Any, dict[str, Any]] | None = None
-        # With `episodic_life`, these go on to the next life only by their autoreset: `reset` begins a new game.
+        # Where episodes are lives, these go on to the next only by a step: `reset` begins a new game.
         is_atari = is_from("envpool.atari", vector) or is_from("ale_py", vector)
         self._autoresets_lives = self.may_have_lives and is_atari and autoreset_mode(vector) == NEXT_STEP
         self._awaits_next_life = False

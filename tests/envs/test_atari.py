@@ -74,7 +74,7 @@ def test_single_frames_are_stacked_whichever_library_makes_the_game(make, frames
     "make",
     [
         lambda: pooled(episodic_life=True, reward_clip=True),
-        lambda: gym.make_vec("ale_py:ALE/Breakout-v5", 1, episodic_life=True),
+        lambda: gym.make_vec("ale_py:ALE/Breakout-v5", 1, life_loss_info=True),
     ],
 )
 def test_breakout_is_scored_by_the_game_of_five_lives(make, make_stepper):
