@@ -15,7 +15,7 @@ from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_policy
 from hvd_rl.runs.resume.changes import env_changed_since
 from hvd_rl.runs.summary_file import Summary, read_summary
-from hvd_rl.serving.feature_ranges import measure_ranges
+from hvd_rl.serving.feature_ranges import ranges_to_keep
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
@@ -49,8 +49,8 @@ class Evaluator:
         self._plays = config.env.given and config.evaluation.episodes > 0
         held_out = state.validation.held_out if state.validation else None
         self._selector = PolicySelector(config, state.learner.network, held_out, coordinator)
-        logged_features = () if config.online else state.task.observation.features
-        self._feature_ranges = measure_ranges(logged_features, state.sampler.buffer, coordinator.ranks)
+        buffer = state.sampler.buffer
+        self._feature_ranges = ranges_to_keep(config, state.task.observation, buffer, coordinator.ranks)
 
         self.evaluated_at = 0  # in the unit of the run's length
         self._latest: Summary = {}  # the latest evaluation, as the summary has it
