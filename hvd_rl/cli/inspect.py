@@ -120,6 +120,7 @@ def _schema_lines(schema: "SchemaReport") -> Iterator[Line]:
     findings: dict[str, Finding[Any] | None] = {
         "grouped by": schema.episodes,
         "ordered by": schema.order,
+        "rows hold": schema.layout,
         "ends": schema.ends,
         "files": schema.files,
     }

@@ -37,6 +37,8 @@ class ColumnSettings(Section):
     """The columns of the observation, in order. Default: all that have no other meaning."""
     ignore: Names = Field(default_factory=list)
     """Columns to leave out; in other formats, keys of the observation."""
+    known_before: Names = Field(default_factory=list)
+    """A table's features that are known before the action, although their names or values suggest otherwise."""
     categorical: Names = Field(default_factory=list)
     """Features whose values are categories, exactly as written, even if they look like numbers."""
     next_prefix: str = Field("next_", min_length=1)

@@ -15,8 +15,8 @@ from hvd_rl.specs.episodes import EpisodeBlock
 def without_ignored(log: Log, ignore: list[str]) -> Log:
     """Returns the log without the keys in `ignore`, which has names such as `mission`, `arm` or `arm/camera`."""
     ignored = {name.lower().removeprefix("observation/").removeprefix("observations/") for name in ignore}
-    _warn_of_unconfirmed_keys(log, ignored)
-    _warn_of_unknown_keys(log, ignored)
+    _doubt_unconfirmed_keys(log, ignored)
+    _doubt_unknown_keys(log, ignored)
     fields = log.observation_spec.fields
     kept = [ignored.isdisjoint(_names_of(field.path)) for field in fields]
     if not any(kept):
@@ -37,22 +37,23 @@ def without_ignored(log: Log, ignore: list[str]) -> Log:
     return replace(log, observation_spec=spec, parts=parts, mask_width=mask_width)
 
 
-def _warn_of_unconfirmed_keys(log: Log, ignored: set[str]) -> None:
+def _doubt_unconfirmed_keys(log: Log, ignored: set[str]) -> None:
     for path in log.notes.left_out:
         if ignored.isdisjoint(_names_of(path)):
             key = "/".join(map(str, path))
-            log.notes.warn(
-                f"{log.files[0]}: observation/{key} is not an array of numbers, so it is left out. "
-                f"To confirm that, set dataset.columns.ignore=[{key}]."
+            log.notes.doubt(
+                f"{log.files[0]}: observation/{key} is not an array of numbers, so a policy cannot see it. "
+                f"To do without it, set dataset.columns.ignore=[{key}]."
             )
 
 
-def _warn_of_unknown_keys(log: Log, ignored: set[str]) -> None:
+def _doubt_unknown_keys(log: Log, ignored: set[str]) -> None:
     known = {MASK_KEY} if log.mask_width else set()
     for path in [*log.notes.left_out, *(field.path for field in log.observation_spec.fields)]:
         known |= _names_of(path)
-    if unknown := ignored - known:
-        log.notes.warn(
+    arrays = {column.name.lower() for column in log.schema.columns} if log.schema else set()
+    if unknown := ignored - known - arrays:
+        log.notes.doubt(
             f"{log.files[0]}: dataset.columns.ignore names {listing(sorted(unknown))}, which its observations do "
             f"not have. Their keys are: {listing(sorted(known))}."
         )

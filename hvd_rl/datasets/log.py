@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows
 from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
@@ -38,3 +39,4 @@ class Log:
     row_order: dict[str, str | int] = field(default_factory=dict)  # as in a TaskSpec
     actions_normalized: bool | None = None  # None where the log does not say
     schema: SchemaReport | None = None  # how a table or flat arrays were understood
+    edges: EdgeRows | None = None  # of flat arrays whose layout is still open

@@ -1,4 +1,4 @@
-"""What readers noticed: warnings, dropped rows, and episode ends that may be time limits."""
+"""What readers noticed: warnings, doubts, dropped rows, and episode ends that may be time limits."""
 
 import threading
 from collections import Counter
@@ -24,6 +24,7 @@ class Notes:
     doubts: list[str] = field(
         default_factory=list
     )  # for which a strict reading refuses the log, once it is open
+    doubts_if_alone: list[str] = field(default_factory=list)  # which other files of the dataset would answer
     refuses_at_once: bool = False
 
     def leaves_out(self, path: tuple[str | int, ...]) -> bool:
@@ -54,16 +55,14 @@ class Notes:
 class Ledger:
     """The sum of the parts' notes, each counted once however often, and from whichever thread, it is read."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str = "") -> None:
         self.total = Notes()
-        self._name = name
         self._counted: set[int] = set()
-        self._limit_warning: str | None = None
         self._lock = threading.Lock()
 
     def add(self, notes: Notes, part: int | None = None) -> None:
         """Adds notes to the total, unless they are from a part that has been counted."""
-        if not (notes.warnings or notes.dropped or notes.unclear_ends):
+        if not (notes.warnings or notes.dropped):
             return
         with self._lock:
             if part in self._counted:
@@ -73,32 +72,3 @@ class Ledger:
             for text in notes.warnings:
                 self.total.warn(text)
             self.total.dropped.update(notes.dropped)
-            if notes.unclear_ends:
-                self.total.unclear_ends.update(notes.unclear_ends)
-                self._update_limit_warning()
-
-    def _update_limit_warning(self) -> None:
-        """Adds, changes or withdraws the warning of a time limit, which a later, longer episode may disprove."""
-        limit = _apparent_time_limit(self.total.unclear_ends)
-        warning = None
-        if limit:
-            warning = (
-                f"{self._name}: many episodes end after exactly {limit} steps and none later, which looks "
-                "like a time limit. The log cannot tell, so these ends count as terminations. "
-                f"If it is one, set dataset.time_limit_steps={limit}."
-            )
-        if warning != self._limit_warning:
-            if self._limit_warning:
-                self.total.warnings.remove(self._limit_warning)
-            if warning:
-                self.total.warn(warning)
-            self._limit_warning = warning
-
-
-def _apparent_time_limit(lengths: Counter[int]) -> int | None:
-    """Returns the greatest length if episodes pile up there, which is how a time limit shows."""
-    longest = max(lengths)
-    count = lengths[longest]
-    share = count / lengths.total()
-    piled_up = (count >= 3 and share >= 0.01) or (count == 2 and share >= 0.5)
-    return longest if longest > 1 and piled_up else None

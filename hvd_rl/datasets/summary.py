@@ -65,7 +65,7 @@ def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any
 
     discrete = None if dataset.continuous else dataset.action_spec
     if totals.action_counts and not discrete:
-        stray = stray_warning(dataset.name, totals.action_counts, table=dataset.format == "table")
+        stray = stray_warning(dataset.name, totals.action_counts)
         if stray and stray not in dataset.warnings:
             dataset.warnings.append(stray)
 

@@ -83,14 +83,17 @@ WITH_MASKS = [hdf5, npz, minari_hdf5, minari_parquet, rlds]
 
 
 @pytest.mark.parametrize("write", [*WITH_MASKS, rllib])
-def test_text_is_left_out_with_a_warning_and_any_key_on_request(tmp_path, write):
+def test_text_is_refused_and_any_key_left_out_on_request(tmp_path, write):
     write(tmp_path)
-    dataset = open_dataset(tmp_path)
+    with pytest.raises(
+        InputError, match=r"observation/mission is not an array of numbers.*ignore=\[mission\]"
+    ):
+        open_dataset(tmp_path)
+    dataset = open_dataset(tmp_path, columns={"ignore": "mission"})
     assert [step.observation for step in dataset.transitions()] == [
         {"noise": 7, "x": 0},
         {"noise": 8, "x": 1},
     ]
-    assert ["observation/mission is not an array of numbers" in text for text in dataset.warnings] == [True]
     dataset = open_dataset(tmp_path, columns={"ignore": ["mission", "noise"]})
     assert [step[1:4] for step in dataset.transitions()] == [({"x": 0}, 0, 1), ({"x": 1}, 1, 2)]
     assert not dataset.warnings
@@ -99,15 +102,16 @@ def test_text_is_left_out_with_a_warning_and_any_key_on_request(tmp_path, write)
 @pytest.mark.parametrize("write", WITH_MASKS)
 def test_masks_beside_the_observation_are_read_unless_ignored(tmp_path, write):
     write(tmp_path)
-    dataset = open_dataset(tmp_path)
+    dataset = open_dataset(tmp_path, columns={"ignore": "mission"})
     assert (dataset.masked, dataset.action_spec.count) == (True, 3)
     assert next(dataset.episodes()).masks.tolist() == MASKS
-    dataset = open_dataset(tmp_path, columns={"ignore": "action_mask"})
+    dataset = open_dataset(tmp_path, columns={"ignore": ["mission", "action_mask"]})
     assert (dataset.masked, next(dataset.episodes()).masks) == (False, None)
 
 
-def test_ignoring_an_absent_key_is_warned_about_and_ignoring_all_is_refused(tmp_path):
-    assert "names speed" in open_dataset(SAMPLES / "sb3_cartpole", columns={"ignore": "speed"}).warnings[0]
+def test_ignoring_an_absent_key_or_all_keys_is_refused(tmp_path):
+    with pytest.raises(InputError, match="names speed"):
+        open_dataset(SAMPLES / "sb3_cartpole", columns={"ignore": "speed"})
     npz(tmp_path)
     with pytest.raises(InputError, match="no key left"):
         open_dataset(tmp_path, columns={"ignore": ["x", "noise"]})

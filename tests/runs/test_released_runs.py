@@ -101,7 +101,7 @@ def test_the_commands_that_finished_runs_of_cedd7f0_find_them_finished(released,
             summary = train(name, *expected["overrides"], preset=expected["preset"])
             assert summary["weights_sha256"] == [expected["weights_sha256"]]
     assert train("changed", *released["changed"])["env_steps"] == 256
-    assert "keeping" not in capsys.readouterr().err
+    assert "agent.fit_units=false" in capsys.readouterr().err
     assert "2 finished" in run(*released["sweep"]).err
     assert all(file.read_bytes() == data for file, data in stored.items())
 

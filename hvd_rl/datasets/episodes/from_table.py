@@ -8,19 +8,26 @@ from hvd_rl.datasets.episodes.rows import Rows, Successors
 from hvd_rl.datasets.episodes.steps import block_parts
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.schema.evidence import Grouping, Role
-from hvd_rl.datasets.schema.outcomes import Outcomes
+from hvd_rl.datasets.schema.allowed import (
+    check_actions_are_allowed,
+    has_a_column_per_action,
+    in_order_of_actions,
+)
+from hvd_rl.datasets.schema.evidence import Grouping, Layout, Role
+from hvd_rl.datasets.schema.outcomes import Outcomes, propensity_values
 from hvd_rl.datasets.schema.table_schema import TableSchema
-from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.column_names import list_name
 from hvd_rl.datasets.tables.features import encode, feature_of_element, spec_of
 from hvd_rl.datasets.tables.masks import read_masks
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.specs.spaces import ActionSpec
 
 
-def build_log(files: list[Path], sheets: Sheets, schema: TableSchema, notes: Notes) -> Log:
+def build_log(files: list[Path], schema: TableSchema, notes: Notes) -> Log:
     """Returns a log that holds the table's values as arrays, and no longer needs its cells."""
+    sheets = schema.sheets
     order = schema.order
+    allowed = schema.roles.columns(Role.ALLOWED)
     rows = _read_rows(sheets, schema, notes)
     spec = spec_of(schema.features)
     place_of_episode = sheets.places(order.rows[order.bounds[:-1]])
@@ -33,9 +40,9 @@ def build_log(files: list[Path], sheets: Sheets, schema: TableSchema, notes: Not
         notes=notes,
         mask_width=schema.masked_actions.count if schema.masked_actions else 0,
         masked_actions=schema.masked_actions,
-        allowed_column=list_name(schema.roles.column(Role.ALLOWED) or ""),
+        allowed_column=list_name(allowed[0]) if allowed and not has_a_column_per_action(allowed) else "",
         row_order=_row_order(schema),
-        schema=schema.report(sheets.first),
+        schema=schema.report(),
     )
 
 
@@ -56,12 +63,24 @@ def _read_rows(sheets: Sheets, schema: TableSchema, notes: Notes) -> Rows:
     if roles.successors:
         rows.successors = _read_successors(sheets, schema, notes)
     if Role.PROPENSITY in roles:
-        rows.propensities = only_numbers(sheets, roles[Role.PROPENSITY]).astype(np.float32)[in_order]
+        rows.propensities = propensity_values(sheets, roles).astype(np.float32)[in_order]
     if action := schema.masked_actions:
-        rows.masks = read_masks(sheets, roles.columns(Role.ALLOWED), action, notes, ~outcomes.idle)[in_order]
+        names = in_order_of_actions(roles.columns(Role.ALLOWED), action)
+        masks = read_masks(sheets, names, action, notes, outcomes.actions)
+        _check_masks(masks, outcomes, action, list_name(names[0]), sheets, notes)
+        rows.masks = masks[in_order]
         if Role.NEXT_ALLOWED in roles:
             rows.next_masks = read_masks(sheets, roles.columns(Role.NEXT_ALLOWED), action, Notes())[in_order]
     return rows
+
+
+def _check_masks(
+    masks: np.ndarray, outcomes: Outcomes, action: ActionSpec, name: str, sheets: Sheets, notes: Notes
+) -> None:
+    taken = outcomes.actions[outcomes.acted].astype(np.int64)
+    if action.includes(taken).all():  # Otherwise the actions themselves are refused.
+        indices = np.searchsorted(action.numbers, taken) if action.numbers else taken - action.start
+        check_actions_are_allowed(masks[outcomes.acted], indices, name, str(sheets.first.file), notes)
 
 
 def _read_successors(sheets: Sheets, schema: TableSchema, notes: Notes) -> Successors:
@@ -85,4 +104,8 @@ def _row_order(schema: TableSchema) -> dict[str, str | int]:
     if order.steps is not None:
         # Nearly all episodes have begun by this step.
         row_order["first_step"] = int(np.quantile(order.steps[order.bounds[:-1]], 0.9, method="lower"))
+    if order.stride > 1:
+        row_order["stride"] = order.stride
+    if schema.layout.answer in (Layout.PREVIOUS_ACTION, Layout.PREVIOUS_REWARD):
+        row_order["layout"] = schema.layout.answer.value
     return row_order

@@ -14,7 +14,7 @@ from hvd_rl.specs.episodes import EpisodeBlock
 # The reasons for which a row gives no transition.
 _INCOMPLETE = "a feature, the action or the reward is missing"
 _NO_OUTCOME = "the action, the reward or the flag of its end is missing"
-_SKIPPED_STEP = "the next step is missing (if the step column holds times, set dataset.columns.time)"
+_SKIPPED_STEP = "the next step is missing (to pair rows across gaps, set dataset.break_at_gaps=false)"
 _SKIPPED_PERIOD = "the next period is missing (to pair rows across gaps, set dataset.break_at_gaps=false)"
 
 

@@ -1,87 +1,156 @@
 """Named arrays in an npz or HDF5 file: the layouts of D4RL, Stable-Baselines and imitation, and their like."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.episodes.steps import Spans, block_parts, differing, judge_ends, spans_of
-from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flag_column, flat_log
+from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
+from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.schema.arrays import ArraySchema, infer_array_schema, layout_report
-from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Grouping, Role
+from hvd_rl.datasets.schema.allowed import check_actions_are_allowed
+from hvd_rl.datasets.schema.array_ends import ArrayRows, infer_array_ends
+from hvd_rl.datasets.schema.arrays import (
+    END_MARKS,
+    ArrayFile,
+    array_report,
+    assign_array_roles,
+    layout_report,
+)
+from hvd_rl.datasets.schema.end_rules import source_rows
+from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Grouping, Layout, Role
+from hvd_rl.datasets.schema.fitting import (
+    check_flag_is_no_opposite,
+    check_reward_is_no_cost,
+    is_log_propensity,
+)
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
-from hvd_rl.specs.episodes import EpisodeBlock, index_within_runs
+from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
-
-# Returns the array of a key, or the dict of arrays under it.
-Load = Callable[[str], Any]
 
 # What `FlatRows` and the messages call the array of each role, whatever its key in the file.
 _D4RL_NAMES = {
     Role.FEATURE: "observations",
     Role.ACTION: "actions",
     Role.REWARD: "rewards",
-    Role.TERMINATED: "terminals",
-    Role.TRUNCATED: "timeouts",
-    Role.DONE: "dones",
-    Role.EPISODE_START: "episode_starts",
-    Role.EPISODE: "episodes",
+    Role.COST: "rewards",
     Role.ALLOWED: MASK_KEY,
 }
 _COMPARED_BYTES = 16 << 20  # of observations at a time
+_SAMPLE_ROWS = 20_000
+_SAMPLE_COLUMNS = 64
 
 
-def open_arrays(file: Path, keys: list[str], load: Load, settings: ReadingSettings) -> Log:
-    """Returns the log in a file's arrays, whose roles `infer_array_schema` decides."""
-    if {"obs", "acts", "indices"} <= set(keys):
-        return _open_imitation(file, keys, load, settings.time_limit_steps)
-    notes = Notes()
-    schema = infer_array_schema(file, keys, settings, notes)
-    roles = schema.roles
-    arrays = _load_roles(roles, load)
-    rows = FlatRows.of(arrays)
-    rows.notes.warnings += notes.warnings
+def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
+    """Returns the log in a file's arrays.
+
+    Unless a setting states its layout, each row is a step. `settled_logs` opens it again if all files show another.
+    """
+    if {"obs", "acts", "indices"} <= set(file.keys):
+        return _open_imitation(file, settings.time_limit_steps)
+    place = str(file.path)
+    notes = Notes(refuses_at_once=settings.strict)
+    roles = assign_array_roles(file, settings, notes)
+    arrays = _load_roles(roles, file)
+    rows = FlatRows.of(arrays, notes, blank_actions=True)
+    if Role.COST in roles:
+        rows = replace(rows, steps=rows.steps._replace(rewards=0 - rows.steps.rewards.astype(float)))
+    check_reward_is_no_cost(roles, rows.steps.rewards, place, notes)
     if rows.steps.masks is None:
         unfit = Evidence(Basis.VALUES, "it is no mask of discrete actions for each step")
         roles.leave_out(Role.ALLOWED, roles.columns(Role.ALLOWED), unfit)
+    marks = _read_marks(file, roles, arrays, notes)
+
+    notes.refuses_at_once = False  # Another layout may answer the doubts from here on.
+    layout = Finding(Layout.STEP, Evidence(Basis.ASSUMED, "it is the usual layout"))
+    if settings.row_layout:
+        layout = Finding(Layout(settings.row_layout), Evidence.of_setting("row_layout"))
+    values = ArrayRows(
+        marks,
+        actions=rows.steps.actions,
+        rewards=rows.steps.rewards,
+        continuous=bool(rows.action),
+        sample=lambda: _first_observations(rows),
+        resets=lambda: _resets(rows),
+    )
+    ends = infer_array_ends(file, roles, values, layout.answer, settings, notes)
+    last = np.zeros(len(rows.steps.actions), bool)
+    last[ends.spans.stops - 1] = True
+    is_step = np.ones_like(last) if layout.answer is Layout.STEP else ~last
+
+    def in_step_layout(role: Role, stored: np.ndarray) -> np.ndarray:
+        if layout.answer is Layout.STEP:
+            return stored
+        return stored[source_rows(layout.answer, role, last, ~last)]
+
+    steps = rows.steps._replace(
+        actions=in_step_layout(Role.ACTION, rows.steps.actions),
+        rewards=in_step_layout(Role.REWARD, rows.steps.rewards),
+    )
+    rows = replace(rows, steps=steps)
     if Role.PROPENSITY in roles:
-        rows = _with_propensities(rows, roles, load, required=bool(settings.columns.propensity))
-    spans = _spans(file, arrays, rows, schema, settings.time_limit_steps)
-    return flat_log("D4RL", file, rows, spans, schema.report())
+        key = roles[Role.PROPENSITY]
+
+        def read_propensities() -> np.ndarray:
+            stored = column({"actions": steps.actions, key: file.load(key)}, key)
+            stored = np.exp(stored) if is_log_propensity(key) else stored
+            return np.where(is_step, in_step_layout(Role.PROPENSITY, stored), 1)
+
+        rows = _with_propensities(rows, roles, read_propensities)
+    if rows.steps.masks is not None:
+        _check_masks(rows.steps, is_step, roles, settings, place, notes)
+
+    report = array_report(file.keys, roles, ends.finding, layout)
+    if layout.answer is Layout.STEP:
+        return replace(flat_log("D4RL", file.path, rows, ends.spans, report), edges=ends.edges)
+    return flat_log("D4RL", file.path, rows, ends.spans, report, build=_block_with_final_rows)
 
 
-def _load_roles(roles: Roles, load: Load) -> Arrays:
+def _load_roles(roles: Roles, file: ArrayFile) -> Arrays:
     """Returns the arrays by D4RL's names. An observation of several arrays is a dict."""
     arrays = {}
     for role, name in _D4RL_NAMES.items():
         keys = roles.columns(role)
         if keys:
-            arrays[name] = load(keys[0]) if len(keys) == 1 else {key: load(key) for key in keys}
+            arrays[name] = file.load(keys[0]) if len(keys) == 1 else {key: file.load(key) for key in keys}
     if roles.successors:
-        successors = {feature: load(key) for feature, key in roles.successors.items()}
+        successors = {feature: file.load(key) for feature, key in roles.successors.items()}
         arrays["next_observations"] = (
             successors[roles[Role.FEATURE]] if len(roles.features) == 1 else successors
         )
     return arrays
 
 
-def _with_propensities(rows: FlatRows, roles: Roles, load: Load, *, required: bool) -> FlatRows:
-    """Adds the propensities. Faulty ones are an error later if they are `required`, and are otherwise left out."""
+def _read_marks(file: ArrayFile, roles: Roles, arrays: Arrays, notes: Notes) -> dict[Role, np.ndarray]:
+    """Returns the values of each array that marks episodes."""
+    marks = {}
+    for role in END_MARKS:
+        if role not in roles:
+            continue
+        key = roles[role]
+        values = column({"actions": arrays["actions"], key: file.load(key)}, key)
+        if role is Role.TERMINATED:
+            check_flag_is_no_opposite(roles, values, str(file.path), notes)
+        if role in (Role.TERMINATED, Role.TRUNCATED, Role.DONE, Role.EPISODE_START):
+            values = flags(values, key)
+        elif role is Role.CONTINUES and ((values < 0) | (values > 1)).any():
+            raise Unreadable(
+                f"`{key}` has values outside 0 to 1, so it does not say whether the task goes on."
+            )
+        marks[role] = values
+    return marks
+
+
+def _with_propensities(rows: FlatRows, roles: Roles, read: Callable[[], np.ndarray]) -> FlatRows:
+    """Adds the propensities. Faulty ones are an error later if the user named them, and are otherwise left out."""
     key = roles[Role.PROPENSITY]
-
-    def read() -> np.ndarray:
-        stored = column({"actions": rows.steps.actions, key: load(key)}, key)
-        return np.exp(stored) if key.lower() == "action_logp" else stored
-
     propensities: np.ndarray | None
-    if required:
+    if roles.is_set_by_user(Role.PROPENSITY):
         propensities = read()
     else:
         propensities = found_propensities(read, len(rows.steps.actions), rows.action, rows.notes, key)
@@ -90,40 +159,29 @@ def _with_propensities(rows: FlatRows, roles: Roles, load: Load, *, required: bo
     return replace(rows, steps=rows.steps._replace(propensities=propensities))
 
 
-def _spans(file: Path, arrays: Arrays, rows: FlatRows, schema: ArraySchema, limit: int | None) -> Spans:
-    """Cuts the rows into episodes, at the marks that the schema found."""
-    roles = schema.roles
-    never = np.zeros(len(rows.steps.actions), bool)
+def _check_masks(
+    steps: Steps, is_step: np.ndarray, roles: Roles, settings: ReadingSettings, place: str, notes: Notes
+) -> None:
+    """Checks the first masks against their actions. Values that are no flags or actions are refused later."""
+    assert steps.masks is not None
+    count = min(len(is_step), _SAMPLE_ROWS)
+    masks = np.asarray(steps.masks[0:count])[is_step[:count]]
+    taken = steps.actions[:count][is_step[:count]] - (settings.action_start or 0)
+    if np.isin(masks, (0, 1)).all() and np.isin(taken, range(masks.shape[1])).all():
+        check_actions_are_allowed(masks != 0, taken.astype(int), roles[Role.ALLOWED], place, notes)
 
-    def flag(role: Role) -> np.ndarray:
-        return flag_column(arrays, _D4RL_NAMES[role]) if role in roles else never
 
-    terminated = flag(Role.TERMINATED)
-    truncated = flag(Role.TRUNCATED)
-    done = flag(Role.DONE)
-    # A row is the last of its episode if the next one starts another, or has another id.
-    last = np.append(flag(Role.EPISODE_START)[1:], Role.EPISODE_START in roles)[: len(never)]
-    if Role.EPISODE in roles:
-        last |= np.diff(column(arrays, _D4RL_NAMES[Role.EPISODE]), append=np.nan) != 0
-    if Role.TERMINATED not in roles:
-        terminated = (done if Role.DONE in roles else last) & ~truncated
-    else:
-        truncated = truncated | done
-    if schema.ending.answer not in (Ending.ONE_FLAG, Ending.TIME_LIMIT):
-        return spans_of(terminated, truncated, last)
-
-    # One mark stands for every kind of end, and time limits may have none.
-    if not (limit or rows.steps.next_observations):
-        rows.notes.warn(
-            f"{file}: has no `timeouts`, so an episode that met a time limit either runs on into the "
-            "next or counts as terminated. If the env had a limit, set dataset.time_limit_steps."
-        )
-    truncated = _resets(rows)
-    if limit:
-        steps_so_far = index_within_runs(spans_of(terminated, truncated, last).lengths) + 1
-        truncated |= steps_so_far % limit == 0
-    spans = spans_of(terminated, truncated, last)
-    return judge_ends(spans, spans.lengths, limit, rows.notes)
+def _first_observations(rows: FlatRows) -> np.ndarray:
+    """Returns some elements of the first observations as a matrix, without those of images."""
+    count = min(len(rows.steps.actions), _SAMPLE_ROWS)
+    columns = [np.zeros((count, 0))]
+    for leaf in rows.steps.observations:
+        if (
+            count * leaf.dtype.itemsize * math.prod(leaf.shape[1:]) <= 4 * _COMPARED_BYTES
+            and len(leaf.shape) <= 2
+        ):
+            columns.append(np.asarray(leaf[0:count]).reshape(count, -1)[:, :_SAMPLE_COLUMNS])
+    return np.hstack(columns)[:, :_SAMPLE_COLUMNS]
 
 
 def _resets(rows: FlatRows) -> np.ndarray:
@@ -140,10 +198,33 @@ def _resets(rows: FlatRows) -> np.ndarray:
     return is_reset
 
 
-def _open_imitation(file: Path, keys: list[str], load: Load, limit: int | None) -> Log:
+def _block_with_final_rows(ids: np.ndarray, steps: Steps, spans: Spans, notes: Notes) -> EpisodeBlock:
+    """Builds episodes whose last rows hold only their final observations."""
+    last_rows = spans.lengths.cumsum() - 1
+    lengths = spans.lengths - 1
+    notes.drop("the episode has an observation but no action", (lengths == 0).sum())
+    block = EpisodeBlock(
+        ids=ids.astype(object),
+        terminated=spans.terminated,
+        truncated=spans.truncated,
+        leads=np.zeros_like(lengths),
+        lengths=lengths,
+        groups=np.arange(len(spans)),
+        observations=steps.observations,
+        actions=np.delete(steps.actions, last_rows, axis=0),
+        rewards=np.delete(steps.rewards, last_rows),
+        masks=None if steps.masks is None else steps.masks + ~steps.masks.any(axis=1, keepdims=True),
+        propensities=None if steps.propensities is None else np.delete(steps.propensities, last_rows),
+    )
+    return block.select(lengths > 0)
+
+
+def _open_imitation(source: ArrayFile, limit: int | None) -> Log:
     """Opens the imitation library's layout: `indices` cut the actions into episodes of one more row in `obs`."""
+    file = source.path
+    load = source.load
     for key in ("rews", "terminal"):
-        if key not in keys:
+        if key not in source.keys:
             raise Unreadable(
                 f"is in the layout of the imitation library, but has no `{key}`. Save trajectories with rewards."
             )

@@ -41,9 +41,12 @@ class FlatRows:
     notes: Notes
 
     @classmethod
-    def of(cls, arrays: Arrays) -> "FlatRows":
-        """Checks `observations`, `actions` and `rewards`, and `next_observations` and `action_mask` if there."""
-        notes = Notes()
+    def of(cls, arrays: Arrays, notes: Notes | None = None, *, blank_actions: bool = False) -> "FlatRows":
+        """Checks `observations`, `actions` and `rewards`, and `next_observations` and `action_mask` if there.
+
+        With `blank_actions`, an action may be NaN until its episode is read, since it may prove to be a filler.
+        """
+        notes = notes or Notes()
         observations: dict[FieldPath, Any] = {}
         for path, leaf in nested_leaves(arrays["observations"]):
             if leaf is None and notes.leaves_out(path):
@@ -55,7 +58,7 @@ class FlatRows:
         if not observations or (next_observations and list(next_observations) != list(observations)):
             raise Unreadable("`observations` is empty, or has other keys than `next_observations`.")
 
-        actions, action = all_actions(arrays)
+        actions, action = all_actions(arrays, blank_actions=blank_actions)
         for leaf in observations.values():
             _require_rows("observations", leaf, len(actions))
         for leaf in next_observations.values():
@@ -64,7 +67,10 @@ class FlatRows:
 
         masks = None if action else arrays.get(MASK_KEY)
         if masks is not None and getattr(masks, "shape", ())[:-1] != (len(actions),):
-            notes.warn(f"`{MASK_KEY}` lacks a row for each step, so it is not obeyed.")
+            notes.doubt(
+                f"`{MASK_KEY}` needs a row of flags for each of the {len(actions):,} steps, and cannot be obeyed. "
+                "To do without, list its key in dataset.columns.ignore."
+            )
             masks = None
         steps = Steps(
             observations=tuple(observations.values()),
@@ -84,12 +90,14 @@ class FlatRows:
         return self.steps.rows(slice(start, stop))
 
 
-def all_actions(arrays: Arrays) -> tuple[np.ndarray, ActionSpec | None]:
+def all_actions(arrays: Arrays, *, blank_actions: bool = False) -> tuple[np.ndarray, ActionSpec | None]:
     """Returns the actions, and their spec if they are continuous."""
     actions = action_rows(_read_whole(arrays, "actions"))
     action = unstated_action(actions.shape[1:], actions.dtype, [actions])
     if action:
         return actions, action
+    if blank_actions and np.isnan(actions).any():
+        return per_step(actions, "actions"), None
     return discrete_actions(actions), None
 
 

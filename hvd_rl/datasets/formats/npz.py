@@ -4,6 +4,7 @@ import os
 import struct
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Lock
@@ -18,6 +19,7 @@ from hvd_rl.datasets.formats.arrays import open_arrays
 from hvd_rl.datasets.guards import NotNumbers, Unreadable, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.arrays import ArrayFile
 from hvd_rl.specs.episodes import EpisodeBlock
 
 _IN_MEMORY_BYTES = 128 << 20
@@ -31,7 +33,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name 
 
 def open_npz(source: Source, settings: ReadingSettings) -> Log:
     npz = _Npz(source.place)
-    log = open_arrays(npz.file, npz.keys_under(""), npz.load, settings)
+    log = open_arrays(ArrayFile(npz.file, npz.keys_under(""), npz.load, npz.shape), settings)
     if not npz.streams:
         npz.archive.close()
         return log
@@ -68,6 +70,14 @@ class _Npz:
     def keys_under(self, prefix: str) -> list[str]:
         names = (name.removeprefix(prefix) for name in self._members if name.startswith(prefix))
         return list(dict.fromkeys(name.split("/")[0] for name in names))
+
+    def shape(self, key: str) -> tuple[int, ...] | None:
+        if key not in self._members:
+            return None
+        member = self._members[key]
+        with self.archive.open(member) as stream, suppress(NotNumbers):
+            return NpyStream(stream, f"`{key}`", member.compress_size).shape
+        return None
 
     def load(self, key: str) -> Any:
         """Returns an array or a dict of them. In a dict, None stands for an array that holds no numbers."""

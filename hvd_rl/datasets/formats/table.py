@@ -16,11 +16,11 @@ from hvd_rl.specs.spaces import TaskSpec
 
 def open_tables(files: list[Path], settings: ReadingSettings, task: TaskSpec | None) -> Log:
     """Returns the log in these files. With the `task` of a trained policy, it gets that task's encoding."""
-    notes = Notes()
+    notes = Notes(refuses_at_once=settings.strict)
     sheets = load_sheets(files, settings, expected_names(settings.columns, task), notes)
     schema = infer_schema(sheets, settings, task, notes)
-    log = build_log(files, sheets, schema, notes)
+    log = build_log(files, schema, notes)
 
-    del sheets
+    del sheets, schema
     pa.default_memory_pool().release_unused()  # Arrow would keep the cells' memory for the whole job.
     return log

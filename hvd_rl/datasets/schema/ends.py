@@ -1,18 +1,21 @@
 """Decides how each episode of a table ends, once its rows are in order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
-from hvd_rl.datasets.episodes.steps import Spans, judge_ends
-from hvd_rl.datasets.guards import reading
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.schema.evidence import Ending, Evidence, Finding, Role
+from hvd_rl.datasets.schema.end_rules import (
+    LoggedEnds,
+    ends_pay_differently,
+    flags_of_episodes,
+    judge_logged_ends,
+)
+from hvd_rl.datasets.schema.evidence import Ending, Finding, Layout, Role
 from hvd_rl.datasets.schema.flags import Flags
 from hvd_rl.datasets.schema.order import RowOrder
-from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
-from hvd_rl.datasets.tables.cells import flag_values
+from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.tables.table import Sheets
 
 
@@ -28,64 +31,66 @@ class Ends:
 
 
 def place_ends(
-    sheets: Sheets, roles: Roles, flags: Flags, order: RowOrder, final_observation: np.ndarray
+    sheets: Sheets,
+    roles: Roles,
+    flags: Flags,
+    order: RowOrder,
+    layout: Layout,
+    final_observation: np.ndarray,
+    rewards: np.ndarray,
+    settings: ReadingSettings,
+    notes: Notes,
 ) -> Ends:
-    """Returns the flags in order, each on the step that it is about.
+    """Returns how each episode ends, on its last step. The `rewards` are in the table's order.
 
     Raises `InputError` if an episode goes on after a flag.
     """
-    terminated = flags.terminated[order.rows]
-    truncated = flags.truncated[order.rows]
-    # A flag on a final observation is about the step that led to it.
-    last_steps = np.flatnonzero(order.followed[:-1] & final_observation[1:])
-    for flag in (terminated, truncated):
-        flag[last_steps] |= flag[last_steps + 1]
-        flag[final_observation] = False
+    unknown = flags.unknown[order.rows]
+    if flags.one_step and not flags.flagged:
+        finding = Finding(Ending.ONE_STEP, flags.one_step)
+        return Ends(order.last, ~order.last, unknown, final_observation, finding)
+    _require_no_early_flags(sheets, roles, flags, order, final_observation)
 
-    may_end = order.last | np.append(final_observation[1:], False)
-    early = (terminated | truncated) & ~may_end
-    if early.any():
-        row, next_row = order.rows[early.argmax() :][:2]
-        names = [roles[role] for role in END_FLAGS if role in roles]
-        name = next(name for name in names if flag_values(sheets, name)[row] == 1)
-        problem = f", but its episode goes on in {sheets.place(next_row)}."
-        if not roles.has_any(Role.STEP, Role.TIME):
-            problem += " If rows are out of order, set dataset.columns.step."
-        raise sheets.error(row, name, problem)
-    return Ends(terminated, truncated, flags.unknown[order.rows], final_observation, flags.ending)
-
-
-def separate_time_limits(
-    sheets: Sheets, ends: Ends, order: RowOrder, settings: ReadingSettings, notes: Notes
-) -> Ends:
-    """Returns the ends with those at `dataset.time_limit_steps` as truncations, if no flag tells them apart.
-
-    Without that setting, the lengths of episodes that one flag ended are noted, since they may show a limit.
-    """
-    limit = settings.time_limit_steps
-    ending = ends.finding.answer
-    if not (ending is Ending.ONE_FLAG or (limit and ending is Ending.TERMINATED_ONLY)):
-        return ends
-
-    first_steps = order.bounds[:-1]
-    last_steps = order.bounds[1:] - 1 - ends.final_observation[order.last]
-    flagged = (last_steps >= first_steps) & ends.terminated[last_steps]
-    first_steps = first_steps[flagged]
-    last_steps = last_steps[flagged]
-    if order.steps is None:
-        lengths = last_steps - first_steps + 1
-    else:
+    has_steps = (np.diff(order.bounds) > 1) | ~final_observation[order.last]
+    first_steps = order.bounds[:-1][has_steps]
+    last_rows = order.bounds[1:][has_steps] - 1
+    last_steps = last_rows - final_observation[last_rows]
+    lengths = last_steps - first_steps + 1
+    if order.steps is not None:
         lengths = order.steps[last_steps] - order.steps[first_steps] + 1
+    # A flag on a final observation is about the step that led to it, if that step is there.
+    flag_rows = np.where(order.followed[last_steps], last_rows, last_steps)
+    is_last_step = np.zeros(len(sheets), bool)
+    is_last_step[last_steps] = True
+    logged = LoggedEnds(
+        lengths=lengths,
+        flagged=flags_of_episodes(flags.flagged, layout, order.rows[last_steps], order.rows[flag_rows]),
+        ends_pay_differently=ends_pay_differently(rewards[order.rows], is_last_step),
+        cut_together=order.stops_together,
+    )
+    judged = judge_logged_ends(logged, roles, settings, str(sheets.first.file), notes, in_table=True)
 
-    spans = Spans(first_steps, last_steps + 1, ends.terminated[last_steps], np.zeros(len(last_steps), bool))
-    too_long = first_steps[lengths > (limit or np.inf)]
-    with reading(sheets.place(order.rows[too_long[0] if len(too_long) else 0])):
-        spans = judge_ends(spans, lengths, limit, notes)
-    terminated = ends.terminated.copy()
-    truncated = ends.truncated.copy()
-    terminated[last_steps] = spans.terminated
-    truncated[last_steps] = spans.truncated
-    finding = ends.finding
-    if limit:
-        finding = Finding(Ending.TIME_LIMIT, Evidence.of_setting("time_limit_steps"), finding.columns)
-    return replace(ends, terminated=terminated, truncated=truncated, finding=finding)
+    terminated = np.zeros(len(sheets), bool)
+    truncated = np.zeros(len(sheets), bool)
+    terminated[last_steps] = judged.terminated
+    truncated[last_steps] = judged.truncated
+    return Ends(terminated, truncated, unknown, final_observation, judged.finding)
+
+
+def _require_no_early_flags(
+    sheets: Sheets, roles: Roles, flags: Flags, order: RowOrder, final_observation: np.ndarray
+) -> None:
+    may_end = order.last | np.append(final_observation[1:], False)
+    early = flags.ended[order.rows] & ~may_end
+    if not early.any():
+        return
+    row, next_row = order.rows[early.argmax() :][:2]
+    role = next(role for role, flagged in flags.flagged.items() if flagged[row])
+    problem = f", but its episode goes on in {sheets.place(next_row)}."
+    if role is Role.TERMINATED and flags.flagged[role].mean() > 0.5:
+        problem += (
+            f" If it means that the task goes on, set dataset.columns.continues={roles[role]} in its place."
+        )
+    elif not roles.has_any(Role.STEP, Role.TIME):
+        problem += " If rows are out of order, set dataset.columns.step."
+    raise sheets.error(row, roles[role], problem)

@@ -62,10 +62,14 @@ class Role(StrEnum):
     NEXT_ALLOWED = auto()
     PROPENSITY = auto()  # the behaviour policy's probability of the action
     REWARD = auto()
+    COST = auto()  # a reward with the opposite sign
     TERMINATED = auto()
+    CONTINUES = auto()  # 0 where the task ended, as a discount is
     TRUNCATED = auto()
     DONE = auto()  # an end of either kind
     EPISODE_START = auto()
+    STEP_TYPE = auto()  # 0 in an episode's first row, 2 in its last, and 1 between
+    NEXT_STEP_TYPE = auto()
     UNUSED = auto()
 
 
@@ -97,7 +101,17 @@ class Ending(StrEnum):
     ONE_FLAG = auto()  # one mark stands for both, and counts as a termination
     TIME_LIMIT = auto()  # an end at dataset.time_limit_steps is a truncation
     ONE_STEP = auto()  # every row terminates
+    ALL_TERMINATED = auto()  # no flag is needed, since every end is a termination
     NO_FLAGS = auto()  # no step terminates
+
+
+class Layout(StrEnum):
+    """What a row holds beside its observation. In all but the first, an episode has one row more than steps."""
+
+    STEP = auto()  # the action taken from it, and the reward that followed
+    PREVIOUS_ACTION = auto()  # the action and the reward that led to it
+    PREVIOUS_REWARD = auto()  # the reward that led to it, and the action taken from it
+    FINAL_OBSERVATION = auto()  # as in a step, but the last row's action and reward are fillers
 
 
 class FileJoin(StrEnum):
@@ -107,7 +121,7 @@ class FileJoin(StrEnum):
     APART = auto()
 
 
-Answer = TypeVar("Answer", Grouping, Ordering, Ending, FileJoin)
+Answer = TypeVar("Answer", Grouping, Ordering, Ending, Layout, FileJoin)
 
 
 @dataclass(frozen=True)
@@ -147,6 +161,7 @@ class SchemaReport:
     order: Finding[Ordering]
     ends: Finding[Ending]
     files: Finding[FileJoin] | None = None  # only for a table in several files
+    layout: Finding[Layout] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -154,5 +169,6 @@ class SchemaReport:
             "episodes": self.episodes.to_json(),
             "order": self.order.to_json(),
             "ends": self.ends.to_json(),
+            "layout": self.layout.to_json() if self.layout else None,
             "files": self.files.to_json() if self.files else None,
         }

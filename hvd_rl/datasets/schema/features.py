@@ -19,6 +19,7 @@ from hvd_rl.datasets.tables.cells import FALSE, MISSING, TRUE, numbers
 from hvd_rl.datasets.tables.features import feature_values, note_missing, require_memory_for_vectors
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import looks_like_time
+from hvd_rl.datasets.tables.units import unit_of
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import Feature
 
@@ -56,7 +57,7 @@ def infer_observations(
     idle = idle[order.rows]
     idle_last = idle & order.last
     if not features_are_chosen:
-        kept = ~_leave_out_step_columns(sheets, roles, missing, idle, idle_last, notes)
+        kept = ~_leave_out_step_columns(roles, missing, idle, idle_last)
         if not kept.all():
             features = list(compress(features, kept))
             missing = missing[:, kept]
@@ -101,7 +102,8 @@ def require_complete_successors(
         if changes[within_episode].any():
             raise Unreadable(
                 f"has `{next(iter(successors.values()))}`, but no such column for `{feature.name}`, which "
-                "changes within an episode. Add it, or leave one out with dataset.columns.ignore."
+                "changes within an episode. Add it, name its role under dataset.columns, or leave one out with "
+                "dataset.columns.ignore."
             )
 
 
@@ -131,6 +133,9 @@ def _describe_features(
     for name in roles.features:
         if name in listed:
             categories = tuple(_texts(sheets, name, successors.get(name)))
+        elif unit := unit_of(sheets, name):
+            features.append(Feature(name, unit=unit))
+            continue
         elif _holds_numbers(sheets, name):
             categories = ()
         else:
@@ -200,7 +205,7 @@ def _missing_values(sheets: Sheets, features: list[Feature], order: RowOrder, no
 
 
 def _leave_out_step_columns(
-    sheets: Sheets, roles: Roles, missing: np.ndarray, idle: np.ndarray, idle_last: np.ndarray, notes: Notes
+    roles: Roles, missing: np.ndarray, idle: np.ndarray, idle_last: np.ndarray
 ) -> np.ndarray:
     """Leaves out the features that every step has and every final observation lacks, and returns which they are.
 
@@ -215,10 +220,6 @@ def _leave_out_step_columns(
     if about_step.all() or not about_step.any():
         return none
     names = list(compress(roles.features, about_step))
-    notes.warn(
-        f"{sheets.first.file}: left out, as empty in every final observation: {listing(names)}. "
-        "To confirm, set dataset.columns.ignore."
-    )
     roles.leave_out(Role.FEATURE, names, Evidence(Basis.VALUES, "it is empty in every final observation"))
     return about_step
 

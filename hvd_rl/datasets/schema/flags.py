@@ -5,26 +5,28 @@ from dataclasses import dataclass
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Role
-from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
-from hvd_rl.datasets.tables.cells import flag_values
+from hvd_rl.datasets.schema.clues.edge_rows import fillers_after_flags
+from hvd_rl.datasets.schema.end_rules import Flagged, keeps_boundary_rows, marks_end
+from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
+from hvd_rl.datasets.schema.fitting import check_flag_is_no_opposite
+from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, Roles
+from hvd_rl.datasets.tables.cells import flag_values, numbers
+from hvd_rl.datasets.tables.masks import CellLists
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.errors import InputError
 
 
 @dataclass(frozen=True)
 class Flags:
     """What the rows themselves say of their episodes' ends, in the table's order."""
 
-    terminated: np.ndarray
-    truncated: np.ndarray
+    flagged: Flagged
+    ended: np.ndarray  # any flag is set
     unknown: np.ndarray  # a flag is missing, so the row may have ended its episode
-    ending: Finding[Ending]
+    closing: np.ndarray  # the row is its episode's last, even if a flag is set in the row before
     one_step: Evidence | None  # why every row is an episode, if it is
-
-    @property
-    def ended(self) -> np.ndarray:
-        return self.terminated | self.truncated
 
 
 def read_flags(
@@ -32,44 +34,85 @@ def read_flags(
 ) -> Flags:
     """Returns the rows' flags. `idle` marks the rows with neither an action nor a reward."""
     never = np.zeros(len(sheets), bool)
-    one_step = _one_step_evidence(sheets, roles, settings, notes)
+    one_step = _one_step_evidence(sheets, roles, settings)
     if one_step:
-        return Flags(~never, never, never, Finding(Ending.ONE_STEP, one_step), one_step)
+        return Flags({}, ~never, never, never, one_step)
+    if settings.terminal_values and not settings.columns.terminated:
+        raise InputError(
+            "dataset.terminal_values needs dataset.columns.terminated, the column that holds them."
+        )
 
-    is_set = dict.fromkeys(END_FLAGS, never)
+    flagged = {}
+    ended = never
     blank = never
     for role in END_FLAGS:
-        if role in roles:
-            values = flag_values(sheets, roles[role])
-            is_set[role] = values == 1
-            # People may mark only the ends. Among zeros, though, an empty cell is a lost value.
-            if (values == 0).any():
-                blank = blank | (np.isnan(values) & ~idle)
-    terminated = is_set[Role.TERMINATED]
-    truncated = is_set[Role.TRUNCATED]
-    done = is_set[Role.DONE]
-    ended = terminated | truncated | done
-
-    if Role.TERMINATED in roles:
-        truncated = truncated | done
-    elif Role.DONE in roles:
-        # Beside `truncated`, `done` means either the other kind of end or both kinds.
-        means_both = not (truncated & ~done).any()
-        terminated = done & ~truncated if means_both else done
-    else:
-        _warn_of_no_terminations(sheets, roles, notes)
+        if role not in roles:
+            continue
+        values = _flag_values(sheets, roles, role, settings)
+        if role is Role.TERMINATED:
+            check_flag_is_no_opposite(roles, values, str(sheets.first.file), notes)
+        flagged[role] = marks_end(role, values)
+        ended = ended | flagged[role]
+        # People may mark only the ends. Beside other values, though, an empty cell is a lost one.
+        if (~flagged[role] & ~np.isnan(values)).any():
+            blank = blank | (np.isnan(values) & ~idle)
     if settings.one_step is None and Role.STEP not in roles and ended.all():
         one_step = Evidence(Basis.VALUES, "every row has a flag")
-    return Flags(terminated, truncated, blank & ~ended, _ending(roles), one_step)
+    closing = _closing_rows(sheets, roles, flagged, ended, idle) if settings.strict else never
+    return Flags(flagged, ended, blank & ~ended, closing, one_step)
 
 
-def _one_step_evidence(
-    sheets: Sheets, roles: Roles, settings: ReadingSettings, notes: Notes
-) -> Evidence | None:
+def _flag_values(sheets: Sheets, roles: Roles, role: Role, settings: ReadingSettings) -> np.ndarray:
+    name = roles[role]
+    if role is Role.TERMINATED and settings.terminal_values:
+        cells, _ = sheets.distinct(name)
+        words = frozenset(value.casefold() for value in settings.terminal_values)
+        if words.isdisjoint(cell.casefold() for cell in cells):
+            raise InputError(
+                f"{sheets.first.file}: `{name}` holds none of dataset.terminal_values, but {listing(cells)}."
+            )
+        return sheets.among(name, words).astype(float)
+    if role is Role.CONTINUES:
+        if name == roles.column(Role.NEXT_ALLOWED):
+            return allows_some_action(sheets, roles.columns(Role.NEXT_ALLOWED)).astype(float)
+        values, is_text = numbers(sheets, name)
+        if not (is_text | (values < 0) | (values > 1)).any():  # A discount may be 0.99.
+            return values
+    return flag_values(sheets, name)
+
+
+def allows_some_action(sheets: Sheets, names: list[str]) -> np.ndarray:
+    """Returns false for the rows whose mask has a flag for each action, of which none is set."""
+    cells = CellLists(sheets, names, ())
+    if not cells.are_flags():
+        return np.ones(len(sheets), bool)
+    allows = [
+        not flags or not {flag.casefold() for flag in flags} <= {"0", "0.0", "false"} for flags in cells.lists
+    ]
+    return np.array(allows)[cells.list_of_row]
+
+
+def _closing_rows(
+    sheets: Sheets, roles: Roles, flagged: Flagged, ended: np.ndarray, idle: np.ndarray
+) -> np.ndarray:
+    for role in BOUNDARY_MARKS:
+        if role in roles:
+            return marks_end(role, numbers(sheets, roles[role]).values)
+    if keeps_boundary_rows(roles):
+        return flagged[Role.DONE]
+    after_flag = np.append(False, ended[:-1])
+    if not idle[0] and idle[after_flag].all():
+        return after_flag
+    if roles.payoff is None or Role.EPISODE in roles:
+        return np.zeros_like(ended)
+    return fillers_after_flags(ended, numbers(sheets, roles.payoff).values)
+
+
+def _one_step_evidence(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> Evidence | None:
     """Returns why each row is an episode that terminates, whatever its flags; or None if rows may be linked."""
     if settings.one_step is not None:
         return Evidence.of_setting("one_step") if settings.one_step else None
-    if roles.has_any(*END_FLAGS, Role.STEP) or roles.successors:
+    if roles.has_any(*END_FLAGS, *BOUNDARY_MARKS, Role.STEP) or roles.successors or settings.consecutive_rows:
         return None
     if settings.time_limit_steps:
         return Evidence.of_setting("time_limit_steps") if settings.time_limit_steps == 1 else None
@@ -79,38 +122,7 @@ def _one_step_evidence(
         sample = sheets.text(name)[:1000]  # which spares most tables a pass over the whole column
         if len(sample.unique()) < len(sample) or not sheets.is_unique(name):
             return None
-        evidence = Evidence(Basis.VALUES, f"no `{name}` comes twice")
-    elif Role.PROPENSITY in roles:
-        evidence = Evidence(Basis.ASSUMED, "it has propensities, but neither episodes nor flags")
-    else:
-        return None
-    notes.warn(
-        f"{sheets.first.file}: each row is read as an episode of one step, since {evidence.detail}. "
-        "Set dataset.one_step to confirm or deny that."
-    )
-    return evidence
-
-
-def _ending(roles: Roles) -> Finding[Ending]:
-    present = [role for role in END_FLAGS if role in roles]
-    match present:
-        case []:
-            return Finding(Ending.NO_FLAGS, Evidence(Basis.ASSUMED, "no column marks the ends"))
-        case [Role.TERMINATED]:
-            return roles.finding(Ending.TERMINATED_ONLY, *present)
-        case [Role.TRUNCATED]:
-            return roles.finding(Ending.TRUNCATED_ONLY, *present)
-        case [Role.DONE]:
-            return roles.finding(Ending.ONE_FLAG, *present)
-        case _:
-            return roles.finding(Ending.SEPARATE_FLAGS, *present)
-
-
-def _warn_of_no_terminations(sheets: Sheets, roles: Roles, notes: Notes) -> None:
-    warning = (
-        f"{sheets.first.file}: has no `terminated` column, so no step counts as the end of the task. "
-        "If one column says so, name it with dataset.columns.terminated."
-    )
-    if Role.EPISODE not in roles:
-        warning += " If each row is a decision of its own, set dataset.one_step=true."
-    notes.warn(warning)
+        return Evidence(Basis.VALUES, f"no `{name}` comes twice")
+    if Role.PROPENSITY in roles:  # `check_episodes_are_marked` looks for links between the rows.
+        return Evidence(Basis.ASSUMED, "it has propensities, and nothing marks episodes or links its rows")
+    return None

@@ -6,7 +6,7 @@ A policy that saw `stock_after` would look excellent on its log, and be useless 
 import math
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
+from hvd_rl.datasets.schema.fitting import advice_for_feature, advice_for_leak
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.tables.cells import MISSING
@@ -37,7 +38,7 @@ _FUTURE_WORD = re.compile(r"(?<![a-z])(new|after|next|post|end|result(ing)?)(?![
 class _Sample:
     """Some pairs of consecutive steps, with the cells of each column as numbers that can be compared."""
 
-    names: list[str]  # the candidates first, and then the actions and the reward
+    names: list[str]  # the candidates first, then the actions and the reward, and the ignored columns
     candidate_count: int
     now: np.ndarray  # [columns, pairs]
     after: np.ndarray  # the same, in the next row
@@ -57,12 +58,15 @@ def set_aside_future_columns(
     notes: Notes,
     *,
     features_are_chosen: bool,
+    trusted: Collection[str],
+    ignored: list[str],
 ) -> None:
-    """Takes the columns that hold the next row's values out of the features, with a warning.
+    """Takes the columns that hold the next row's values out of the features.
 
-    They become the successors if the whole observation has them, and are otherwise unused. Chosen features stay.
+    They become the successors if the whole observation has them, and are unused if their names say what they are.
+    Any other is in doubt, unless it is `trusted`. So is one that holds the next value of an `ignored` column.
     """
-    sample = _sample_pairs(sheets, roles, order, idle)
+    sample = _sample_pairs(sheets, roles, order, idle, ignored)
     if sample is None:
         return
     # Unless the ends of episodes are marked, some neighbouring rows are no consecutive steps.
@@ -72,29 +76,30 @@ def set_aside_future_columns(
     foretold = {
         column: source
         for column, source in _find_foretold(sample, ends_are_marked).items()
-        if source not in roles.spare
+        if source not in roles.spare and not (source in ignored and column in roles.spare)
     }
 
     file = sheets.first.file
-    outcomes = sample.names[sample.candidate_count :]
+    outcomes = [name for name in sample.names[sample.candidate_count :] if name not in ignored]
     leaks = {}
     for column, source in foretold.items():
         finding = f"{file}: `{column}` holds the next row's `{source}`"
         if column in roles.spare:
             leaks[column] = source
-        elif _is_in_window(column, source, foretold):
+        elif column in trusted or _is_in_window(column, source, foretold):
             continue
         elif _has_word(_PAST_WORD, source) and not _has_word(_FUTURE_WORD, column):
             # `prev_x` holds the past of `x`. That is harmless, unless `prev_x` is the whole observation.
-            successors = {past: present for present, past in foretold.items() if past not in outcomes}
+            successors = {past: present for present, past in foretold.items() if past in roles.features}
             if not features_are_chosen and _covers_observation(sample, roles.features, successors):
-                notes.warn(
-                    f"{finding}. If it is known only after the action, list it in dataset.columns.next_features."
+                notes.doubt(
+                    f"{finding}. If it is known only after the action, list it in dataset.columns.next_features. "
+                    + advice_for_feature(column)
                 )
         elif _differ_by_constant(sample, column, source) and (ends_are_marked or source in outcomes):
             continue  # They are two counters, of which neither says more than the other.
-        elif features_are_chosen:
-            notes.warn(f"{finding}. Unless it is known before the action, the policy sees the future.")
+        elif features_are_chosen or source in ignored:
+            notes.doubt(f"{finding}. {advice_for_leak(column, features_are_chosen)}")
         else:
             leaks[column] = source
     _reassign(sheets, roles, sample, leaks, notes)
@@ -114,11 +119,9 @@ def _reassign(sheets: Sheets, roles: Roles, sample: _Sample, leaks: dict[str, st
     for column, source in leaks.items():
         if column in features:
             is_successor = are_successors and successors.get(source) == column
-            fate = "is read as its successor" if is_successor else "is left out"
-            notes.warn(
-                f"{sheets.first.file}: `{column}` holds the next row's `{source}`, so it {fate}, and the policy "
-                "does not see it. If it is known before the action, list the features in dataset.columns.features."
-            )
+            if not is_successor and not _has_word(_FUTURE_WORD, column):
+                finding = f"{sheets.first.file}: `{column}` holds the next row's `{source}`"
+                notes.doubt(f"{finding}. {advice_for_leak(column, features_are_chosen=False)}")
             roles.leave_out(Role.FEATURE, [column], _evidence_of_leak(source))
     if are_successors:
         for source, column in successors.items():
@@ -162,16 +165,24 @@ def _covers_observation(sample: _Sample, features: Iterable[str], successors: di
     )
 
 
-def _sample_pairs(sheets: Sheets, roles: Roles, order: RowOrder, idle: np.ndarray) -> _Sample | None:
+def _sample_pairs(
+    sheets: Sheets, roles: Roles, order: RowOrder, idle: np.ndarray, ignored: list[str]
+) -> _Sample | None:
     """Returns the same sample on every host, or None if the table is too short or too wide to search."""
     candidates = [*roles.features, *roles.spare]
     pairs = np.flatnonzero(order.followed & ~idle[order.rows])
     if not 0 < len(candidates) <= _MOST_COLUMNS or len(pairs) < 2:
         return None
-    count = min(len(pairs), _MOST_PAIRS, _MOST_CELLS // len(candidates))
+    count = min(len(pairs), _MOST_PAIRS, _MOST_CELLS // (len(candidates) + len(ignored)))
     pairs = pairs[np.sort(np.random.default_rng(0).choice(len(pairs), count, replace=False))]
     rows = order.rows[np.append(pairs, pairs + 1)]
-    names = [*candidates, *roles.columns(Role.ACTION), roles[Role.REWARD]]
+    names = [
+        *candidates,
+        *roles.columns(Role.ACTION),
+        *roles.columns(Role.REWARD),
+        *roles.columns(Role.COST),
+        *ignored,
+    ]
     now, after = np.split(np.array([_comparable(sheets, name, rows) for name in names]), 2, axis=1)
     return _Sample(names, len(candidates), now, after)
 

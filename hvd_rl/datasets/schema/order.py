@@ -12,16 +12,19 @@ import pyarrow.compute as pc
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.end_rules import last_rows, rows_at_limit
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, FileJoin, Finding, Grouping, Ordering, Role
-from hvd_rl.datasets.schema.file_joins import infer_file_join
 from hvd_rl.datasets.schema.flags import Flags
-from hvd_rl.datasets.schema.gaps import spacing_of
-from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
-from hvd_rl.datasets.schema.sort_keys import SortKeys, find_sort_keys
+from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, Roles
+from hvd_rl.datasets.schema.sorting.file_joins import infer_file_join
+from hvd_rl.datasets.schema.sorting.gaps import spacing_of
+from hvd_rl.datasets.schema.sorting.sort_keys import SortKeys, find_sort_keys
 from hvd_rl.datasets.tables.table import Sheets
-from hvd_rl.datasets.tables.times import Times
 from hvd_rl.errors import InputError
 
+_MOST_SKIPS = (
+    0.1  # of the steps. Each costs a row that goes on, so more would overstate how often episodes end.
+)
 # Patterns of cells that cannot be an episode's id, and what is wrong with them.
 _BAD_IDS = {
     r"(?i)^(|nan|null|#?n/a)$": ". Every row must name its episode.",
@@ -40,6 +43,8 @@ class RowOrder:
     ordering: Finding[Ordering]
     file_join: Finding[FileJoin] | None = None
     steps: np.ndarray | None = None  # the step's number, if the table has one
+    stride: int = 1  # the step column's numbers are `steps` times this
+    stops_together: bool = False  # every episode's last row has the same step or time
     gaps: np.ndarray | bool = False  # a period is skipped after the row
 
     @cached_property
@@ -88,17 +93,27 @@ def one_step_order(sheets: Sheets, roles: Roles, evidence: Evidence) -> RowOrder
 
 
 def infer_order(
-    sheets: Sheets, roles: Roles, flags: Flags, idle: np.ndarray, settings: ReadingSettings, notes: Notes
+    sheets: Sheets,
+    roles: Roles,
+    flags: Flags,
+    idle: np.ndarray,
+    settings: ReadingSettings,
+    notes: Notes,
+    *,
+    stride: int | None = 1,
 ) -> RowOrder:
-    """Returns the rows by episode and time. `idle` marks the rows with neither an action nor a reward."""
+    """Returns the rows by episode and time. `idle` marks the rows with neither an action nor a reward.
+
+    The step column goes up by `stride` in one step. If that is None, its numbers show it.
+    """
     has_ids = Role.EPISODE in roles
     groups = _groups_by_id(sheets, roles[Role.EPISODE]) if has_ids else _one_group(sheets)
-    keys = find_sort_keys(sheets, roles, groups.of_row if has_ids else None, idle, settings)
+    keys = find_sort_keys(sheets, roles, groups.of_row if has_ids else None, idle, settings, stride)
 
     file_join = None
     if len(sheets.tables) > 1:
-        last_rows = idle if idle.any() else flags.ended
-        file_join = infer_file_join(sheets, roles, groups.of_row, keys, last_rows, settings, notes)
+        ends = idle if idle.any() else flags.ended
+        file_join = infer_file_join(sheets, roles, groups.of_row, keys, ends, settings, notes)
         if file_join.answer is FileJoin.APART:
             groups = _split_by_file(sheets, groups)
 
@@ -110,7 +125,12 @@ def infer_order(
         # A row whose flag is missing may have been the last. Only step numbers can show that it was not.
         ended = flags.ended if keys.are_steps else flags.ended | flags.unknown
         starts = restarts.copy()
-        starts[1:] |= ended[rows][:-1] | (np.diff(groups.of_row[rows]) != 0)
+        starts[1:] |= last_rows(ended[rows], flags.closing[rows])[:-1] | (np.diff(groups.of_row[rows]) != 0)
+        if settings.strict and not (restarts.any() or flags.closing.any() or Role.TRUNCATED in roles):
+            last = np.append(starts[1:], True)
+            # One row more than the limit may be a final observation.
+            if np.diff(np.flatnonzero(last), prepend=-1).max() > (settings.time_limit_steps or 0) + 1:
+                starts[1:] |= rows_at_limit(last, settings)[:-1]
         episode = np.cumsum(starts)
         ids = list(range(episode[-1] + 1))
 
@@ -121,10 +141,15 @@ def infer_order(
         grouping=_grouping(roles, keys, restarts),
         ordering=keys.ordering,
         file_join=file_join,
-        steps=keys.values[rows] if keys.are_steps else None,
+        steps=keys.values[rows]
+        if keys.are_steps and (settings.break_at_gaps or not settings.strict)
+        else None,
+        stride=keys.stride,
+        stops_together=bool(keys.column)
+        and not np.ptp(keys.values[rows][np.append(np.diff(episode) != 0, True)]),
     )
     if keys.times and settings.break_at_gaps:
-        return replace(order, gaps=_find_gaps(sheets, keys.column, keys.times, order, notes))
+        return replace(order, gaps=spacing_of(keys.times, order.rows, ~order.last).gaps)
     return order
 
 
@@ -133,8 +158,8 @@ def _grouping(roles: Roles, keys: SortKeys, restarts: np.ndarray) -> Finding[Gro
         return roles.finding(Grouping.EPISODE_COLUMN, Role.EPISODE)
     if restarts.any():
         return Finding(Grouping.RESTARTS, Evidence(Basis.VALUES, "the count starts again"), (keys.column,))
-    if roles.has_any(*END_FLAGS):
-        return roles.finding(Grouping.FLAGS, *END_FLAGS)
+    if roles.has_any(*BOUNDARY_MARKS, *END_FLAGS):
+        return roles.finding(Grouping.FLAGS, *BOUNDARY_MARKS, *END_FLAGS)
     return Finding(
         Grouping.UNMARKED, Evidence(Basis.ASSUMED, "no column names the episodes or marks their ends")
     )
@@ -232,19 +257,21 @@ def _tie_error(sheets: Sheets, name: str, tie: _Tie, *, has_ids: bool) -> InputE
     return sheets.error(tie.later, name, f", as in {earlier}, {consequence}")
 
 
-def _find_gaps(sheets: Sheets, name: str, times: Times, order: RowOrder, notes: Notes) -> np.ndarray:
-    """Returns after which rows a period is skipped, and warns of long intervals."""
-    spacing = spacing_of(times, order.rows, ~order.last)
-    if spacing.long.any():
-        if spacing.even:
-            problem = (
-                f", after a skipped period ({spacing.long.sum():,} such gaps). No rows are paired across a gap, "
-                "unless you set dataset.break_at_gaps=false."
-            )
-        else:
-            problem = (
-                ", long after the row before. The times are irregular throughout, so each row counts as one "
-                "step, whatever time passed. To confirm, set dataset.break_at_gaps=false."
-            )
-        notes.warn(str(sheets.error(order.rows[spacing.long.argmax() + 1], name, problem)))
-    return spacing.gaps
+def check_gaps(sheets: Sheets, order: RowOrder, settings: ReadingSettings, notes: Notes) -> None:
+    """Warns of the rows that give no transition because the next step is skipped, and doubts a log with many."""
+    skips = ~order.followed & ~order.last
+    if not skips.any():
+        return
+    links = np.count_nonzero(~order.last)
+    unit = "period" if order.steps is None else "step"
+    problem = f", after a skipped {unit} ({skips.sum():,} such gaps among {links:,} pairs of rows). "
+    report = notes.warn
+    if skips.sum() > max(2, _MOST_SKIPS * links) and not settings.drop_incomplete_rows:
+        report = notes.doubt
+        problem += (
+            "If each row is the next step all the same, set dataset.break_at_gaps=false. If steps are missing, "
+            "set dataset.drop_incomplete_rows=true to drop the rows before the gaps."
+        )
+    else:
+        problem += "The rows before the gaps are dropped, unless you set dataset.break_at_gaps=false."
+    report(str(sheets.error(order.rows[skips.argmax() + 1], order.ordering.columns[0], problem)))

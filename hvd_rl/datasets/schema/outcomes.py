@@ -9,8 +9,10 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.clues.chance import is_no_coincidence
 from hvd_rl.datasets.schema.ends import Ends
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
+from hvd_rl.datasets.schema.fitting import is_log_propensity
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.spaces.box_actions import box_action
@@ -18,10 +20,13 @@ from hvd_rl.datasets.tables.actions import NO_ACTION, action_values
 from hvd_rl.datasets.tables.categories import composed, merge_spellings
 from hvd_rl.datasets.tables.cells import numbers, only_numbers
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.units import amounts_in, unit_of
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 _STRAY_SHARE = 0.02  # Fewer fractions than this among whole numbers are mistakes, not quantities.
+_SPARED_SHARE = 0.05  # of the steps may lack a value by accident
+_HIGHEST_LOG = 80  # of a density that float32 holds
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Outcomes:
     @classmethod
     def read(cls, sheets: Sheets, roles: Roles, action: ActionSpec | None) -> "Outcomes":
         actions = action_values(sheets, roles.columns(Role.ACTION), action)
-        return cls(actions, only_numbers(sheets, roles[Role.REWARD]))
+        return cls(actions, reward_values(sheets, roles))
 
     @cached_property
     def acted(self) -> np.ndarray:
@@ -45,6 +50,25 @@ class Outcomes:
     def idle(self) -> np.ndarray:
         """Which rows have neither an action nor a reward, as a final observation has not."""
         return ~self.acted & np.isnan(self.rewards)
+
+
+def reward_values(sheets: Sheets, roles: Roles) -> np.ndarray:
+    """Returns each row's reward, which is the opposite of a cost."""
+    if Role.COST in roles:
+        return 0 - amounts(sheets, roles[Role.COST])
+    return amounts(sheets, roles[Role.REWARD])
+
+
+def amounts(sheets: Sheets, name: str) -> np.ndarray:
+    """Returns a column's numbers, which may all have one unit, as in `12 EUR`."""
+    unit = unit_of(sheets, name)
+    return amounts_in(sheets, name, unit) if unit else only_numbers(sheets, name)
+
+
+def propensity_values(sheets: Sheets, roles: Roles) -> np.ndarray:
+    name = roles[Role.PROPENSITY]
+    values = only_numbers(sheets, name)
+    return np.exp(np.minimum(values, _HIGHEST_LOG)) if is_log_propensity(name) else values
 
 
 def infer_action(
@@ -102,27 +126,63 @@ def check_missing_outcomes(
 ) -> None:
     """Warns of steps without an action or a reward, which will be dropped.
 
-    A few can be spared. If most steps lack one, or most terminal steps, an empty cell means something, and this
-    raises `InputError`.
+    A few can be spared. If many steps lack one, or those of one action or those that end the task, an empty cell
+    means something, and the log is in doubt.
     """
     is_step = ~ends.final_observation
-    names = [*roles.columns(Role.ACTION), roles[Role.REWARD]]
-    columns = [*outcomes.actions.reshape(len(sheets), -1).T, outcomes.rewards]
-    for name, values in zip(names, columns, strict=True):
+    names = [*roles.columns(Role.ACTION), *roles.columns(Role.REWARD), *roles.columns(Role.COST)]
+    actions = outcomes.actions.reshape(len(sheets), -1)
+    for name, values in zip(names, [*actions.T, outcomes.rewards], strict=True):
         missing = np.isnan(values)[order.rows] & is_step
         if not missing.any():
             continue
-        for steps, description in [(is_step, "steps"), (ends.terminated, "steps that end the task")]:
-            lacking = missing & steps
-            if lacking.sum() > max(2, steps.sum() / 2):
-                raise sheets.error(
-                    order.rows[lacking.argmax()],
-                    name,
-                    f", as in {lacking.sum():,} of the {steps.sum():,} {description}. If that stands for 0 or for "
-                    "doing nothing, fill it in. To drop these steps, set dataset.drop_incomplete_rows=true.",
-                )
-        problem = f" ({missing.sum():,} such rows). They are dropped as steps. If that stands for a value, fill it in."
-        notes.warn(str(sheets.error(order.rows[missing.argmax()], name, problem)))
+        groups = {"steps that end the task": ends.terminated}
+        if name == roles.payoff:
+            meaning = "If that stands for 0, set dataset.missing_reward=0."
+            groups |= _steps_of_commonest_action(sheets, roles, actions[order.rows, 0], order, missing)
+        elif len(names) == 2:
+            meaning = "If that stands for doing nothing, name that action with dataset.missing_action."
+        else:
+            meaning = "If that stands for a value, fill it in."
+        suspects = [(text, steps) for text, steps in groups.items() if _gather_in(steps, missing, is_step)]
+        if missing.sum() > max(2, _SPARED_SHARE * is_step.sum()):
+            suspects.append(("steps", is_step))
+        if not suspects:
+            problem = f" ({missing.sum():,} such rows). They are dropped as steps. {meaning}"
+            notes.warn(str(sheets.error(order.rows[missing.argmax()], name, problem)))
+            continue
+        description, steps = suspects[0]
+        lacking = missing & steps
+        problem = (
+            f", as in {lacking.sum():,} of the {steps.sum():,} {description}. {meaning} To drop these steps, set "
+            "dataset.drop_incomplete_rows=true."
+        )
+        notes.doubt(str(sheets.error(order.rows[lacking.argmax()], name, problem)))
+
+
+def _steps_of_commonest_action(
+    sheets: Sheets, roles: Roles, actions: np.ndarray, order: RowOrder, missing: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Returns the steps that took the action which most of the `missing` rows took, by their description."""
+    acted = missing & ~np.isnan(actions)
+    if not acted.any():
+        return {}
+    values, counts = np.unique(actions[acted], return_counts=True)
+    steps = actions == values[counts.argmax()]
+    label = sheets.cells_at(roles[Role.ACTION], order.rows[[steps.argmax()]])[0].as_py()
+    return {f"steps with the action {label!r}": steps}
+
+
+def _gather_in(steps: np.ndarray, missing: np.ndarray, is_step: np.ndarray) -> bool:
+    """Returns whether more of the `missing` values are in these steps than chance would put there."""
+    share = np.count_nonzero(steps & is_step) / is_step.sum()
+    total = int(missing.sum())
+    inside = np.count_nonzero(steps & missing)
+    if inside <= 2 or share == 1:
+        return False
+    if inside > steps.sum() / 2 or (inside == total and is_no_coincidence(share, total)):
+        return True
+    return bool(inside > share * total + 4.5 * np.sqrt(total * share * (1 - share)) + 2)
 
 
 def check_propensities(
@@ -133,7 +193,7 @@ def check_propensities(
     Raises `InputError` for an invalid one in a column that the user named.
     """
     name = roles[Role.PROPENSITY]
-    values = only_numbers(sheets, name)
+    values = propensity_values(sheets, roles)
     is_step = outcomes.acted & ~np.isnan(outcomes.rewards)
     is_density = bool(action and action.low)
     highest = np.inf if is_density else 1 + 1e-6

@@ -4,9 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hvd_rl.config.reading import ColumnSettings
-from hvd_rl.datasets.schema.evidence import Answer, ColumnRole, Evidence, Finding, Role
+from hvd_rl.datasets.schema.evidence import Answer, Basis, ColumnRole, Evidence, Finding, Role
+from hvd_rl.errors import InputError
 
-END_FLAGS = (Role.TERMINATED, Role.TRUNCATED, Role.DONE)
+END_FLAGS = (Role.TERMINATED, Role.CONTINUES, Role.TRUNCATED, Role.DONE)
+BOUNDARY_MARKS = (Role.EPISODE_START, Role.STEP_TYPE)
+_OPPOSITE = {Role.REWARD: Role.COST, Role.TERMINATED: Role.CONTINUES, Role.CONTINUES: Role.TERMINATED}
 
 # The key under `dataset.columns` that names each role's columns.
 SETTING_OF = {
@@ -19,7 +22,9 @@ SETTING_OF = {
     Role.ALLOWED: "allowed",
     Role.PROPENSITY: "propensity",
     Role.REWARD: "reward",
+    Role.COST: "cost",
     Role.TERMINATED: "terminated",
+    Role.CONTINUES: "continues",
     Role.TRUNCATED: "truncated",
     Role.UNUSED: "ignore",
 }
@@ -31,6 +36,16 @@ def given_names(settings: ColumnSettings, role: Role) -> list[str]:
     if not value:
         return []
     return [value] if isinstance(value, str) else list(value)
+
+
+def require_one_setting(settings: ColumnSettings) -> None:
+    """Raises `InputError` if both of two opposite roles are named."""
+    for role, opposite in _OPPOSITE.items():
+        if given_names(settings, role) and given_names(settings, opposite):
+            raise InputError(
+                f"dataset.columns.{SETTING_OF[role]} and dataset.columns.{SETTING_OF[opposite]} are opposites. "
+                "Set only one."
+            )
 
 
 def setting_evidence(role: Role) -> Evidence:
@@ -64,6 +79,12 @@ class Roles:
         self.assign(Role.UNUSED, [name for name in self.columns(role) if name in names], evidence)
         self._assigned[role] = [column for column in self._assigned[role] if column.name not in names]
 
+    def reassign(self, name: str, role: Role, evidence: Evidence) -> None:
+        """Gives a role to a column, which is then neither a feature nor spare."""
+        self.leave_out(Role.FEATURE, [name], evidence)
+        self.spare = [other for other in self.spare if other != name]
+        self.assign(role, [name], evidence)
+
     def columns(self, role: Role) -> list[str]:
         return [column.name for column in self._assigned[role]]
 
@@ -84,6 +105,18 @@ class Roles:
     def evidence(self, role: Role) -> Evidence:
         """Returns why the first column of a role has it."""
         return self._assigned[role][0].evidence
+
+    def is_settled(self, role: Role) -> bool:
+        """Returns whether the role has a column, or the user has named one for its opposite."""
+        return role in self or (role in _OPPOSITE and self.is_set_by_user(_OPPOSITE[role]))
+
+    def is_set_by_user(self, role: Role) -> bool:
+        return role in self and self.evidence(role).basis is Basis.SETTING
+
+    @property
+    def payoff(self) -> str | None:
+        """The column of the reward, or of the cost."""
+        return self.column(Role.REWARD) or self.column(Role.COST)
 
     @property
     def features(self) -> list[str]:

@@ -4,18 +4,23 @@ from dataclasses import dataclass
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema import leaks
 from hvd_rl.datasets.schema.allowed import infer_masked_actions
-from hvd_rl.datasets.schema.columns import assign_roles
-from hvd_rl.datasets.schema.ends import Ends, place_ends, separate_time_limits
-from hvd_rl.datasets.schema.evidence import Role, SchemaReport
+from hvd_rl.datasets.schema.chains import check_episodes_are_marked
+from hvd_rl.datasets.schema.columns import assign_roles, expand
+from hvd_rl.datasets.schema.ends import Ends, place_ends
+from hvd_rl.datasets.schema.evidence import Finding, Layout, Role, SchemaReport
 from hvd_rl.datasets.schema.features import infer_observations, require_complete_successors
-from hvd_rl.datasets.schema.flags import read_flags
+from hvd_rl.datasets.schema.fitting import check_reward_is_no_cost
+from hvd_rl.datasets.schema.flags import Flags, read_flags
 from hvd_rl.datasets.schema.future import set_aside_future_columns
-from hvd_rl.datasets.schema.order import RowOrder, infer_order, one_step_order
+from hvd_rl.datasets.schema.layout import in_step_layout, infer_layout, with_stated_blanks
+from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import Outcomes, check_missing_outcomes, check_propensities, infer_action
 from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.table_values import MOST_COLUMNS
 from hvd_rl.datasets.tables.column_names import name_key
-from hvd_rl.datasets.tables.table import Sheets, Table
+from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 
 
@@ -26,6 +31,8 @@ class TableSchema:
     A row holds an observation, the action taken from it, and what followed that action.
     """
 
+    sheets: Sheets  # the table, brought into that layout
+    layout: Finding[Layout]  # the one that its files have
     roles: Roles
     features: list[Feature]
     action: ActionSpec | None  # None for whole numbers, which state no range
@@ -34,8 +41,9 @@ class TableSchema:
     ends: Ends
     drop_incomplete_rows: bool
 
-    def report(self, table: Table) -> SchemaReport:
+    def report(self) -> SchemaReport:
         """Returns the decisions without their arrays, with the columns in the order of the table's header."""
+        table = self.sheets.first
         columns = sorted(self.roles.all_columns(), key=lambda column: table.positions[name_key(column.name)])
         return SchemaReport(
             columns=tuple(columns),
@@ -43,6 +51,7 @@ class TableSchema:
             order=self.order.ordering,
             ends=self.ends.finding,
             files=self.order.file_join,
+            layout=self.layout,
         )
 
 
@@ -54,39 +63,63 @@ def infer_schema(
     With the `task` of a trained policy, the features and the action labels are that policy's.
     """
     policy_features = list(task.observation.features) if task else []
-    features_are_chosen = bool(policy_features) or settings.columns.features is not None
+    file = str(sheets.first.file)
 
     # 1. Each column gets a role: from a setting, by a usual name, as `next_x` after `x`, or else as a feature.
     feature_names = [feature.name for feature in policy_features]
+    trusted = {*feature_names, *expand(sheets.first, settings.columns.known_before, "known_before")}
+    expect_masks = bool(task and task.masked)
     roles = assign_roles(
-        sheets, settings.columns, feature_names, notes, expect_masks=bool(task and task.masked)
+        sheets, settings.columns, feature_names, notes, expect_masks=expect_masks, strict=settings.strict
     )
 
     # 2. The actions are labels, whole numbers or quantities.
+    sheets = with_stated_blanks(sheets, roles, settings)
     action = infer_action(sheets, roles, settings, task, notes)
     outcomes = Outcomes.read(sheets, roles, action)
+    check_reward_is_no_cost(roles, outcomes.rewards, file, notes)
+
+    # 3. The rows are grouped into episodes and sorted, and each action is put beside its observation.
+    flags, order = _episodes(sheets, roles, outcomes, settings, notes)
+    if settings.strict and not flags.one_step and leaks.adopt_goes_on_flag(sheets, roles, order, trusted):
+        flags, order = _episodes(sheets, roles, outcomes, settings, notes)
+    layout = infer_layout(sheets, roles, flags, order, outcomes, action, settings, notes)
+    if layout.answer is not Layout.STEP:
+        sheets = in_step_layout(sheets, roles, order, layout.answer)
+        action = infer_action(sheets, roles, settings, task, notes)
+        outcomes = Outcomes.read(sheets, roles, action)
     idle = outcomes.idle
 
-    # 3. The rows are grouped into episodes, and sorted.
-    flags = read_flags(sheets, roles, idle, settings, notes)
-    if flags.one_step:
-        order = one_step_order(sheets, roles, flags.one_step)
-    else:
-        order = infer_order(sheets, roles, flags, idle, settings, notes)
-
-    # 4. Values may take a feature's role away: it holds the future, is blank, or is about the step.
+    # 4. Values may take a feature's role away: it holds the future or an outcome, is blank, or is about the step.
     #    The features that remain are numbers or categories.
     if not flags.one_step:
-        set_aside_future_columns(sheets, roles, order, idle, notes, features_are_chosen=features_are_chosen)
+        set_aside_future_columns(
+            sheets,
+            roles,
+            order,
+            idle,
+            notes,
+            features_are_chosen=bool(policy_features) or settings.columns.features is not None,
+            trusted=trusted,
+            ignored=_ignored_columns(sheets, settings) if settings.strict else [],
+        )
+    check_episodes_are_marked(sheets, roles, flags, order, outcomes, settings, notes)
+    if not roles.successors:
+        check_gaps(sheets, order, settings, notes)
+    if settings.strict:
+        leaks.check_unread_times(sheets, roles, order, notes)
+        leaks.check_marks_of_last_rows(sheets, roles, order, idle, trusted, notes)
+        leaks.set_aside_outcomes(sheets, roles, order, outcomes, trusted, notes)
     observations = infer_observations(sheets, roles, order, idle, policy_features, settings, notes)
     if roles.successors:
         require_complete_successors(sheets, roles, observations.features, order, notes)
 
     # 5. Each episode is terminated, truncated or unfinished.
-    ends = place_ends(sheets, roles, flags, order, observations.final)
+    ends = place_ends(
+        sheets, roles, flags, order, layout.answer, observations.final, outcomes.rewards, settings, notes
+    )
     if not settings.drop_incomplete_rows:
         check_missing_outcomes(sheets, roles, outcomes, order, ends, notes)
-    ends = separate_time_limits(sheets, ends, order, settings, notes)
 
     # 6. The optional columns have to fit the actions.
     if Role.PROPENSITY in roles:
@@ -99,6 +132,8 @@ def infer_schema(
         )
 
     return TableSchema(
+        sheets=sheets,
+        layout=layout,
         roles=roles,
         features=observations.features,
         action=action,
@@ -107,3 +142,23 @@ def infer_schema(
         ends=ends,
         drop_incomplete_rows=settings.drop_incomplete_rows,
     )
+
+
+def _episodes(
+    sheets: Sheets, roles: Roles, outcomes: Outcomes, settings: ReadingSettings, notes: Notes
+) -> tuple[Flags, RowOrder]:
+    flags = read_flags(sheets, roles, outcomes.idle, settings, notes)
+    if flags.one_step:
+        return flags, one_step_order(sheets, roles, flags.one_step)
+    stride = None if settings.strict else 1
+    return flags, infer_order(sheets, roles, flags, outcomes.idle, settings, notes, stride=stride)
+
+
+def _ignored_columns(sheets: Sheets, settings: ReadingSettings) -> list[str]:
+    """Returns the columns in `dataset.columns.ignore` that every file has once."""
+    names = expand(sheets.first, settings.columns.ignore, "ignore")[:MOST_COLUMNS]
+    return [
+        name
+        for name in names
+        if all(len(table.positions.get(name_key(name), [])) == 1 for table in sheets.tables)
+    ]

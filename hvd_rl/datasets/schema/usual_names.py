@@ -16,7 +16,10 @@ class Container(Enum):
 
 
 class Names(NamedTuple):
-    """Some names for a role, and their tier in each container. Tier 1 is tried first, and None is never tried."""
+    """Some names for a role, and their tier in each container. Tier 1 is tried first.
+
+    Where a name has no tier, it is tried last, and counts only if the values fit the role.
+    """
 
     names: str
     table_tier: int | None = None
@@ -26,8 +29,7 @@ class Names(NamedTuple):
 # In a table, two columns of one tier are refused as ambiguous, and a column of a later tier is a feature.
 # Among arrays, the name that is listed first in its tier wins.
 #
-# Giving a name a tier that it lacks changes how existing logs are read: `acts` may be a feature of somebody's
-# table, and an array `episode` is passed over today. Stored runs on such logs could then not continue.
+# A new name gets no tier: only those without are passed over when `dataset.strict` is off.
 USUAL_NAMES: dict[Role, list[Names]] = {
     Role.FEATURE: [
         Names("observations observation obs states state", array_tier=1),  # A table's are what is left over.
@@ -40,11 +42,13 @@ USUAL_NAMES: dict[Role, list[Names]] = {
         ),
         Names("ep ep_id eps_id trajectory trajectory_id traj traj_id", table_tier=2),
         Names("session session_id", table_tier=3),
+        Names("mdp_id episode_ids trajectory_ids traj_ids ep_idx rollout rollout_id"),
     ],
     Role.STEP: [
         Names("step", table_tier=1),
         Names("timestep step_id step_index step_idx step_number step_num step_no", table_tier=2),
         Names("t steps frame_index", table_tier=3),
+        Names("timesteps sequence_number"),
     ],
     Role.TIME: [
         Names("timestamp", table_tier=1),
@@ -73,22 +77,32 @@ USUAL_NAMES: dict[Role, list[Names]] = {
         Names("terminals terminal", table_tier=2, array_tier=1),
         Names("terminations terminateds", table_tier=2, array_tier=3),
         Names("termination is_terminal is_terminated", table_tier=2),
+        Names("is_terminals"),
+    ],
+    Role.CONTINUES: [
+        Names("not_done not_dones not_terminal not_terminals non_terminal non_terminals not_terminated"),
+        Names("discount discounts continue continues cont masks mask"),
     ],
     Role.TRUNCATED: [
         Names("truncated", table_tier=1, array_tier=2),
         Names("timeouts timeout", table_tier=2, array_tier=1),
         Names("truncations truncateds", table_tier=2, array_tier=3),
         Names("truncation is_truncated trunc", table_tier=2),
+        Names("is_timeout TimeLimit.truncated info.TimeLimit.truncated"),
     ],
     Role.DONE: [
         Names("done", table_tier=1, array_tier=2),
         Names("dones", table_tier=2, array_tier=1),
         Names("is_done", table_tier=2),
         Names("episode_terminals", array_tier=3),
+        Names("is_last episode_end episode_ends end_of_episode episode_done dones_float terminals terminal"),
     ],
     Role.EPISODE_START: [
         Names("episode_starts episode_start", array_tier=1),
+        Names("is_first first reset resets"),
     ],
+    Role.STEP_TYPE: [Names("step_type step_types")],
+    Role.NEXT_STEP_TYPE: [Names("next_step_type next_step_types")],
     Role.PROPENSITY: [
         Names("propensity", table_tier=1, array_tier=2),
         Names("propensities", table_tier=2, array_tier=1),
@@ -96,6 +110,9 @@ USUAL_NAMES: dict[Role, list[Names]] = {
         Names("action_logp", array_tier=4),
         Names("propensity_score pscore action_probability action_propensity", table_tier=2),
         Names("logging_prob logging_probability behavior_prob behaviour_prob", table_tier=2),
+        Names("pscores action_probs action_probabilities behavior_probability behaviour_probability"),
+        Names("logged_prob policy_prob choice_prob selection_prob treatment_prob probability prob probs p"),
+        Names("action_log_prob action_log_probs log_prob log_probs logp log_propensity"),
     ],
     # In a table, these are tried one by one, and count only if the cells list actions.
     Role.ALLOWED: [
@@ -103,6 +120,11 @@ USUAL_NAMES: dict[Role, list[Names]] = {
         Names("valid_actions available_actions eligible_actions", table_tier=1),
         Names("action_mask", table_tier=1, array_tier=1),
         Names("action_masks", array_tier=1),
+        Names(
+            "possible_actions possible_actions_mask legal_moves valid_moves avail_actions feasible_actions"
+        ),
+        Names("permitted_actions legal_actions_mask legal_action_mask valid_action_mask valid_actions_mask"),
+        Names("actions_mask allowed_mask legal_mask valid_mask mask masks"),
     ],
 }
 
@@ -134,6 +156,26 @@ def best_matches(role: Role, candidates: Iterable[str], container: Container) ->
         if matches:
             return matches
     return []
+
+
+def further_names(role: Role, container: Container) -> list[str]:
+    """Returns the names that have no tier in this container."""
+    with_tier = set(usual_names(role, container))
+    return [name for entry in USUAL_NAMES[role] for name in entry.names.split() if name not in with_tier]
+
+
+def further_matches(role: Role, candidates: Iterable[str], container: Container) -> list[Match]:
+    """Returns the candidates that have this role if their values fit it, from the best."""
+    keyed = {name_key(candidate): candidate for candidate in candidates}
+    names = further_names(role, container)
+    if container is Container.ARRAYS:  # These may be spelled in other ways too, such as `episodeStarts`.
+        names = usual_names(role, container) + names
+    return [Match(keyed[name_key(name)], name) for name in names if name_key(name) in keyed]
+
+
+def is_usual_name(name: str, *roles: Role) -> bool:
+    entries = [entry for role in roles for entry in USUAL_NAMES[role]]
+    return any(name_key(name) == name_key(usual) for entry in entries for usual in entry.names.split())
 
 
 def _by_tier(role: Role, container: Container) -> Iterator[list[str]]:

@@ -162,7 +162,7 @@ def test_an_episode_spans_files_only_if_its_steps_agree(table, tmp_path, step, l
         ("date,x,action,reward / 2024-01-01,1,0,0 / 2024-01-01,2,0,0", "dataset.columns.episode"),
         ("x,y,next_x,action,reward / 1,1,2,0,0 / 2,2,3,0,0", "no such column for `y`"),
         ("x,seen,action,reward / 1,2024-01-01,0,0", "a date or time, which is no feature"),
-        ("step,x,action,reward / 0,1,0,0 / 10,2,0,0", "holds no transitions.*dataset.columns.time"),
+        ("step,x,action,reward / 0,1,0,0 / 10,2,0,0", "holds no transitions.*dataset.break_at_gaps"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused_with_its_place(table, rows, message):
@@ -196,8 +196,8 @@ def test_a_final_observation_needs_no_step_number(table, rows, options):
     ]
 
 
-def test_a_column_that_no_final_observation_has_is_left_out_with_a_warning(table):
-    assert "every final observation: transition_number" in open_dataset(table(FINAL_ROWS)).warnings[-1]
+def test_a_column_that_no_final_observation_has_is_left_out(table):
+    assert open_dataset(table(FINAL_ROWS)).observation_spec.features == (Feature("x"),)
 
 
 def test_dropping_an_incomplete_final_observation_names_the_better_cure(table):

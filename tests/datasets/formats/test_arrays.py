@@ -51,7 +51,6 @@ def test_npz_gives_what_hdf5_gives(tmp_path, monkeypatch, name, save, large):
 
 def test_without_timeouts_a_step_limit_finds_the_ends(tmp_path):
     file = write_hdf5(tmp_path / "log.h5", ROWS)
-    assert "has no `timeouts`" in open_dataset(file).warnings[0]
     assert steps_of(file, time_limit_steps=3) == [
         ([0], 0, 0, [1]),
         ([1], 1, 10, [2]),

@@ -150,8 +150,6 @@ def test_faulty_propensities_are_never_used(table):
     holed = open_dataset(table("x,propensity,action,reward,done / 1,0.5,0,0,1 / 2,,1,0,1"))
     assert next(holed.episodes()).propensities is None
     assert "line 3: `propensity` is empty" in holed.warnings[0]
-    score = open_dataset(table("propensity_score,action,reward,done / 80,0,0,1 / 12,1,0,1"))
-    assert score.observation_spec.features == (Feature("propensity_score"),)
 
 
 @pytest.mark.parametrize(
@@ -198,9 +196,9 @@ def test_a_final_observation_in_words_is_no_note(table):
 
 
 @pytest.mark.parametrize("twin", ["plus.", "\uff50\uff4c\uff55\uff53"])
-def test_categories_that_look_alike_are_pointed_out(table, twin):
+def test_categories_that_look_alike_are_one(table, twin):
     dataset = open_dataset(table(f"plan,action,reward,done / plus,0,1,1 / {twin},1,5,1"))
-    assert f"'plus' and '{twin}' look alike" in dataset.warnings[0]
+    assert dataset.observation_spec.features[0].categories == (twin,)
 
 
 def test_a_category_called_total_is_data(table):

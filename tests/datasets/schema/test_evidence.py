@@ -102,7 +102,7 @@ def test_what_orders_the_rows(table, extra, answer, columns, basis):
     ("extra", "options", "answer"),
     [
         ("terminal,timeout / 0,0 / 1,0 / 0,1", {}, Ending.SEPARATE_FLAGS),
-        ("terminal / 0 / 1 / 0", {}, Ending.TERMINATED_ONLY),
+        ("terminated / 0 / 1 / 0", {}, Ending.TERMINATED_ONLY),
         ("timeout / 0 / 1 / 0", {}, Ending.TRUNCATED_ONLY),
         ("done / 0 / 1 / 0", {}, Ending.ONE_FLAG),
         ("done / 0 / 1 / 0", {"time_limit_steps": 2}, Ending.TIME_LIMIT),
@@ -144,9 +144,9 @@ def test_arrays_get_their_roles_with_the_same_evidence(tmp_path):
     assert (schema.episodes.answer, schema.ends.answer) == (Grouping.FLAGS, Ending.ONE_FLAG)
 
 
-def test_names_that_have_a_role_only_among_arrays_stay_features_of_a_table(table):
+def test_without_strict_the_further_names_stay_features_of_a_table(table):
     log = table("acts,rews,episode_start,action_logp,action,reward,done / 1,2,1,-1,0,5,0 / 3,4,0,-2,1,6,1")
-    features = open_dataset(log).observation_spec.features
+    features = open_dataset(log, strict=False).observation_spec.features
     assert [feature.name for feature in features] == ["acts", "rews", "episode_start", "action_logp"]
 
 

@@ -137,10 +137,9 @@ def test_nothing_is_paired_across_a_skipped_period(table, times, before_gaps):
     assert pairs_of(file, break_at_gaps=False) == every
 
 
-def test_irregular_times_stay_paired_with_a_warning(table):
+def test_irregular_times_stay_paired(table):
     file = series(table, [1, 2, 9, 12, 40, 45])
     assert len(pairs_of(file)) == 5
-    assert "irregular throughout" in open_dataset(file).warnings[-1]
 
 
 WALKS = [[5, 5, 5, 4, 3, 2], [1, 1, 1, 2, 3, 4], [3, 4, 5, 5, 5, 5], [3, 4, 3, 4, 5, 4]]
@@ -185,15 +184,15 @@ HONEST = ["balance", "tier", "late", "age", "tenure"]
 
 
 @pytest.mark.parametrize("source", ["balance", "tier", "late", "reward", "action"])
-def test_one_column_that_holds_the_future_is_left_out(accounts, source):
+def test_one_column_that_holds_the_future_is_refused(accounts, source):
     frame = accounts.assign(zq=accounts.groupby("episode")[source].shift(-1))
-    dataset = open_dataset(frame)
+    with pytest.raises(InputError, match=rf"`zq` holds the next row's `{source}`.*ignore=\[zq\]"):
+        open_dataset(frame)
+    with pytest.raises(InputError, match=r"take it out of dataset.columns.features"):
+        open_dataset(frame, columns={"features": [*HONEST, "zq"]})
+    dataset = open_dataset(frame, strict=False)
     assert names_of(dataset) == HONEST
-    assert f"`zq` holds the next row's `{source}`, so it is left out" in dataset.warnings[0]
     assert len(list(dataset.transitions())) == 400
-    chosen = open_dataset(frame, columns={"features": [*HONEST, "zq"]})
-    assert names_of(chosen)[-1] == "zq"
-    assert "the policy sees the future" in chosen.warnings[0]
 
 
 @pytest.mark.parametrize("lags", [["prev_balance"], ["balanceLag1"], ["b1", "b2"]])

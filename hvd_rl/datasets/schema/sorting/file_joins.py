@@ -5,18 +5,19 @@ import re
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, FileJoin, Finding, Role
-from hvd_rl.datasets.schema.gaps import spacing_of
 from hvd_rl.datasets.schema.roles import Roles
-from hvd_rl.datasets.schema.sort_keys import SortKeys
+from hvd_rl.datasets.schema.sorting.gaps import spacing_of
+from hvd_rl.datasets.schema.sorting.sort_keys import SortKeys
+from hvd_rl.datasets.schema.usual_names import is_usual_name
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import Times
 from hvd_rl.errors import InputError
 
 _PERIOD = re.compile(r".*(year|quarter|month|week|day|date|hour|period)|dt|ds")
-_CHOOSE = "Set dataset.episodes_span_files to true or false."
 
 
 def infer_file_join(
@@ -43,8 +44,16 @@ def infer_file_join(
     if 2 * trial.ended_ids >= trial.shared_ids:
         return _apart("the episodes end within their files")
     if keys.times:
-        return trial.judge_by_times(keys.times)
-    return trial.judge_by_file_order()
+        return trial.judge_by_times(keys.times, _are_numbered(sheets, roles))
+    return trial.judge_by_file_order(_are_numbered(sheets, roles))
+
+
+def _are_numbered(sheets: Sheets, roles: Roles) -> bool:
+    """Returns whether the ids are a program's count of episodes, which starts again with each of its runs."""
+    name = roles[Role.EPISODE]
+    ids, _ = sheets.distinct(name)
+    counts_up = any(set(ids) == set(map(str, range(start, start + len(ids)))) for start in (0, 1))
+    return counts_up and is_usual_name(name, Role.EPISODE)
 
 
 def _joined(reason: str, basis: Basis = Basis.VALUES) -> Finding[FileJoin]:
@@ -80,7 +89,7 @@ class _TrialJoin:
 
     def judge_by_steps(self) -> Finding[FileJoin]:
         if self.tied_ids and 2 * self.tied_ids < self.shared_ids:
-            self._warn_apart(f", since {self.tied_ids:,} of them repeat a step")
+            self._doubt(f"only {self.tied_ids:,} of them repeat a step")
         if (self.same_id & self.same_key).any():
             return _apart("step numbers repeat")
         return _joined("no episode repeats a step number")
@@ -96,20 +105,23 @@ class _TrialJoin:
             return _joined("the files' times form one even series")
         return _apart("the files' times form no even series")
 
-    def judge_by_times(self, times: Times) -> Finding[FileJoin]:
+    def judge_by_times(self, times: Times, numbered: bool) -> Finding[FileJoin]:
         if 2 * self.tied_ids >= self.shared_ids:
-            self._warn_apart(", since their times repeat")
+            if not numbered:
+                self._doubt("their times repeat")
             return _apart("the times of an id repeat")
         if not self.has_ends and not self._evenly_spaced(times):
-            self.notes.warn(f"{self.place}: an id that is in several files is read as one episode. {_CHOOSE}")
+            if numbered:
+                self._doubt("their times are irregular")
             return _joined("the times of an id are irregular, but do not repeat", Basis.ASSUMED)
         return _joined("the times of an id go on from file to file")
 
-    def judge_by_file_order(self) -> Finding[FileJoin]:
+    def judge_by_file_order(self, numbered: bool) -> Finding[FileJoin]:
         """Joins files that have one row for each id, and so picture one period, or whose episodes end later."""
         several_rows_in_a_file = (self.same_id & ~self.crossing).any()
         if several_rows_in_a_file and (self.ended_ids or not self.has_ends):
-            self._warn_apart("")
+            if not numbered:
+                self._doubt("no step or time column shows whether they go on")
             return _apart("an id has several rows in each file", Basis.ASSUMED)
         for name in self.sheets.first.partitions:
             if not _PERIOD.fullmatch(name_key(name)):
@@ -117,16 +129,20 @@ class _TrialJoin:
                     f"{self.place}: an episode has rows in several partitions by `{name}`, so their order is "
                     "unknown. Set dataset.columns.time or dataset.columns.step."
                 )
-        self.notes.warn(
-            f"{self.place}: an id that is in several files is one episode, in the files' order. {_CHOOSE}"
-        )
+        files = [table.file for table in self.sheets.tables]
+        if len({re.sub(r"\d+", "0", str(file)) for file in files}) > 1:
+            self.notes.doubt(
+                f"{self.place}: an episode has rows in several files, and their names are not numbered in order. "
+                "Set dataset.columns.time, or dataset.episodes_span_files=true if they come in the order "
+                f"{listing(file.name for file in files)}."
+            )
         return _joined("the files are in the order of time", Basis.ASSUMED)
 
     def _evenly_spaced(self, times: Times) -> bool:
         return spacing_of(times, self.rows, np.append(self.same_id, False)).even
 
-    def _warn_apart(self, reason: str) -> None:
-        self.notes.warn(
-            f"{self.place}: {self.shared_ids:,} ids are in several files, and name a different episode in "
-            f"each{reason}. {_CHOOSE}"
+    def _doubt(self, reason: str) -> None:
+        self.notes.doubt(
+            f"{self.place}: {self.shared_ids:,} ids are in several files, and {reason}. Set "
+            "dataset.episodes_span_files=true if an id names one episode, and false if it names one in each file."
         )

@@ -11,6 +11,8 @@ from hvd_rl.datasets.tables.cells import MISSING, numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.times import Times, read_times
 
+_FEWEST_STRIDES = 3
+
 
 @dataclass(frozen=True)
 class SortKeys:
@@ -19,6 +21,7 @@ class SortKeys:
     values: np.ndarray
     ordering: Finding[Ordering]
     times: Times | None = None  # if the sort keys stand for times
+    stride: int = 1  # by how much the step column goes up in one step
 
     @property
     def are_steps(self) -> bool:
@@ -32,20 +35,27 @@ class SortKeys:
 
 
 def find_sort_keys(
-    sheets: Sheets, roles: Roles, episodes: np.ndarray | None, idle: np.ndarray, settings: ReadingSettings
+    sheets: Sheets,
+    roles: Roles,
+    episodes: np.ndarray | None,
+    idle: np.ndarray,
+    settings: ReadingSettings,
+    stride: int | None,
 ) -> SortKeys:
     """Returns every row's sort key. `episodes` numbers each row's id, if the table has ids.
 
     An `idle` row, with neither an action nor a reward, is a final observation, and may lack a number or a time.
+    Without a `stride`, the step numbers show it.
     """
     name = roles.column(Role.STEP) or roles.column(Role.TIME)
     if not name or not idle.any():
-        return _read_sort_keys(sheets, roles, settings)
+        return _in_strides(_read_sort_keys(sheets, roles, settings), episodes, stride)
     unplaced = idle & sheets.among(name, MISSING)
     if not unplaced.any() or unplaced.all():
-        return _read_sort_keys(sheets, roles, settings)
+        return _in_strides(_read_sort_keys(sheets, roles, settings), episodes, stride)
 
     keys = _read_sort_keys(sheets.where(~unplaced), roles, settings)
+    keys = _in_strides(keys, None if episodes is None else episodes[~unplaced], stride)
     known = keys.values
     if not keys.are_steps:
         known = 2 * np.unique(known, return_inverse=True)[1]  # which leaves room after every time
@@ -56,6 +66,24 @@ def find_sort_keys(
         readings = [np.where(unplaced, np.nan, reading[index_among_placed]) for reading in times.readings]
         times = times._replace(readings=readings)
     return replace(keys, values=values, times=times)
+
+
+def _in_strides(keys: SortKeys, episodes: np.ndarray | None, stride: int | None) -> SortKeys:
+    """Returns step numbers such as 0, 5, 10 as 0, 1, 2."""
+    if not keys.are_steps:
+        return keys
+    if stride is None:
+        if episodes is None:
+            episodes = np.zeros(len(keys.values), int)
+        some_step = np.zeros(episodes.max() + 1, np.int64)
+        some_step[episodes] = keys.values
+        distances = keys.values - some_step[episodes]
+        stride = int(np.gcd.reduce(distances)) if np.count_nonzero(distances) >= _FEWEST_STRIDES else 1
+    if stride == 1:
+        return keys
+    evidence = Evidence(Basis.VALUES, f"they go up by {stride} in each step")
+    ordering = replace(keys.ordering, evidence=evidence)
+    return replace(keys, values=keys.values // stride, ordering=ordering, stride=stride)
 
 
 def _read_sort_keys(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> SortKeys:
