@@ -15,6 +15,7 @@ from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.code import digests, named_code
 from hvd_rl.runs.policy_file import policy_path, read_policy
+from hvd_rl.runs.remote_sync.held_back import once_mirrored
 from hvd_rl.runs.resume.inputs import Digests, Inputs
 from hvd_rl.runs.resume.plan import (
     Finished,
@@ -46,8 +47,13 @@ def request_of(config: Config, allow_changes: bool | None) -> Request:
 
 
 def finished_summary(run: Path, config: Config, allow_changes: bool | None = None) -> Summary | None:
-    """Returns the summary of a run that needs no more training. Refuses a folder that holds something else."""
+    """Returns the summary of a run that needs no more training. Refuses a folder that holds something else.
+
+    The run's mirror may still lack the result.
+    """
     stored = read_stored_run(run)
+    if stored.summary:
+        stored = replace(stored, summary=once_mirrored(stored.summary))
     request = request_of(config, allow_changes)
     plan = plan_resume(stored, request)
     if isinstance(plan, Finished):  # only now is it worth reading the data

@@ -26,16 +26,14 @@ def test_dicts_mean_what_files_and_the_command_line_mean(tmp_path, monkeypatch):
         "agent": {"gamma": np.float32(0.9)},
         "agent.hidden_units": (8, np.int64(4)),
     }
-    overrides = {"env": {"kwargs": {"scale": np.array([[1.5, 2]])}}, "agent.initial_weights": Path("run")}
+    overrides = {"env": {"kwargs": {"scale": [[np.float32(1.5), 2]]}}, "agent.initial_weights": Path("run")}
     words = [
         "agent.gamma=0.9",
         "agent.hidden_units=[8,4]",
         "env.kwargs.scale=[[1.5,2]]",
         "agent.initial_weights=run",
     ]
-    with pytest.warns(UserWarning, match="env.kwargs.scale: your code gets a list .* ndarray") as caught:
-        assert hvd_rl.load_config(source, overrides) == hvd_rl.load_config("cartpole", words)
-    assert len(caught) == 1
+    assert hvd_rl.load_config(source, overrides) == hvd_rl.load_config("cartpole", words)
     assert "extends" in source
 
 

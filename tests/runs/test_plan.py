@@ -111,9 +111,11 @@ def test_any_other_is_refused_with_the_reason(stored, request_, reason):
     assert reason in plan_resume(stored, request_).reason
 
 
-def test_an_unfinished_run_goes_on_with_edited_code_and_says_so():
-    (warning,) = plan_resume(AT_CHECKPOINT, asking(code={"agent.network": "bbbb"})).warnings
-    assert warning.startswith("agent.network: the code of")
+def test_an_unfinished_run_goes_on_with_edited_code_only_on_request():
+    request = asking(code={"agent.network": "bbbb"})
+    assert "add --allow-changes" in plan_resume(AT_CHECKPOINT, request).reason
+    plan = plan_resume(AT_CHECKPOINT, replace(request, allow_changes=True))
+    assert (plan.changes, plan.changes_env) == ({"agent.network": ("aaaa", "bbbb")}, False)
 
 
 def test_a_key_that_the_run_lacks_had_its_default_and_another_agents_key_does_not_count():

@@ -13,7 +13,7 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.file_names import file_names, short_digest
 from hvd_rl.loading import load_config, override
-from hvd_rl.masking import REFERENCE, scrubbed
+from hvd_rl.masking import scrubbed
 
 MAX_RUNS = 10_000
 _MAX_FOLDER_NAME_LENGTH = 200
@@ -68,7 +68,7 @@ def _load(combination: dict[str, str]) -> Config:
 def _name_parts(key: str, values: list[str]) -> dict[str, str]:
     """Returns, for each of a key's values, the `key=value` that stands for it in a folder's name."""
     (safe_key,) = file_names([key])
-    labels = [value if REFERENCE.fullmatch(value) else scrubbed(value) for value in values]
+    labels = [scrubbed(value) for value in values]
     if len(set(labels)) < len(set(values)):
         raise InputError(
             f"command line: {key}: its values differ only in a secret, which cannot name a folder. "

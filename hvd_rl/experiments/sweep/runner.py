@@ -11,6 +11,7 @@ from pathlib import Path
 from hvd_rl.cluster.horovod.version import horovod_problem
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.secrets import masked
+from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.sweep.attempt import Attempt, Outcome, claim, require_own_files
@@ -21,7 +22,9 @@ from hvd_rl.experiments.sweep_files import SweepManifest, read_manifest, write_f
 from hvd_rl.loading import override
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.config_file import is_run
+from hvd_rl.runs.remote_sync.sync import mirror_has_summary
 from hvd_rl.runs.resume.stored import config_of_begun_run
+from hvd_rl.runs.summary_file import read_summary
 from hvd_rl.training.resuming import finished_summary, require_same_experiment, settled_config
 from hvd_rl.urls import require_local_run
 
@@ -97,14 +100,22 @@ def _prepare(run: GridRun, folder: Path, threads: int) -> SweepRun:
     require_own_files(path)
     if checkpoint := manifests.newest(path / "checkpoints"):
         require_same_experiment(path, checkpoint, config)
-    status = "finished" if finished_summary(path, config) else "waiting"
 
     # Left to itself, each run would size its threads and actors for the whole host, and all would share a mirror.
     overrides = [f"cluster.threads={config.cluster.threads or threads}"]
     if common_mirror := masked(config).checkpoint.mirror:
         mirror = f"{common_mirror.rstrip('/')}/{run.name}"
         overrides.append(f"checkpoint.mirror={json.dumps(mirror, ensure_ascii=False)}")
-    return SweepRun(run.name, path, override(config, overrides, ("cluster.", "checkpoint.")), status)
+    config = override(config, overrides, ("cluster.", "checkpoint."))
+    return SweepRun(run.name, path, config, "finished" if _is_finished(path, config) else "waiting")
+
+
+def _is_finished(run: Path, config: Config) -> bool:
+    """Returns whether the run needs no job: none to train, and none to send its result to its mirror."""
+    summary = finished_summary(run, config)
+    if summary is None or summary != read_summary(run):  # they differ while the ending is held back
+        return False
+    return not config.checkpoint.mirror or mirror_has_summary(config.checkpoint.mirror, summary)
 
 
 def _describe_share(grid: Grid, task: ArrayTask, runs: list[SweepRun]) -> str:
@@ -184,7 +195,7 @@ class _Scheduler:
             run.status = "in use"
             return None
         with log:
-            if finished_summary(run.path, run.config):
+            if _is_finished(run.path, run.config):
                 run.status = "finished"
                 return None
             run.status = "running"

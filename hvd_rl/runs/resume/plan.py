@@ -323,10 +323,11 @@ def _refuse_other_sources(stored: StoredRun, summary: Summary, given: Request) -
         summary.get("inputs", {}),
     )
     if changed := _changed_sources(sources, given):
-        return Refusal(
-            f"{_describe_source(stored, next(iter(changed)), given, is_finished=True)} Choose another --run folder, "
-            f"or raise {config.length_key} and add {_FLAG}.{_earlier_code(stored, sources, given)}"
-        )
+        cure = "Choose another --run folder"
+        if given.allow_changes is not None:
+            cure += f", or raise {config.length_key} and add {_FLAG}"
+        cause = _describe_source(stored, next(iter(changed)), given, is_finished=True)
+        return Refusal(f"{cause} {cure}.{_earlier_code(stored, sources, given)}")
     if _initial_weights_differ(sources, given.sources):
         return Refusal(
             f"{config.place('agent.initial_weights')}: {stored.path} is finished, but started from other weights "
