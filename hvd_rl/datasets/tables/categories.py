@@ -31,9 +31,11 @@ def _as_code(cell: str) -> str:
 
 
 def merge_spellings(sheets: Sheets, name: str, texts: list[str], notes: Notes) -> tuple[str, ...]:
-    """Returns a column's categories. Of `texts` that differ only in case or spacing, the last stands for all."""
+    """Returns a column's categories. Of `texts` that differ only in case or spacing, the commonest stands for all."""
     prefix = f"{sheets.first.file}: in `{name}`,"
-    spellings = {loose(text): text for text in texts}
+    cells, cell_of_row = sheets.distinct(name)
+    counts = dict(zip(map(composed, cells), np.bincount(cell_of_row).tolist(), strict=True))
+    spellings = {loose(text): text for text in sorted(texts, key=lambda text: counts.get(text, 0))}
     replaced = next((text for text in texts if spellings[loose(text)] != text), None)
     # `m` and `M`, or `y` and `Y`, are one answer typed two ways. `a` and `A` may be two codes.
     if replaced and len(replaced) == 1 and loose(replaced) not in "mfynt":

@@ -36,6 +36,8 @@ _FLAGS = dict.fromkeys([*TRUE, "t", "y", "x"], 1.0) | dict.fromkeys([*FALSE, "f"
 # Signs, brackets, currencies and percent signs, which may stand around the digits.
 _PREFIX = r"[-+\x{2212}(\s$€£¥₹]*"
 _SUFFIX = r"[\s\x{a0}\x{202f}$€£¥₹%)-]*$"
+# The minus sign, and the full-width forms of ASCII that East Asian keyboards type.
+_PLAIN_CHARACTERS = {0x2212: "-", **{code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}}
 _DECIMAL_MARKS = (".", ",")
 _THOUSANDS_MARK = {".": ",", ",": "."}
 
@@ -215,7 +217,7 @@ def _parse_number(cell: str, mark: str) -> float | None:
     # NumPy's repr of a scalar, and a spreadsheet's ways of keeping a number as text.
     if wrapped := re.fullmatch(r"np\.\w+\((.*)\)|=\"(.*)\"|'(.*)", text):
         text = wrapped[wrapped.lastindex or 0]
-    text = re.sub(r"\s+", " ", text.replace("\u2212", "-"))
+    text = re.sub(r"\s+", " ", text.translate(_PLAIN_CHARACTERS))
     text = re.sub(r"[$€£¥₹]", "", text).strip()
 
     divisor = 1

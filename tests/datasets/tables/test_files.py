@@ -100,6 +100,7 @@ def test_lists_and_records_in_a_cell_are_spread_out(tmp_path):
         ("(2.5)", -2.5),
         ("\u22123", -3),
         ("25%", 0.25),
+        ("\uff11\uff18\uff0e\uff15", 18.5),
         ("1,5E+3", 1500),
     ],
 )

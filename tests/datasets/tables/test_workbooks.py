@@ -6,6 +6,7 @@ import zipfile
 import openpyxl
 import pytest
 from openpyxl.styles import Font
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from hvd_rl import InputError, open_dataset
 from tests.datasets.samples import steps_of
@@ -56,6 +57,22 @@ def test_cells_that_would_make_a_huge_table_are_refused(tmp_path):
     book.save(tmp_path / "log.xlsx")
     with pytest.raises(InputError, match=r"would grow to 100 MB .* the limit is 300 times"):
         open_dataset(tmp_path / "log.xlsx")
+
+
+def test_one_long_text_in_many_cells_is_refused(tmp_path):
+    book = book_with(0)
+    for _ in range(2500):
+        book.active.append([7, 0, 1, True])
+    book.save(tmp_path / "log.xlsx")
+    file = with_replaced(tmp_path / "log.xlsx", b't="n"><v>7</v>', b't="s"><v>0</v>')
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listed = f'<Override PartName="/xl/texts.xml" ContentType="{kind}"/><Default Extension="rels"'
+    file = with_replaced(file.rename(tmp_path / "shared.xlsx"), b'<Default Extension="rels"', listed.encode())
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        texts = f'<sst xmlns="{SHEET_MAIN_NS}"><si><t>{"a" * 32_000}</t></si></sst>'
+        archive.writestr("xl/texts.xml", texts)
+    with pytest.raises(InputError, match="would grow to 80 MB"):
+        open_dataset(file)
 
 
 def test_a_second_sheet_of_the_log_is_not_skipped_but_a_summary_is(tmp_path):
