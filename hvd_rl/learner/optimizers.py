@@ -14,7 +14,7 @@ from hvd_rl.agents.agent import Objective
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.networks.weights import SavedVariable, made_unique, under, without_counter
-from hvd_rl.user_code import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable, with_flags
 
 _RMSPROP_DECAY = 0.95
 T = TypeVar("T")
@@ -192,7 +192,7 @@ def build_optimizer(
     try:
         takes_epsilon = "epsilon" in inspect.signature(factory).parameters
         options: dict[str, Any] = {"epsilon": settings.epsilon} if takes_epsilon else {}
-        optimizer = factory(learning_rate=learning_rate, **(options | settings.kwargs))
+        optimizer = factory(learning_rate=learning_rate, **(options | with_flags(factory, settings.kwargs)))
     except Exception as error:
         raise InputError(f"optimizer.kwargs: {settings.name} raised {describe_exception(error)}") from None
     if not isinstance(optimizer, keras.optimizers.Optimizer):

@@ -15,7 +15,7 @@ from hvd_rl.loading import load_config
 from hvd_rl.ops.hyperparameters import as_override_text
 from hvd_rl.ops.synced_folder import discard_incomplete_upload
 from hvd_rl.runs import code
-from hvd_rl.training.launch import train
+from hvd_rl.training.launch import train_as_command
 
 _MODEL_FILES = ("config.yaml", "policy.npz", "best_policy.npz", "summary.json", "metrics.jsonl")
 _SAGEMAKERS_OWN_PREFIXES = (
@@ -38,15 +38,15 @@ def run_job(words: Sequence[str]) -> int:
         config = _make_config(hyperparameters)
         if local_rank() == 0:
             discard_incomplete_upload(run)
-        summary = train(config, run)
+        summary = train_as_command(config, run)
         if summary["rank"] == 0:
             _write_model(run, _folder("SM_MODEL_DIR", "model"))
     except ReportedError as error:
         if not error.shown_elsewhere:
             _report_failure(str(error))
         raise
-    # SageMaker keeps no model of a job that fails, so only a preemption counts as unfinished.
-    return STOPPED_STATUS if summary.get("stop_reason") == "SIGTERM" else 0
+    # SageMaker keeps no model of a job that fails, so only a stop by a signal counts as unfinished.
+    return STOPPED_STATUS if summary.get("stop_reason") in ("SIGTERM", "SIGINT") else 0
 
 
 def _base_folder() -> Path:

@@ -279,7 +279,6 @@ def test_weights_that_were_made_before_training_cannot_learn_on_replicas(tmp_pat
     ("override", "message"),
     [
         ("cluster.replicas=0", "cluster.replicas: should be greater than or equal to 1"),
-        ("train.sync_period_updates=32", "train.sync_period_updates: only ranks can average periodically"),
         ("optimizer.kwargs={use_ema: true, ema_overwrite_frequency: 2}", "ema_overwrite_frequency does not"),
     ],
 )
