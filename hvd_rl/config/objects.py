@@ -155,7 +155,7 @@ def _export_secrets(value: object) -> dict[str, str]:
     finder.dump(value)
     variables = {}
     for secret, variable in finder.found.items():
-        if os.environ.get(variable) != secret:
+        if variable.startswith(VARIABLE_PREFIX):
             while _exported.setdefault(variable, secret) != secret:  # other code has another of that name
                 variable += "_"
             os.environ[variable] = secret

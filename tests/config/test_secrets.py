@@ -207,7 +207,7 @@ def test_a_secret_that_a_scripts_code_uses_is_not_in_its_file(source):
 
 
 def test_two_functions_with_secrets_of_one_name_each_keep_their_own():
-    sources = [f"TOKEN = SECRET + '{number}'\ndef make(): return TOKEN" for number in "12"]
+    sources = [f"PASSWORD = SECRET + '{number}'\ndef make(): return PASSWORD" for number in "12"]
     configs = [hvd_rl.load_config("cartpole", {"env.factory": script_function(text)}) for text in sources]
     assert [load_callable(config.env.factory, "key")() for config in configs] == [f"{SECRET}1", f"{SECRET}2"]
 
