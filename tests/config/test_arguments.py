@@ -45,6 +45,7 @@ def test_a_word_becomes_a_bool_only_for_a_parameter_that_is_one():
     assert with_flags(make, words) == words | {"sparse": False, "slippery": False}
 
 
+@pytest.mark.filterwarnings("error")
 def test_tuples_and_paths_survive_being_stored_and_compare_as_lists_and_texts(tmp_path):
     def config_with(grid, folder):
         settings = {
@@ -56,7 +57,7 @@ def test_tuples_and_paths_survive_being_stored_and_compare_as_lists_and_texts(tm
 
     write_config(tmp_path, config_with((4, (5, 6)), Path("maps")))
     for config in (read_config(tmp_path), hvd_rl.load_config(tmp_path / "config.yaml")):
-        assert config.env.kwargs == {"grid": (4, (5, 6)), "folder": Path("maps")}
+        assert config.model_dump()["env"]["kwargs"] == {"grid": (4, (5, 6)), "folder": Path("maps")}
         assert config.env.wrappers == [{"a:Wrapper": {"shape": (4, (5, 6))}}]
         assert config.optimizer.kwargs == {"betas": (4, (5, 6))}
         assert experiment_settings(config) == experiment_settings(config_with([4, [5, 6]], "maps"))
