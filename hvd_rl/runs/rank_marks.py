@@ -23,6 +23,7 @@ _RANK_MARK = re.compile(rf"[0-9a-f]{{{JOB_ID_LENGTH}}}-\d+")
 _FAILURE_MARK = re.compile(rf"[0-9a-f]{{{JOB_ID_LENGTH}}}-failed")
 _SILENT_SECONDS = 3.0
 _DYING_SECONDS = 2.0  # a killed process may close its sockets well before it lets go of its lock
+_WRITING_SECONDS = 1.0
 _GOING_STALE_SECONDS = _SILENT_SECONDS + 1.0  # a file's time may be rounded to the second
 
 
@@ -88,11 +89,17 @@ class RankMarks:
         return True
 
     def first_failed_elsewhere(self) -> bool:
-        """Returns whether the first failure was on another host, whose output may not reach the launcher."""
+        """Returns whether the first failure may have been on another host, whose output may not reach the launcher.
+
+        After a cut link the ranks fail at the same moment, so the mark may not have its text yet.
+        """
+        deadline = time.monotonic() + _WRITING_SECONDS
         try:
-            return self._mark("failed").read_text() not in ("", _network_identity())
+            while not (identity := self._mark("failed").read_text()) and time.monotonic() < deadline:
+                time.sleep(0.05)
         except OSError:
             return False
+        return identity != _network_identity()
 
     def killed_rank(self) -> str | None:
         """Returns a message that names a rank of this host which ended without signing out, if there is one.
@@ -135,7 +142,9 @@ class RankMarks:
                     _lock_at_once(mark)
                 except OSError:
                     continue  # the rank holds its lock, or there are no locks to tell by
-                return _died(rank)
+                has_signed_out = os.fstat(mark.fileno()).st_nlink == 0
+                if not has_signed_out:
+                    return _died(rank)
         return None
 
     def _silent_rank(self) -> str | None:
