@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from hvd_rl.masking import scrubbed
+
 STOPPED_STATUS = 75  # EX_TEMPFAIL: run it again
 
 
@@ -16,6 +18,10 @@ class ReportedError(Exception):
     shown_elsewhere = False
     # Set when the other ranks do not know of it, so this rank has to show it and leave at once.
     only_on_this_rank = False
+
+    def __str__(self) -> str:
+        """An env's or a client's own error may quote a secret that it was given."""
+        return scrubbed(super().__str__())
 
 
 class InputError(ReportedError):

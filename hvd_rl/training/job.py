@@ -26,6 +26,7 @@ from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.policy_file import policy_path
 from hvd_rl.runs.remote_sync.sync import RemoteSync
 from hvd_rl.runs.resume.changes import dated_changes, describe_change, write_changes
+from hvd_rl.runs.resume.inputs import Inputs
 from hvd_rl.runs.resume.plan import Spaces
 from hvd_rl.runs.summary_file import REACHED, Summary
 from hvd_rl.training.acting import Acting
@@ -57,6 +58,7 @@ class Job:
     def __init__(
         self,
         config: Config,
+        inputs: Inputs,
         folder: RunFolder,
         envs: Envs,
         placement: Placement,
@@ -68,6 +70,7 @@ class Job:
         allow_changes: bool,
     ) -> None:
         self._config = config
+        self._inputs = inputs
         self._folder = folder
         self._envs = envs
         self._coordinator = coordinator
@@ -82,6 +85,8 @@ class Job:
         require_agreement(
             coordinator, {f"the code of {key}": digest for key, digest in self._code_digests.items()}
         )
+
+        coordinator.run_in_background(inputs.read, supervised=False)
 
         plan = DevicePlan.agree(ranks, placement)
         strategy = choose_strategy(config, ranks, plan)
@@ -135,6 +140,7 @@ class Job:
             task=state.task.to_json(),
             frame_stack=state.frame_stack,
             code=self._code_digests,
+            inputs=self._inputs.of_job(self._coordinator.ranks),
             dataset_fingerprint=state.dataset_fingerprint,
             initial_weights_sha256=state.initial_weights_sha256,
             changes=self._changes,
@@ -157,9 +163,11 @@ class Job:
         learner = state.learner
         self._resumed = manifest = checkpoint.manifest
         spaces = Spaces(state.task, state.frame_stack)
+        self._inputs.continue_from(manifest.inputs)
+        inputs = self._inputs.of_job(self._coordinator.ranks)
         plan = self._coordinator.run_here(
             lambda: plan_from_checkpoint(
-                self._folder.path, manifest, config, allow_changes, state.dataset, spaces
+                self._folder.path, manifest, config, allow_changes, state.dataset, spaces, inputs
             )
         )
 
@@ -171,14 +179,17 @@ class Job:
             if part_name in manifest.parts:
                 part.load_state_dict(copy.deepcopy(manifest.parts[part_name]))
         from_dataset = self._job_transitions()
-        recovery.load_replay(manifest, self._checkpoints)
+        if plan.changes_env:
+            recovery.discard_replay(manifest, self._checkpoints)
+        else:
+            recovery.load_replay(manifest, self._checkpoints)
         transitions = self._job_transitions()
         self._restored_transitions = transitions - from_dataset
 
         self._console.say(
             f"resumed from {name} (world size {manifest.world_size}): {self._describe_resumed()}"
         )
-        self._make_up_for_lost_replay(manifest, transitions)
+        self._make_up_for_lost_replay(manifest, transitions, is_discarded=plan.changes_env)
         learner.skip_to(self._progress.skipped_updates)
         learner.count_as(self._progress.updates)
 
@@ -198,7 +209,7 @@ class Job:
             return updates
         return f"{self._progress.env_steps:,} steps, {updates}, {self._restored_transitions:,} transitions of replay"
 
-    def _make_up_for_lost_replay(self, manifest: Manifest, transitions: int) -> None:
+    def _make_up_for_lost_replay(self, manifest: Manifest, transitions: int, *, is_discarded: bool) -> None:
         lost_steps = self._state.sampler.plan_for_lost_steps(
             manifest.transitions, transitions, manifest.replay_complete
         )
@@ -209,7 +220,10 @@ class Job:
             progress.skipped_updates += len(self._schedule.next_updates(progress))
         if lost_steps.pause_steps:
             progress.refill_until = max(progress.refill_until, progress.env_steps + lost_steps.pause_steps)
-        self._console.warn(lost_steps.warning)
+        if is_discarded:
+            self._console.say("the env has changed, so its earlier steps are not trained on")
+        else:
+            self._console.warn(lost_steps.warning)
 
     # Training
 
@@ -361,6 +375,7 @@ class Job:
         )
         return {
             "weights_sha256": [rank["weights_sha256"] for rank in by_rank],
+            "inputs": self._inputs.of_job(self._coordinator.ranks),
             "target_copies": self._state.learner.target_copies,
             "actor_restarts": sum(rank["restarts"] for rank in by_rank),
             "transitions": [rank["transitions"] for rank in by_rank],

@@ -29,6 +29,7 @@ from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.format_version import FORMAT_VERSION
 from hvd_rl.runs.remote_sync.held_back import held_back, release_summary
 from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
+from hvd_rl.runs.resume.inputs import Inputs
 from hvd_rl.runs.resume.settling import describe_kept
 from hvd_rl.runs.resume.stored import config_of_begun_run
 from hvd_rl.runs.summary_file import REACHED, Summary, reached_its_return, versions
@@ -96,12 +97,15 @@ def _run_job(config: Config, options: "_Options", requests: StopRequests) -> Sum
     with contextlib.ExitStack() as held:
         end_set_up = held.enter_context(one_more_job(has_peers=launcher is not None and launcher.tasks > 1))
         held.enter_context(requests.catching_signals())
+        inputs = Inputs(config)
         early_envs = _start_envs_early(config, launcher, held)
         timeline = _timeline_file(path) if options.profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
         )
-        launch = _Launch(config, options, RunFolder(path), Coordinator(ranks, requests), held, end_set_up)
+        launch = _Launch(
+            config, inputs, options, RunFolder(path), Coordinator(ranks, requests), held, end_set_up
+        )
         return launch.run(early_envs) | {"rank": ranks.rank}
 
 
@@ -145,6 +149,7 @@ class _Launch:
     def __init__(
         self,
         given: Config,
+        inputs: Inputs,
         options: _Options,
         folder: RunFolder,
         coordinator: Coordinator,
@@ -152,6 +157,7 @@ class _Launch:
         end_set_up: Callable[[], None],
     ) -> None:
         self._config = given  # until it is settled
+        self._inputs = inputs
         self._options = options
         self._folder = folder
         self._coordinator = coordinator
@@ -306,6 +312,7 @@ class _Launch:
         self._callbacks = Callbacks(self._options.callbacks, coordinator)
         self._job = Job(
             config,
+            self._inputs,
             self._folder,
             envs,
             placement,

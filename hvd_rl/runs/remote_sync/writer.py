@@ -205,7 +205,8 @@ class MirrorWriter:
     def _local_common_files(self) -> list[str]:
         paths = [path for folder in layout.COMMON_FOLDERS for path in (self._run / folder).rglob("*")]
         names = [*(str(path.relative_to(self._run)) for path in paths), *layout.COMMON_FILES]
-        return [name for name in names if layout.is_common(name) and (self._run / name).is_file()]
+        names = [name for name in names if layout.is_common(name) and (self._run / name).is_file()]
+        return [name for name in names if not is_private_copy(self._run, name)]
 
     def _send_if_changed(self, name: str, mirrored: FileSizes) -> None:
         file = self._run / name
