@@ -9,7 +9,9 @@ import json
 import math
 import re
 
+from hvd_rl.config.keys import ARGUMENT_KEYS, WRAPPERS
 from hvd_rl.errors import InputError
+from hvd_rl.user_code import as_typed_json
 
 _CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -31,7 +33,7 @@ def as_override_text(name: str, value: object) -> str:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         literal = None
     if isinstance(literal, dict | list | tuple | set):
-        return _as_yaml(name, literal)
+        return _as_yaml(name, _with_marked_tuples(name, literal))
     if python_object := _OBJECT.search(_QUOTED.sub("''", value)):
         raise _not_plain_data(name, python_object["numpy"] or python_object["other"])
     return value  # it was written as YAML, or is a text
@@ -44,9 +46,18 @@ class _FloatNames(ast.NodeTransformer):
         return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
 
 
+def _with_marked_tuples(name: str, value: object) -> object:
+    """The user's code gets a tuple as a tuple, which YAML can say only in the form that a run stores."""
+    if name == WRAPPERS and isinstance(value, tuple):
+        value = list(value)
+    return as_typed_json(value) if name.startswith(ARGUMENT_KEYS) else value
+
+
 def _as_yaml(name: str, value: object) -> str:
     """Returns the value on one line. JSON would turn a mapping's numbered keys into texts, and has no infinity."""
     if isinstance(value, dict):
+        if any(isinstance(key, tuple) for key in value):
+            raise _not_plain_data(name, "a dict with tuples as its keys")
         pairs = (f"{_as_yaml(name, key)}: {_as_yaml(name, item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
@@ -60,6 +71,6 @@ def _as_yaml(name: str, value: object) -> str:
 
 def _not_plain_data(name: str, kind: str) -> InputError:
     return InputError(
-        f"hyper-parameters: {name}: holds a Python object, {kind}, of which SageMaker sends only the printed form. "
+        f"hyper-parameters: {name}: holds a Python object, {kind}, that cannot be rebuilt from what SageMaker sends. "
         "Give plain numbers, texts, lists and dicts."
     )

@@ -257,7 +257,9 @@ def test_labels_hold_only_what_tells_a_tasks_variants_apart(tmp_path):
 
 
 def test_a_mixed_report_names_an_own_agent_by_its_class_and_marks_unequal_lengths(tmp_path, monkeypatch):
-    (tmp_path / "hlgauss.py").write_text("from hvd_rl.agents.q_learning.dqn import DQN\nclass HLGauss(DQN): ...\n")
+    (tmp_path / "hlgauss.py").write_text(
+        "from hvd_rl.agents.q_learning.dqn import DQN\nclass HLGauss(DQN): ...\n"
+    )
     monkeypatch.chdir(tmp_path)
     logged_run(tmp_path / "runs/hl", 5, "agent.name=hlgauss.py:HLGauss", lines=3)
     logged_run(tmp_path / "runs/dqn", 7, lines=12)

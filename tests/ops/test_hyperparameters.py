@@ -13,6 +13,7 @@ from hvd_rl.config.yaml_text import parse_yaml
 from hvd_rl.errors import InputError
 from hvd_rl.ops.hyperparameters import as_override_text
 from hvd_rl.ops.sagemaker import _make_config, _read_hyperparameters
+from hvd_rl.user_code import from_typed_json
 from tests.support.jobs import SUPPORT
 
 
@@ -24,7 +25,7 @@ def as_sent(value):
 
 
 def arrived(value):
-    return parse_yaml(as_override_text("env.kwargs", as_sent(value)), "test")
+    return from_typed_json(parse_yaml(as_override_text("env.kwargs", as_sent(value)), "test"))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def arrived(value):
         {"cap": None, "on": True, "rate": 1e-05, "most": math.inf, "least": -math.inf},
         {"names": ["None", "007", "NO", "inf", "f(x)", "<b>"], "by_number": {1: "one", 2.5: "more"}},
         {"path": "C:\\new\tfolder\n", "quotes": 'it\'s "so"', "place": "Łódź 🏭"},
+        {"walls": [(0, 1), (2, -3)], "none": (), "one": (7,)},
         None,
         False,
         math.inf,
@@ -43,11 +45,6 @@ def arrived(value):
 )
 def test_plain_data_arrives_unchanged(value):
     assert repr(arrived(value)) == repr(value)
-
-
-def test_tuples_arrive_as_lists_at_any_depth():
-    assert arrived((64,)) == [64]
-    assert arrived({"walls": [(0, 1), (2, -3)], "none": ()}) == {"walls": [[0, 1], [2, -3]], "none": []}
 
 
 @pytest.mark.parametrize(
@@ -75,6 +72,7 @@ def test_a_value_that_was_written_as_yaml_is_read_as_yaml(text, value):
         {"function": len},
         {"days": {1, 2}},
         {"key": b"x"},
+        {(0, 1): "wall"},
     ],
 )
 def test_an_object_that_was_only_printed_is_refused(value):
@@ -84,8 +82,9 @@ def test_an_object_that_was_only_printed_is_refused(value):
 
 def test_the_job_gets_the_tuples_and_nones_in_its_settings(monkeypatch):
     given = {"config": "ppo", "env.kwargs": {"cap": None, "grid": (4, 5)}, "agent.hidden_units": (8, 8)}
+    given["env.kwargs.goal"] = (0, (1, 2))
     given["env.factory"] = f"{SUPPORT / 'envs.py'}:Forever"
     monkeypatch.setenv("SM_HPS", json.dumps({name: as_sent(value) for name, value in given.items()}))
     config = _make_config(_read_hyperparameters([]))
-    assert config.env.kwargs == {"cap": None, "grid": [4, 5]}
+    assert config.env.kwargs == {"cap": None, "grid": (4, 5), "goal": (0, (1, 2))}
     assert list(config.agent.hidden_units) == [8, 8]
