@@ -106,6 +106,7 @@ def test_longest_episodes_that_are_as_common_as_others_really_end():
     lengths = Counter(dict.fromkeys(range(4, 30), 22) | {28: 27, 30: 23})
     assert apparent_time_limit(lengths) is None
     assert apparent_time_limit(lengths + Counter({30: 60})) == 30
+    assert apparent_time_limit(Counter([40, 95, 130, 190, 200, 200, 200])) == 200
     for seed in range(200):
         generator = np.random.default_rng(seed)
         for drawn in (

@@ -13,8 +13,10 @@ def apparent_time_limit(lengths: Counter[int]) -> int | None:
         return None
     count = lengths[longest]
     window = max(3, longest // 10)
-    usual = max((times for length, times in lengths.items() if 0 < longest - length <= window), default=0)
-    if count == 2 and longest >= _TELLING_LENGTH and lengths.total() <= 4 and not usual:
+    nearby = [times for length, times in lengths.items() if 0 < longest - length <= window]
+    if count == 2 and longest >= _TELLING_LENGTH and lengths.total() <= 4 and not nearby:
         return longest
-    piled_up = count >= max(3, 2 * usual, usual + 4.5 * math.sqrt(usual))
-    return longest if piled_up else None
+    most = max(nearby, default=0)
+    usual = max(most - 1, min(most, 2 * sum(nearby) / window))  # A lone neighbour says little.
+    piled_up = count >= max(2 * usual, usual + 4.5 * math.sqrt(usual)) or count >= 0.75 * lengths.total()
+    return longest if count >= 3 and piled_up else None
