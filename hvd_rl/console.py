@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, TextIO
 # Not `tqdm.auto`: in a notebook it warns if ipywidgets is missing, and otherwise needs a widget extension.
 from tqdm import tqdm
 
+from hvd_rl.masking import scrubbed
+
 _SHORTEST_LINE_PERIOD_SECONDS = 5
 _LONGEST_LINE_PERIOD_SECONDS = 60
 _REDRAW_SECONDS = 0.25
@@ -65,7 +67,7 @@ class Console:
     def say(self, text: str) -> None:
         if self._speaks:
             with contextlib.suppress(OSError):  # a launcher that has died must not cost us the checkpoint
-                print(escaped(text), file=sys.stderr, flush=True)
+                print(escaped(scrubbed(text)), file=sys.stderr, flush=True)
 
     def warn(self, text: str, *, once_for: str | None = None) -> None:
         """Says a warning once. Warnings with the same `once_for` count as one, whatever their text."""

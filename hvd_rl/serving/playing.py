@@ -88,7 +88,8 @@ def _playing(run: SavedRun, envs: int, *, recording: bool = False) -> Iterator[t
     console = Console()
     env_ids = range(config.actors.envs, config.actors.envs + min(envs, config.actors.envs))
     processes = config.actors.processes or default_processes(recipe, len(env_ids), usable_cores())
-    with contextlib.closing(ActorPool(recipe, env_ids, processes, config.seed, config.actors)) as pool:
+    actors = config.actors.model_copy(update={"python": run.revealed(config.actors.python, "actors.python")})
+    with contextlib.closing(ActorPool(recipe, env_ids, processes, config.seed, actors)) as pool:
         placement = run.claim_device()
         # These import TensorFlow, which may happen only once the device is claimed.
         from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import os
@@ -157,8 +156,7 @@ class Policy:
         """Returns the evaluation env, whose observations this policy takes once they have a batch axis."""
         from hvd_rl.envs.stacked_env import make_stacked_env
 
-        recipe = self._run.recipe(in_actors=False)
-        recipe = dataclasses.replace(recipe, kwargs=recipe.kwargs | kwargs)
+        recipe = self._run.recipe(kwargs, in_actors=False)
         return make_stacked_env(recipe, self.task.observation, self._network.frame_stack)
 
     # What `hvd-rl predict` needs

@@ -1,20 +1,22 @@
 """A run folder, opened to use its policy. Code that its config names is imported only when trusted."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.devices import Placement, claim_device
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.launcher import local_rank
+from hvd_rl.config.secrets import revealed
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError
 from hvd_rl.loading import override
+from hvd_rl.masking import names_secret
 from hvd_rl.runs.code import CODE_FOLDER, importing_from_copies, read_code, reference_in_copy
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
 _AGENT_CODE_KEYS = ("agent.name", "agent.network")
+_AGENT_ARGUMENTS = ("kwargs", "network_kwargs")
 _ENV_CODE_KEYS = ("env.factory", "env.id")
 # The keys that a command may override. The others describe the trained policy.
 _CHANGEABLE = ("seed", "env.", "evaluation.", "actors.", "dataset.", "cluster.")
@@ -41,6 +44,7 @@ class SavedRun:
     config: Config
     policy: PolicyFile
     untrusted: dict[str, str]  # by key, the code that the folder names and that may not be run
+    trust_code: bool = False  # also lets it read the environment variables that its config refers to
 
     def claim_device(self) -> Placement:
         """Sets up TensorFlow by the run's `cluster` keys, for a command that has its process to itself."""
@@ -54,14 +58,18 @@ class SavedRun:
         self._require_trust(_AGENT_CODE_KEYS)
         claim_device(local_rank())
         copies = []
-        references = {}
+        settings = {
+            name: self.revealed(value, f"agent.{name}")
+            for name, value in self.config.agent
+            if name in _AGENT_ARGUMENTS or names_secret(name)
+        }
         for key in _AGENT_CODE_KEYS:
             copy = self._copy_to_use(key)
             if copy:
                 copies.append(copy)
-                references[key.removeprefix("agent.")] = reference_in_copy(copy, self.config.value(key))
+                settings[key.removeprefix("agent.")] = reference_in_copy(copy, self.config.value(key))
         with importing_from_copies(copies):
-            agent = make_agent(self.config.agent.model_copy(update=references))
+            agent = make_agent(self.config.agent.model_copy(update=settings))
             network = agent.network(self.policy.task, self.policy.frame_stack)
         if copies:  # a layer may import when it is called
             network.features = importing_from_copies(copies)(network.features)  # type: ignore[method-assign]
@@ -82,8 +90,8 @@ class SavedRun:
             ranges = ranges_from_moments(features, standardizer.shift.numpy(), 1 / standardizer.scale.numpy())
         return FeatureChecks(features, ranges, waivers.accept, of_table=bool(spec.features))
 
-    def recipe(self, *, in_actors: bool = True) -> EnvRecipe:
-        """Returns the recipe of the evaluation env. `in_actors` says that `actors.python` will run it."""
+    def recipe(self, kwargs: Mapping[str, Any] | None = None, *, in_actors: bool = True) -> EnvRecipe:
+        """Returns the evaluation env's recipe, with more `kwargs`. If `in_actors`, `actors.python` will run it."""
         if not self.config.env.given:
             raise InputError(
                 f"{self.path}: was trained without an env. On the command line, add one such as "
@@ -93,11 +101,22 @@ class SavedRun:
         if in_actors:
             self._require_trust(["actors.python"])
         recipe = env_recipe(self.config, evaluation=True)
+        given = dict(kwargs or {})
+        stored = {name: value for name, value in recipe.kwargs.items() if name not in given}
+        recipe = replace(
+            recipe,
+            kwargs=self.revealed(stored, "env.kwargs") | given,
+            wrappers=self.revealed(recipe.wrappers, "env.wrappers"),
+        )
         for key, reference in recipe.code.items():
             copy = self._copy_to_use(key)
             if copy:
                 recipe = recipe.with_code(key, reference_in_copy(copy, reference))
         return recipe
+
+    def revealed(self, value: Any, key: str) -> Any:
+        """Returns the value of a key with the secrets that the run did not store, read from the environment."""
+        return revealed(value, key, self.path, trusted=self.trust_code)
 
     def _copy_to_use(self, key: str) -> Path | None:
         """Returns the run's copy of the code that `key` names, or None if today's code is to be used.
@@ -142,7 +161,13 @@ def open_run(
     policy = read_policy(policy_path(run, best=best))
     if config.env.frame_stack not in (None, policy.frame_stack):
         raise InputError(f"{config.place('env.frame_stack')}: this policy sees {policy.frame_stack} frames.")
-    return SavedRun(run, config, policy, untrusted={} if trust_code else _code_named_by_folder(config))
+    return SavedRun(
+        run,
+        config,
+        policy,
+        untrusted={} if trust_code else _code_named_by_folder(config),
+        trust_code=trust_code,
+    )
 
 
 def local_run(run: Path, *, best: bool = False) -> Path:

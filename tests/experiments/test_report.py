@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import json
 import re
 import shutil
 from xml.etree import ElementTree
@@ -275,3 +276,26 @@ def test_a_mixed_report_names_an_own_agent_by_its_class_and_marks_unequal_length
 
 def test_a_task_with_more_seeds_weighs_no_more_across_tasks():
     assert interquartile_mean([[0.0] * 6, [1.0] * 2]).value == pytest.approx(0.5)
+
+
+def test_no_secret_that_a_runs_files_hold_is_in_the_report(tmp_path):
+    for seed, key in enumerate(["sk-first-0123456789", "sk-second-0123456789"]):
+        run = logged_run(
+            tmp_path / str(seed),
+            None,
+            f"seed={seed}",
+            "env.kwargs.api_key=none",
+            lines=0,
+            status="failed",
+            error=f"{key} was refused",
+        )
+        config = run / "config.yaml"
+        config.write_text(re.sub("api_key: .*", f"api_key: {key}", config.read_text()))
+        assert key in config.read_text()
+        change = {"key": "env.kwargs.api_key", "old": f"sk-earlier-0123456789{seed}", "env_steps": seed}
+        (run / "changes.jsonl").write_text(json.dumps(change))
+    assert "2 failed" in command(
+        "report", tmp_path, "--out", tmp_path / "r.html", "--csv", tmp_path / "r.csv"
+    )
+    text = (tmp_path / "r.html").read_text() + (tmp_path / "r.csv").read_text()
+    assert "was refused" in text and "sk-" not in text

@@ -235,3 +235,15 @@ def test_offline_wandb_sends_no_telemetry_and_keeps_no_command_line(tmp_path, mo
     written = [file for file in (tmp_path / "run/wandb").rglob("*") if file.is_file()]
     assert any(file.suffix == ".wandb" for file in written)
     assert [file for file in written if b"seed=987654321" in file.read_bytes()] == []
+
+
+@pytest.mark.slow
+def test_a_secret_reaches_no_tracker(tmp_path):
+    settings = (
+        "env.kwargs.api_key=sk-0123456789abcdef",
+        "tracking.backend=mlflow",
+        f"tracking.uri={tmp_path}/store",
+    )
+    assert send_lines(tmp_path, [{"env_steps": 1}], *settings) == []
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert b"env.kwargs.api_key" in stored and b"0123456789abcdef" not in stored

@@ -9,10 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_rl.config.keys import flat_settings
+from hvd_rl.config.secrets import masked, remember_secrets, without_secrets
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.experiments.metric_lines import is_usable_number, numbers_of, read_metrics
 from hvd_rl.experiments.sweep_files import MANIFEST_FILE, read_failure, read_manifest
+from hvd_rl.masking import scrubbed
 from hvd_rl.runs.config_file import is_run, read_config
 from hvd_rl.runs.format_version import FORMAT_VERSION
 from hvd_rl.runs.summary_file import Summary, reached_its_return, read_summary
@@ -126,7 +129,9 @@ def _run_folders(folder: Path, depth: int, swept_keys: list[str]) -> Iterator[Pa
 
 
 def _read_run(folder: Path) -> Run:
-    config = read_config(folder)
+    stored_config = read_config(folder)
+    remember_secrets(flat_settings(stored_config))
+    config = masked(stored_config)
     summary = read_summary(folder) or {}
     numbers = numbers_of(summary)
     if numbers.get("format_version", 0) > FORMAT_VERSION:
@@ -137,7 +142,7 @@ def _read_run(folder: Path) -> Run:
     return Run(
         name=str(folder),
         status=status,
-        cause=cause,
+        cause=scrubbed(cause),
         config=config,
         ranks=int(numbers["world_size"]) if "world_size" in numbers else None,
         score=numbers.get("eval_return") if status == "finished" else None,
@@ -177,10 +182,12 @@ def _describe_changes(folder: Path, unit: str) -> str:
     """Returns a text such as `agent.gamma was 0.9 until 5,000`, which is empty if nothing changed."""
     try:
         changes = map(json.loads, (folder / "changes.jsonl").read_bytes().splitlines())
-        return "; ".join(
-            f"{change['key']} was {json.dumps(change['old'])} until {change[unit]:,}" for change in changes
-        )
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        texts = []
+        for change in changes:
+            (old,) = without_secrets({change["key"]: change["old"]}).values()
+            texts.append(f"{change['key']} was {json.dumps(old)} until {change[unit]:,}")
+        return "; ".join(texts)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return ""
 
 

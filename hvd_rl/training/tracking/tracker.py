@@ -18,8 +18,10 @@ from typing import NamedTuple
 from hvd_rl.atomic import write_json
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.keys import flat_settings
+from hvd_rl.config.secrets import masked
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import import_extra
+from hvd_rl.masking import scrubbed
 from hvd_rl.training.tracking.mlflow_run import MlflowRun
 from hvd_rl.training.tracking.wandb_run import WandbRun
 
@@ -99,7 +101,7 @@ class Tracker:
                 with contextlib.suppress(Exception):
                     self._tracked_run.abandon()
             self._tracked_run = None  # so that the next request opens it anew
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CAUSE_LENGTH]
+            cause = " ".join(scrubbed(f"{type(error).__name__}: {error}").split())[:_MAX_CAUSE_LENGTH]
             if final_status:
                 outlook = "The same command sends the rest"
             else:
@@ -128,7 +130,7 @@ class Tracker:
 
         `tracking.json` holds an id for each destination, which is the config's `tracking` section.
         """
-        config = self._config
+        config = masked(self._config)
         file = self._folder / "tracking.json"
         runs_by_destination = _read_tracked_runs(file)
         destination = json.dumps(config.tracking.model_dump())
