@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -148,9 +149,10 @@ def _checked_onnx(
     """
     from hvd_rl.serving.graph_checks import name_refusals
 
+    # ONNX Runtime reports to Microsoft from the moment of its import, whatever its API is told afterwards.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     tf2onnx = import_extra("tf2onnx", "onnx", "--format onnx")
     onnxruntime = import_extra("onnxruntime", "onnx", "--format onnx")
-    onnxruntime.disable_telemetry_events()
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

@@ -1,6 +1,8 @@
 """Both exports give the policy's outputs, in a process that cannot import hvd_rl."""
 
 import json
+import select
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +162,21 @@ def test_nothing_is_overwritten(taken, out, tmp_path):
     with pytest.raises(hvd_rl.InputError, match=f"{taken}: already exists"):
         command("export", policy_run(tmp_path / "run", PLAIN), tmp_path / out)
     assert (tmp_path / taken).read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_an_onnx_export_sends_no_telemetry(tmp_path, monkeypatch):
+    run = policy_run(tmp_path / "run", PLAIN)
+    (tmp_path / "export.py").write_text(
+        "import sys, time\nfrom pathlib import Path\n"
+        "from hvd_rl.serving.export import export_onnx\nfrom hvd_rl.serving.saved_run import open_run\n"
+        "export_onnx(open_run(Path(sys.argv[1])), Path(sys.argv[2]))\n"
+        "time.sleep(12)  # ONNX Runtime would first call out after 9 s\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for name in ("https_proxy", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY", "ORT_DISABLE_TELEMETRY"):
+            monkeypatch.delenv(name, raising=False)
+        jobs.run(tmp_path / "export.py", run, tmp_path / "model.onnx", program="python")
+        assert not select.select([proxy], [], [], 0)[0]
