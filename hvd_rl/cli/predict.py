@@ -49,6 +49,8 @@ def command(
     policy = load_policy(
         run, best=best, trust_code=trust_code, accept=accept or (), mask_optional=mask_optional
     )
+    if "strict" not in reading_options:  # It decides how the log's categories were decoded.
+        settings = settings.model_copy(update={"strict": policy.reading.strict})
 
     notes = Notes()
     recall = None

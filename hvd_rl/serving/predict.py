@@ -177,7 +177,7 @@ def _records(table: Table, settings: ReadingSettings) -> list[dict[str, Any]]:
     if is_parquet(table.file):
         return list(read_table(table.file).to_pylist())
     if not is_workbook(table.file):
-        text = read_text(table.file, settings.encoding).text
+        text = read_text(table.file, settings.encoding, strict=settings.strict).text
         if is_json(table.file, text):
             return [record for _, record in records_of(text)]
     if len(set(table.names)) < len(table.names):

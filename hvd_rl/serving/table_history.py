@@ -10,10 +10,12 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.columns import assign_roles, expand
-from hvd_rl.datasets.schema.evidence import Evidence, Role
+from hvd_rl.datasets.schema.evidence import Evidence, Layout, Role
 from hvd_rl.datasets.schema.flags import Flags, read_flags
+from hvd_rl.datasets.schema.layout import in_step_layout, with_stated_blanks
 from hvd_rl.datasets.schema.order import RowOrder, infer_order, one_step_order
-from hvd_rl.datasets.schema.roles import END_FLAGS, SETTING_OF, Roles, given_names
+from hvd_rl.datasets.schema.outcomes import reward_values
+from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, SETTING_OF, Roles, given_names
 from hvd_rl.datasets.spaces.box_actions import from_normalized
 from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
@@ -24,7 +26,26 @@ from hvd_rl.specs.episodes import index_within_runs
 from hvd_rl.specs.rows import last_steps
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
-_INHERITED_SETTINGS = {"time_format", "break_at_gaps", "one_step", "actions_normalized"}
+_INHERITED_SETTINGS = {
+    "actions_normalized",
+    "break_at_gaps",
+    "consecutive_rows",
+    "missing_action",
+    "missing_reward",
+    "one_step",
+    "strict",
+    "terminal_values",
+    "time_format",
+    "time_limit_steps",
+}
+# A setting for one role of a group replaces the log's for all of them.
+_ORDERING_ROLES = [(Role.EPISODE,), (Role.STEP, Role.TIME)]
+_OPTIONAL_ROLES = [
+    (Role.ACTION,),
+    (Role.REWARD, Role.COST),
+    (Role.TERMINATED, Role.CONTINUES),
+    (Role.TRUNCATED,),
+]
 _ADD_EARLIER_ROWS = (
     "Add the earlier rows. To let the policy start there with no memory, pass --partial-history."
 )
@@ -59,7 +80,15 @@ def table_history(
     settings = _merged_settings(table, given, trained)
     features = reader.feature_columns(table, given.columns) if task.observation.features else []
     # Warnings about roles and flags concern training, so they are dropped.
-    roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False)
+    roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False, strict=settings.strict)
+    if Role.ACTION in roles:
+        sheets = with_stated_blanks(sheets, roles, settings)
+    flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())
+    order = _order_rows(sheets, roles, flags, task, settings, notes)
+    if not (partial or settings.one_step):
+        _require_whole_history(table, order, task.row_order.get("first_step"))
+    if layout := given.row_layout or task.row_order.get("layout"):
+        sheets = in_step_layout(sheets, roles, order, Layout(layout))
 
     actions = np.full((len(table), *task.action.field.shape), np.nan)
     if "action" in inputs and Role.ACTION in roles:
@@ -67,21 +96,19 @@ def table_history(
         if task.action.low and settings.actions_normalized:
             actions = from_normalized(actions, task.action)
     rewards = np.full(len(table), np.nan)
-    if "reward" in inputs and Role.REWARD in roles:
-        rewards = only_numbers(sheets, roles[Role.REWARD])
+    if "reward" in inputs and roles.payoff:
+        rewards = reward_values(sheets, roles)
 
-    flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())
-    order = _order_rows(sheets, roles, flags, task, settings, notes)
-    if not (partial or settings.one_step):
-        _require_whole_history(table, order, task.row_order.get("first_step"))
     goes_on = order.followed & ~flags.ended[order.rows]
     lacking = {"action": np.isnan(actions).reshape(len(table), -1).any(1), "reward": np.isnan(rewards)}
+    setting_of = {"action": "action", "reward": "cost" if trained.columns.cost else "reward"}
     for name in inputs:
         rows = order.rows[goes_on & lacking[name][order.rows]]
         if len(rows):
             raise InputError(
                 f"{table.place(rows.min())}: has no {name} ({len(rows):,} such rows), and its episode goes on. The "
-                f"policy recalls each step's {name}, so fill it in. If a column has it, name that with columns.{name}."
+                f"policy recalls each step's {name}, so fill it in. If a column has it, give that as "
+                f"columns.{setting_of[name]}."
             )
     return TableHistory(_turns(order, goes_on), last_steps(actions, rewards, np.ones(len(table), bool)))
 
@@ -93,14 +120,18 @@ def _order_rows(
     if settings.one_step:
         return one_step_order(sheets, roles, Evidence.of_setting("one_step"))
     _require_order_columns(table, roles, task.row_order)
-    if len(table) > 1 and not roles.has_any(Role.EPISODE, Role.STEP, *END_FLAGS):
+    is_marked = roles.has_any(Role.EPISODE, Role.STEP, *END_FLAGS, *BOUNDARY_MARKS)
+    if len(table) > 1 and not (is_marked or settings.consecutive_rows or settings.time_limit_steps):
         raise InputError(
             f"{table.file}: nothing marks its episodes, so the policy's memory would run through all rows. Name "
-            "their column with columns.episode, or set one_step=true if each row begins one."
+            "their column with columns.episode, or set consecutive_rows=true if all rows are one episode."
         )
     # The newest rows have no action, reward or flag yet. That makes them neither final observations nor ends.
     no_rows = np.zeros(len(table), bool)
-    return infer_order(sheets, roles, replace(flags, unknown=no_rows), no_rows, settings, notes)
+    stride = task.row_order.get("stride", 1)
+    return infer_order(
+        sheets, roles, replace(flags, unknown=no_rows), no_rows, settings, notes, stride=stride
+    )
 
 
 def _turns(order: RowOrder, goes_on: np.ndarray) -> list[np.ndarray]:
@@ -154,17 +185,33 @@ def _merged_settings(table: Table, given: ReadingSettings, trained: ReadingSetti
 
     The columns that ordered the log have to be there. Its other named columns count only if they are.
     """
-    roles = [Role.EPISODE]
-    if not (given.columns.step or given.columns.time):  # Either replaces both.
-        roles += [Role.STEP, Role.TIME]
-    for role in (Role.ACTION, Role.REWARD, Role.TERMINATED, Role.TRUNCATED):
-        if _has_columns(table, given_names(trained.columns, role)):
-            roles.append(role)
+    roles = []
+    for group in (*_ORDERING_ROLES, *_OPTIONAL_ROLES):
+        if not any(given_names(given.columns, role) for role in group):
+            roles += [
+                role
+                for role in group
+                if group in _ORDERING_ROLES or _has_columns(table, given_names(trained.columns, role))
+            ]
     named = {SETTING_OF[role]: getattr(trained.columns, SETTING_OF[role]) for role in roles}
     named["ignore"] = [name for name in trained.columns.ignore if _has_columns(table, [name])]
     columns = given.columns.model_copy(update=named | given.columns.model_dump(exclude_unset=True))
     inherited = {key: getattr(trained, key) for key in _INHERITED_SETTINGS - given.model_fields_set}
-    return given.model_copy(update=inherited | {"columns": columns})
+    settings = given.model_copy(update=inherited | {"columns": columns})
+    return _without_absent_ends(table, settings) if inherited.get("terminal_values") else settings
+
+
+def _without_absent_ends(table: Table, settings: ReadingSettings) -> ReadingSettings:
+    """Drops `terminal_values` and their column if no row has one, as when all of the table's episodes go on."""
+    columns = settings.columns
+    if columns.terminated:
+        words = frozenset(value.casefold() for value in settings.terminal_values or ())
+        if Sheets([table]).among(columns.terminated, words).any():
+            return settings
+        columns = columns.model_copy(
+            update={"terminated": None, "ignore": [*columns.ignore, columns.terminated]}
+        )
+    return settings.model_copy(update={"terminal_values": None, "columns": columns})
 
 
 def _has_columns(table: Table, names: list[str]) -> bool:

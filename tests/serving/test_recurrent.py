@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -279,3 +280,38 @@ def test_predict_needs_the_columns_that_training_found_by_itself_and_refuses_los
     with pytest.raises(hvd_rl.InputError, match=r"line 6: its episode lacks the steps before it \(2 such"):
         predicted(run, late)
     assert len(predicted(run, late, "--partial-history")) == 37
+
+
+def as_previous_action(frame):
+    """Returns the rows with the action and the profit that led to each."""
+    frame = frame.sort_index()
+    return frame.assign(**frame.groupby("who")[["offer", "profit"]].shift())
+
+
+@pytest.mark.parametrize(
+    ("settings", "row_order", "rewritten"),
+    [
+        (
+            ["dataset.columns.reward=null", "dataset.columns.cost=profit"],
+            {},
+            lambda frame: frame.assign(profit=-frame["profit"]),
+        ),
+        slow([], {"layout": "previous_action"}, as_previous_action),
+        slow([], {"stride": 5}, lambda frame: frame.assign(week=5 * frame["week"])),
+        slow(
+            ["dataset.missing_action=a"],
+            {},
+            lambda frame: frame.assign(offer=frame["offer"].replace("a", None)),
+        ),
+        slow(
+            ["dataset.columns.terminated=status", "dataset.terminal_values=[gone]"],
+            {},
+            lambda frame: frame.assign(status="active"),
+        ),
+    ],
+)
+def test_predict_reads_the_history_by_the_conventions_of_the_log(settings, row_order, rewritten, tmp_path):
+    run = recurrent_run(tmp_path / "run", replace(SHOP, row_order=row_order), ROLES, *settings)
+    expected = stepped(hvd_rl.load_policy(run), customers())
+    out = predicted(run, rewritten(customers()))
+    assert out[["q_a", "q_b", "q_c"]].to_numpy() == pytest.approx(expected, abs=1e-5)

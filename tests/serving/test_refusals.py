@@ -246,3 +246,10 @@ def test_a_policy_from_a_log_of_arrays_refuses_another_unit_and_follows_states_t
     dtype = policy.task.observation.fields[0].dtype
     with pytest.raises(Exception, match=r"far from the training log.*idx=2 "):
         exported(run, tmp_path / "model.onnx")(observation=np.array([[30, 90_000]], dtype))
+
+
+def test_a_column_of_flags_for_each_action_is_matched_by_name(policy):
+    rows = ROWS.drop(columns="allowed").assign(can_email=[1, 0], can_call=[0, 1])
+    assert policy.act(rows).tolist() == ["email", "call"]
+    with pytest.raises(InputError):
+        policy.act(rows.assign(can_call=[np.nan, 1]))
