@@ -5,6 +5,7 @@ import contextlib
 import fnmatch
 import functools
 import glob
+import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -200,12 +201,16 @@ class RemoteFolder:
         with self._client(name, f"copied to {file.parent}") as client:
             client.get_file(self._path(name), str(file))
 
-    def write(self, name: str, data: bytes) -> None:
-        """Writes a file, which appears whole or not at all."""
+    def is_private(self, name: str) -> bool:
+        """Returns whether a copy of the file should be its owner's alone. No listing tells who may read a bucket."""
+        return not self.mounted or is_closed(self.mounted, name)
+
+    def write(self, name: str, data: bytes, *, private: bool = False) -> None:
+        """Writes a file, which appears whole or not at all. In a mounted folder, a `private` one is its owner's."""
         with self._client(name, "written") as client:
             if self.mounted:
                 (self.mounted / name).parent.mkdir(parents=True, exist_ok=True)
-                write_whole(self.mounted / name, data)
+                write_whole(self.mounted / name, data, private=private)
             else:
                 client.pipe_file(self._path(name), data)
 
@@ -225,6 +230,18 @@ class RemoteFolder:
         if remove:
             with contextlib.suppress(OSError):
                 (self.mounted / folder).rmdir()
+
+
+def is_closed(folder: Path, name: str) -> bool:
+    """Returns whether other users are kept from a file by its own mode, the folder's, or that of one in between."""
+    needed_rights = {folder / name: stat.S_IROTH} | {
+        folder / parent: stat.S_IXOTH for parent in Path(name).parents
+    }
+    for path, right in needed_rights.items():
+        with contextlib.suppress(FileNotFoundError):
+            if not path.stat().st_mode & right:
+                return True
+    return False
 
 
 def _report_unless_abandoned(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl.runs.checkpoints import writing
+from hvd_rl.runs.code import is_private_copy
 from hvd_rl.runs.remote_sync.restoring import Restorer
 from hvd_rl.runs.remote_sync.sync import RemoteSync
 from tests.runs.mirrors import ENDLESS, EVERY_ROUND, files_of, manifests_in, newest_number, snapshot
@@ -156,6 +157,36 @@ def test_a_second_job_is_told_of_the_first_and_resumes_once_that_has_ended(
     with pytest.raises(hvd_rl.InputError, match="another job is training this run"):
         train(tmp_path / "second", *mirrored, "train.env_steps=1028")
     assert train(tmp_path / "second", *mirrored, "train.env_steps=1028") == first
+
+
+def readable_by_others(folder):
+    """Returns the names of the files in the folder that another user can reach and read."""
+    names = []
+    for name in snapshot(folder):
+        can_reach = all((folder / parent).stat().st_mode & 0o001 for parent in Path(name).parents)
+        if can_reach and (folder / name).stat().st_mode & 0o004:
+            names.append(name)
+    return names
+
+
+def test_no_copy_is_more_readable_than_its_source(mirrored, bucket, tmp_path):
+    code = "code/0123456789abcdef/net.py"
+    (tmp_path / "run" / code).parent.mkdir(parents=True)
+    (tmp_path / "run" / code).write_text(NETWORK)
+    (tmp_path / "run/policy.npz").chmod(0o600)
+    train(tmp_path / "run", *QUICK, f"checkpoint.mirror={tmp_path / 'second'}")
+    train(tmp_path / "from second", *QUICK, f"checkpoint.mirror={tmp_path / 'second'}")
+    for copy in (tmp_path / "second", tmp_path / "from second"):
+        assert snapshot(copy).keys() - readable_by_others(copy) == {"policy.npz"}
+
+    (tmp_path / "run").chmod(0o700)
+    train(tmp_path / "run", *QUICK, f"checkpoint.mirror={tmp_path / 'third'}")
+    bucket.upload(tmp_path / "second", "run")
+    train(tmp_path / "from bucket", *QUICK, f"checkpoint.mirror={bucket.url('run')}")
+    for copy in (tmp_path / "third", tmp_path / "from bucket"):
+        assert code in snapshot(copy)
+        assert readable_by_others(copy) == []
+    assert not is_private_copy(tmp_path / "from bucket", code)
 
 
 def test_a_policy_loads_from_a_url_and_follows_it(mirrored, bucket, tmp_path):

@@ -19,7 +19,7 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.console import Console
 from hvd_rl.errors import InputError, JobError, ReportedError
 from hvd_rl.runs import config_file
-from hvd_rl.runs.array_files import FileEntry, pack, sha256_of, unpack, write_entry
+from hvd_rl.runs.array_files import FileEntry, pack, sha256_of, unpack
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest, same_checkpoint
 from hvd_rl.runs.code import CODE_FOLDER
@@ -201,8 +201,7 @@ class Restorer:
         for name in [*names, layout.METRICS]:  # the metrics go last, so a killed job's work is done again
             data = self._remote.read(name)
             if data is not None:
-                (run / name).parent.mkdir(exist_ok=True)
-                write_whole(run / name, data)
+                self._write_copy(name, data)
 
     def _download_small_files(self, mirror: Contents, *, with_summary: bool) -> dict[str, bytes]:
         """Returns the common files and the manifests on every rank, in the order in which to write them.
@@ -305,8 +304,18 @@ class Restorer:
         for name in (layout.SUMMARY, layout.BEST_POLICY):  # the mirror may have none to replace them
             (run / name).unlink(missing_ok=True)
         for name, data in files.items():
-            (run / name).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(run / name, data)
+            self._write_copy(name, data)
+
+    def _write_copy(self, name: str, data: bytes) -> None:
+        """Writes a file of the mirror into the run folder, where it is no more readable than there."""
+        run = self._folder.path
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        is_private = self._remote.is_private(name)
+        if is_private and name.startswith(f"{CODE_FOLDER}/"):
+            # The folder is closed instead, because a private file of code would never be mirrored again.
+            (run / CODE_FOLDER).chmod(0o700)
+            is_private = False
+        write_whole(run / name, data, private=is_private)
 
     # A checkpoint's files
 
@@ -337,4 +346,4 @@ class Restorer:
         if data is None and self.at_start:
             require_no_running_job(self._remote, self.at_start)
         if data is not None and sha256_of(data) == entry["sha256"]:
-            write_entry(self._folder.checkpoints, entry["file"], data)
+            self._write_copy(layout.name_of(entry), data)

@@ -17,7 +17,7 @@ from hvd_rl.runs.remote_sync import contents, layout
 from hvd_rl.runs.remote_sync.contents import Contents, FileSizes, ForeignMirrorError, Record
 from hvd_rl.runs.remote_sync.held_back import once_mirrored
 from hvd_rl.runs.summary_file import read_summary
-from hvd_rl.storage.remote_folder import RemoteFolder
+from hvd_rl.storage.remote_folder import RemoteFolder, is_closed
 
 # The lead looks for the other ranks' files often at first, and then ever more rarely.
 _FIRST_POLL_SECONDS = 0.05
@@ -104,7 +104,8 @@ class MirrorWriter:
             )
 
     def _write_record(self) -> None:
-        self._remote.write(layout.RECORD, self._record.model_dump_json(indent=2).encode())
+        data = self._record.model_dump_json(indent=2).encode()
+        self._remote.write(layout.RECORD, data, private=is_closed(self._run, layout.CONFIG))
 
     def _copy_aside(self, names: list[str], committed_numbers: list[int]) -> None:
         """Copies those of the files that belong to a committed checkpoint to a `damaged-` folder."""
@@ -112,7 +113,9 @@ class MirrorWriter:
             if layout.checkpoint_number(name) in committed_numbers:
                 root, folder, file = name.split("/")
                 aside = f"{root}/damaged-{folder}-{self._record.job_id[:6]}/{file}"
-                self._remote.write(aside, self._remote.read(name) or b"")
+                self._remote.write(
+                    aside, self._remote.read(name) or b"", private=self._remote.is_private(name)
+                )
 
     # Sending
 
@@ -144,7 +147,7 @@ class MirrorWriter:
         return (self._run / name).read_bytes()
 
     def _send(self, name: str, data: bytes, version: _Version) -> None:
-        self._remote.write(name, data)
+        self._remote.write(name, data, private=is_closed(self._run, name))
         if self._sent.get(name) != version:
             self._sent[name] = version
             self.advanced_at = time.monotonic()
@@ -232,7 +235,7 @@ class MirrorWriter:
         if learner not in mirrored:
             raise JobError(f"{self._run}: {learner} is missing.")
         self.require_claim()
-        self._remote.write(name, manifests.encode(manifest))
+        self._remote.write(name, manifests.encode(manifest), private=is_closed(self._run, name))
         mirrored[name] = None
         self._replay_by_checkpoint[manifest.number] = _replay_names(manifest)
 
