@@ -1,10 +1,11 @@
 # docker build --target cpu -t hvd-rl:cpu .     The other targets are gpu, mpi and sagemaker.
-# Any Debian or Ubuntu whose python3 is 3.11 to 3.13 serves as a base. See docs/clusters.md.
+# Debian 12 and Ubuntu 24.04 suit every target as a base, and Debian 13 only cpu. See docs/clusters.md.
 ARG CPU_BASE=debian:bookworm-slim
 ARG GPU_BASE=${CPU_BASE}
 ARG BASE=${GPU_BASE}
 ARG GPU_BUILD_BASE=nvidia/cuda:12.9.1-devel-ubuntu24.04
 ARG DEVICE=gpu
+ARG EXTRAS=atari,minatar,s3
 
 FROM ${BASE} AS base
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3 tini \
@@ -30,17 +31,23 @@ FROM base AS cpu-tools
 USER root
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make python3-venv
 COPY . /source
-ARG EXTRAS=atari,minatar,s3
+ARG EXTRAS
 ENV HOME=/root REDUCTION=--no-nccl
-RUN --mount=type=cache,target=/root/.cache python3 -m venv /opt/venv && pip install "/source${EXTRAS:+[$EXTRAS]}"
+# pip heeds only the bounds of what one call names, so every later call names these again.
+ENV PACKAGE=/source${EXTRAS:+[$EXTRAS]}
+RUN --mount=type=cache,target=/root/.cache python3 -m venv /opt/venv && pip install "$PACKAGE"
 
 FROM ${GPU_BUILD_BASE} AS cuda
 
 FROM cpu-tools AS gpu-tools
 COPY --from=cuda /usr/local/cuda/ /usr/local/cuda/
+ARG EXTRAS
 ARG GPU_REDUCTION=--nccl
 ENV REDUCTION=$GPU_REDUCTION LD_LIBRARY_PATH=/opt/venv/cudart
-RUN --mount=type=cache,target=/root/.cache pip install "/source[gpu]" \
+ENV PACKAGE=/source[gpu${EXTRAS:+,$EXTRAS}]
+RUN [ "$REDUCTION" != --nccl ] || /usr/local/cuda/bin/nvcc -x cu -c /dev/null -o /dev/null \
+    || { echo "error: CUDA's compiler does not work on this BASE. Use Debian 12 or Ubuntu 24.04." >&2; exit 2; }
+RUN --mount=type=cache,target=/root/.cache pip install "$PACKAGE" \
     && ln -s /opt/venv/lib/python3*/site-packages/nvidia/cuda_runtime/lib /opt/venv/cudart
 
 FROM cpu-tools AS cpu-build
@@ -51,17 +58,20 @@ RUN --mount=type=cache,target=/root/.cache hvd-rl install-horovod --no-mpi "$RED
 
 FROM ${DEVICE}-tools AS mpi-build
 RUN apt-get install --yes --no-install-recommends libopenmpi-dev openmpi-bin python3-dev
-RUN --mount=type=cache,target=/root/.cache pip install mpi4py sagemaker-training \
+RUN command -v orted \
+    || { echo "error: SageMaker and the MPIJob need Open MPI 4. Use Debian 12 or Ubuntu 24.04 as BASE." >&2; exit 2; }
+RUN --mount=type=cache,target=/root/.cache pip install "$PACKAGE" mpi4py sagemaker-training \
     && hvd-rl install-horovod --mpi "$REDUCTION" && pip uninstall --yes cmake
 
-# The hosts of an MPIJob or of SageMaker log in to each other as root.
+# The hosts of an MPIJob or of SageMaker log in to each other as root. All have this image's host key, and take no other.
 FROM ${DEVICE}-base AS mpi
 USER root
 RUN apt-get update && apt-get install --yes --no-install-recommends openmpi-bin openssh-server \
     && rm -rf /var/lib/apt/lists/* && mkdir -p /run/sshd \
     && printf '%s\n' 'StrictModes no' 'PasswordAuthentication no' >/etc/ssh/sshd_config.d/mpi.conf \
-    && printf '%s\n' 'StrictHostKeyChecking no' 'UserKnownHostsFile /dev/null' 'LogLevel ERROR' \
+    && printf '%s\n' 'StrictHostKeyChecking yes' 'UserKnownHostsFile /dev/null' 'LogLevel ERROR' \
         >/etc/ssh/ssh_config.d/mpi.conf \
+    && sed 's/^/* /' /etc/ssh/ssh_host_*_key.pub >/etc/ssh/ssh_known_hosts \
     && sed -i '/pam_loginuid/s/required/optional/' /etc/pam.d/sshd
 COPY --from=mpi-build /opt/venv /opt/venv
 ENV HOME=/root OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
