@@ -3,6 +3,7 @@
 import pytest
 
 from hvd_rl import InputError
+from hvd_rl.cluster.horovod import version
 from hvd_rl.experiments.sweep.grid import expand, split_values
 from hvd_rl.experiments.sweep.packing import array_task, pack
 from tests.experiments.made_up import command, logged_run
@@ -86,6 +87,12 @@ def test_a_folder_that_holds_something_else_is_left_alone(manifest, message, tmp
     with pytest.raises(InputError, match=message):
         command("sweep", "cartpole", "--seeds", 1, "--run", tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == [manifest]
+
+
+def test_the_launcher_of_an_outdated_horovod_is_given_no_secrets(tmp_path, monkeypatch):
+    monkeypatch.setattr(version, "installed_version", lambda: "0.28.1")
+    with pytest.raises(InputError, match=r"may show your environment .* hvd-rl install-horovod"):
+        command("sweep", "cartpole", "--seeds", 1, "--ranks", 2, "--run", tmp_path / "sweep")
 
 
 def test_a_finished_run_with_other_settings_does_not_pass_for_done(tmp_path):

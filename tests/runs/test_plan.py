@@ -68,6 +68,14 @@ def test_a_command_that_fits_the_folder_gets_its_plan(stored, request_, plan):
     assert plan_resume(stored, request_) == plan
 
 
+def test_an_averaged_run_resumes_on_replicas_with_its_period_or_without():
+    averaged = experiment_settings(hvd_rl.load_config("cartpole", ["train.sync_period_updates=4"]))
+    stored = replace(AT_CHECKPOINT, checkpoint=Checkpointed(averaged, 500, SOURCES, spaces(2)))
+    assert plan_resume(stored, asking("cluster.replicas=2", "train.sync_period_updates=4")) == Resume()
+    without_period = asking("cluster.replicas=2", allow_changes=True)
+    assert plan_resume(stored, without_period) == Resume({"train.sync_period_updates": (4, 1)})
+
+
 @pytest.mark.parametrize(
     ("stored", "request_", "reason"),
     [

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hvd_rl.cluster.horovod.version import horovod_problem
+from hvd_rl.cluster.horovod.version import horovod_problem, is_up_to_date
 from hvd_rl.cluster.host import cores_per_rank
 from hvd_rl.config.secrets import masked
 from hvd_rl.config.settings import Config
@@ -74,6 +74,11 @@ def _require_usable_ranks(ranks: int, replicas: int) -> None:
         )
     if problem := horovod_problem():
         raise InputError(f"--ranks {ranks}: {problem}")
+    if not is_up_to_date():
+        raise InputError(
+            f"--ranks {ranks}: Horovod is not this release's build, and its horovodrun may show your environment to "
+            "other users. Run: hvd-rl install-horovod"
+        )
 
 
 def _extended_manifest(grid: Grid, folder: Path) -> SweepManifest:
