@@ -3,11 +3,9 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXTRAS = {
-    "gpu": [
-        "tensorflow[and-cuda]",
-        "nvidia-cudnn-cu12<9.11",
-    ],  # which drops Pascal and Volta, such as the V100
-    "atari": ["ale-py>=0.12"],
+    # cuDNN 9.11 drops Pascal and Volta, such as the V100.
+    "gpu": ["tensorflow[and-cuda]", "nvidia-cudnn-cu12<9.11"],
+    "atari": ["ale-py>=0.12.1"],
     "minatar": ["minatar>=1.0.15"],
     "box2d": ["box2d>=2.3.10", "pygame-ce>=2.5"],
     "onnx": ["tf2onnx>=1.17", "onnx>=1.19", "onnxruntime>=1.20"],
@@ -65,6 +63,7 @@ setup(
         "tensorflow>=2.19.1,<2.23",  # 2.19.1 is the newest whose TPU build can load libtpu
         "keras>=3.10,<4",
         "tensorflow-datasets>=4.9.10",
+        "tensorflow-metadata>=1.17.2,<1.18",  # later ones need protobuf 6 without saying so, which TensorFlow 2.19 bars
         "ml_dtypes>=0.5.1,!=0.7.0",  # which takes most of a second to import
         "tensorboard>=2.19",
         "gymnasium>=1.1,<2",

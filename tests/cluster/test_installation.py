@@ -59,10 +59,10 @@ def test_installed_package_trains_alone_and_then_on_two_ranks(folder, source, or
 
 
 def test_on_the_tensorflow_of_tpus_replicas_solve_cartpole_without_horovod(folder, source):
-    """With plain TensorFlow 2.20: the TPU's own library would ask the cloud's metadata address."""
-    venv = cache_folder() / "tests" / "tensorflow-2.20"  # kept, because it is large
+    """With plain TensorFlow 2.19.1: the TPU's own library would ask the cloud's metadata address."""
+    venv = cache_folder() / "tests" / "tensorflow-2.19"  # kept, because it is large
     call(sys.executable, "-m", "venv", venv)
-    call(venv / "bin/pip", "install", "--no-compile", source, "tensorflow==2.20.*", seconds=3600)
+    call(venv / "bin/pip", "install", "--no-compile", source, "tensorflow==2.19.1", seconds=3600)
 
     def user(*arguments, **options):
         env = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
@@ -70,7 +70,7 @@ def test_on_the_tensorflow_of_tpus_replicas_solve_cartpole_without_horovod(folde
 
     user("train", "cartpole", "cluster.replicas=8", "train.stop_at_return=475", "--run", "run", seconds=1800)
     summary = summary_of(folder / "run")
-    assert summary["versions"]["tensorflow"].startswith("2.20.")
+    assert summary["versions"]["tensorflow"] == "2.19.1"
     assert "horovod" not in summary["versions"]
     assert (summary["replicas"], summary["eval_return"] >= 475) == (8, True)
     assert "q_values" in user("export", "run", "model").out
