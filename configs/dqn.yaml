@@ -1,6 +1,5 @@
 # DQN for an env of your own with Discrete actions; set env.id or env.factory.
-# Dueling Double DQN with 3-step returns. The settings are our own. Observations are standardised and rewards
-# normalised, so any units will do. Where a random action is costly, 3-step returns are biased: try agent.n_step=1.
+# Dueling Double DQN with 3-step returns, which end before an exploratory action. The settings are our own.
 actors:
   envs: 8
 agent:
@@ -10,7 +9,6 @@ agent:
   hidden_units: [128, 128]
   layer_norm: true
   standardize: true
-  normalize_rewards: true
   target_period_updates: 100
 exploration:
   final_epsilon: 0.05

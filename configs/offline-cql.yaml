@@ -1,4 +1,4 @@
-# Discrete CQL on a dataset; set dataset.path, and env.id to evaluate in an env. It depends on the rewards' unit.
+# Discrete CQL on a dataset; set dataset.path, and env.id to evaluate in an env.
 # Method: Kumar et al. (2020), on Double DQN. The settings are our own, for tables and small vectors.
 agent:
   name: cql

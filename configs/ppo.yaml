@@ -1,13 +1,11 @@
 # PPO for an env of your own with any kind of action; set env.id or env.factory.
-# Method: Schulman et al. (2017). The settings are our own. Observations are standardised and rewards normalised,
-# so any units will do.
+# Method: Schulman et al. (2017). The settings are our own.
 actors:
   envs: 8
 agent:
   name: ppo
   hidden_units: [64, 64]
   standardize: true
-  normalize_rewards: true
 optimizer:
   learning_rate: 1e-3
   epsilon: 1e-5

@@ -1,5 +1,5 @@
 # SAC for a simulator of your own with Box actions; set env.id or env.factory.
-# Method and settings: Haarnoja et al. (2018), as in Stable-Baselines3. Observations are standardised, so any units will do.
+# Method and settings: Haarnoja et al. (2018), as in Stable-Baselines3.
 actors:
   envs: 4
 agent:

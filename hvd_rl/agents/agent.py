@@ -25,7 +25,7 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.replay.sampler import Sampler
 from hvd_rl.replay.sequence_replay import SequenceReplay
-from hvd_rl.specs.rows import RECURRENT_STATE, Batch, Column, SequenceBatch, is_env_column
+from hvd_rl.specs.rows import GREEDY, RECURRENT_STATE, Batch, Column, SequenceBatch, is_env_column
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 if TYPE_CHECKING:
@@ -108,6 +108,9 @@ class Agent:
     sampler: type[Sampler] = ReplaySampler
     has_target = False  # whether a copy of the network follows it, by its `TargetSettings`
     epsilon_greedy = True  # whether the `exploration` keys apply
+    # Its reward unit online is the deviation of returns, so that values are about 1. Otherwise rewards are about 1.
+    learns_in_return_deviations = False
+    cuts_returns = False  # whether its n-step returns end before an exploratory action
     max_kl: float | None = None  # a round's updates end once the metric `kl` exceeds this
     columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
     state_size = 0  # of the state that `act` carries through an episode
@@ -125,7 +128,13 @@ class Agent:
         if self.settings.recurrent:
             yield from self._recurrence_problems(config)
         for column in self.columns:
-            if is_env_column(column) or column in (*Batch._fields, "weight", "state", RECURRENT_STATE):
+            if is_env_column(column) or column in (
+                *Batch._fields,
+                "weight",
+                "state",
+                RECURRENT_STATE,
+                GREEDY,
+            ):
                 yield Problem("agent.name", f"its column {column} has the name of one of ours.")
             if config.dataset.paths and not self.sampler.on_policy:
                 yield Problem(
@@ -173,10 +182,6 @@ class Agent:
         """Returns whether it can learn this action space."""
         return action.discrete
 
-    def action_caution(self, action: ActionSpec) -> str | None:
-        """Returns a warning about an action space that it takes, but may learn badly."""
-        return None
-
     # The network
 
     def network(self, task: TaskSpec, frame_stack: int, seed: int = 0) -> Network:
@@ -201,6 +206,15 @@ class Agent:
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         """Sets the weights that follow from a dataset alone. Before an offline run, every rank calls it."""
+
+    def rescale_values(self, network: Network, factor: float) -> None:
+        """Multiplies the values that the network has learned, because its reward unit changes.
+
+        A head of the user's learns them anew.
+        """
+        for head in network.heads.values():
+            if hasattr(head, "rescale_values"):
+                head.rescale_values(factor)
 
     def warm_start(self, network: Network, weights: Weights, place: str) -> None:
         """Loads the weights of another run's policy. `place` begins the message if they do not fit."""

@@ -31,7 +31,7 @@ class AgentSettings(Section):
     fit_units: bool = True
     """Learn the same in [any unit](agents.md#units) of observation, reward and action. Off on a preset's own env."""
     normalize_rewards: bool = False
-    """Online training divides rewards by the running deviation of discounted returns, before any clipping."""
+    """Online, rewards are divided by the running deviation of discounted returns, and `reward_clip` comes after."""
     loss: str | None = None
     """`module:callable` or `file.py:callable` that replaces the agent's loss."""
     loss_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
@@ -55,7 +55,7 @@ class AgentSettings(Section):
     layer_norm: bool = False
     """LayerNorm after each hidden dense layer."""
     standardize: bool | None = None
-    """Standardise numeric features and images inside the model. Default: on for a table's columns, else off."""
+    """Standardise numeric features and images inside the model. Default: numbers, with `fit_units` or a table."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Arithmetic in the network's torso. Weights, heads and losses stay float32."""
     initial_weights: str | None = None
@@ -123,16 +123,21 @@ class QHeadSettings(DuelingSettings, HuberSettings):
     """How an action's value is represented."""
     atoms: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Atoms (default 51), quantiles (200), sampled fractions (64) or ensemble members (200)."""
-    value_min: float = -10.0
-    """The lowest return that the categorical head can represent."""
-    value_max: float = 10.0
-    """The highest return that the categorical head can represent."""
+    value_min: float | None = None
+    """The lowest return that the categorical head can represent. Default: its range is fitted to the returns."""
+    value_max: float | None = None
+    """The highest such return. With `fit_units`, a range that is given still grows to hold the returns."""
     noisy: bool = False
     """Factorised Gaussian noise in the head's layers."""
     scale_rewards: bool = False
     """Offline Q-learning measures errors in the log's own reward deviation. Q-values keep the rewards' unit."""
     value_rescaling: bool = False
     """Q-learning learns about the square root of returns, so rewards need no clipping. Q-values keep their unit."""
+
+    @property
+    def fits_range(self) -> bool:
+        """Whether the categorical head's range follows the returns."""
+        return self.head == "categorical" and (self.fit_units or None in (self.value_min, self.value_max))
 
     @property
     def atom_count(self) -> int:

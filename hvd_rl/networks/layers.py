@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvd_rl.specs.spaces import Feature, Field
 
-_MAX_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0  # a standardised value is clipped to this
 
 
 def uniform_start(fan_in: int) -> dict[str, Any]:
@@ -18,6 +18,15 @@ def uniform_start(fan_in: int) -> dict[str, Any]:
     bound = 1 / math.sqrt(fan_in)
     names = ("kernel_initializer", "bias_initializer")
     return {name: keras.initializers.RandomUniform(-bound, bound) for name in names}
+
+
+def is_picture(field: Field) -> bool:
+    return field.dtype == "uint8" and len(field.shape) > 1
+
+
+def varies(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Returns where values with these statistics differ by more than float32's rounding."""
+    return deviation > 1e-7 * np.abs(mean) + 1e-30
 
 
 class Encode(keras.layers.Layer):
@@ -74,14 +83,13 @@ class Standardize(keras.layers.Layer):
 
     def set_statistics(self, mean: np.ndarray, deviation: np.ndarray) -> None:
         """Sets the weights from statistics that have one frame's shape. A feature that never varied is only shifted."""
-        self.limit.assign(_MAX_DEVIATIONS)
+        self.limit.assign(MAX_DEVIATIONS)
         if self.field.dtype == "uint8":  # which Encode has scaled
             mean = mean / self.field.high
             deviation = deviation / self.field.high
-            if len(self.field.shape) > 1:  # one scale for all pixels, so that a thing looks the same anywhere
+            if is_picture(self.field):  # one scale for all pixels, so that a thing looks the same anywhere
                 deviation = np.full_like(deviation, np.sqrt(np.mean(deviation**2)))
-        varies = deviation > 1e-7 * np.abs(mean) + 1e-30
-        scale = 1 / np.where(varies, deviation, 1)
+        scale = 1 / np.where(varies(mean, deviation), deviation, 1)
         for weight, values in [(self.shift, mean), (self.scale, scale)]:
             frames = np.broadcast_to(values, (1, self._frame_stack, *self.field.shape))
             weight.assign(self.field.join_frames(frames).reshape(weight.shape).astype(np.float32))

@@ -60,6 +60,9 @@ class Network:
         with seeded(seed):
             self._build()
 
+        self._reward_unit = (
+            keras.Variable(np.float32(0), trainable=False) if self.settings.fit_units else None
+        )
         self.named_weights = self._name_weights()
         self.weights = list(self.named_weights.values())
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
@@ -135,6 +138,8 @@ class Network:
             named |= under(f"heads/{name}", head_weights)
         if len(self._torsos) > 1:
             named |= under("second_torso", layer_weights(self._torsos[1]))
+        if self._reward_unit is not None:
+            named["units/reward"] = self._reward_unit
         return named
 
     def _reused_layers_error(self, harm: str) -> InputError:
@@ -155,6 +160,25 @@ class Network:
         if isinstance(self.settings, group):
             return self.settings
         return cast(SettingsGroup, group.model_construct(**dict(self.settings)))
+
+    # The reward unit. Heads and losses work with rewards that are divided by it; see `training/units.py`.
+
+    @property
+    def fitted_reward_unit(self) -> float:
+        """It is 0 until a reward has been seen, and always without `agent.fit_units`."""
+        return 0.0 if self._reward_unit is None else float(self._reward_unit.numpy())
+
+    @fitted_reward_unit.setter
+    def fitted_reward_unit(self, unit: float) -> None:
+        assert self._reward_unit is not None
+        self._reward_unit.assign(np.float32(unit))
+
+    def in_reward_unit(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns a head's values in the unit of the env's own rewards."""
+        if self._reward_unit is None:
+            return values
+        unit = tf.convert_to_tensor(self._reward_unit)
+        return values * tf.where(unit > 0, unit, 1.0)
 
     # Views and copies
 
@@ -225,7 +249,16 @@ class Network:
     def act(
         self, observation: Any, mask: tf.Tensor, state: tf.Tensor = None, key: ActingKey | None = None
     ) -> Decision:
-        """Returns the agent's decision. Given a `state`, a recurrent network first takes the observation in."""
+        """Returns the agent's decision, whose Q-values are in the unit of the env's own rewards.
+
+        Given a `state`, a recurrent network first takes the observation in.
+        """
+        decision = self._decide(observation, mask, state, key)
+        if getattr(decision.values, "q", None) is None:
+            return decision
+        return decision._replace(values=decision.values._replace(q=self.in_reward_unit(decision.values.q)))
+
+    def _decide(self, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None) -> Decision:
         if state is None and self.state_size and not isinstance(observation, Recalled):
             raise InputError(
                 f"{self.settings.name} keeps a state between steps, so it cannot act on single ones."

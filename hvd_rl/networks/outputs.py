@@ -20,6 +20,7 @@ class Values(NamedTuple):
     state_value: tf.Tensor = None  # [batch]
     features: tf.Tensor = None  # [batch, width]: what the heads start from
     extras: Mapping[str, tf.Tensor] | None = None  # the further outputs of a network of the user's
+    support: tf.Tensor = None  # [atoms]: the returns that a categorical head's logits are of
 
 
 @dataclass(frozen=True)

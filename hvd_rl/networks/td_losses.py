@@ -70,15 +70,31 @@ def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: QHead
 
 def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
     """Returns the cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
-    support = atom_support(settings)
-    returns = target.reward[:, None] + target.discount[:, None] * unscaled(support, settings)
-    target_support = tf.clip_by_value(rescaled(returns, settings), settings.value_min, settings.value_max)
-    spacing = (settings.value_max - settings.value_min) / (settings.atom_count - 1)
+    support = values.support
+    low, high = (support[0], support[-1]) if settings.fits_range else (settings.value_min, settings.value_max)
+    target_support = tf.clip_by_value(_target_support(support, target, settings), low, high)
+    spacing = (high - low) / (settings.atom_count - 1)
     shares = tf.nn.relu(1 - tf.abs(target_support[:, :, None] - support) / spacing)  # [batch, from, to]
     next_probabilities = _expected(tf.nn.softmax(target.values.atoms), target.policy)
     projected = tf.stop_gradient(tf.reduce_sum(next_probabilities[:, :, None] * shares, axis=1))
     losses = -tf.reduce_sum(projected * tf.nn.log_softmax(of_action(values.atoms, action)), axis=-1)
     return TdLoss(losses, losses)
+
+
+def _target_support(support: tf.Tensor, target: Target, settings: QHeadSettings) -> tf.Tensor:
+    """Returns where the reward and the discount move each atom, [batch, atoms]."""
+    return rescaled(target.reward[:, None] + target.discount[:, None] * unscaled(support, settings), settings)
+
+
+def shares_outside_range(support: tf.Tensor, target: Target, settings: QHeadSettings) -> dict[str, tf.Tensor]:
+    """Returns the shares of each target distribution that `categorical_td` clips, at either end."""
+    moved = _target_support(support, target, settings)
+    probabilities = _expected(tf.nn.softmax(target.values.atoms), target.policy)
+    rounding = 1e-5 * (support[-1] - support[0])
+    return {
+        "below_range": tf.reduce_sum(tf.where(moved < support[0] - rounding, probabilities, 0.0), axis=1),
+        "above_range": tf.reduce_sum(tf.where(moved > support[-1] + rounding, probabilities, 0.0), axis=1),
+    }
 
 
 def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
@@ -100,11 +116,6 @@ TD_LOSSES = {
     "quantile": quantile_td,
     "implicit": quantile_td,
 }
-
-
-def atom_support(settings: QHeadSettings) -> tf.Tensor:
-    """Returns the values that the categorical head's atoms stand for."""
-    return tf.linspace(float(settings.value_min), float(settings.value_max), settings.atom_count)
 
 
 def continuing_weight(terminal: tf.Tensor, chance: tf.Tensor) -> tf.Tensor:

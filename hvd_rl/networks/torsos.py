@@ -14,6 +14,7 @@ from hvd_rl.networks.layers import (
     FillMissing,
     PatchConv,
     Standardize,
+    is_picture,
     layer_normalization,
     uniform_start,
 )
@@ -120,11 +121,16 @@ def hidden_units(settings: AgentSettings, name: str) -> list[int]:
 
 
 def standardized_fields(settings: AgentSettings, spec: ObservationSpec) -> list[Field]:
-    """Returns the fields that `agent.standardize` applies to. By default it is on only for a table."""
-    is_on = bool(spec.features) if settings.standardize is None else settings.standardize
-    if not is_on:
-        return []
-    return [field for field in spec.fields if not field.counts and field.dtype not in ("bool", "int8")]
+    """Returns the fields that `agent.standardize` applies to.
+
+    By default these are a table's, and with `agent.fit_units` all but images of bytes, whose unit is always the same.
+    """
+    numeric = [field for field in spec.fields if not field.counts and field.dtype not in ("bool", "int8")]
+    if settings.standardize is not None:
+        return numeric if settings.standardize else []
+    if spec.features:
+        return numeric
+    return [field for field in numeric if not is_picture(field)] if settings.fit_units else []
 
 
 def build_torso(

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvd_rl.replay.aligned_memory import AlignedArrayPool
-from hvd_rl.specs.rows import NO_STEP, RECURRENT_STATE, TERMINAL, Column, Rows, is_env_column
+from hvd_rl.specs.rows import GREEDY, NO_STEP, RECURRENT_STATE, TERMINAL, Column, Rows, is_env_column
 
 
 class Transitions(NamedTuple):
@@ -53,7 +53,8 @@ class ReplayBuffer:
         self.frame_stack = frame_stack
         self.capacities = np.array(capacities, np.int64)
         self.heads = np.zeros(len(capacities), np.int64)  # the next position of each stream
-        self.reward_scale = 1.0  # multiplies the rewards of transitions, before they are clipped
+        self.reward_scale = 1.0  # multiplies the rewards of transitions
+        self.clips_scaled_rewards = False  # otherwise a `reward_clip` is in the unit of the stored rewards
         self._action_count = action_count
         self._first_slots = 1 + np.cumsum(self.capacities) - self.capacities  # of each stream's ring
         self._first_positions = self.heads.copy()  # above 0 where a restored stream's older rows were lost
@@ -194,16 +195,22 @@ class ReplayBuffer:
     def transitions(
         self, streams: np.ndarray, positions: np.ndarray, gamma: float, n_step: int, reward_clip: float | None
     ) -> Transitions:
-        """Returns the n-step transitions that begin with these steps, cut short where the episode or data ends."""
+        """Returns the n-step transitions that begin with these steps.
+
+        They are cut short where the episode or the data ends, and before an exploratory action if those are marked.
+        """
         # [..., n_step]: each step and those that follow it.
         step_positions = positions[..., None] + np.arange(n_step)
         step_slots = self.slots(streams[..., None], step_positions)
         kinds = self.arrays["kind"][step_slots]
         is_step = (step_positions < self.heads[streams][..., None]) & (kinds != NO_STEP)
+        if GREEDY in self.arrays:
+            is_step[..., 1:] &= self.arrays[GREEDY][step_slots[..., 1:]]
         included = np.logical_and.accumulate(is_step, axis=-1)
         rewards = np.where(included, self.arrays["reward"][step_slots], 0) * self.reward_scale
         if reward_clip:
-            rewards = rewards.clip(-reward_clip, reward_clip)
+            limit = reward_clip if self.clips_scaled_rewards else reward_clip * self.reward_scale
+            rewards = rewards.clip(-limit, limit)
 
         # [...]: each transition as a whole.
         step_counts = included.sum(-1)
@@ -234,8 +241,10 @@ class ReplayBuffer:
         return Transitions(columns, {"observation": frames, "next_observation": frames})
 
     def _agent_columns(self, slots: np.ndarray) -> Rows:
-        """Returns the actions of these steps and what the agent stored with them, but not its recurrent state."""
-        names = [name for name in self.arrays if not is_env_column(name) and name != RECURRENT_STATE]
+        """Returns the actions of these steps and the columns that the agent itself stored with them."""
+        names = [
+            name for name in self.arrays if not is_env_column(name) and name not in (RECURRENT_STATE, GREEDY)
+        ]
         return {name: self.arrays[name][slots] for name in names}
 
     def observations(self, names: Sequence[str], frame_slots: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,7 @@
 """Means and standard deviations that can be merged exactly, across rounds and across ranks."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,15 @@ class Moments(NamedTuple):
         spread = ((values - mean) ** 2).sum(axis=0, where=present)
         return cls(size, mean, spread)
 
+    @classmethod
+    def of_parts(cls, parts: Iterable[list[Any]]) -> "Moments":
+        """Returns the moments of several sets, given each one's `to_json`."""
+        return functools.reduce(Moments.merged, map(cls.from_json, parts))
+
+    @property
+    def root_mean_square(self) -> float:
+        return float(np.hypot(self.mean, self.deviation))
+
     @property
     def deviation(self) -> Any:
         """The standard deviation, which is 0 where there are no values."""
@@ -53,8 +63,7 @@ class Moments(NamedTuple):
 
     def over_ranks(self, ranks: Ranks) -> "Moments":
         """Returns the moments of all ranks' values together. This is a collective."""
-        by_rank = [Moments.from_json(data) for data in ranks.gather(self.to_json())]
-        return functools.reduce(Moments.merged, by_rank)
+        return Moments.of_parts(ranks.gather(self.to_json()))
 
     def to_json(self) -> list[Any]:
         return [np.asarray(field).tolist() for field in self]

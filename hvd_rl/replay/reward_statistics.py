@@ -75,10 +75,10 @@ def value_units(
 
 
 def stored_steps(buffer: ReplayBuffer, clip: float | None) -> StoredSteps:
-    """Returns the steps of a buffer that holds a dataset, with their rewards clipped to `clip` if it is given."""
+    """Returns the steps of a buffer that holds a dataset, with their rewards as a batch has them."""
     slots = np.flatnonzero(buffer.arrays["kind"])
     return StoredSteps(
-        rewards=_clipped(buffer.arrays["reward"][slots], clip),
+        rewards=_clipped(buffer.arrays["reward"][slots], clip) * buffer.reward_scale,
         terminal=buffer.arrays["kind"][slots] == TERMINAL,
         last=np.diff(slots, append=-1) != 1,
     )
@@ -105,7 +105,7 @@ def reward_scale(buffer: ReplayBuffer, ranks: Ranks, clip: float | None) -> floa
     Where episodes earn much the same that would be huge, so it is at most 1 over the rewards' deviation.
     """
     slots = buffer.usable_slots()
-    rewards = _clipped(buffer.arrays["reward"][slots].astype(np.float64), clip)
+    rewards = _clipped(buffer.arrays["reward"][slots].astype(np.float64), clip) * buffer.reward_scale
     range_per_step = _return_range_per_step(slots, rewards, ranks)
     moments = Moments.of(rewards).over_ranks(ranks)
     spread = max(range_per_step, float(moments.deviation))

@@ -20,6 +20,8 @@ TERMINAL = 2
 MAX_DEPTH = 255
 # The column of a recurrent network's state after the row's step, which is the state that meets the row's observation.
 RECURRENT_STATE = "cell_states"
+# The column that marks the steps whose action was the policy's best, and not an exploratory one.
+GREEDY = "was_greedy"
 
 Rows = dict[str, np.ndarray]  # columns of equal length
 

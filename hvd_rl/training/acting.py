@@ -40,16 +40,27 @@ class Acting:
         device = acting_device(config, plan.placement, network.name)
         with tf.device(device):
             frozen_network = network.twin()
+        self._standardizers = frozen_network.standardizers
         copy_weights = tf.function(lambda: frozen_network.copy_from(network), autograph=False)
         self.refresh: Callable[[], None] = copy_weights.get_concrete_function()
 
         make_policy = functools.partial(
-            ActingPolicy, frozen_network, seed=config.seed, device=device, eager=config.train.eager
+            ActingPolicy,
+            frozen_network,
+            seed=config.seed,
+            device=device,
+            eager=config.train.eager,
+            marks_greedy=config.online and self._agent.cuts_returns,
         )
         self._behaviour_policy = make_policy(explore=True, stores_steps=True)
         self._evaluation_policy = make_policy(
             explore=samples_in_evaluation(config, network), share_program_with=self._behaviour_policy
         )
+
+    def ignore_observations(self) -> None:
+        """Until the next `refresh`, the policy takes every number in an observation for its mean."""
+        for layer in self._standardizers:
+            layer.scale.assign(tf.zeros_like(layer.scale))
 
     def collect(self, steps: range) -> Collector:
         """Takes this rank's share of the job's env steps `steps`, and returns the collector that holds them."""

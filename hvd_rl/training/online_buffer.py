@@ -12,7 +12,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.networks.recurrent.core import recurrent_state_size
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.offline_data import OfflineData
-from hvd_rl.specs.rows import RECURRENT_STATE, Column, row_bytes, row_columns
+from hvd_rl.specs.rows import GREEDY, RECURRENT_STATE, Column, row_bytes, row_columns
 from hvd_rl.specs.spaces import TaskSpec
 
 _PRIORITY_BYTES = 5  # a row's leaf and its share of the tree
@@ -44,6 +44,8 @@ def online_buffer(
     columns = row_columns(task) | dict(agent.columns)
     if config.agent.recurrent:
         columns[RECURRENT_STATE] = Column((recurrent_state_size(agent, task),), "float32")
+    if agent.cuts_returns:
+        columns[GREEDY] = Column((), "bool")
     bytes_per_row = row_bytes(columns)
     if config.replay.prioritized:
         bytes_per_row += _PRIORITY_BYTES

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 
@@ -13,7 +14,6 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import JobError
 from hvd_rl.replay.buffer import Transitions
 from hvd_rl.runs.checkpoints.manifests import Progress
-from hvd_rl.specs.rows import Rows
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
@@ -31,13 +31,15 @@ class Rounds:
 
     def __iter__(self) -> Iterator[int]:
         """Runs a round, and yields its number of env steps while nothing runs. A stop raises StoppedError."""
+        units = self.state.units
+        buffer = self.state.sampler.buffer
+        units.forget_copies()
         if not (self.progress.updates or self.progress.env_steps):
-            self._note_rewards(self.state.sampler.buffer.arrays)  # those of a dataset
+            units.note_recurrent_rewards(buffer.arrays)  # those of a dataset
         while not self.schedule.finished(self.progress):
             steps = self.schedule.next_steps(self.progress)
             updates = self.schedule.next_updates(self.progress)
-            if updates and self.progress.updates == 0 and not self.state.sampler.rescales_inputs:
-                self._standardize_inputs()
+            units.before_round(buffer, self.progress.updates, will_learn=bool(updates))
             collecting = self._act_and_learn(steps, updates)
             with self.reporter.timing("waiting"):
                 collected = self.coordinator.wait(collecting, supervised=False)
@@ -55,6 +57,8 @@ class Rounds:
 
         if steps:
             self.acting.refresh()
+            if self.state.units.lacks_statistics():
+                self.acting.ignore_observations()
         if self.acting.takes_turns:
             self._learn(updates)
             return self.coordinator.start(collect)
@@ -67,23 +71,8 @@ class Rounds:
         with self.reporter.timing("sampling"):
             env_ids, rows = collected.rows()
             state.sampler.add(env_ids - self.acting.envs.ids.start, rows)
-            if state.reward_normalizer:
-                state.reward_normalizer.observe(env_ids, rows)
-            self._note_rewards(rows)
+            state.units.observe(env_ids, rows, self.progress.updates)
         self.reporter.collected(collected.episodes)
-        if self.progress.updates == 0 or state.sampler.rescales_inputs:
-            state.observation_statistics.observe(rows)
-
-    def _note_rewards(self, rows: Rows) -> None:
-        """A recurrent network keeps the statistics of the rewards that it is told."""
-        if recurrent := self.state.learner.network.recurrent:
-            recurrent.note_rewards(rows, self.coordinator.ranks)
-
-    def _standardize_inputs(self) -> None:
-        """A warm start keeps the statistics that its weights were trained with."""
-        learner = self.state.learner
-        if learner.network.settings.initial_weights is None:
-            self.state.observation_statistics.apply(learner.network, learner.target)
 
     def _learn(self, updates: range) -> None:
         if not updates:
@@ -95,15 +84,19 @@ class Rounds:
                 device_cache.catch_up(self.coordinator.heartbeat)
             is_refilling = progress.env_steps < progress.refill_until
             drawn = None if is_refilling else sampler.draw(updates)
-        round_is_over = drawn is None or self._run_updates(drawn)
+        metric_sums: Counter[str] = Counter()
+        round_is_over = drawn is None or self._run_updates(drawn, metric_sums)
         if round_is_over:  # the updates that have not run by now never will
             progress.skipped_updates = updates.stop - progress.updates
             self.state.learner.skip_to(progress.skipped_updates)
-            if sampler.rescales_inputs:
-                self._standardize_inputs()
+            means = {name: total / len(updates) for name, total in metric_sums.items()}
+            self.state.units.after_round(sampler.buffer, updates, means)
 
-    def _run_updates(self, drawn: Transitions) -> bool:
-        """Runs the drawn updates, a chunk at a time. Returns False if a stop left some of them for later."""
+    def _run_updates(self, drawn: Transitions, metric_sums: Counter[str]) -> bool:
+        """Runs the drawn updates, a chunk at a time, and adds their metrics to `metric_sums`.
+
+        Returns False if a stop left some of them for later.
+        """
         reporter = self.reporter
         coordinator = self.coordinator
         loop = self.state.update_loop
@@ -125,6 +118,7 @@ class Rounds:
                         )
                     )
                 reporter.learned(result)
+                metric_sums.update(result.metrics)
                 priorities.append(result.priorities)
                 if result.stop or result.kl_exceeded:
                     break

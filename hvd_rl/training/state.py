@@ -16,7 +16,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.networks.statistics import ObservationStatistics
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.offline_data import OfflineData
-from hvd_rl.replay.reward_normalizer import RewardNormalizer
+from hvd_rl.replay.running_rewards import RunningRewards
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.randomness import seeds
@@ -26,6 +26,7 @@ from hvd_rl.training.envs import Envs
 from hvd_rl.training.online_buffer import online_buffer
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.task_setup import settle_task
+from hvd_rl.training.units import Units
 from hvd_rl.training.validation import Validation
 from hvd_rl.training.warm_start import read_starting_policy, warm_start_warnings, with_named_weights
 
@@ -77,17 +78,11 @@ class TrainerState:
         # The rows in the ring of each of the job's envs.
         self.capacities = self._agent.sampler.capacities(config, self.frame_stack) if config.online else []
         self.validation: Validation | None = None
+        self.units = Units(config, self.learner, ranks)
         buffer, self.contents = self._make_buffer(envs.ids, data)
         # Without its parts, which may hold a whole table.
         self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
-
-        self.observation_statistics = ObservationStatistics(self.learner.network, ranks)
-        if data and self.learner.network.standardizers:
-            self.observation_statistics.observe(buffer.arrays, buffer.usable_slots() - 1)
-        self.reward_normalizer: RewardNormalizer | None = None
-        if config.online and config.agent.normalize_rewards:
-            self.reward_normalizer = RewardNormalizer(buffer, config.agent.gamma, ranks)
 
         period = strategy.chunk_period(schedule.round_updates)
         self.pipeline = coordinator.run_here(lambda: plan.pipeline(config, buffer, self.task, period, ranks))
@@ -106,6 +101,14 @@ class TrainerState:
         self.update_loop = strategy.update_loop(self.learner, self.sampler.samples, self.sampler.batch_size)
 
     @property
+    def observation_statistics(self) -> ObservationStatistics:
+        return self.units.observations
+
+    @property
+    def reward_normalizer(self) -> RunningRewards | None:
+        return self.units.rewards
+
+    @property
     def dataset_fingerprint(self) -> str | None:
         return self.dataset.fingerprint if self.dataset else None
 
@@ -119,9 +122,6 @@ class TrainerState:
             env_task, _ = env
             env_key = "env.factory" if config.env.factory else "env.id"
             coordinator.run_here(lambda: _require_actions(config, self._agent, env_task, env_key))
-            caution = self._agent.action_caution(env_task.action)
-            if caution and config.online:
-                self._console.warn(f"{config.place(env_key)}: {caution}")
 
         resumed_task = TaskSpec.from_json(resumed.task) if resumed else None
         policy = self._starting_policy
@@ -160,17 +160,23 @@ class TrainerState:
         coordinator = self._coordinator
         if config.online:
             capacities = self.capacities[env_ids.start : env_ids.stop]
-            return online_buffer(
+            buffer, contents = online_buffer(
                 config, self._agent, self.task, self.frame_stack, capacities, data, coordinator
             )
+            if data:
+                self.units.fit_to_log(buffer)
+            return buffer, contents
 
         assert data is not None
         buffer, held_out = data.split(self.frame_stack, config.dataset.validation_fraction, coordinator)
         self.validation = Validation(config, self.learner.network, buffer, held_out, coordinator)
         networks = [self.learner.network, self.learner.target]
+        self.units.fit_to_log(buffer)
         self.learner.network.agent.fit_to_data(networks, buffer, coordinator.ranks)
         for network in networks:  # so that the data sets only what the starting policy lacks
             self._warm_start(network)
+        if self._starting_policy:
+            self.units.fit_to_log(buffer)
         size = bytes_text(sum(array.nbytes for array in data.shard.arrays.values()))
         where = "memory-mapped" if data.shard.on_disk else "in memory"
         return buffer, f"{len(buffer):,} transitions and {len(held_out or ()):,} held out, {size} {where}"

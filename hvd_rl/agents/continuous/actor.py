@@ -13,7 +13,6 @@ from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.agent_settings import HuberSettings, OffPolicySettings, TargetSettings
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import Problem
-from hvd_rl.datasets.spaces.task_matching import describe_actions
 from hvd_rl.networks.distributions import Gaussian
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.td_losses import huber
@@ -47,14 +46,6 @@ class Actor(Agent):
 
     def takes(self, action: ActionSpec) -> bool:
         return action.continuous
-
-    def action_caution(self, action: ActionSpec) -> str | None:
-        if not action.open_sides.any():
-            return None
-        return (
-            f"{self.name} begins with actions of about size 1 where a bound is missing, and learns far larger or "
-            f"smaller ones badly. The env has {describe_actions(action)}. Give its action space finite bounds."
-        )
 
     def shared_layers(self, torso: str, hidden: int) -> int:
         """Shares nothing of an MLP, and all of any other network."""
@@ -198,7 +189,7 @@ class ActorWithCritics(Actor):
         """Returns the lower critic's value of stored actions, in the rewards' own unit."""
         critics = self.critics(network)
         lower_q = critics.lower(network.features(observation), self.in_units(network, action))
-        return lower_q / critics.reward_scale
+        return network.in_reward_unit(lower_q / critics.reward_scale)
 
     def critic_loss(self, network: Network, features: tf.Tensor, batch: Batch, next_value: tf.Tensor) -> Loss:
         """Returns the loss by which both critics learn reward + discount * next_value."""
@@ -206,5 +197,6 @@ class ActorWithCritics(Actor):
         target = tf.stop_gradient(critics.reward_scale * batch.reward + batch.discount * next_value)
         q = tf.stack(critics(features, self.in_units(network, batch.action)))  # [2, batch]
         losses = tf.reduce_sum(huber(target - q, self.settings.huber_delta), axis=0)
-        metrics = {"td_loss": losses, "q_mean": tf.reduce_mean(q, axis=0) / critics.reward_scale}
+        q_mean = network.in_reward_unit(tf.reduce_mean(q, axis=0) / critics.reward_scale)
+        metrics = {"td_loss": losses, "q_mean": q_mean}
         return Loss(losses, tf.reduce_mean(tf.abs(target - q), axis=0), metrics)

@@ -27,7 +27,7 @@ class SAC(ActorWithCritics):
 
     class Settings(ActorWithCritics.Settings):
         temperature: NonNegative | None = None
-        """Weight of the entropy. Default: it is tuned to reach `target_entropy`."""
+        """Weight of the entropy, in the rewards' own unit. Default: it is tuned to reach `target_entropy`."""
         target_entropy: float | None = None
         """Entropy of the actions, rescaled to [-1, 1]. Default: -1 for each element of an action."""
 
@@ -53,6 +53,11 @@ class SAC(ActorWithCritics):
         network.heads["log_temperature"].value.assign(math.log(_WARM_TEMPERATURE))
         super().warm_start(network, weights, place)
 
+    def rescale_values(self, network: Network, factor: float) -> None:
+        super().rescale_values(network, factor)
+        log_temperature = network.heads["log_temperature"].value
+        log_temperature.assign(log_temperature + math.log(factor))
+
     def choose(self, network: Network, features: tf.Tensor, draws: tf.Tensor | None = None) -> tf.Tensor:
         action, _ = self._sample(network, features, draws)
         return action
@@ -75,7 +80,10 @@ class SAC(ActorWithCritics):
         elements = online.task.action.count
         log_temperature = online.heads["log_temperature"].value
         is_tuned = settings.temperature is None
-        temperature = tf.stop_gradient(tf.exp(log_temperature)) if is_tuned else settings.temperature
+        if is_tuned:
+            temperature = tf.stop_gradient(tf.exp(log_temperature))
+        else:
+            temperature = settings.temperature / online.in_reward_unit(1.0)
 
         draws = key.fold("next").uniform_per_sample(elements)
         next_action, next_log_prob = self._sample(online, online.features(batch.next_observation), draws)
@@ -95,6 +103,6 @@ class SAC(ActorWithCritics):
         metrics |= {
             "actor_loss": actor_loss,
             "entropy": -log_prob,
-            "temperature": temperature * tf.ones_like(actor_loss),
+            "temperature": online.in_reward_unit(temperature) * tf.ones_like(actor_loss),
         }
         return Loss(losses + actor_loss * self.within_reach(online, features, batch), errors, metrics)

@@ -103,7 +103,7 @@ class BRQ(DQN):
         gamma = self.settings.gamma
         units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
         rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
-        self._return_bounds = return_bounds(rewards, gamma, ranks)
+        self._return_bounds = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
         odds_of_continuing = (
             (1.001 - units.terminal_share) / (units.terminal_share + 0.001) if gamma else 0.001
         )
@@ -128,7 +128,7 @@ class BRQ(DQN):
         Shapes: weights [policies, 1]; returns [batch * policies, actions].
         """
         step_model = network.heads["step"]
-        unit = network.heads["q"].reward_unit
+        unit = network.heads["q"].reward_deviation
         logits = legal_only(step_model.predict(features, unit).behaviour_logits, mask)
         actions = logits.shape[-1]
         log_prob = tf.nn.log_softmax(logits)
@@ -144,7 +144,7 @@ class BRQ(DQN):
         """Returns the step model's losses plus the mean temporal-difference loss of the policies."""
         online = networks.online
         features = online.features(batch.observation)
-        unit = online.heads["q"].reward_unit
+        unit = online.heads["q"].reward_deviation
         terminal = tf.cast(batch.discount == 0, tf.float32)
 
         step_model = online.heads["step"]
@@ -163,13 +163,13 @@ class BRQ(DQN):
             batch = self._in_expectation(batch, reward, continuing)
             step_weight = continuing_weight(terminal, continuing)
 
-        td_losses, errors, metrics = self._td_loss_of_each_policy(networks, features, batch, key, unit)
+        td_losses, errors, metrics = self._td_loss_of_each_policy(networks, features, batch, key)
         metrics = {name: online.heads["q"].chosen(values) for name, values in metrics.items()}
         losses = step_weight * self._mean_over_policies(td_losses) + tf.add_n([*model_losses.values()])
         return Loss(losses, self._mean_over_policies(errors), metrics | model_losses)
 
     def _td_loss_of_each_policy(
-        self, networks: Networks, features: tf.Tensor, batch: Batch, key: Key, unit: tf.Tensor | float
+        self, networks: Networks, features: tf.Tensor, batch: Batch, key: Key
     ) -> Loss:
         """Returns tensors of [batch * policies]. Each policy bootstraps from the action that it would take."""
         settings = self.settings
@@ -185,9 +185,8 @@ class BRQ(DQN):
         scores += self._behaviour_bonus(online, next_features, batch.next_mask, weights)
         next_policy = tf.one_hot(best_action(scores, for_each_policy(batch.next_mask)), scores.shape[-1])
         if settings.head != "categorical":  # whose support bounds it already
-            next_values = next_values._replace(
-                atoms=tf.clip_by_value(next_values.atoms, *self._return_bounds)
-            )
+            low, high = (bound / online.in_reward_unit(1.0) for bound in self._return_bounds)
+            next_values = next_values._replace(atoms=tf.clip_by_value(next_values.atoms, low, high))
 
         values = q_head(features, key.fold("online"))
         if settings.head == "implicit":
@@ -195,7 +194,9 @@ class BRQ(DQN):
         target = Target(
             for_each_policy(batch.reward), for_each_policy(batch.discount), next_values, next_policy
         )
-        return self.td_loss(values, for_each_policy(batch.action), for_each_policy(batch.mask), target, unit)
+        return self.td_loss(
+            networks, values, for_each_policy(batch.action), for_each_policy(batch.mask), target
+        )
 
     def _for_each_policy(self, column: tf.Tensor) -> tf.Tensor:
         return tf.repeat(column, len(self.behaviour_weights), axis=0)

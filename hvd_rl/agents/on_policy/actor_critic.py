@@ -50,7 +50,7 @@ class ActorCritic(RolloutAgent):
         return () if shared else ("state_value",)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.policy_heads import LogDeviation, PolicyHead, StateValueHead
+        from hvd_rl.networks.heads.policy_heads import BoxScale, LogDeviation, PolicyHead, StateValueHead
 
         layer_norm = self.settings.layer_norm
         heads: dict[str, Any] = {
@@ -59,6 +59,8 @@ class ActorCritic(RolloutAgent):
         }
         if action.continuous:
             heads["log_deviation"] = LogDeviation(action.count)
+            if self.settings.fit_units:
+                heads["box_scale"] = BoxScale(action)
         return heads
 
     def estimate(

@@ -72,9 +72,13 @@ class PQN(RolloutAgent):
     def estimate(
         self, network: Network, observation: Any, mask: tf.Tensor, action: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        return {"value": tf.reduce_max(legal_only(network(observation).q, mask), axis=-1)}
+        q = network(observation).q
+        return {"value": tf.reduce_max(legal_only(q, mask), axis=-1), "taken_value": of_action(q, action)}
 
     def targets(self, steps: returns.Sequences, columns: Rows, ranks: Ranks) -> Rows:
+        if self.settings.cut_returns:
+            is_greedy = columns["taken_value"] >= steps.value
+            steps = steps._replace(continues=steps.continues & np.roll(is_greedy, -1, axis=1))
         return {
             "target": returns.q_lambda(steps, self.settings.trace_lambda),
             "advantage": np.zeros(steps.value.shape),
@@ -83,4 +87,4 @@ class PQN(RolloutAgent):
     def loss(self, networks: Networks, batch: RolloutBatch, key: Key) -> Loss:
         q = of_action(networks.online(batch.observation).q, batch.action)
         losses = huber(batch.target - q, self.settings.huber_delta)
-        return Loss(losses, losses, {"q_mean": q})
+        return Loss(losses, losses, {"q_mean": networks.online.in_reward_unit(q)})

@@ -49,6 +49,7 @@ class RolloutAgent(Agent):
         _NEEDS_REPLAY,
     )
     sampler: type[Sampler] = RolloutSampler
+    learns_in_return_deviations = True
     columns = {"log_prob": Column((), "float32")}  # noqa: RUF012
 
     def __init__(self, settings: AgentSettings) -> None:

@@ -16,7 +16,7 @@ from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.td_losses import TD_LOSSES, Target
+from hvd_rl.networks.td_losses import TD_LOSSES, Target, shares_outside_range
 from hvd_rl.networks.weights import Weights
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import buffer_units
@@ -49,6 +49,14 @@ class DQN(Agent):
     has_target = True
     named_for_head = False  # if so, another head under its name is a mistake
 
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.cuts_returns = settings.cut_returns and settings.n_step > 1
+        # These three have constants that were chosen for rewards of about 1.
+        self.learns_in_return_deviations = not (
+            settings.munchausen_scale or settings.cql_weight or settings.value_rescaling
+        )
+
     def problems(self, config: Config) -> Iterator[Problem]:
         settings = self.settings
         if self.named_for_head and settings.head != self.defaults["agent.head"]:
@@ -57,8 +65,9 @@ class DQN(Agent):
                 f"{settings.name} is DQN with the {self.defaults['agent.head']} head. "
                 "Use agent.name=dqn for another.",
             )
-        if settings.head == "categorical" and settings.value_min >= settings.value_max:
-            yield Problem("agent.value_max", f"must exceed agent.value_min, which is {settings.value_min:g}.")
+        low, high = settings.value_min, settings.value_max
+        if settings.head == "categorical" and low is not None and high is not None and low >= high:
+            yield Problem("agent.value_max", f"must exceed agent.value_min, which is {low:g}.")
         if settings.head == "categorical" and settings.atom_count < 2:
             yield Problem("agent.atoms", "the categorical head needs at least 2 atoms.")
         if settings.munchausen_scale and settings.double:
@@ -120,20 +129,23 @@ class DQN(Agent):
             target = self._munchausen_target(networks, batch, key)
         else:
             target = self._greedy_target(networks, batch, key)
-        return self.td_loss(values, batch.action, batch.mask, target, _reward_unit(networks))
+        return self.td_loss(networks, values, batch.action, batch.mask, target)
 
     def td_loss(
-        self, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target, unit: tf.Tensor | float
+        self, networks: Networks, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target
     ) -> Loss:
-        """Returns the head's temporal-difference loss and the conservative penalty, both measured in `unit`."""
+        """Returns the head's temporal-difference loss and the conservative penalty."""
         settings = self.settings
-        q_mean = of_action(values.q, action)
+        q_mean = networks.online.in_reward_unit(of_action(values.q, action))
+        unit = _unit_of_errors(networks)
         if tf.is_tensor(unit):
             values = _divided(values, unit)
             next_values = _divided(target.values, unit)
             target = target._replace(reward=target.reward / unit, values=next_values)
         losses, priorities = TD_LOSSES[settings.head](values, action, target, settings)
         metrics = {"td_loss": losses, "q_mean": q_mean}
+        if settings.fits_range:
+            metrics |= shares_outside_range(values.support, target, settings)
         if settings.cql_weight:
             # How far the soft maximum of Q exceeds Q of the logged action (Kumar et al., 2020).
             metrics["cql_penalty"] = cross_entropy(values.q, action, mask)
@@ -152,7 +164,7 @@ class DQN(Agent):
 
     def _munchausen_target(self, networks: Networks, batch: Batch, key: Key) -> Target:
         """Returns the target of soft Q-learning, with the action's log-probability added to the reward."""
-        unit = _reward_unit(networks)
+        unit = _unit_of_errors(networks)
         temperature = self.settings.munchausen_temperature * unit
         action_spec = networks.online.task.action
 
@@ -173,5 +185,6 @@ def _divided(values: Values, unit: tf.Tensor) -> Values:
     return Values(values.q / unit, values.atoms / unit, values.fractions)
 
 
-def _reward_unit(networks: Networks) -> tf.Tensor | float:
-    return getattr(networks.online.heads.get("q"), "reward_unit", 1.0)
+def _unit_of_errors(networks: Networks) -> tf.Tensor | float:
+    """Returns the log's reward deviation under `agent.scale_rewards`, and else 1."""
+    return getattr(networks.online.heads.get("q"), "reward_deviation", 1.0)

@@ -19,7 +19,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.specs.rows import RECURRENT_STATE
+from hvd_rl.specs.rows import GREEDY, RECURRENT_STATE
 
 
 def acting_device(config: Config, placement: Placement, network_name: str) -> str:
@@ -58,17 +58,20 @@ class ActingPolicy:
         eager: bool = False,
         propensities: bool = False,
         stores_steps: bool = False,
+        marks_greedy: bool = False,
         share_program_with: "ActingPolicy | None" = None,
     ) -> None:
         """The network's weights have to be on `device`. `share_program_with` saves compiling a second time.
 
         If it `stores_steps` for training, a recurrent network's states are among their columns.
+        `marks_greedy` adds the column of that name.
         """
         self._network = network
         self._device = device
         self._explore = explore
         self._eager = eager
         self._with_propensities = propensities
+        self._marks_greedy = marks_greedy
         self._program_owner = share_program_with
         self._noise_seed = int(seeds(seed, "acting noise")[0])
         self._noisy = explore and network.settings_of(QHeadSettings).noisy
@@ -120,7 +123,8 @@ class ActingPolicy:
             noise = Key(tf.constant([self._noise_seed, 0], tf.int64), _env_steps=frames[-1])
             frames = frames[:-1]
         key = ActingKey(draws, noise) if self._explore else None
-        decision = network.act(self._observation(frames), mask, state, key)
+        observation = self._observation(frames)
+        decision = network.act(observation, mask, state, key)
 
         epsilon = exploration[:, 0]
         # A draw may round up to 1 as a float32, and an epsilon of 1 has to explore even then.
@@ -132,6 +136,10 @@ class ActingPolicy:
         )
 
         results = self._agent_columns(decision) | {"action": action}
+        if self._marks_greedy:
+            results[GREEDY] = ~explores
+            if self._noisy:
+                results[GREEDY] &= decision.action == network.act(observation, mask, state).action
         if network.state_size:
             results["state"] = decision.state
         if self._with_propensities:

@@ -28,6 +28,10 @@ class Critics(Head):
         inputs = tf.concat([features, action], axis=-1)
         return [stream(inputs, None)[:, 0] for stream in self._streams]
 
+    def rescale_values(self, factor: float) -> None:
+        for stream in self._streams:
+            stream.scale_outputs(factor)
+
     def lower(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         return tf.minimum(*self(features, action))
 

@@ -100,6 +100,10 @@ class Stream(Head):
         """The names of the last layer's weights: its kernel, its bias, and any of its noise."""
         return list(under(f"dense_{len(self._hidden)}", self._output.named_weights))
 
+    def scale_outputs(self, factor: float) -> None:
+        for weight in self._output.weights:
+            weight.assign(weight * factor)
+
     def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
         for index, dense in enumerate(self._hidden):
             values = dense.apply(values, folded(key, str(index)))

@@ -7,6 +7,7 @@ import tensorflow as tf
 from hvd_rl.networks.heads.dense import Head, Stream
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
+from hvd_rl.specs.spaces import ActionSpec
 
 
 class PolicyHead(Stream):
@@ -22,6 +23,9 @@ class StateValueHead(Stream):
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         return values._replace(state_value=self(features, None)[:, 0])
 
+    def rescale_values(self, factor: float) -> None:
+        self.scale_outputs(factor)
+
 
 class LogDeviation(Head):
     """Appends a Gaussian's log deviations to a policy head's means. They are the same in every state."""
@@ -33,3 +37,18 @@ class LogDeviation(Head):
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         log_deviations = tf.zeros_like(values.policy) + self.value
         return values._replace(policy=tf.concat([values.policy, log_deviations], -1))
+
+
+class BoxScale(Head):
+    """Moves a Gaussian into a Box's units. A mean of -1 or 1 then lies on a bound, and a deviation of 1 reaches them."""
+
+    def __init__(self, spec: ActionSpec) -> None:
+        low, high = spec.finite_bounds
+        self._centre = ((low + high) / 2).astype(np.float32)
+        self._radius = np.where(low < high, (high - low) / 2, 1).astype(np.float32)
+        self.named_weights = {}
+
+    def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
+        mean, log_deviation = tf.split(values.policy, 2, axis=-1)
+        parameters = [mean * self._radius + self._centre, log_deviation + np.log(self._radius)]
+        return values._replace(policy=tf.concat(parameters, -1))

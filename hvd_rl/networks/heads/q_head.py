@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from hvd_rl.config.agent_settings import QHeadSettings
 from hvd_rl.networks.heads.dense import Head, HeadDense, Stream, folded
+from hvd_rl.networks.heads.return_range import ReturnRange
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.td_losses import atom_support, unscaled
+from hvd_rl.networks.td_losses import unscaled
 from hvd_rl.networks.weights import under
 
 _COSINES = 64  # in IQN's embedding of a fraction
-_REWARD_UNIT, _OFFSET, _SPREAD = range(3)  # the places in `QHead.units`
+_REWARD_DEVIATION, _OFFSET, _SPREAD = range(3)  # the places in `QHead.units`
 
 
 def _midpoints(count: int) -> tf.Tensor:
@@ -52,13 +53,16 @@ class QHead(Head):
         if settings.scale_rewards and settings.head != "categorical":
             self.units = keras.Variable(np.array([1, 0, 1], np.float32), trainable=False)
             self.named_weights["units"] = self.units
+        self.return_range = ReturnRange(settings) if settings.fits_range else None
+        if self.return_range:
+            self.named_weights["range"] = self.return_range.ends
         if policies > 1:
             self.choice = keras.Variable(np.zeros((), np.float32), trainable=False)
             self.named_weights["choice"] = self.choice
 
     @property
-    def reward_unit(self) -> float | tf.Tensor:
-        return 1.0 if self.units is None else self.units[_REWARD_UNIT]
+    def reward_deviation(self) -> float | tf.Tensor:
+        return 1.0 if self.units is None else self.units[_REWARD_DEVIATION]
 
     @property
     def output_names(self) -> list[str]:
@@ -74,6 +78,15 @@ class QHead(Head):
         biases = [name for name in self.output_names if name.endswith("/bias")]
         return biases[-1]
 
+    def rescale_values(self, factor: float) -> None:
+        """A categorical head's `ReturnRange` does this for it. Rescaled values are not linear, and are learned anew."""
+        if self.units is not None:
+            self.units.assign(self.units * factor)
+        elif self._settings.head != "categorical" and not self._settings.value_rescaling:
+            self._action_stream.scale_outputs(factor)
+            if self._state_stream:
+                self._state_stream.scale_outputs(factor)
+
     def chosen(self, values: tf.Tensor) -> tf.Tensor:
         """Returns those rows of [batch * policies, ...] that belong to the policy in `choice`."""
         if self.policies == 1:
@@ -85,7 +98,10 @@ class QHead(Head):
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         outputs = self(features, key)
         return values._replace(
-            q=self.chosen(outputs.q), atoms=self.chosen(outputs.atoms), fractions=outputs.fractions
+            q=self.chosen(outputs.q),
+            atoms=self.chosen(outputs.atoms),
+            fractions=outputs.fractions,
+            support=outputs.support,
         )
 
     def __call__(self, features: tf.Tensor, key: Key | None) -> Values:
@@ -95,14 +111,20 @@ class QHead(Head):
             return self._implicit(features, key)
         atoms = self._atoms(features, key)
         if settings.head == "categorical":
-            support = unscaled(atom_support(settings), settings)
-            return Values(tf.reduce_sum(tf.nn.softmax(atoms) * support, axis=-1), atoms)
+            support = self._support()
+            q = tf.reduce_sum(tf.nn.softmax(atoms) * unscaled(support, settings), axis=-1)
+            return Values(q, atoms, support=support)
         if settings.head == "ensemble" and key and key.learning:
             # REM (Agarwal et al., 2020): one random mixture per update, the same in both networks.
             mixture = key.unfolded().fold("mixture").uniform([settings.atom_count]) + 1e-6
             atoms = tf.reduce_sum(atoms * (mixture / tf.reduce_sum(mixture)), axis=-1, keepdims=True)
         fractions = _midpoints(settings.atom_count) if settings.head == "quantile" else None
         return Values(tf.reduce_mean(unscaled(atoms, settings), axis=-1), atoms, fractions)
+
+    def _support(self) -> tf.Tensor:
+        if self.return_range:
+            return self.return_range.support()
+        return tf.linspace(self._settings.value_min, self._settings.value_max, self._settings.atom_count)
 
     def _atoms(self, features: tf.Tensor, key: Key | None) -> tf.Tensor:
         """Returns the streams' outputs as [rows * policies, actions, outputs]."""

@@ -28,6 +28,9 @@ class StepModelHead(Stream):
         self.cutoff = keras.Variable(np.zeros((), np.float32))
         self.named_weights |= {"means": self.means, "cutoff": self.cutoff}
 
+    def rescale_values(self, factor: float) -> None:
+        self.means.assign(self.means * np.array([factor, 1], np.float32))
+
     def predict(self, features: tf.Tensor, unit: tf.Tensor) -> StepPrediction:
         """Adds each action's part to the state's. `unit` is the rewards' deviation."""
         outputs = self(features, None)  # the state's reward and logit, and then three blocks by action

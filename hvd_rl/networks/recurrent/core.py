@@ -37,6 +37,7 @@ class RecurrentCore:
     ) -> None:
         self._action = action
         self._takes_action = "action" in settings.memory_inputs
+        self._fits_units = settings.fit_units
         self._takes_reward = "reward" in settings.memory_inputs
         input_width = feature_width + 1  # a flag says whether there has been a last step
         if self._takes_action:
@@ -46,7 +47,7 @@ class RecurrentCore:
         self._cells = [CELLS[settings.memory](input_width, settings.memory_units) for _ in range(cell_count)]
         self.size = sum(cell.size for cell in self._cells)
         self.state_size = self.size + last_step_width(action)
-        # Of the rewards that a decision has followed. They are for serving, and nothing learns from them.
+        # Of the rewards that a decision has followed. They scale that input, and say if serving needs it.
         self._reward_statistics = keras.Variable(np.zeros(4, np.float32), trainable=False)
         self.named_weights: dict[str, keras.Variable] = {}
         for index, cell in enumerate(self._cells):
@@ -102,8 +103,15 @@ class RecurrentCore:
         elif self._takes_action:
             parts += self._one_hot_action(action)
         if self._takes_reward:
-            parts.append(_squashed(reward))
+            parts.append(_squashed(self._scaled_reward(reward)))
         return tf.concat(parts, 1) * has_stepped
+
+    def _scaled_reward(self, reward: tf.Tensor) -> tf.Tensor:
+        """With `agent.fit_units`, returns the reward as a share of the largest so far, and 0 before the first."""
+        if not self._fits_units:
+            return reward
+        largest = tf.maximum(-self._reward_statistics[_LOWEST], self._reward_statistics[_HIGHEST])
+        return tf.where(largest > 0, reward / tf.maximum(largest, 1e-30), 0.0)
 
     def _scaled_action(self, action: tf.Tensor) -> tf.Tensor:
         low, high = self._action.finite_bounds
