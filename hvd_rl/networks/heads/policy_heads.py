@@ -40,7 +40,7 @@ class LogDeviation(Head):
 
 
 class BoxScale(Head):
-    """Moves a Gaussian into a Box's units. A mean of -1 or 1 then lies on a bound, and a deviation of 1 reaches them."""
+    """Moves a Gaussian into a Box's units. A mean of -1 or 1 then lies on a bound."""
 
     def __init__(self, spec: ActionSpec) -> None:
         low, high = spec.finite_bounds
