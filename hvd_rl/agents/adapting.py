@@ -8,8 +8,9 @@ from hvd_rl.config.keys import KEYS, flat_settings
 from hvd_rl.config.layers import DEFAULT_AGENT, Layer, merge
 from hvd_rl.config.settings import Config
 
+_RANGE = ("agent.value_min", "agent.value_max")
 # A preset's values of these are right only for the env that it names.
-_TUNED_TO_ENV = ("agent.fit_units", "agent.cut_returns", "agent.value_min", "agent.value_max")
+_TUNED_TO_ENV = ("agent.fit_units", "agent.cut_returns", *_RANGE)
 _ATARI = "ALE"
 _INITIAL_EPSILON = "exploration.initial_epsilon"
 _FINAL_EPSILON = "exploration.final_epsilon"
@@ -19,8 +20,8 @@ def adapted_layers(layers: list[Layer]) -> list[Layer]:
     """Returns the layers of a config, with the presets' part of them adapted. What the user set stays."""
     values = merge(layers, agent_rules)
     presets = [layer for layer in layers if layer.preset]
-    if _is_another_env(merge(presets).get("env.id"), values):
-        layers = [_without_tuning(layer) if layer.preset else layer for layer in layers]
+    outdated = _outdated_keys(merge(presets), values)
+    layers = [_without(outdated, layer) if layer.preset else layer for layer in layers]
     set_by_user = {key for layer in layers if not (layer.preset or layer.is_stored) for key in layer.values}
     is_warm_start = values.get("agent.initial_weights") and "agent.initial_weights" in set_by_user
     if is_warm_start and _INITIAL_EPSILON not in set_by_user:
@@ -28,24 +29,27 @@ def adapted_layers(layers: list[Layer]) -> list[Layer]:
     return layers
 
 
-def _is_another_env(preset_id: str | None, values: dict[str, Any]) -> bool:
-    """The envs of one namespace, such as `MinAtar/`, are one benchmark. A factory may well make an Atari game."""
-    if preset_id is None:
-        return False
-    if values.get("env.factory"):
-        return _benchmark(preset_id) != _ATARI
-    env_id = values.get("env.id")
-    return env_id is not None and _benchmark(preset_id) not in (_benchmark(str(env_id)), _ATARI)
+def _outdated_keys(preset: dict[str, Any], values: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the keys whose values in the `preset` do not suit the env and the discount among the final `values`.
+
+    The envs of one namespace, such as `MinAtar/`, are one benchmark. An Atari preset always keeps its paper's
+    settings, because a factory or a wrapper may well give it an Atari game.
+    """
+    benchmark = _benchmark(preset.get("env.id"))
+    if benchmark in (None, _ATARI):
+        return ()
+    is_replaced = values.get("env.factory") or _benchmark(values.get("env.id")) not in (benchmark, None)
+    if is_replaced or values.get("env.wrappers"):
+        return _TUNED_TO_ENV
+    return _RANGE if values.get("agent.gamma") != preset.get("agent.gamma") else ()
 
 
-def _benchmark(env_id: str) -> str:
-    return env_id.partition("/")[0]
+def _benchmark(env_id: object) -> str | None:
+    return None if env_id is None else str(env_id).partition("/")[0]
 
 
-def _without_tuning(layer: Layer) -> Layer:
-    return replace(
-        layer, values={key: value for key, value in layer.values.items() if key not in _TUNED_TO_ENV}
-    )
+def _without(keys: tuple[str, ...], layer: Layer) -> Layer:
+    return replace(layer, values={key: value for key, value in layer.values.items() if key not in keys})
 
 
 def _exploring_gently(values: dict[str, Any], presets: list[Layer]) -> Layer:
@@ -60,7 +64,7 @@ def units_of_warm_start(given: Config, source: Config) -> dict[str, Any]:
     """Returns the settings that a run takes from the one whose weights it starts from, as those are in its units."""
     keys = ["agent.fit_units"]
     if not source.agent.fit_units:
-        keys += ["agent.normalize_rewards", "agent.value_min", "agent.value_max"]
+        keys += ["agent.normalize_rewards", *_RANGE]
     there = flat_settings(source)
     here = flat_settings(given)
     set_by_user = given.provenance.origin.given if given.provenance.origin else here

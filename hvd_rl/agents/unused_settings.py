@@ -34,6 +34,8 @@ _NEED_AN_ENV = (
     "env.ignore_keys",
     "env.info_metrics",
     "env.wrappers",
+    "env.action_bounds",
+    "env.autoreset_mode",
     "env.vectorized",
     "actors.",
     "evaluation.episodes",

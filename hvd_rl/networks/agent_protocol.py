@@ -32,6 +32,8 @@ class NetworkAgent(Protocol):
     sampler: type[Sampler]
     has_target: bool
     epsilon_greedy: bool
+    learns_in_return_deviations: bool
+    cuts_returns: bool
     max_kl: float | None
     columns: Mapping[str, Column]
     state_size: int
@@ -44,6 +46,8 @@ class NetworkAgent(Protocol):
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]: ...
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None: ...
+
+    def rescale_values(self, network: Network, factor: float) -> None: ...
 
     def warm_start(self, network: Network, weights: Weights, place: str) -> None: ...
 

@@ -71,7 +71,8 @@ def scalar_td(values: Values, action: tf.Tensor, target: Target, settings: QHead
 def categorical_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
     """Returns the cross-entropy to the target distribution, projected onto the support (Bellemare et al., 2017)."""
     support = values.support
-    low, high = (support[0], support[-1]) if settings.fits_range else (settings.value_min, settings.value_max)
+    low: tf.Tensor = support[0] if settings.fits_range else settings.value_min
+    high: tf.Tensor = support[-1] if settings.fits_range else settings.value_max
     target_support = tf.clip_by_value(_target_support(support, target, settings), low, high)
     spacing = (high - low) / (settings.atom_count - 1)
     shares = tf.nn.relu(1 - tf.abs(target_support[:, :, None] - support) / spacing)  # [batch, from, to]
