@@ -30,7 +30,7 @@ SHORTER = {
     "rainbow": _QUICK_REPLAY,
     "pqn": {"train.env_steps": 20_480, "exploration.decay_env_steps": 10_000},
     "ppo": {"train.env_steps": 20_480},
-    "impala": {"train.env_steps": 51_200},
+    "impala": {},
     "sac": _QUICK_ACTOR,
     "td3": _QUICK_ACTOR,
     "offline": {},
@@ -63,9 +63,9 @@ def random_log(env, file, episodes=2000):
         while not terminated:
             action = env.action_space.sample()
             successor, reward, terminated, _, _ = env.step(action)
-            steps.append((observation, action, reward, successor, terminated))
+            steps.append((observation, action, reward, successor, terminated, False))
             observation = successor
-    names = ("observations", "actions", "rewards", "next_observations", "terminals")
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
     np.savez(
         file, **{name: np.array(column) for name, column in zip(names, zip(*steps, strict=True), strict=True)}
     )
