@@ -111,6 +111,7 @@ class Agent:
     # Its reward unit online is the deviation of returns, so that values are about 1. Otherwise rewards are about 1.
     learns_in_return_deviations = False
     cuts_returns = False  # whether its n-step returns end before an exploratory action
+    imitates_without_rewards = False  # whether it copies a log in which every reward is 0
     max_kl: float | None = None  # a round's updates end once the metric `kl` exceeds this
     columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
     state_size = 0  # of the state that `act` carries through an episode
@@ -163,6 +164,10 @@ class Agent:
                 f"counts steps, and a batch is made of whole sequences. So {config.train.batch_size:,} has to be a "
                 f"multiple of agent.sequence_steps, which is {steps:,}.",
             )
+
+    def open_questions(self, config: Config) -> Iterator[Problem]:
+        """Yields the settings that a new run has to state. A stored run that left them open goes on as it began."""
+        yield from ()
 
     def cautions(self, config: Config) -> Iterator[Problem]:
         """Yields the settings that work, but hardly as they were meant."""

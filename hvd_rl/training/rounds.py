@@ -14,10 +14,13 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import JobError
 from hvd_rl.replay.buffer import Transitions
 from hvd_rl.runs.checkpoints.manifests import Progress
+from hvd_rl.specs.rows import GREEDY
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.state import TrainerState
+
+_UPDATES_UNTIL_GREEDY = 500
 
 
 @dataclasses.dataclass
@@ -70,9 +73,16 @@ class Rounds:
         state = self.state
         with self.reporter.timing("sampling"):
             env_ids, rows = collected.rows()
+            if GREEDY in rows and self._policy_is_untrained():
+                rows[GREEDY] = np.zeros_like(rows[GREEDY])
             state.sampler.add(env_ids - self.acting.envs.ids.start, rows)
             state.units.observe(env_ids, rows, self.progress.updates)
         self.reporter.collected(collected.episodes)
+
+    def _policy_is_untrained(self) -> bool:
+        """An untrained network's best actions are as good as random, so an n-step return has to end before them too."""
+        is_warm_start = self.state.learner.network.settings.initial_weights is not None
+        return self.progress.updates < _UPDATES_UNTIL_GREEDY and not is_warm_start
 
     def _learn(self, updates: range) -> None:
         if not updates:

@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 
-from hvd_rl.agents.agent import Agent
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
+from hvd_rl.config.validation import refuse
 from hvd_rl.console import Console, bytes_text
-from hvd_rl.datasets.spaces.box_actions import box_action
-from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
-from hvd_rl.errors import InputError
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
@@ -21,6 +18,7 @@ from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.training import admission
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.online_buffer import online_buffer
@@ -28,10 +26,12 @@ from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.task_setup import settle_task
 from hvd_rl.training.units import Units
 from hvd_rl.training.validation import Validation
-from hvd_rl.training.warm_start import read_starting_policy, warm_start_warnings, with_named_weights
-
-_ONE_QUANTITY = box_action([1])
-_AS_QUANTITIES = "If they are quantities, such as prices, set dataset.continuous_actions=true."
+from hvd_rl.training.warm_start import (
+    read_starting_policy,
+    require_same_outputs,
+    warm_start_warnings,
+    with_named_weights,
+)
 
 
 class TrainerState:
@@ -55,7 +55,10 @@ class TrainerState:
         ranks = coordinator.ranks
         schedule = Schedule(config)
         coordinator.run_here(lambda: plan.require_wanted_devices(config))
-        coordinator.run_here(lambda: _require_data_and_batch(config, ranks.size))
+        coordinator.run_here(lambda: admission.require_data_and_batch(config, ranks.size))
+        if not resumed:
+            coordinator.run_here(lambda: refuse(config, self._agent.open_questions(config)))
+            coordinator.run_here(lambda: require_same_outputs(config))
 
         # A resumed run has all that came from its starting policy, whose folder may be gone.
         self._starting_policy = (
@@ -80,6 +83,8 @@ class TrainerState:
         self.validation: Validation | None = None
         self.units = Units(config, self.learner, ranks)
         buffer, self.contents = self._make_buffer(envs.ids, data)
+        if not (config.online or resumed or admission.has_rewards(buffer, ranks)):
+            coordinator.run_here(lambda: admission.require_imitation(config, self._agent))
         # Without its parts, which may hold a whole table.
         self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
@@ -121,7 +126,7 @@ class TrainerState:
         if env:
             env_task, _ = env
             env_key = "env.factory" if config.env.factory else "env.id"
-            coordinator.run_here(lambda: _require_actions(config, self._agent, env_task, env_key))
+            coordinator.run_here(lambda: admission.require_actions(config, self._agent, env_task, env_key))
 
         resumed_task = TaskSpec.from_json(resumed.task) if resumed else None
         policy = self._starting_policy
@@ -129,12 +134,9 @@ class TrainerState:
             policy = PolicyFile(resumed_task, resumed.frame_stack, {}, 0)
         task, frame_stack, data = settle_task(config, env, coordinator, self._console, policy, resumed_task)
 
-        coordinator.run_here(lambda: _require_actions(config, self._agent, task, "dataset.path"))
-        if not env and _may_be_quantities(config, task) and self._agent.takes(_ONE_QUANTITY):
-            self._console.warn(
-                f"{config.place('dataset.path')}: the table's whole numbers are taken as {task.action.count:,} "
-                f"unrelated actions. {_AS_QUANTITIES}"
-            )
+        coordinator.run_here(lambda: admission.require_actions(config, self._agent, task, "dataset.path"))
+        if not env and (warning := admission.quantities_warning(config, self._agent, task)):
+            self._console.warn(warning)
         return task, frame_stack, data
 
     def _make_learner(self, strategy: Strategy, total_updates: int) -> Learner:
@@ -180,36 +182,3 @@ class TrainerState:
         size = bytes_text(sum(array.nbytes for array in data.shard.arrays.values()))
         where = "memory-mapped" if data.shard.on_disk else "in memory"
         return buffer, f"{len(buffer):,} transitions and {len(held_out or ()):,} held out, {size} {where}"
-
-
-def _require_data_and_batch(config: Config, ranks: int) -> None:
-    if not config.online and not config.dataset.paths:
-        raise InputError("dataset.path: an offline run needs data. Add dataset.path=FILE_OR_FOLDER.")
-    if config.train.batch_size < ranks:
-        place = config.place("train.batch_size")
-        raise InputError(f"{place}: {config.train.batch_size} samples cannot be shared among {ranks} ranks.")
-
-
-def _require_actions(config: Config, agent: Agent, task: TaskSpec, source_key: str) -> None:
-    if agent.takes(task.action):
-        return
-    from_log = source_key == "dataset.path"
-    preset = presets_for(task.action, online=config.online)
-    if from_log and _may_be_quantities(config, task) and agent.takes(_ONE_QUANTITY):
-        cure = f"{_AS_QUANTITIES} Otherwise use the preset {preset}."
-    elif config.online and not task.action.discrete:
-        cure = f"Use the preset {preset}, or wrap the env in a few Discrete actions."
-    else:
-        cure = f"Use the preset {preset}."
-    raise InputError(
-        f"{config.place(source_key)}: the {'log' if from_log else 'env'} has "
-        f"{describe_actions(task.action)}, which {config.agent.name} does not take. {cure}"
-    )
-
-
-def _may_be_quantities(config: Config, task: TaskSpec) -> bool:
-    """Returns whether the actions are a table's whole numbers, which nothing shows to be choices."""
-    action = task.action
-    are_numbers = action.discrete and not action.labels and action.count > 2
-    are_stated_choices = bool(config.dataset.action_count) or task.masked
-    return bool(task.observation.features) and are_numbers and not are_stated_choices

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
+from hvd_rl.console import number_text
 from hvd_rl.networks.compiling import compiled
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.masking import of_action
@@ -22,6 +23,7 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import horizon, returns_to_go, stored_steps
 from hvd_rl.replay.sequence_replay import Windows
 from hvd_rl.specs.rows import History, Rows
+from hvd_rl.training.admission import has_rewards
 
 _MAX_STEPS = 8192  # on each rank, evenly spaced
 _SEQUENCES_PER_CALL = 16
@@ -46,7 +48,8 @@ class Validation:
         self._coordinator = coordinator
         buffer = training if held_out is None else held_out
         self._step_count = len(buffer.usable_slots())
-        self._q_limit = _largest_possible_return(buffer, config, coordinator.ranks)
+        self._has_rewards = has_rewards(training, coordinator.ranks)
+        self._q_limit = _largest_possible_return(training, config, coordinator.ranks)
         self._return_range = _range_of_returns(training, config, coordinator.ranks)
         self._conservatism_setting = _conservatism_setting(network)
 
@@ -95,21 +98,22 @@ class Validation:
     def warning(self, measured: dict[str, float]) -> str | None:
         """Returns a warning if the mean Q-value is beyond what the log's rewards or returns can explain."""
         q_mean = measured.get("q_mean")
-        if q_mean is None:
+        if q_mean is None or not self._has_rewards:  # without rewards, values are the network's noise
             return None
         advice = f"raise {self._conservatism_setting}, or train less."
         if abs(q_mean) > self._q_limit * _Q_MARGIN:
             return (
-                f"The mean Q-value is {q_mean:.4g}, and the logged rewards allow at most "
-                f"{self._q_limit:.4g} in size. The values are diverging: {advice}"
+                f"The mean Q-value is {number_text(q_mean, 4)}, and the logged rewards allow at most "
+                f"{number_text(self._q_limit, 4)} in size. The values are diverging: {advice}"
             )
         low, high = self._return_range
         margin = (_Q_MARGIN - 1) * max(high - low, abs(low), abs(high))
         # The range takes in 0, because an untrained network's values are near that.
         if not min(low, 0) - margin <= q_mean <= max(high, 0) + margin:
             return (
-                f"The mean Q-value is {q_mean:.4g}, and the log's own returns lie between {low:.4g} and "
-                f"{high:.4g}. Unless the policy far outdoes every episode, the values are diverging: {advice}"
+                f"The mean Q-value is {number_text(q_mean, 4)}, and the log's own returns lie between "
+                f"{number_text(low, 4)} and {number_text(high, 4)}. Unless the policy far outdoes every episode, "
+                f"the values are diverging: {advice}"
             )
         return None
 

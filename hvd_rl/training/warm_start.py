@@ -15,12 +15,30 @@ from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.runs.resume.settling import NETWORK_KEYS
 
+_OUTPUT_KEYS = ("agent.head", "agent.value_rescaling")
+
 
 def read_starting_policy(config: Config) -> PolicyFile | None:
     if config.agent.initial_weights is None:
         return None
     run = Path(config.agent.initial_weights)
     return read_policy(policy_path(run, best=config.agent.initial_policy == "best"))
+
+
+def require_same_outputs(config: Config) -> None:
+    """Refuses a warm start whose weights might fit by their shapes, and would stand for other values."""
+    source = _source_config(config) if config.agent.initial_weights else None
+    if source is None:
+        return
+    there = job_settings(source)
+    now = job_settings(config)
+    for key in _OUTPUT_KEYS:
+        if key in there and key in now and there[key] != now[key]:
+            raise InputError(
+                f"{config.place('agent.initial_weights')}: {config.agent.initial_weights} was trained with "
+                f"{key}={str(there[key]).lower()}, and its outputs would mean something else under "
+                f"{str(now[key]).lower()}. Set that value here too, or start without its weights."
+            )
 
 
 def starting_digest(config: Config) -> str | None:

@@ -240,7 +240,6 @@ def test_fewer_sequences_than_ranks_are_refused_once(tmp_path):
     [
         ("cartpole", "agent.memory_units=8", "agent.memory is none"),
         ("ppo-memory", "agent.burn_in_steps=8", "ppo does not use it"),
-        ("offline", "agent.memory=gru", "brq takes its boldest"),
         ("atari", "agent.memory=lstm", "sequences of only 8"),
     ],
 )

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 class BC(Agent):
     name = "bc"
+    imitates_without_rewards = True
     Settings = OffPolicySettings
     defaults: ClassVar[Mapping[str, Any]] = {"replay.prioritized": False}
     refused_keys = dict(Agent.refused_keys) | dict.fromkeys(
@@ -59,6 +60,8 @@ class BC(Agent):
 
 class ContinuousBC(Actor):
     """Stands in for `BC` where actions are a Box, and fits a Gaussian to them."""
+
+    imitates_without_rewards = True
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.policy_heads import LogDeviation

@@ -79,15 +79,14 @@ class BRQ(DQN):
                 "agent.munchausen_scale", "brq and Munchausen each replace the choice of the next action."
             )
 
-    def cautions(self, config: Config) -> Iterator[Problem]:
+    def open_questions(self, config: Config) -> Iterator[Problem]:
         if self.settings.recurrent and len(self.behaviour_weights) > 1:
             yield Problem(
                 "agent.memory",
-                "held-out episodes cannot judge a policy with memory, so brq takes its boldest, which may stray far "
-                "from what the log shows. Set agent.behaviour_weight, "
-                f"from {_BEHAVIOUR_WEIGHTS[0]:g} to {_BEHAVIOUR_WEIGHTS[-1]:g}.",
+                "held-out episodes cannot judge a recurrent policy, so brq cannot pick how far to stray from the "
+                f"log. Set agent.behaviour_weight, from {_BEHAVIOUR_WEIGHTS[0]:g}, the boldest, to "
+                f"{_BEHAVIOUR_WEIGHTS[-1]:g}, which all but copies the log.",
             )
-        yield from super().cautions(config)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.q_head import QHead

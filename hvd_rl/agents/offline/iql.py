@@ -32,6 +32,7 @@ _PAPERS_EPISODE_STEPS = 1000
 
 class IQL(ActorWithCritics):
     name = "iql"
+    imitates_without_rewards = True
 
     class Settings(ActorWithCritics.Settings):
         expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7

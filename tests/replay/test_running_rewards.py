@@ -6,39 +6,58 @@ import pytest
 import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_normalizer import RewardNormalizer
-from hvd_rl.specs.rows import NO_STEP, STEP, TERMINAL, row_columns
+from hvd_rl.replay.running_rewards import RunningRewards
+from hvd_rl.specs.rows import GREEDY, NO_STEP, STEP, TERMINAL, Column, row_columns
 from tests.programs.one_batch import TASK
 from tests.support.jobs import TINY, factory, train, train_each
 
 
-def normalized(*rounds):
-    """Returns a buffer and its normalizer after these rounds, each a list of (env, kind, reward)."""
-    buffer = ReplayBuffer.empty(row_columns(TASK), [16, 16], 1, 3)
-    normalizer = RewardNormalizer(buffer, 0.5, Ranks())
+def after(*rounds):
+    """Returns the statistics after these rounds, each a list of (env, kind, reward)."""
+    statistics = RunningRewards(0.5, Ranks())
     for round_rows in rounds:
         envs, kind, reward = map(np.array, zip(*round_rows, strict=True))
-        rows = {"kind": kind, "reward": reward, "depth": kind != NO_STEP}
-        buffer.append(envs, rows)
-        normalizer.observe(envs, rows)
-    return buffer, normalizer
+        statistics.observe(envs, {"kind": kind, "reward": reward})
+    return statistics
 
 
 def test_returns_are_discounted_within_each_envs_episode_across_rounds():
     first = [(0, NO_STEP, 0), (0, STEP, 8), (1, NO_STEP, 0), (1, TERMINAL, -2), (1, NO_STEP, 0)]
-    buffer, normalizer = normalized(first, [(0, STEP, 40), (1, STEP, 6)])
-    deviation = np.std([8, -2, 44, 6])
+    restored = after()
+    restored.load_state_dict(json.loads(json.dumps(after(first, [(0, STEP, 40), (1, STEP, 6)]).state_dict())))
+    assert restored.return_deviation == pytest.approx(np.std([8, -2, 44, 6]))
+    assert restored.return_extremes == (-2, 44)
+    assert restored.reward_extremes == (-2, 40)
+
+
+def test_the_size_of_sparse_rewards_leaves_out_the_zeros():
+    assert after([(0, STEP, 0)] * 50 + [(0, STEP, 1), (0, STEP, -7)]).reward_size == pytest.approx(5)
+
+
+@pytest.mark.parametrize(("reward", "deviation"), [(0, 1), (-50, 50)])
+def test_returns_that_never_vary_are_not_blown_up(reward, deviation):
+    assert after([(0, NO_STEP, 0), (0, TERMINAL, reward)] * 3).return_deviation == deviation
+
+
+@pytest.mark.parametrize(("clips_scaled", "expected"), [(True, 0.8 + 0.5 * 1), (False, 0.1 + 0.5 * 0.1)])
+def test_a_clip_applies_before_or_after_the_scale(clips_scaled, expected):
+    buffer = ReplayBuffer.empty(row_columns(TASK), [16], 1, 3)
+    kind = np.array([NO_STEP, STEP, STEP])
+    buffer.append(np.zeros(3, int), {"kind": kind, "reward": np.array([0, 8, 40]), "depth": kind != NO_STEP})
+    buffer.reward_scale = 0.1
+    buffer.clips_scaled_rewards = clips_scaled
     drawn = buffer.transitions(np.array([0]), np.array([1]), 0.5, 2, reward_clip=1)
-    assert drawn.columns["reward"] == pytest.approx([8 / deviation + 0.5 * 1])  # only the 40 is clipped
-    restored_buffer, restored = normalized()
-    restored.load_state_dict(json.loads(json.dumps(normalizer.state_dict())))
-    assert restored_buffer.reward_scale == buffer.reward_scale
+    assert drawn.columns["reward"] == pytest.approx([expected])
 
 
-@pytest.mark.parametrize(("reward", "scale"), [(0, 1), (-50, 1 / 50)])
-def test_returns_that_never_vary_are_not_blown_up(reward, scale):
-    buffer, _ = normalized([(0, NO_STEP, 0), (0, TERMINAL, reward)] * 3)
-    assert buffer.reward_scale == scale
+def test_an_n_step_return_ends_before_an_exploratory_action():
+    buffer = ReplayBuffer.empty(row_columns(TASK) | {GREEDY: Column((), "bool")}, [16], 1, 3)
+    kind = np.array([NO_STEP, STEP, STEP, STEP, TERMINAL])
+    rows = {"kind": kind, "reward": np.array([0, 1, 2, -100, 8]), "depth": kind != NO_STEP}
+    buffer.append(np.zeros(5, int), rows | {GREEDY: np.array([0, 1, 1, 0, 1], bool)})
+    drawn = buffer.transitions(np.zeros(3, int), np.array([1, 2, 3]), 0.5, 3, reward_clip=None).columns
+    assert drawn["reward"].tolist() == [1 + 0.5 * 2, 2, -100 + 0.5 * 8]
+    assert drawn["discount"].tolist() == [0.25, 0.5, 0]
 
 
 def saved_moments(run):
@@ -53,16 +72,16 @@ def test_a_resumed_run_draws_rewards_at_the_scale_of_all_its_steps(tmp_path, mon
     train(tmp_path, *settings, "actors.processes=1")
     assert saved_moments(tmp_path) == pytest.approx([256, 1.25, 256 * 0.25**2])
     scales = []
-    observe = RewardNormalizer.observe
+    transitions = ReplayBuffer.transitions
 
-    def record_scale_and_observe(normalizer, envs, rows):
-        scales.append(normalizer._buffer.reward_scale)
-        observe(normalizer, envs, rows)
+    def record_scale_and_draw(buffer, *arguments):
+        scales.append(buffer.reward_scale)
+        return transitions(buffer, *arguments)
 
-    monkeypatch.setattr(RewardNormalizer, "observe", record_scale_and_observe)
+    monkeypatch.setattr(ReplayBuffer, "transitions", record_scale_and_draw)
     settings += ["actors.processes=1", "train.env_steps=512", "env.kwargs.sutton_barto_reward=true"]
     hvd_rl.train(hvd_rl.load_config("cartpole", settings), tmp_path, allow_changes=True)
-    assert scales[0] == pytest.approx(4)
+    assert next(scale for scale in scales if scale != 1) == pytest.approx(4)
     assert saved_moments(tmp_path) == pytest.approx([512, 0.625, 512 * np.var([1, 1.5, 0, 0])])
 
 
