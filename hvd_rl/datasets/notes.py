@@ -21,9 +21,8 @@ class Notes:
     unclear_ends: Counter[int] = field(default_factory=Counter)
     left_out: list[tuple[str | int, ...]] = field(default_factory=list)  # keys that hold no numbers
     missing: Counter[str] = field(default_factory=Counter)  # a table's rows without a value, by feature
-    doubts: list[str] = field(
-        default_factory=list
-    )  # for which a strict reading refuses the log, once it is open
+    # For these a strict reading refuses the log, once it is open.
+    doubts: list[str] = field(default_factory=list)
     doubts_if_alone: list[str] = field(default_factory=list)  # which other files of the dataset would answer
     refuses_at_once: bool = False
 
@@ -55,7 +54,7 @@ class Notes:
 class Ledger:
     """The sum of the parts' notes, each counted once however often, and from whichever thread, it is read."""
 
-    def __init__(self, name: str = "") -> None:
+    def __init__(self) -> None:
         self.total = Notes()
         self._counted: set[int] = set()
         self._lock = threading.Lock()

@@ -97,7 +97,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     for key in ("actions_normalized", "clip_actions"):
         if getattr(settings, key) and action and not continuous:
             notes.warn(f"dataset.{key} has no effect: {name} has discrete actions.")
-    ledger = Ledger(name)
+    ledger = Ledger()
     ledger.add(notes)
     for log in logs:
         ledger.add(log.notes)

@@ -45,7 +45,9 @@ _SETTINGS_OF_ONE_FORMAT = {
     "policy_id": Kind.RLLIB,
     **dict.fromkeys(_PARSING_SETTINGS, Kind.TABLE),
     **dict.fromkeys(("terminal_values", "missing_reward", "missing_action"), Kind.TABLE),
-    **dict.fromkeys(("columns.categorical", "columns.time", "columns.next_features"), Kind.TABLE),
+    **dict.fromkeys(
+        ("columns.categorical", "columns.time", "columns.next_features", "columns.known_before"), Kind.TABLE
+    ),
 }
 # Any other setting says what columns and rows mean, which only tables and flat arrays leave open.
 _SETTINGS_OF_ALL_FORMATS = {
@@ -103,6 +105,12 @@ def unread_settings(settings: ReadingSettings, kinds: set[Kind], logs: list[Log]
             only_for = f"{kind.name.lower()} data"
         elif not kind and layout_is_fixed and name not in _SETTINGS_OF_ALL_FORMATS:
             only_for = "tables and flat arrays"
+        elif name == "time_limit_steps" and all(log.format in ("Minari", "RLDS") for log in logs):
+            yield UnreadSetting(
+                f"dataset.{name} has no effect: {logs[0].format} marks time limits itself.",
+                changes_meaning=False,
+            )
+            continue
         else:
             continue
         text = f"dataset.{name} has no effect: it is only for {only_for}, and this is {logs[0].format}."

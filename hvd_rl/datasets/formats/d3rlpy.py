@@ -24,7 +24,7 @@ from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
 
 
-def open_d3rlpy(file: Path, root: h5py.File, settings: ReadingSettings = ReadingSettings()) -> Log:  # noqa: B008
+def open_d3rlpy(file: Path, root: h5py.File, settings: ReadingSettings) -> Log:
     if "num_episodes" in root:
         return _open_version_2(file, root, settings)
     return _open_version_1(file, root, settings)

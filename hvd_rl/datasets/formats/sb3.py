@@ -42,6 +42,9 @@ def open_sb3(source: Source, settings: ReadingSettings) -> Log:
         notes.drop("its observation is overwritten", buffer.envs)
 
     marks_timeouts = state.get("handle_timeout_termination") and "timeouts" in state
+    if marks_timeouts and settings.strict:
+        # A loop of one's own often passes no infos, and then none is marked.
+        marks_timeouts = state["timeouts"][buffer.slots].any()
     parts = []
     for env in range(buffer.envs):
         dones = flags(state["dones"][buffer.slots, env], "dones")

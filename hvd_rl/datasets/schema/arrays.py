@@ -61,9 +61,8 @@ class ArrayFile:
     path: Path
     keys: list[str]
     load: Callable[[str], Any]  # returns the array of a key, or the dict of arrays under it
-    shape: Callable[
-        [str], tuple[int, ...] | None
-    ]  # reads no values; None unless the key holds an array of numbers
+    # Reads no values, and returns None unless the key holds an array of numbers.
+    shape: Callable[[str], tuple[int, ...] | None]
 
     def numbers(self, key: str, count: int) -> np.ndarray | None:
         """Returns the array as floats if it has one number for each of `count` rows."""

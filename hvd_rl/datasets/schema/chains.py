@@ -109,9 +109,8 @@ def check_episodes_are_marked(
     rows = order.rows[:SAMPLE_ROWS]
     outcomes_of_rows = np.column_stack([outcomes.actions[rows], outcomes.rewards[rows]])
     are_linked = is_unmarked and sequences.rows_depend_on_each_other(observations, outcomes_of_rows)
-    if (
-        are_linked
-    ):  # Then the observation drifts in any group of rows, so only plain ids that take turns count.
+    if are_linked:
+        # Then the observation drifts in any group of rows, so only plain ids that take turns count.
         ids = {name: codes for name, codes in ids.items() if not has_clock and sequences.take_turns(codes)}
     if is_unmarked and (name := sequences.ids_that_link_rows(ids, observations)):
         notes.doubt(_unnamed_ids(file, name, is_unmarked))

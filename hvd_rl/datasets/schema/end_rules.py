@@ -82,9 +82,8 @@ def flags_of_episodes(
 ) -> Flagged:
     """Returns each flag for each episode. It may be set on the last step, or on the final observation."""
     of_episodes = {role: rows[last_steps] | rows[last_rows] for role, rows in flagged.items()}
-    if (
-        Role.CONTINUES in flagged and layout is Layout.FINAL_OBSERVATION
-    ):  # That row's discount is a filler too.
+    if Role.CONTINUES in flagged and layout is Layout.FINAL_OBSERVATION:
+        # That row's discount is a filler too.
         of_episodes[Role.CONTINUES] = flagged[Role.CONTINUES][last_steps]
     return of_episodes
 

@@ -27,7 +27,7 @@ def taken_actions(taken: Iterable[int]) -> ActionSpec:
     return ActionSpec(len(numbers), numbers[0], numbers=() if consecutive else numbers)
 
 
-def stray_warning(name: str, action_counts: Mapping[int, int], table: bool = True) -> str | None:
+def stray_warning(name: str, action_counts: Mapping[int, int]) -> str | None:
     """Returns what to say if a rare action lies far from the others, as a code for a missing value does."""
     action = action_range(action_counts)
     taken = sorted(action_counts)

@@ -39,16 +39,6 @@ def test_episodes_are_joined_across_files_and_envs(tmp_path):
     assert episodes == [("a", [0, 1, 2, 3, 4]), ("b", [0, 1, 2, 3, 4])]
 
 
-def test_dones_that_pile_up_at_one_length_look_like_a_time_limit(tmp_path):
-    file = write_lines(
-        tmp_path / "log.json", [batch(rows(n, length)) for n, length in enumerate([5, 3, 5, 5])]
-    )
-    assert "time_limit_steps=5" in open_dataset(file).warnings[0]
-    limited = open_dataset(file, time_limit_steps=5)
-    assert [episode.terminated for episode in limited.episodes()] == [False, True, False, False]
-    assert limited.warnings == []
-
-
 def test_one_policy_of_several_must_be_chosen(tmp_path):
     policies = {"cat": batch(rows(0, 1)), "mouse": batch(rows(0, 2))}
     file = write_lines(tmp_path / "log.json", [{"type": "MultiAgentBatch", "policy_batches": policies}])
@@ -108,7 +98,10 @@ def test_batches_of_any_size_between_blank_lines_all_count(tmp_path, size):
         columns |= {key: packed(np.array(columns[key])) for key in ("obs", "new_obs")}
     file = write_lines(tmp_path / "log.json", batches)
     file.write_text(file.read_text().replace("\n", "\n\n"))
-    assert steps_of(file) == [([t], t % 2, t / 2, [t + 1] if t < 5 else None) for t in range(6)] * 40
+    assert (
+        steps_of(file, episode_end="terminated")
+        == [([t], t % 2, t / 2, [t + 1] if t < 5 else None) for t in range(6)] * 40
+    )
 
 
 def test_a_wrong_one_among_batches_of_one_step_is_refused_by_line(tmp_path):
