@@ -16,6 +16,7 @@ import numpy as np
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.specs.rows import row_columns
 from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.user_code import as_typed_json, from_typed_json
 
 # The kinds of message.
 JSON = 0
@@ -46,12 +47,13 @@ class StartRequest:
     probe_seconds: float
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        data = dataclasses.asdict(self)
+        return data | {"recipe": as_typed_json(data["recipe"])}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "StartRequest":
         fields = dict(data)
-        fields["recipe"] = EnvRecipe(**data["recipe"])
+        fields["recipe"] = EnvRecipe(**from_typed_json(data["recipe"]))
         return cls(**fields)
 
 

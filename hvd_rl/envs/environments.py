@@ -18,7 +18,7 @@ from hvd_rl.envs.vectors import VectorAsSingleEnv, require_whole_batches, state_
 from hvd_rl.envs.wrappers import lift_time_limits
 from hvd_rl.errors import InputError, missing_extra
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.user_code import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable, with_flags
 
 STEPS_MANY_AT_ONCE = (
     "If it steps many envs at once, subclass gymnasium.vector.VectorEnv, take num_envs as a parameter, and set "
@@ -158,7 +158,7 @@ def _make_by_factory(recipe: EnvRecipe, index: int, count: int, seed: int) -> ob
 
     arguments = {name: value for name, value in offered.items() if name in parameters}
     with _reporting_failure(recipe, failure_hint):
-        env = factory(**arguments | recipe.kwargs)
+        env = factory(**arguments | with_flags(factory, recipe.kwargs))
     is_single_env = isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # EnvPool's envs are both
     if is_vector_factory and is_single_env:
         raise InputError(
@@ -189,7 +189,7 @@ def _apply_wrapper(env: gym.Env | VectorEnv, reference: str, kwargs: dict[str, A
             "gymnasium.wrappers.vector."
         )
     try:
-        wrapped = wrapper(env, **_with_declared_tuples(wrapper, kwargs))
+        wrapped = wrapper(env, **_with_declared_tuples(wrapper, with_flags(wrapper, kwargs)))
     except Exception as error:
         raise InputError(f"env.wrappers: {reference} raised {describe_exception(error)}") from None
     expected_type = VectorEnv if is_vector else gym.Env

@@ -107,3 +107,16 @@ def test_a_single_env_that_steps_many_is_told_to_be_a_vector_env():
         make_three(Batched, calls=[])
     with pytest.raises(InputError, match=r"has shape \(4, 1\).* subclass gymnasium\.vector\.VectorEnv"):
         stepper_of(Batched(calls=[]))
+
+
+class Flagged(Tank):
+    def __init__(self, slippery=True, country="SE"):
+        super().__init__()
+        self.given = slippery, country
+
+
+def test_the_word_no_is_false_only_for_a_parameter_that_is_a_flag():
+    recipe = EnvRecipe(factory=f"{__name__}:Flagged", kwargs={"slippery": "no", "country": "NO"})
+    assert make_single_or_vector_env(recipe, 0, 1, 0).given == (False, "NO")
+    lake = make_single_or_vector_env(EnvRecipe("FrozenLake-v1", kwargs={"is_slippery": "no"}), 0, 1, 0)
+    assert len(lake.unwrapped.P[0][1]) == 1  # an action has one outcome
