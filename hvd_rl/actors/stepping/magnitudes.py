@@ -36,7 +36,8 @@ class Magnitudes:
 
     def find_absurd(self, values: np.ndarray) -> Absurdity | None:
         """Takes [rows, elements], and returns the first value that cannot be meant."""
-        sizes = np.abs(values if values.dtype.kind == "f" else values.astype(float))
+        floats = values if values.dtype.kind == "f" else values.astype(float)
+        sizes = np.abs(floats, order="F" if len(values) > values.shape[1] else "C")  # quickest to reduce
         largest_now = sizes.max(axis=0)
         if not float(largest_now.max()) <= _ORDINARY:  # also true of NaN
             seen = self._largest_seen

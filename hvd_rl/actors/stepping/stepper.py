@@ -91,7 +91,8 @@ class Stepper(abc.ABC):
             path: set() for path in space_reading.unseen_text(observation_space, recipe.ignore_keys)
         }
         self._states_returns = not has_episode_recorder(first_env)  # beneath one, we count for ourselves
-        self._ended_unstated = [False] * len(env_ids)  # the last game terminated without a stated return
+        # For each env, whether its last game terminated without a stated return.
+        self._ended_unstated = np.zeros(len(env_ids), bool)
 
         self.warn(*(field.layout_warning for field in fields), *changed_reward_warnings(first_env))
         self._inspect(first_env, observation_space, observation, info)
@@ -104,9 +105,8 @@ class Stepper(abc.ABC):
         actions = space_reading.action_spec(action_spaces.usable_action_space(env, recipe.action_bounds))
         observation = None
         info: dict[str, Any] = {}
-        if recipe.wrappers or not atari.find_games(
-            env
-        ):  # a bare Atari game has no mask, and its reset is slow
+        # A bare Atari game has no mask, and its reset is slow.
+        if recipe.wrappers or not atari.find_games(env):
             observation, info = _first_reset(env, seed)
             if not isinstance(env, VectorEnv):
                 _require_one_observation(observations.fields, observation)

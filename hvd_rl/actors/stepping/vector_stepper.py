@@ -68,6 +68,7 @@ class VectorStepper(Stepper):
         self._mode_is_stated = not recipe.autoreset_mode and bool(vectors.stated_autoreset_mode(vector_env))
         self._calls = 0
         self._games = VectorGames(len(env_ids))
+        self._has_seen_lives = False
         self._may_have_lives = find_games(vector_env) is None  # an Atari id's episodes are whole games
         self._all_envs = np.arange(len(env_ids))
         self._autoresetting = _NO_ENVS  # the envs that will spend the next step on their reset
@@ -132,6 +133,7 @@ class VectorStepper(Stepper):
                 self._note_truncation(length)
             ended = ended_by_env | (self._lengths >= limit)
         if self._may_have_lives and self._games.applies_to(info):
+            self._has_seen_lives = True
             lives = self._games.note_step(info, ended_by_env)
         else:
             lives = np.zeros(env_count, bool)
@@ -145,17 +147,20 @@ class VectorStepper(Stepper):
     ) -> None:
         """Carries on the totals of the envs that have ended only `lives`, and completes the rows that end `games`."""
         env_count = len(self._all_envs)
-        self._columns["ended"][:env_count] = games
-        self._games.earlier_scores[lives] += self._scores[lives]
-        self._games.earlier_lengths[lives] += self._lengths[lives]
-        self._games.start_games(games)
-        has_totals = "episode" in info or "final_info" in info
+        if self._has_seen_lives:
+            self._columns["ended"][:env_count] = games
+            self._games.earlier_scores[lives] += self._scores[lives]
+            self._games.earlier_lengths[lives] += self._lengths[lives]
+            self._games.start_games(games)
+        final_info = info.get("final_info")
+        states_totals = "episode" in info or (isinstance(final_info, Mapping) and "episode" in final_info)
+        if not (self._recipe.info_metrics or (states_totals and self._states_returns)):
+            self._ended_unstated[games] = self._columns["kind"][:env_count][games] == TERMINAL
+            return
         for env in games.nonzero()[0].tolist():
-            last_info = {}
-            if self._recipe.info_metrics or has_totals:
-                is_already_reset = ended_by_env[env] and self._mode == vectors.SAME_STEP
-                read_info = vectors.final_info_of if is_already_reset else vectors.info_of
-                last_info = read_info(info, env, env_count)
+            is_already_reset = ended_by_env[env] and self._mode == vectors.SAME_STEP
+            read_info = vectors.final_info_of if is_already_reset else vectors.info_of
+            last_info = read_info(info, env, env_count)
             self._finish_game(env, env, last_info)
 
     def _checked_step(
