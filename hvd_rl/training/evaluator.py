@@ -74,13 +74,7 @@ class Evaluator:
             best = read_policy(policy_path(self._folder.path, best=True))
         except InputError:
             return
-        env_code_changed = any(
-            key.startswith("env.") and best.code.get(key, digest) != digest
-            for key, digest in self._code_digests.items()
-        )
-        if not env_code_changed and not env_changed_since(
-            best.updates, changes
-        ):  # or the scores do not compare
+        if not env_changed_since(best.updates, changes):  # or the scores do not compare
             self._best_score = best.score
 
     def recall_final_evaluation(self) -> None:

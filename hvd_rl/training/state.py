@@ -132,7 +132,10 @@ class TrainerState:
         policy = self._starting_policy
         if resumed and resumed_task and config.agent.initial_weights:
             policy = PolicyFile(resumed_task, resumed.frame_stack, {}, 0)
-        task, frame_stack, data = settle_task(config, env, coordinator, self._console, policy, resumed_task)
+        resumed_stack = resumed.frame_stack if resumed else None
+        task, frame_stack, data = settle_task(
+            config, env, coordinator, self._console, policy, resumed_task, resumed_stack
+        )
 
         coordinator.run_here(lambda: admission.require_actions(config, self._agent, task, "dataset.path"))
         if not env and (warning := admission.quantities_warning(config, self._agent, task)):
