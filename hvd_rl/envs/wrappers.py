@@ -17,6 +17,7 @@ from hvd_rl.envs.vectors import VectorAsSingleEnv, is_from
 Layer = gym.Env | VectorEnv  # a wrapper, or the env itself
 
 _EPISODE_RECORDERS = ("RecordEpisodeStatistics", "Monitor")  # Gymnasium's and Stable-Baselines3's
+_REWARD_CLIPPERS = ("ClipReward", "ClipRewardEnv")  # likewise
 _NAMES_REWARDS = re.compile("reward|return|^re[tw]_", re.IGNORECASE)
 
 
@@ -82,10 +83,11 @@ def attach_reward_recorder(env: Layer) -> RewardRecorder | None:
     """Attaches a recorder where returns should be counted. Returns None if the env's outermost rewards will do.
 
     That place is just inside the user's outermost episode recorder, but beneath every running reward normaliser.
+    Without such a recorder it is beneath clipping too, which is an aid to learning and no part of a task.
     """
     stack = layers(env)
     innermost: Any = stack[-1]
-    if is_from("envpool", innermost) and innermost.config.get("reward_clip"):
+    if _is_clipping_pool(innermost):
         innermost.step = RewardRecorder(innermost.step, info_key="reward")  # the game's own points
         return innermost.step
     wrappers = stack[:-1]
@@ -93,6 +95,8 @@ def attach_reward_recorder(env: Layer) -> RewardRecorder | None:
     recorder_depths = [depth for depth, wrapper in enumerate(wrappers) if _records_episodes(wrapper)]
     if recorder_depths and recorder_depths[0] > 0:
         depths.append(recorder_depths[0])
+    if not recorder_depths:
+        depths += [depth for depth, wrapper in enumerate(wrappers) if _clips_rewards(wrapper)]
     if not depths:
         return None
     deepest: Any = wrappers[max(depths)]
@@ -101,17 +105,32 @@ def attach_reward_recorder(env: Layer) -> RewardRecorder | None:
     return recorder
 
 
-def has_episode_recorder(env: Layer) -> bool:
+def trusts_stated_returns(env: Layer) -> bool:
+    """Returns whether a return that the info states is the score. Beneath these layers we count for ourselves."""
+    *wrappers, innermost = layers(env)
+    return not (
+        _has_episode_recorder(env) or _is_clipping_pool(innermost) or any(map(normalises_rewards, wrappers))
+    )
+
+
+def _is_clipping_pool(innermost: Any) -> bool:
+    return is_from("envpool", innermost) and bool(innermost.config.get("reward_clip"))
+
+
+def _has_episode_recorder(env: Layer) -> bool:
     return any(map(_records_episodes, layers(env)))
 
 
 def changed_reward_warnings(env: Layer) -> Iterator[str]:
     """Yields a warning for each wrapper whose changed rewards are the ones that are reported."""
-    if has_episode_recorder(env):
+    if _has_episode_recorder(env):
         return
     for layer in layers(env):
         changes_rewards = isinstance(layer, gym.RewardWrapper | VectorRewardWrapper)
-        if changes_rewards and not any(map(normalises_rewards, layers(layer)[:-1])):
+        is_counted_beneath = any(
+            normalises_rewards(each) or _clips_rewards(each) for each in layers(layer)[:-1]
+        )
+        if changes_rewards and not is_counted_beneath:
             yield (
                 f"Reported returns are sums of the rewards that {type(layer).__name__} has changed. Returns are "
                 "counted where a RecordEpisodeStatistics wrapper is: put one inside it for the env's own, or "
@@ -130,6 +149,10 @@ def stated_total(last_info: object, key: str) -> float | None:
 
 def _records_episodes(layer: Layer) -> bool:
     return any(base.__name__ in _EPISODE_RECORDERS for base in type(layer).__mro__)
+
+
+def _clips_rewards(layer: Layer) -> bool:
+    return any(base.__name__ in _REWARD_CLIPPERS for base in type(layer).__mro__)
 
 
 def normalises_rewards(layer: Layer) -> bool:

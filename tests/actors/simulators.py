@@ -49,8 +49,8 @@ class Tank(gym.Env):
         return np.float32([1000]), 10.0, ended, False, info
 
 
-def clipped_tank():
-    return gym.wrappers.ClipReward(Tank(), -1, 1)
+def scaled_tank():
+    return gym.wrappers.TransformReward(Tank(), lambda reward: reward / 10)
 
 
 class Strict(Tank):

@@ -17,8 +17,8 @@ def check(name, *overrides, file=simulators.__file__):
 
 
 def test_warnings_from_the_start_and_from_later_steps_both_arrive():
-    first, second, *_ = check("clipped_tank", "env.info_metrics=[won]")["warnings"]
-    assert "that ClipReward has changed" in first and "names won" in second
+    first, second, *_ = check("scaled_tank", "env.info_metrics=[won]")["warnings"]
+    assert "that TransformReward has changed" in first and "names won" in second
 
 
 def test_a_forked_child_can_be_terminated():

@@ -7,6 +7,7 @@ from gymnasium.wrappers import (
     MaxAndSkipObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
+    TransformReward,
 )
 
 import hvd_rl
@@ -90,6 +91,10 @@ def clip(env):
     return ClipReward(env, -1, 1)
 
 
+def as_costs(env):
+    return TransformReward(env, lambda reward: -reward)
+
+
 @pytest.mark.parametrize(
     ("wrappers", "score", "warned"),
     [
@@ -98,7 +103,9 @@ def clip(env):
         ([NormalizeReward, clip], 30, []),
         ([RecordEpisodeStatistics, clip], 30, []),
         ([clip, RecordEpisodeStatistics], 3, []),
-        ([clip], 3, ["Reported returns are sums of the rewards that ClipReward"]),
+        ([clip], 30, []),
+        ([as_costs], -30, ["Reported returns are sums of the rewards that TransformReward"]),
+        ([as_costs, clip], -30, ["Reported returns are sums of the rewards that TransformReward"]),
     ],
 )
 def test_the_return_is_counted_where_episodes_are_recorded_and_before_normalisation(wrappers, score, warned):
@@ -114,7 +121,8 @@ def test_the_return_is_counted_where_episodes_are_recorded_and_before_normalisat
         assert warning.startswith(start)
 
 
-def test_a_return_that_only_the_env_knows_is_the_one_reported():
-    stepper = stepper_of(Tank({"episode": {"r": 54.3}}))
+@pytest.mark.parametrize("wrap", [gym.Wrapper, clip])
+def test_a_return_that_only_the_env_knows_is_the_one_reported(wrap):
+    stepper = stepper_of(wrap(Tank({"episode": {"r": 54.3}})))
     assert episode(stepper)["score"] == 54.3
     assert not stepper.new_warnings()

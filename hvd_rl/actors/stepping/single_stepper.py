@@ -40,7 +40,6 @@ class SingleStepper(Stepper):
         self._reward_sums = [0.0] * len(env_ids)  # of the game's rewards as they are stored
         self._reward_recorders = [attach_reward_recorder(env) for env in envs]
         self._games = [Game(env) for env in envs]
-        self._states_returns &= self._reward_recorders[0] is None
 
     def execute(self, commands: np.ndarray) -> np.ndarray:
         self._row_count = 0

@@ -23,7 +23,7 @@ from hvd_rl.envs.lives import SCORES_OF_LIVES
 from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.running_statistics import known_normalisers
-from hvd_rl.envs.wrappers import changed_reward_warnings, has_episode_recorder, layers, stated_total
+from hvd_rl.envs.wrappers import changed_reward_warnings, layers, stated_total, trusts_stated_returns
 from hvd_rl.errors import InputError, JobError
 from hvd_rl.specs.rows import TERMINAL
 from hvd_rl.specs.spaces import Field, ObservationSpec, TaskSpec
@@ -90,7 +90,7 @@ class Stepper(abc.ABC):
         self._texts: dict[space_reading.SpacePath, set[str]] = {
             path: set() for path in space_reading.unseen_text(observation_space, recipe.ignore_keys)
         }
-        self._states_returns = not has_episode_recorder(first_env)  # beneath one, we count for ourselves
+        self._states_returns = trusts_stated_returns(first_env)
         # For each env, whether its last game terminated without a stated return.
         self._ended_unstated = np.zeros(len(env_ids), bool)
 

@@ -75,7 +75,6 @@ class VectorStepper(Stepper):
         self._lengths = np.zeros(len(env_ids), np.int64)
         self._scores = np.zeros(len(env_ids))  # as they are reported, perhaps counted beneath some wrappers
         self._reward_recorder = attach_reward_recorder(vector_env)
-        self._states_returns &= self._reward_recorder is None
 
     def execute(self, commands: np.ndarray) -> np.ndarray:
         self._row_count = 0
