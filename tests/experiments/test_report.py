@@ -139,6 +139,17 @@ def test_runs_are_pooled_only_if_they_differ_in_nothing_but_the_seed(tmp_path):
     assert [run.name for run in first.repeats] == [str(tmp_path / "copy")]
 
 
+@pytest.mark.parametrize("name", ["variable:env.kwargs.level=LEVEL", "file:env.kwargs.level=city.json"])
+def test_runs_whose_argument_stood_for_something_else_are_not_pooled(name, tmp_path):
+    for seed, digest in enumerate(["aaaa", "aaaa", "bbbb"]):
+        logged_run(tmp_path / str(seed), seed + 1, f"seed={seed}", inputs={name: [digest]})
+    (task,) = tasks_of(tmp_path).values()
+    assert {variant.label: variant.scores for variant in task.variants} == {
+        "dqn, env.kwargs.level digest=aaaa": [1, 2],
+        "dqn, env.kwargs.level digest=bbbb": [3],
+    }
+
+
 def test_damaged_and_half_written_runs_are_listed(tmp_path):
     torn = logged_run(tmp_path / "torn", 5, status=None)
     broken = logged_run(tmp_path / "broken", 5)
@@ -298,4 +309,4 @@ def test_no_secret_that_a_runs_files_hold_is_in_the_report(tmp_path):
         "report", tmp_path, "--out", tmp_path / "r.html", "--csv", tmp_path / "r.csv"
     )
     text = (tmp_path / "r.html").read_text() + (tmp_path / "r.csv").read_text()
-    assert "was refused" in text and "sk-" not in text
+    assert "was refused" in text and "0123456789" not in text

@@ -195,9 +195,9 @@ def _add_ranks(members: list[_Member]) -> None:
 
 
 def _add_changed_digests(members: list[_Member]) -> None:
-    """Adds the digest of any data or code that differs between two runs with the same settings.
+    """Adds the digest of any data, code or variable that differs between two runs with the same settings.
 
-    The file behind a path has then changed, so those runs are no seeds of one variant.
+    What a path or a `${env:NAME}` stands for has then changed, so those runs are no seeds of one variant.
     """
     changed = {
         name

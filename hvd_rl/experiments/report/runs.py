@@ -168,6 +168,11 @@ def _digests(summary: Summary) -> dict[str, str]:
     digests = {"data": summary.get("dataset_fingerprint")}
     if isinstance(summary.get("code"), dict):
         digests |= summary["code"]
+    if isinstance(summary.get("inputs"), dict):
+        for name, of_hosts in summary["inputs"].items():  # such as `variable:env.kwargs.level=LEVEL`
+            kind, _, argument = name.partition(":")
+            if kind != "code" and isinstance(of_hosts, list):
+                digests[argument.partition("=")[0]] = "".join(map(str, of_hosts))
     return {f"{name} digest": str(digest)[:8] for name, digest in digests.items() if digest}
 
 
