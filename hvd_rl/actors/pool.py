@@ -172,12 +172,6 @@ class ActorPool:
 
     @property
     def warnings(self) -> list[str]:
-        """What the actors have said, with those of their objections that bear on playing a stored policy."""
-        objections = [objection.as_warning for objection in self.objections if not objection.only_with_replay]
-        return objections + self.own_warnings
-
-    @property
-    def own_warnings(self) -> list[str]:
         return [text for actor in list(self._actors.values()) for text in actor.warnings]
 
     @property

@@ -12,6 +12,7 @@ from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.host import free_memory_bytes, usable_cores
 from hvd_rl.config.settings import Config
+from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
 from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.envs.recipe import EnvRecipe
@@ -97,15 +98,19 @@ def _start_actor(
 
 def _require_trainable(config: Config, started: _StartedActor) -> None:
     """Raises the InputError with which a new run in these envs would be refused."""
-    action = TaskSpec.from_json(started.description["task"]).action
+    env_task = TaskSpec.from_json(started.description["task"])
+    action = env_task.action
     if not make_agent(config.agent).takes(action):
         raise InputError(
             f"{config.place(env_recipe(config).key)}: the env has {describe_actions(action)}, which "
             f"{config.agent.name} does not take. Use the preset {presets_for(action, online=config.online)}."
         )
-    if starting_policy := read_starting_policy(config):  # it may keep the range of its log
-        action = starting_policy.task.action
-    if objections := objections_to_training(config, action, started.actor.objections):
+    starting_policy = read_starting_policy(config)
+    policy = PolicyFacts(
+        weights_task=starting_policy.task if starting_policy else None, warm_started=bool(starting_policy)
+    )
+    task = reconcile(EnvFacts(env_task, collects=config.online), None, policy).task
+    if objections := objections_to_training(config, action, started.actor.objections, task.action):
         raise InputError(objections[0].text)
 
 

@@ -19,6 +19,8 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.console import Console
 from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
+from hvd_rl.envs.objections import Objection
+from hvd_rl.errors import InputError
 from hvd_rl.serving.saved_run import SavedRun
 from hvd_rl.specs.episodes import Episode
 from hvd_rl.specs.randomness import seeds
@@ -99,6 +101,7 @@ def _playing(run: SavedRun, envs: int, *, recording: bool = False) -> Iterator[t
         with import_tensorflow().device(device):
             network = run.network()
         env_task, _ = pool.describe(threading.Event())
+        _heed(pool.objections, run, console)
         task = _task_in_env(run, EnvFacts(env_task, recipe.name), console)
         pool.prepare(run.policy.frame_stack, network.state_size)
         if network.recurrent:
@@ -120,6 +123,16 @@ def _playing(run: SavedRun, envs: int, *, recording: bool = False) -> Iterator[t
         finally:
             for warning in pool.warnings:
                 console.warn(warning)
+
+
+def _heed(objections: Iterable[Objection], run: SavedRun, console: Console) -> None:
+    """Refuses an env that training would refuse, unless it is the one that the policy was trained with."""
+    for objection in objections:
+        if objection.only_with_replay:
+            continue
+        if run.has_other_env:
+            raise InputError(objection.text)
+        console.warn(objection.as_warning)
 
 
 def _task_in_env(run: SavedRun, env: EnvFacts, console: Console) -> TaskSpec:

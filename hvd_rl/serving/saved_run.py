@@ -46,6 +46,12 @@ class SavedRun:
     untrusted: dict[str, str]  # by key, the code that the folder names and that may not be run
     trust_code: bool = False  # also lets it read the environment variables that its config refers to
 
+    @property
+    def has_other_env(self) -> bool:
+        """Whether the command line names the env, or says what the policy sees of it."""
+        keys = (*_ENV_CODE_KEYS, "env.wrappers", "env.ignore_keys", "env.vectorized")
+        return any(_is_from_command_line(self.config, key) for key in keys)
+
     def claim_device(self) -> Placement:
         """Sets up TensorFlow by the run's `cluster` keys, for a command that has its process to itself."""
         cluster = self.config.cluster

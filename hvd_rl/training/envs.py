@@ -27,11 +27,17 @@ class EnvFindings(NamedTuple):
     objections: list[Objection]
 
 
-def objections_to_training(config: Config, action: ActionSpec, found: Iterable[Objection]) -> list[Objection]:
-    """Returns the reasons to refuse a new run whose policy has these actions. `found` are the actors' objections."""
+def objections_to_training(
+    config: Config, action: ActionSpec, found: Iterable[Objection], policy_action: ActionSpec | None = None
+) -> list[Objection]:
+    """Returns the reasons to refuse a new run in an env with these actions. `found` are the actors' objections.
+
+    `policy_action` is the range that the policy acts in, which may be that of the log it has learned from.
+    """
     replays = config.online and not make_agent(config.agent).sampler.on_policy
     objections = [objection for objection in found if replays or not objection.only_with_replay]
-    if config.online and lacks_bounds(action) and not config.env.action_bounds:
+    is_unbounded = lacks_bounds(action) and lacks_bounds(policy_action or action)
+    if config.online and is_unbounded and not config.env.action_bounds:
         recipe = env_recipe(config)
         objections.append(
             Objection(
@@ -128,7 +134,7 @@ class Envs(contextlib.ExitStack):
 
     def pass_on_warnings(self, coordinator: Coordinator, console: Console) -> None:
         """Says what the actors have noticed about their envs, once for the job. All ranks call this together."""
-        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.own_warnings))
+        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.warnings))
         for warnings in coordinator.ranks.gather(local_warnings):
             for warning in warnings:
                 console.warn(warning)

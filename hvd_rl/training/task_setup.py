@@ -6,7 +6,6 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
-from hvd_rl.envs.action_spaces import lacks_bounds
 from hvd_rl.errors import InputError
 from hvd_rl.replay.offline_data import OfflineData, load_and_reconcile
 from hvd_rl.runs.policy_file import PolicyFile
@@ -52,9 +51,7 @@ def settle_task(
         for warning in reconciled.warnings:
             console.warn(warning)
         task = reconciled.task
-        # The bounds may come from the env, or from the log that the starting policy learned from.
-        action = task.action if lacks_bounds(env_task.action) else env_task.action
-        for objection in objections_to_training(config, action, findings.objections):
+        for objection in objections_to_training(config, env_task.action, findings.objections, task.action):
             if resumed is None:
                 coordinator.fail(InputError(objection.text))
             console.warn(objection.as_warning)

@@ -5,8 +5,10 @@ from collections import Counter
 import pytest
 
 import hvd_rl
-from hvd_rl.serving.playing import record
+from hvd_rl.serving.playing import record, score
 from hvd_rl.serving.saved_run import open_run
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from tests.experiments.made_up import policy_run
 from tests.support.jobs import TINY, factory, train
 
 
@@ -75,3 +77,14 @@ def test_continuous_actions_are_read_back_as_the_env_got_them(tmp_path):
     for step in dataset.transitions():
         speed = step.observation[2] + 0.05 * (15 * step.observation[1] + 3 * step.action[0])
         assert step.next_observation[2] == pytest.approx(min(max(speed, -8), 8), abs=1e-4)
+
+
+def test_a_policy_is_not_scored_in_another_env_that_training_would_refuse(tmp_path, capsys):
+    task = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(2))
+    settings = "evaluation.episodes=1", "actors.processes=1"
+    wrapper = "env.wrappers=[gymnasium.wrappers:NormalizeObservation]"
+    with pytest.raises(hvd_rl.InputError, match="NormalizeObservation scales observations"):
+        score(open_run(policy_run(tmp_path / "plain", task, *settings), [wrapper]))
+    stored = policy_run(tmp_path / "wrapped", task, *settings, wrapper)
+    assert score(open_run(stored, trust_code=True))["episodes"] == 1
+    assert "A new run in this env would be refused" in capsys.readouterr().err
