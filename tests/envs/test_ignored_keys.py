@@ -9,6 +9,8 @@ import pytest
 
 import hvd_rl
 from hvd_rl.datasets.opening import open_dataset
+from hvd_rl.serving.feature_checks import FeatureChecks
+from hvd_rl.serving.graph_checks import GraphChecks
 from hvd_rl.serving.signature import ServingFunction
 from tests.actors.simulators import Maze
 from tests.actors.stepping import objections_to, stepper_of
@@ -81,7 +83,8 @@ def test_make_env_record_video_and_export_leave_out_the_same(tmp_path):
 
 def test_an_export_obeys_the_newest_of_the_stacked_masks():
     task = stepper_of(Maze(), ignore_keys=("arm", "image")).task
-    serving = ServingFunction(network_of(hvd_rl.load_config("cartpole").agent, task, 2))
+    network = network_of(hvd_rl.load_config("cartpole").agent, task, 2)
+    serving = ServingFunction(network, GraphChecks(FeatureChecks((), {}), for_onnx=False))
     newest = np.eye(3, dtype=np.int8)
     older = newest[[1, 2, 0]]
     assert serving.function(np.stack([older, newest], -1))["action"].numpy().tolist() == [0, 1, 2]

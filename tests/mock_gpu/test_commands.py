@@ -77,12 +77,14 @@ def test_every_agent_runs_all_its_updates(ranks, tmp_path):
 def test_the_agents_for_box_actions_do_too(ranks, names, env, tmp_path):
     write_log(tmp_path / "log", TwoKnobs(), 30, lambda room, episode, generator: generator.uniform(LOW, HIGH))
     offline, runs = [f"dataset.path={tmp_path / 'log'}", "train.updates=100"], []
+    bounds = ["env.action_bounds=[[10,-0.03],[14,-0.01]]"] if env == "OpenKnobs" else []
     for name in names:
         (preset, overrides), length = (
             BOX_AGENTS[name],
             offline if name in BOX_OFFLINE else ["train.env_steps=500"],
         )
-        runs.append((preset, [*overrides, *knobs(env), *length, "actors.policy_device=gpu"], tmp_path / name))
+        settings = [*overrides, *knobs(env), *bounds, *length, "actors.policy_device=gpu"]
+        runs.append((preset, settings, tmp_path / name))
     summaries = train_each(runs, ranks, 1500, environment(tmp_path / "counts"))
     assert [summary["updates"] for summary in summaries] == [100] * len(names)
     assert Counts.read(tmp_path / "counts").launches > 100 * 30 * len(names)

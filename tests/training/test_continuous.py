@@ -80,12 +80,10 @@ def test_unbounded_actions_take_their_scale_from_the_log(name, tmp_path, capsys)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["sac", "td3"])
-def test_finds_unbounded_actions_beyond_those_of_the_warm_up(name, seed, tmp_path, capsys):
-    longer = "train.env_steps=4000", "train.round_env_steps=20"
-    assert trained(name, tmp_path, *knobs("LargeOpenKnobs"), *longer, f"seed={seed}")["eval_return"] > 1.9
-    assert "Give its action space finite bounds" in capsys.readouterr().err
+def test_finds_the_best_action_of_an_unbounded_env_within_the_bounds_that_are_set(name, tmp_path):
+    bounds = "env.action_bounds=[[10,-3],[14,-1]]"
+    assert trained(name, tmp_path, *knobs("LargeOpenKnobs"), bounds)["eval_return"] > 1.9
 
 
 @pytest.mark.slow

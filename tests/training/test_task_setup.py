@@ -15,6 +15,7 @@ from hvd_rl.cluster.stopping import StopRequests
 from hvd_rl.console import Console
 from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.training.envs import EnvFindings
 from hvd_rl.training.task_setup import settle_task
 from tests.experiments.made_up import task_of
 from tests.support.jobs import train
@@ -45,9 +46,9 @@ def settle(log, *overrides, env=None, start=None, resumed=None):
         overrides = (f"dataset.path={log}", *overrides)
     config = hvd_rl.load_config("offline", list(overrides))
     coordinator = Coordinator(Ranks(), StopRequests(Path("no run"), None))
-    env_and_stack = (env, 1) if env else None
+    env_and_findings = (env, EnvFindings(1, [])) if env else None
     weights = SimpleNamespace(task=start, frame_stack=1) if start else None
-    task, _, data = settle_task(config, env_and_stack, coordinator, Console(), weights, resumed)
+    task, _, data = settle_task(config, env_and_findings, coordinator, Console(), weights, resumed)
     if data is None:
         return task, None
     return task, {name: column[1::2] for name, column in data.buffer(1).arrays.items()}
@@ -56,6 +57,16 @@ def settle(log, *overrides, env=None, start=None, resumed=None):
 def settled_task(log, *overrides, **tasks):
     task, _ = settle(log, *overrides, **tasks)
     return task
+
+
+@pytest.mark.parametrize(("resumed_stack", "frames"), [(None, 4), (1, 1)])
+def test_a_resumed_run_keeps_its_frames_where_a_new_one_gets_the_envs_usual(resumed_stack, frames):
+    task = TaskSpec(ObservationSpec((Field((), (84, 84), "uint8"),)), ActionSpec(2))
+    config = hvd_rl.load_config("dqn", ["env.id=CartPole-v1"])
+    resumed = task if resumed_stack else None
+    env = task, EnvFindings(4, [])
+    settled = settle_task(config, env, Coordinator(Ranks()), Console(), None, resumed, resumed_stack)
+    assert settled.frame_stack == frames
 
 
 def test_a_logs_mask_key_is_obeyed_and_says_how_many_actions_there_are(tmp_path):
@@ -72,17 +83,22 @@ def test_the_saved_policy_never_takes_the_best_paid_action_where_it_is_illegal(t
     ).tolist() == [0, 1]
 
 
-def test_a_logged_action_that_its_mask_forbids_counts_as_legal_with_a_warning(tmp_path, capsys):
-    _, rows = settle(write_log(tmp_path, {"action_mask": MASKS}, [0, 1, 2]))
-    assert rows["mask"][2].tolist() == [False, True, True]
-    assert "1 steps took an action that their mask rules out" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("masks", "actions"), [(MASKS * 2, [0, 1, 1]), (MASKS, [0, 1, 3])])
-def test_a_key_that_is_no_mask_stays_a_feature_with_a_warning(tmp_path, capsys, masks, actions):
-    task, rows = settle(write_log(tmp_path, {"action_mask": masks}, actions))
+@pytest.mark.parametrize(
+    ("masks", "actions", "words"),
+    [
+        (MASKS, [0, 1, 2], "1 steps took an action that their mask rules out"),
+        (MASKS, [0, 1, 3], "1 steps took an action that their mask rules out"),
+        (MASKS * 2, [0, 1, 1], "each 0 or 1"),
+    ],
+)
+def test_a_mask_that_cannot_be_obeyed_is_refused_until_it_is_called_a_feature(
+    tmp_path, masks, actions, words
+):
+    log = write_log(tmp_path, {"action_mask": masks}, actions)
+    with pytest.raises(hvd_rl.InputError, match=f"{words}.*env.action_mask=false"):
+        settle(log)
+    task, rows = settle(log, "env.action_mask=false")
     assert not task.masked and "mask" not in rows
-    assert "rules out no action" in capsys.readouterr().err
 
 
 def test_the_policy_takes_masks_that_only_the_env_or_its_first_weights_have(tmp_path):
@@ -171,7 +187,7 @@ def test_a_logs_images_are_put_in_the_envs_channel_order(tmp_path, logged_first)
 )
 def test_one_stray_action_is_refused_by_name_unless_the_count_is_given(tmp_path, actions, stray):
     log = write_log(tmp_path, np.zeros(len(actions)), actions)
-    with pytest.raises(hvd_rl.InputError, match=f"the action {stray}, in 1 of .*dataset.action_count="):
+    with pytest.raises(hvd_rl.InputError, match=f"the action {stray}, in 1 of .*dataset.action_labels"):
         settle(log)
     assert (
         settled_task(log, "dataset.action_count=60002", f"dataset.action_start={min(actions)}").action.count
@@ -179,10 +195,6 @@ def test_one_stray_action_is_refused_by_name_unless_the_count_is_given(tmp_path,
     )
 
 
-@pytest.mark.parametrize(
-    ("actions", "count", "warned"),
-    [([0, 5, 17], 18, False), (range(0, 30_000, 30), 29_971, False), ([0, 1, 999], 1000, True)],
-)
-def test_many_or_absent_actions_are_accepted(tmp_path, capsys, actions, count, warned):
-    assert settled_task(write_log(tmp_path, np.zeros(len(actions)), list(actions))).action.count == count
-    assert ("lies far from" in capsys.readouterr().err) == warned
+@pytest.mark.parametrize("actions", [(0, 5, 17), tuple(range(0, 30_000, 30))])
+def test_only_the_numbers_that_a_log_took_are_actions(tmp_path, actions):
+    assert settled_task(write_log(tmp_path, np.zeros(len(actions)), actions)).action.numbers == actions

@@ -9,6 +9,7 @@ import socket
 import struct
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -188,6 +189,42 @@ def send_lines(folder, lines, *overrides):
     sender.publish(None)
     sender.close("finished")
     return warnings
+
+
+@pytest.fixture
+def fake_wandb(monkeypatch):
+    """A client that only notes its calls."""
+    client = mock.MagicMock()
+    client.errors.UsageError = LookupError
+    client.init.return_value.configure_mock(step=0, dir="files", offline=False)
+    monkeypatch.setitem(sys.modules, "wandb", client)
+    return client
+
+
+def test_an_id_that_wandb_no_longer_knows_is_replaced_for_good(fake_wandb, tmp_path):
+    def ids_opened():
+        fake_wandb.init.reset_mock()
+        assert send_lines(tmp_path, [{"env_steps": 1}], "tracking.backend=wandb") == []
+        return [call.kwargs["id"] for call in fake_wandb.init.call_args_list]
+
+    (first,) = ids_opened()
+    fake_wandb.init.side_effect = [
+        LookupError("The run has not been initialized."),
+        mock.DEFAULT,
+        mock.DEFAULT,
+    ]
+    tried, second = ids_opened()
+    assert tried == first != second
+    assert ids_opened() == [second]
+
+
+def test_offline_wandb_gets_no_secret_and_may_not_report_errors(fake_wandb, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "true")
+    settings = "env.kwargs.api_key=sk-0123456789abcdef", "tracking.backend=wandb", "tracking.uri=offline"
+    assert send_lines(tmp_path, [{"env_steps": 1}], *settings) == []
+    calls = str(fake_wandb.mock_calls)
+    assert "env.kwargs.api_key" in calls and "0123456789abcdef" not in calls
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"
 
 
 @pytest.mark.slow
