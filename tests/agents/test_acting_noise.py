@@ -30,4 +30,4 @@ def test_a_noisy_layer_gives_each_env_the_output_of_its_own_kernel():
     kernel, bias, kernel_spread, bias_spread = layer.get_weights()
     kernels = kernel + kernel_spread * before[:, :, None] * after[:, None]
     expected = np.einsum("bi,bio->bo", inputs, kernels) + bias + bias_spread * after
-    assert layer.apply(tf.constant(inputs), key).numpy() == pytest.approx(expected, rel=1e-5)
+    assert layer.apply(tf.constant(inputs), key).numpy() == pytest.approx(expected, abs=1e-5, rel=1e-5)

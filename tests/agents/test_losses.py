@@ -30,6 +30,9 @@ class Table:
     def __call__(self, observation, key=None):
         return self.values[observation]
 
+    def in_reward_unit(self, values):
+        return values
+
 
 def outputs(**fields):
     return Values(**{name: tf.constant([value], tf.float32) for name, value in fields.items()})
@@ -84,7 +87,7 @@ def test_a_terminal_step_with_no_legal_action_gives_only_its_reward(settings):
 
 def test_c51_splits_each_moved_atom_between_its_neighbours():
     # Support 0, 1, 2. Masses 1/2, 1/4, 1/4 move to 1.25, 1.75, 2.25: 7/16 lands on atom 1 and 9/16 on atom 2.
-    online = [outputs(q=[0, 0], atoms=[[0, LOG2, math.log(5)], [9, 0, 0]])]
+    online = [outputs(q=[0, 0], atoms=[[0, LOG2, math.log(5)], [9, 0, 0]])._replace(support=tf.range(3.0))]
     target = [None, outputs(q=[0.1, 0.75], atoms=[[9, 0, 0], [LOG2, 0, 0]])]
     loss = q_loss(online, target, step(reward=1.25), head="categorical", atoms=3, value_min=0, value_max=2)
     assert loss == pytest.approx(-7 / 16 * math.log(2 / 8) - 9 / 16 * math.log(5 / 8))

@@ -80,7 +80,8 @@ class Shifted(DQN):
         """Added to every reward."""
 
     def loss(self, networks, batch, key):
-        return super().loss(networks, batch._replace(reward=batch.reward + self.settings.bonus), key)
+        bonus = self.settings.bonus / networks.online.in_reward_unit(1.0)
+        return super().loss(networks, batch._replace(reward=batch.reward + bonus), key)
 '''
 
 

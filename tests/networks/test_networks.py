@@ -29,7 +29,10 @@ def task_of(shape, dtype="uint8", actions=6):
 )
 def test_the_network_follows_from_the_space(task, frames, name, weights):
     network = network_of(agent_settings(), task, frames)
-    assert (network.name, sum(array.size for array in arrays_of(network))) == (name, weights)
+    assert (network.name, sum(np.prod(weight.shape) for weight in network.trainable_weights)) == (
+        name,
+        weights,
+    )
 
 
 @pytest.mark.parametrize("name", ["small_cnn", "impala"])
@@ -60,7 +63,7 @@ def test_a_standardised_image_loses_each_pixels_mean_and_has_one_scale():
 
 @pytest.mark.parametrize("epsilon", [0, 1])
 def test_an_illegal_action_with_a_huge_value_is_never_taken(epsilon):
-    network = network_of(agent_settings(hidden_units=[]), task_of((1,), "float32", 3), 1)
+    network = network_of(agent_settings(hidden_units=[], fit_units=False), task_of((1,), "float32", 3), 1)
     set_arrays(network, [np.zeros((1, 3), "f"), np.array([1, 1e9, 2], "f")])
     draws = np.linspace(0, 1, 100, dtype="f")[:, None].repeat(2, 1)
     mask, rates = np.tile([True, False, True], (100, 1)), np.full(100, epsilon, "f")

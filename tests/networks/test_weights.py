@@ -41,6 +41,7 @@ def test_names_follow_from_the_structure_and_not_from_what_the_process_built_bef
             for i in (0, 1)
             for part in ("kernel", "bias")
         ),
+        "units/reward",
     ]
     for _ in range(2):
         assert list(network("dqn", dueling=True, standardize=True).state_dict()) == names
@@ -104,3 +105,26 @@ def test_an_optimizers_moments_are_named_for_their_weights_even_where_keras_path
         "critic/momentum": (3,),
         "critic/velocity": (3,),
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("dqn", {"dueling": True}), ("dqn", {"head": "quantile"}), ("dqn", {"head": "implicit"}), ("pqn", {})],
+)
+def test_another_reward_unit_leaves_the_q_values_as_they_were(name, settings):
+    made = network(name, **settings)
+    legal = tf.ones([2, CHOICES.action.count], tf.bool)
+    made.fitted_reward_unit = 2
+    before = made.act(OBSERVATIONS, legal).values.q.numpy()
+    made.agent.rescale_values(made, 2 / 16)
+    made.fitted_reward_unit = 16
+    assert made(OBSERVATIONS).q.numpy() == pytest.approx(before / 16, rel=1e-4)
+    assert made.act(OBSERVATIONS, legal).values.q.numpy() == pytest.approx(before, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala"])
+def test_a_gaussian_policy_begins_in_the_middle_of_the_box_and_as_wide(name):
+    task = TaskSpec(VECTOR, ActionSpec(1, shape=(1,), low=(1000.0,), high=(3000.0,)))
+    mean, log_deviation = network_of(agent_settings(name), task, 1)(OBSERVATIONS).policy[0].numpy()
+    assert mean == pytest.approx(2000, abs=100)
+    assert np.exp(log_deviation) == pytest.approx(1000)

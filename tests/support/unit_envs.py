@@ -108,3 +108,59 @@ class Growing(Wait):
         self._steps_left -= 1
         observation, reward, *rest = super().step(action)
         return observation, reward if self._steps_left <= 0 else reward / 1000, *rest
+
+
+class Battery(gym.Env):
+    """Trades a week of hours with a battery of 40 MWh and 10 MW, in watt-hours and dollars. About 25,000 is good."""
+
+    PRICES = (
+        40,
+        35,
+        32,
+        30,
+        32,
+        40,
+        65,
+        90,
+        85,
+        60,
+        45,
+        35,
+        28,
+        28,
+        35,
+        50,
+        80,
+        125,
+        150,
+        130,
+        95,
+        70,
+        55,
+        45,
+    )
+    observation_space = gym.spaces.Dict(
+        charge=gym.spaces.Box(0, 40e6), price=gym.spaces.Box(0, 1e-2), hour=gym.spaces.Discrete(24)
+    )
+    action_space = gym.spaces.Discrete(5)
+
+    def shown(self):
+        self.price = self.PRICES[self.hour % 24] * np.exp(self.drift) * 1e-6
+        return {
+            "charge": np.float32([self.charge]),
+            "price": np.float32([self.price]),
+            "hour": self.hour % 24,
+        }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.hour, self.charge, self.drift = 0, 0.0, 0.0
+        return self.shown(), {}
+
+    def step(self, action):
+        bought = np.clip(self.charge + (action - 2) * 5e6, 0, 40e6) - self.charge
+        cost = self.price * (bought / 0.93 if bought > 0 else bought * 0.93) + 6e-6 * abs(bought)
+        self.charge += bought
+        self.hour += 1
+        self.drift = 0.8 * self.drift + 0.15 * self.np_random.normal()
+        return self.shown(), -float(cost), False, self.hour == 168, {}

@@ -19,7 +19,7 @@ SMALL = [
 def demonstrations(tmp_path):
     """A log without rewards, whose action is half the observation."""
     observations = np.random.default_rng(0).uniform(-1, 1, (600, 1)).astype(np.float32)
-    terminals = np.arange(600) % 20 == 19
+    terminals = np.random.default_rng(1).random(600) < 0.05
     file = tmp_path / "demonstrations.npz"
     np.savez(
         file, observations=observations, actions=observations / 2, rewards=np.zeros(600), terminals=terminals

@@ -150,3 +150,17 @@ def test_units_follow_a_feature_and_rewards_that_the_warm_up_did_not_show(tmp_pa
     policy = train(tmp_path, "dqn", "Growing", units, train__env_steps=16_000, replay__capacity=6000)
     observations = unit_envs.Wait(observation_scale=1e-4).shown(X, 0)
     assert policy.q_values(observations).max(axis=1) / 50 == pytest.approx([1, 1, 1, 3, 3, 3], abs=0.3)
+
+
+@pytest.mark.slow
+def test_a_warm_start_keeps_its_policy_from_the_first_evaluation_on(tmp_path):
+    def battery(run, **overrides):
+        settings = {"env.factory": f"{unit_envs.__file__}:Battery", "actors.processes": 1}
+        return hvd_rl.train(hvd_rl.load_config("dqn", settings | overrides), tmp_path / run)
+
+    first = battery("first")["eval_return"]
+    shorter = {"train.env_steps": 12_000, "evaluation.every_env_steps": 2000}
+    battery("second", **shorter, **{"agent.initial_weights": str(tmp_path / "first")})
+    scores = [line["eval/return"] for line in metrics_of(tmp_path / "second") if "eval/return" in line]
+    assert first > 24_000
+    assert min(scores) > 0.85 * first
