@@ -58,9 +58,8 @@ def test_train_passes_on_what_the_config_the_process_and_the_envs_have_to_say(tm
 
 def test_a_reading_option_of_another_format_is_named(tmp_path):
     np.savez(tmp_path / "log.npz", observations=np.eye(2), actions=[0, 1], rewards=[0, 1], terminals=[0, 1])
-    warnings = hvd_rl.open_dataset(tmp_path / "log.npz", splits="train", decimal=",").warnings
-    assert [text.partition(" has no effect")[0] for text in warnings[:2]] == [
-        "dataset.splits",
-        "dataset.decimal",
-    ]
+    with pytest.raises(hvd_rl.InputError, match=r"dataset\.splits has no effect.*Leave it out"):
+        hvd_rl.open_dataset(tmp_path / "log.npz", splits="train")
+    (warning,) = hvd_rl.open_dataset(tmp_path / "log.npz", decimal=",").warnings
+    assert warning.startswith("dataset.decimal has no effect")
     assert hvd_rl.load_config("offline", ["dataset.decimal=,"]).dataset.decimal == ","

@@ -98,6 +98,8 @@ def check_episodes_are_marked(
     ids = {}
     if is_unmarked or ended.any():
         ids = possible_ids(sheets, [*roles.features, *roles.spare, *roles.columns(Role.TIME)], order.rows)
+    if is_bandit:
+        ids = {name: codes for name, codes in ids.items() if not sequences.is_category(name, codes)}
     if is_unmarked:
         name = sequences.ids_of_unmarked_rows(ids, last, has_clock=has_clock)
     else:
@@ -106,6 +108,8 @@ def check_episodes_are_marked(
         notes.doubt(_unnamed_ids(file, name, is_unmarked))
 
     observations = sample_matrix(sheets, roles.features, order.rows)
+    if is_bandit:
+        observations = sequences.without_clocks(observations, roles.features)
     rows = order.rows[:SAMPLE_ROWS]
     outcomes_of_rows = np.column_stack([outcomes.actions[rows], outcomes.rewards[rows]])
     are_linked = is_unmarked and sequences.rows_depend_on_each_other(observations, outcomes_of_rows)

@@ -50,6 +50,7 @@ _ROLES_BY_SETTING = (*_ROLES_BY_NAME, Role.COST)
 _ROLES_BY_FIT = (
     Role.EPISODE,
     Role.STEP,
+    Role.TIME,
     Role.ACTION,
     Role.REWARD,
     Role.TERMINATED,
@@ -179,9 +180,9 @@ class _Rules:
     def match_further_names(self) -> None:
         """A name such as `is_first` or `not_done` gives its role to a column whose values fit."""
         for role in _ROLES_BY_FIT:
-            if self.roles.is_settled(role) or (
-                role is Role.NEXT_STEP_TYPE and Role.STEP_TYPE not in self.roles
-            ):
+            if self.roles.is_settled(role):
+                continue
+            if role is Role.NEXT_STEP_TYPE and Role.STEP_TYPE not in self.roles:
                 continue
             matches = further_matches(role, self.free, Container.TABLE)
             if match := next((match for match in matches if self._fits(role, match.name)), None):
@@ -191,6 +192,9 @@ class _Rules:
         if role in (Role.EPISODE, Role.ACTION):
             return True
         values, is_text = numbers(self.sheets, name)
+        if role is Role.TIME:  # A `month` of numbers or of names is a feature.
+            is_categorical = name in expand(self.table, self.settings.categorical, "categorical")
+            return bool(is_text.all()) and not is_categorical and looks_like_time(self._first_cell(name))
         if is_text.any() or not fits(role, values):
             return False
         if role is Role.CONTINUES:  # Otherwise `adopt_goes_on_flag` decides, once the rows are in order.

@@ -1,6 +1,7 @@
 """Decides what a table's features are: numbers or categories, which may be missing, and which are no features."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -10,8 +11,10 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import differing
 from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.schema.clues.chance import is_no_coincidence
 from hvd_rl.datasets.schema.columns import expand
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
+from hvd_rl.datasets.schema.fitting import advice_for_leak
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.tables.categories import composed, merge_spellings
@@ -26,7 +29,7 @@ from hvd_rl.specs.spaces import Feature
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 50  # Beyond this, text that hardly repeats is a name or a remark.
 _NO_CATEGORY = MISSING - {"none", "-", "?"}
-_LEAVE_OUT = " Leave it out with dataset.columns.ignore, or list it in dataset.columns.categorical."
+_LEAVE_OUT = "it out with dataset.columns.ignore, or list it in dataset.columns.categorical."
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ def infer_observations(
     order: RowOrder,
     idle: np.ndarray,
     policy_features: list[Feature],
+    trusted: Collection[str],
     settings: ReadingSettings,
     notes: Notes,
 ) -> Observations:
@@ -57,11 +61,11 @@ def infer_observations(
     idle = idle[order.rows]
     idle_last = idle & order.last
     if not features_are_chosen:
-        kept = ~_leave_out_step_columns(roles, missing, idle, idle_last)
+        kept = ~_leave_out_step_columns(roles, missing, idle, idle_last, trusted)
         if not kept.all():
             features = list(compress(features, kept))
             missing = missing[:, kept]
-    _warn_of_blanks_in_final_rows(sheets, roles, order, missing, idle_last, notes)
+    _check_blanks_in_final_rows(sheets, roles, order, missing, idle_last, trusted, notes)
 
     final = idle_last.copy()
     if settings.drop_incomplete_rows:
@@ -161,11 +165,14 @@ def _require_plausible_categories(sheets: Sheets, name: str) -> None:
     cells, cell_of_row = sheets.distinct(name)
     row = numbers(sheets, name).is_text.argmax()
     if looks_like_time(cells[cell_of_row[row]]):
-        raise sheets.error(row, name, f", a date or time, which is no feature.{_LEAVE_OUT}")
+        advice = f"If it says when each row happened, set dataset.columns.time={name}."
+        raise sheets.error(
+            row, name, f", a date or time, which is no feature. {advice} Otherwise leave {_LEAVE_OUT}"
+        )
     if len(cells) > _MOST_CATEGORIES or len(cells) > max(_FEW_CATEGORIES, len(sheets) // 2):
-        raise sheets.error(row, name, f", one of {len(cells):,} different texts.{_LEAVE_OUT}")
+        raise sheets.error(row, name, f", one of {len(cells):,} different texts. Leave {_LEAVE_OUT}")
     if all(re.match(r"[-+]?\d+[.,]\d", cell) for cell in cells if cell.casefold() not in MISSING):
-        raise sheets.error(row, name, f", which is not a plain number.{_LEAVE_OUT}")
+        raise sheets.error(row, name, f", which is not a plain number. Leave {_LEAVE_OUT}")
 
 
 def _texts(sheets: Sheets, name: str, successor: str | None) -> list[str]:
@@ -205,7 +212,7 @@ def _missing_values(sheets: Sheets, features: list[Feature], order: RowOrder, no
 
 
 def _leave_out_step_columns(
-    roles: Roles, missing: np.ndarray, idle: np.ndarray, idle_last: np.ndarray
+    roles: Roles, missing: np.ndarray, idle: np.ndarray, idle_last: np.ndarray, trusted: Collection[str]
 ) -> np.ndarray:
     """Leaves out the features that every step has and every final observation lacks, and returns which they are.
 
@@ -216,7 +223,7 @@ def _leave_out_step_columns(
         return none
     successors = roles.successors
     about_step = missing[idle_last].all(axis=0) & ~missing[~idle].any(axis=0)
-    about_step &= [name not in successors for name in roles.features]
+    about_step &= [name not in successors and name not in trusted for name in roles.features]
     if about_step.all() or not about_step.any():
         return none
     names = list(compress(roles.features, about_step))
@@ -224,18 +231,27 @@ def _leave_out_step_columns(
     return about_step
 
 
-def _warn_of_blanks_in_final_rows(
-    sheets: Sheets, roles: Roles, order: RowOrder, missing: np.ndarray, idle_last: np.ndarray, notes: Notes
+def _check_blanks_in_final_rows(
+    sheets: Sheets,
+    roles: Roles,
+    order: RowOrder,
+    missing: np.ndarray,
+    idle_last: np.ndarray,
+    trusted: Collection[str],
+    notes: Notes,
 ) -> None:
-    """Warns of a feature that only final observations lack, since it may be about the step."""
+    """Doubts a feature that every final observation lacks and most steps have, since it may be about the step."""
     if not idle_last.any():
         return
-    suspect = missing & ~missing[~idle_last].any(axis=0) & ~missing.all(axis=1, keepdims=True)
-    if suspect.any():
-        row, feature = np.unravel_index(suspect.argmax(), suspect.shape)
-        name = roles.features[feature]
-        problem = (
-            " in a final observation, and in no step. If it describes the step, as the reward does, "
-            f"leave it out with dataset.columns.ignore=[{name}]."
-        )
-        notes.warn(str(sheets.error(order.rows[row], name, problem)))
+    final_rows = np.flatnonzero(idle_last)
+    final_rows = final_rows[~missing[final_rows].all(axis=1)]
+    if not len(final_rows):
+        return
+    shares = missing[~idle_last].mean(axis=0)
+    for name, lacking, share in zip(roles.features, missing[final_rows].T, shares.tolist(), strict=True):
+        if name in trusted or name in roles.successors:
+            continue
+        if lacking.all() and is_no_coincidence(share, len(final_rows)):
+            problem = ", as in every final observation, so it may describe the step, as the reward does. "
+            advice = advice_for_leak(name, roles.is_set_by_user(Role.FEATURE))
+            notes.doubt(str(sheets.error(order.rows[final_rows[0]], name, problem + advice)))

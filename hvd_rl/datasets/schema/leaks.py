@@ -14,7 +14,7 @@ from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
 from hvd_rl.datasets.schema.fitting import advice_for_feature, advice_for_leak, fits
 from hvd_rl.datasets.schema.flags import allows_some_action
 from hvd_rl.datasets.schema.order import RowOrder
-from hvd_rl.datasets.schema.outcomes import Outcomes
+from hvd_rl.datasets.schema.outcomes import Outcomes, propensity_values
 from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
 from hvd_rl.datasets.schema.table_values import (
     MOST_COLUMNS,
@@ -29,6 +29,7 @@ from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
 
 _PAYOFF_WORD = re.compile("reward|return|^rtg$")
+_CHOICE_WORD = re.compile("price|cost|discount|offer|dose|amount|treatment|channel|variant|chosen|decision")
 _OBSERVATION_WORD = re.compile(r"obs|state|^[sx]$|\[")
 
 
@@ -144,6 +145,8 @@ def set_aside_outcomes(
     actions = outcomes.actions.reshape(len(sheets), -1)[rows, 0]
     rewards = outcomes.rewards[rows]
     are_chosen = roles.is_set_by_user(Role.FEATURE)
+    # A behaviour policy that never explores may itself have tied its actions to a feature.
+    explores = Role.PROPENSITY in roles and bool(np.mean(propensity_values(sheets, roles) < 0.99) > 0.5)
     columns = {name: comparable_values(sheets, name)[rows] for name in roles.features[:MOST_COLUMNS]}
 
     def leave_out(name: str, reason: str, *, is_plain: bool) -> None:
@@ -165,6 +168,8 @@ def set_aside_outcomes(
             leave_out(name, "repeats the row's reward", is_plain=True)
         elif reason := hindsight.sum_of_rewards(values, rewards, last | ~order.followed[: len(rows)]):
             leave_out(name, reason, is_plain=names_payoff)
+        elif (explores or _CHOICE_WORD.search(name_key(name))) and hindsight.follows_from(values, actions):
+            leave_out(name, "has one value for each action, so it may describe the choice", is_plain=False)
     parts = hindsight.parts_of_reward(columns, actions, rewards)
     if parts and not set(parts) & {*trusted, *roles.successors}:
         notes.doubt(

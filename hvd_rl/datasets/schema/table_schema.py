@@ -18,6 +18,7 @@ from hvd_rl.datasets.schema.layout import in_step_layout, infer_layout, with_sta
 from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import Outcomes, check_missing_outcomes, check_propensities, infer_action
 from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.sorting.doubts import check_file_order, check_sort_column
 from hvd_rl.datasets.schema.table_values import MOST_COLUMNS
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
@@ -80,9 +81,13 @@ def infer_schema(
     check_reward_is_no_cost(roles, outcomes.rewards, file, notes)
 
     # 3. The rows are grouped into episodes and sorted, and each action is put beside its observation.
+    if settings.strict:
+        check_sort_column(sheets, roles, notes)
     flags, order = _episodes(sheets, roles, outcomes, settings, notes)
     if settings.strict and not flags.one_step and leaks.adopt_goes_on_flag(sheets, roles, order, trusted):
         flags, order = _episodes(sheets, roles, outcomes, settings, notes)
+    if settings.strict:
+        check_file_order(sheets, roles, order, trusted, settings, notes)
     layout = infer_layout(sheets, roles, flags, order, outcomes, action, settings, notes)
     if layout.answer is not Layout.STEP:
         sheets = in_step_layout(sheets, roles, order, layout.answer)
@@ -110,7 +115,7 @@ def infer_schema(
         leaks.check_unread_times(sheets, roles, order, notes)
         leaks.check_marks_of_last_rows(sheets, roles, order, idle, trusted, notes)
         leaks.set_aside_outcomes(sheets, roles, order, outcomes, trusted, notes)
-    observations = infer_observations(sheets, roles, order, idle, policy_features, settings, notes)
+    observations = infer_observations(sheets, roles, order, idle, policy_features, trusted, settings, notes)
     if roles.successors:
         require_complete_successors(sheets, roles, observations.features, order, notes)
 

@@ -23,10 +23,11 @@ def comparable_values(sheets: Sheets, name: str) -> np.ndarray:
 
 
 def text_codes(sheets: Sheets, name: str) -> np.ndarray:
+    """Returns a number for each text. Numbered as they appear, they would seem to drift from row to row."""
     cells, cell_of_row = sheets.distinct(name)
-    return np.array([np.nan if cell.casefold() in MISSING else code for code, cell in enumerate(cells)])[
-        cell_of_row
-    ]
+    codes = np.random.default_rng(0).permutation(len(cells)).astype(float)
+    codes[[cell.casefold() in MISSING for cell in cells]] = np.nan
+    return codes[cell_of_row]
 
 
 def sample_matrix(sheets: Sheets, names: list[str], rows: np.ndarray) -> np.ndarray:

@@ -55,6 +55,8 @@ USUAL_NAMES: dict[Role, list[Names]] = {
         Names("datetime", table_tier=2),
         Names("date", table_tier=3),
         Names("time ts", table_tier=4),
+        Names("created_at logged_at recorded_at event_time event_date event_timestamp decision_time"),
+        Names("decision_date dt ds day week month period"),
     ],
     Role.ACTION: [
         Names("action", table_tier=1, array_tier=2),

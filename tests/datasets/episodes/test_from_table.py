@@ -200,11 +200,6 @@ def test_a_column_that_no_final_observation_has_is_left_out(table):
     assert open_dataset(table(FINAL_ROWS)).observation_spec.features == (Feature("x"),)
 
 
-def test_dropping_an_incomplete_final_observation_names_the_better_cure(table):
-    dataset = open_dataset(table(FINAL_ROWS.replace(",,,6", ",,2,6")), drop_incomplete_rows=True)
-    assert "dataset.columns.ignore=[transition_number]" in dataset.warnings[-1]
-
-
 def test_final_observations_follow_the_steps_of_their_own_file(table, tmp_path):
     table("episode,step,x,action,reward / 0,0,1,0,0 / 0,,2,,", "a.csv")
     table("episode,step,x,action,reward / 0,0,3,0,0 / 0,1,4,0,0 / 0,,5,,", "b.csv")

@@ -14,6 +14,7 @@ from hvd_rl import InputError, open_dataset
 from hvd_rl.config.frames import saved_frame
 from hvd_rl.specs.spaces import ActionSpec, Feature
 from tests.datasets.samples import steps_of
+from tests.datasets.schema.played import advised, features_of
 from tests.datasets.writers import write_lines
 from tests.support.logs import loaded
 
@@ -77,9 +78,10 @@ def test_rewards_that_only_the_ends_lack_are_not_dropped_in_silence(table):
         open_dataset(file)
 
 
-def test_a_final_observation_that_alone_lacks_a_value_gets_advice(table):
-    dataset = open_dataset(table("episode,n,x,action,reward / 0,0,1,0,0 / 0,,2,,"))
-    assert any("line 3: `n` is empty in a final" in text for text in dataset.warnings)
+def test_a_value_that_only_the_final_observation_lacks_needs_a_setting(table):
+    file = table("episode,n,x,action,reward / 0,0,1,0,0 / 0,,2,,")
+    assert features_of(file, **advised(file, "dataset.columns.ignore=[n]")) == ["x"]
+    assert features_of(file, **advised(file, "dataset.columns.known_before=[n]")) == ["n", "x"]
 
 
 def masks_of(source, **options):

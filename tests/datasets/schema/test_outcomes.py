@@ -178,6 +178,7 @@ DOUBTFUL = {
     "won": lambda log: log.terminated & (log.action > 0),
     "closing": lambda log: log.groupby("episode").x.shift(-1),
     "next_bill": lambda log: log.x.abs(),
+    "offer_cost": lambda log: log.action.map({0: 0, 1: 0, 2: 5}),
 }
 
 
@@ -210,6 +211,7 @@ HONEST = {
     "balance": lambda log: 100 + log.groupby("episode").reward.cumsum() - log.reward,
     "last_action": lambda log: log.groupby("episode").action.shift(1, fill_value=0),
     "last_reward": lambda log: log.groupby("episode").reward.shift(1, fill_value=0),
+    "debt": lambda log: 100 - log.groupby("episode").reward.cumsum() + log.reward,
     "income": lambda log: log.episode * 7919 % 1000,
     "product_id": lambda log: log.index % 7,
     "reset": lambda log: 1 * (log.index % 3 == 0),
@@ -220,3 +222,29 @@ HONEST = {
 @pytest.mark.parametrize("name", HONEST)
 def test_a_feature_that_only_looks_like_something_else_stays(log, name):
     assert features_of(log.assign(**{name: HONEST[name]})) == ["x", name]
+
+
+def test_earlier_amounts_are_no_copies_although_no_two_are_equal(log):
+    actions, rewards = np.random.default_rng(0).normal(size=(2, len(log)))
+    log = log.assign(action=actions, reward=rewards)
+    log = log.assign(last_action=np.roll(actions, 1), last_reward=np.roll(rewards, 1))
+    assert features_of(log) == ["x", "last_action", "last_reward"]
+
+
+def test_a_feature_may_decide_the_action_only_if_the_behaviour_policy_never_explores(log):
+    log = log.assign(colour=log.action.map(dict(enumerate(["red", "green", "blue"]))))
+    assert features_of(log.assign(propensity=1)) == ["x", "colour"]
+    advised(log.assign(propensity=1 / 3), "dataset.columns.ignore=[colour]")
+
+
+def test_kinds_of_device_shared_hours_and_request_ids_do_not_link_a_bandits_rows(offers):
+    generator = np.random.default_rng(0)
+    log = offers.drop(columns="terminated").assign(
+        propensity=0.5,
+        device=generator.choice(["phone", "tablet"], len(offers)),
+        hour=offers.index // 20,
+        request_id=[f"r{number}" for number in generator.permutation(len(offers))],
+        row=offers.index + 1,
+    )
+    assert features_of(log) == ["x", "device", "hour"]
+    assert [step[3] for step in steps_of(log)] == [None] * len(offers)

@@ -38,7 +38,9 @@ def sum_of_rewards(values: np.ndarray, rewards: np.ndarray, last: np.ndarray) ->
     if np.count_nonzero(changes) >= FEWEST_ROWS // 2:
         if (np.abs(changes - rewards[1:][linked]) <= tolerance).all():
             return "grows by the row's own reward"
-        if (np.abs(changes + rewards[:-1][linked]) <= tolerance).all():
+        # A balance falls by each payment too, but an episode may end with some of it left.
+        runs_out = ~(np.abs(values - rewards)[last] > tolerance)
+        if (np.abs(changes + rewards[:-1][linked]) <= tolerance).all() and runs_out.mean() >= 0.8:
             return "holds the rewards that are still to come"
     if changes.any():
         return None
@@ -51,10 +53,23 @@ def sum_of_rewards(values: np.ndarray, rewards: np.ndarray, last: np.ndarray) ->
 
 
 def is_copy(values: np.ndarray, original: np.ndarray) -> bool:
-    """Returns whether each value of a column goes with one value of the original, and the other way round."""
+    """Returns whether a column is the original in other units, or under other names."""
     known = ~np.isnan(values + original)
-    pairs = len(np.unique(values[known] + 1j * original[known]))
-    return 1 < pairs == len(np.unique(values[known])) == len(np.unique(original[known]))
+    if not known.any():
+        return False
+    columns = standardized(np.column_stack([values[known], original[known]]))
+    if columns.shape[1] == 2 and abs(np.mean(columns[:, 0] * columns[:, 1])) > 0.9999:
+        return True
+    return follows_from(values, original) and follows_from(original, values)
+
+
+def follows_from(values: np.ndarray, original: np.ndarray) -> bool:
+    """Returns whether a column varies, and has one value for each of the original's, which have to repeat."""
+    known = ~np.isnan(values + original)
+    distinct = len(np.unique(original[known]))
+    if not 1 < distinct <= known.sum() / 2:
+        return False
+    return len(np.unique(values[known] + 1j * original[known])) == distinct and bool(np.ptp(values[known]))
 
 
 def parts_of_reward(columns: Mapping[str, np.ndarray], actions: np.ndarray, rewards: np.ndarray) -> list[str]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,25 @@ class Codes(NamedTuple):
 def take_turns(codes: Codes) -> bool:
     """Returns whether the column holds many ids, and nearly every row another than the row before."""
     return codes.looks_like_ids and codes.distinct >= 10 and bool(np.mean(np.diff(codes.of_row) != 0) > 0.9)
+
+
+def is_category(name: str, codes: Codes) -> bool:
+    """Returns whether a column such as `device` holds a few kinds, which come in no order, and not ids."""
+    if not is_named_like_entity(name) or name_key(name).endswith("id") or codes.distinct >= 10:
+        return False
+    shares = np.bincount(codes.of_row) / len(codes.of_row)
+    repeats = np.mean(np.diff(codes.of_row) == 0)
+    return bool(abs(repeats - np.sum(shares**2)) < 0.1)
+
+
+def without_clocks(observations: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Leaves out row numbers, and an hour or a weekday that many rows share. Even unrelated decisions have those."""
+    kept = []
+    for name, values in zip(names, observations.T, strict=False):
+        changes = np.diff(values)
+        is_shared_time = is_named_like_calendar(name) and np.mean(changes == 0) > 0.5
+        kept.append(not is_shared_time and not (changes == 1).all())
+    return observations[:, np.array(kept, bool)]
 
 
 def ids_that_flags_confirm(columns: Mapping[str, Codes], ended: np.ndarray, last: np.ndarray) -> str | None:
