@@ -1,11 +1,9 @@
 """An agent's whole network: a torso, a recurrent core if it has one, and the heads that the agent asks for."""
 
-import contextlib
 import copy
 import functools
 import operator
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import keras
@@ -19,6 +17,7 @@ from hvd_rl.networks.layers import Standardize
 from hvd_rl.networks.outputs import ActingKey, Decision, Recalled, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.recurrent.core import RecurrentCore
+from hvd_rl.networks.seeding import seeded
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
 from hvd_rl.networks.training_mode import TrainingMode
 from hvd_rl.networks.user_layers import adapt_layers, moving_weights
@@ -291,14 +290,3 @@ class Network:
 
 def _identities(weights: Sequence[keras.Variable]) -> set[int]:
     return {id(weight) for weight in weights}
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds Python's generator, from which Keras seeds each initialiser, and then puts it back as it was."""
-    state = random.getstate()
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(state)

@@ -15,8 +15,9 @@ from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks import keras_internals
 from hvd_rl.networks.agent_protocol import named_batch
-from hvd_rl.networks.network import Network, seeded
+from hvd_rl.networks.network import Network
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.seeding import seeded
 from hvd_rl.networks.training_mode import TrainingMode, running_in
 from hvd_rl.networks.user_layers import adapt_layers
 from hvd_rl.plugins.made_up_batch import made_up_columns

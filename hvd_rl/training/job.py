@@ -123,13 +123,14 @@ class Job:
 
     def _parts(self) -> dict[str, Stateful]:
         """Returns the small parts, whose state is JSON in the snapshot."""
+        units = self._state.units
         parts: dict[str, Stateful] = {
-            "observation_statistics": self._state.observation_statistics,
+            "observation_statistics": units.observations,
             "reporter": self._reporter,
             "evaluator": self._evaluator,
         }
-        if self._state.reward_normalizer:
-            parts["reward_normalizer"] = self._state.reward_normalizer
+        if units.rewards:
+            parts["reward_normalizer"] = units.rewards
         return parts
 
     def _checkpoint(self, *, hurried: bool = False) -> None:

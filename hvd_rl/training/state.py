@@ -10,10 +10,8 @@ from hvd_rl.console import Console, bytes_text
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
-from hvd_rl.networks.statistics import ObservationStatistics
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.offline_data import OfflineData
-from hvd_rl.replay.running_rewards import RunningRewards
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.randomness import seeds
@@ -104,14 +102,6 @@ class TrainerState:
         )
         plan.require_shareable_batch(config, self.sampler.batch_size, self.sampler.sample_steps(config))
         self.update_loop = strategy.update_loop(self.learner, self.sampler.samples, self.sampler.batch_size)
-
-    @property
-    def observation_statistics(self) -> ObservationStatistics:
-        return self.units.observations
-
-    @property
-    def reward_normalizer(self) -> RunningRewards | None:
-        return self.units.rewards
 
     @property
     def dataset_fingerprint(self) -> str | None:
