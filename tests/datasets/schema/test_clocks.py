@@ -36,7 +36,8 @@ def test_rows_out_of_the_order_of_an_unnamed_counter_are_refused(steps, log, exp
 
 def test_a_counter_that_agrees_with_the_rows_or_counts_down_is_a_feature(steps, log):
     log = log.assign(week=steps.step, month=(steps.step + steps.episode) % 12, days_left=30 - steps.step)
-    assert features_of(log) == ["x", "week", "month", "days_left"]
+    log = log.assign(phase=5 * log.index % 12)
+    assert features_of(log) == ["x", "week", "month", "days_left", "phase"]
 
 
 @pytest.mark.parametrize(("name", "unit"), [("created_at", "s"), ("month", "M")])

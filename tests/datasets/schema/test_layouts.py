@@ -89,3 +89,8 @@ def test_a_rule_that_always_begins_by_waiting_for_no_reward_is_a_log_of_steps(sa
     action = 1 * (steps.step > 3)
     steps = steps.assign(x=steps.step, next_x=steps.step + 1, action=action, reward=action * steps.reward)
     assert transitions_in(save(steps.drop(columns="step"))) == transitions_of(steps)
+
+
+def test_a_fixed_rota_that_opens_with_zeros_is_a_log_of_steps(save, steps):
+    steps = steps.assign(action=steps.step % 2, reward=steps.step % 6)
+    assert transitions_in(save(steps.drop(columns="next_x"))) == transitions_of(steps[~steps.truncated])

@@ -45,6 +45,7 @@ class EdgeRows:
     flags_before_last: int = 0  # episodes whose end is flagged on the row before their last
     rows_with_neighbours: int = 0  # that have the filler's action
     like_their_neighbours: int = 0  # those whose nearest observation has it too
+    scripted_openings: int = 0  # episodes whose second rows all have one action, and a reward
     has_successors: bool = False
     marks_boundaries: bool = False  # as with `is_first` or `step_type`, whose writers keep T + 1 rows
     has_step_types: bool = False
@@ -58,6 +59,7 @@ class EdgeRows:
             flags_before_last=self.flags_before_last + other.flags_before_last,
             rows_with_neighbours=self.rows_with_neighbours + other.rows_with_neighbours,
             like_their_neighbours=self.like_their_neighbours + other.like_their_neighbours,
+            scripted_openings=self.scripted_openings + other.scripted_openings,
             has_successors=self.has_successors or other.has_successors,
             marks_boundaries=self.marks_boundaries or other.marks_boundaries,
             has_step_types=self.has_step_types or other.has_step_types,
@@ -112,7 +114,15 @@ def count_edge_rows(
         flags_before_last=int((ended[:-1] & ~last[:-1] & last[1:]).sum()),
         rows_with_neighbours=compared,
         like_their_neighbours=like,
+        scripted_openings=_scripted_openings(actions, zero_reward, np.flatnonzero(first_rows) + 1),
     )
+
+
+def _scripted_openings(actions: np.ndarray, zero_reward: np.ndarray, second_rows: np.ndarray) -> int:
+    """Returns the number of episodes if all open alike, as under a fixed rota. Then equal first rows say nothing."""
+    if len(second_rows) < 2 or zero_reward[second_rows].any():
+        return 0
+    return len(second_rows) if (actions[second_rows] == actions[second_rows[0]]).all() else 0
 
 
 def _compare_neighbours(observations: np.ndarray, chosen: np.ndarray, among: np.ndarray) -> tuple[int, int]:
@@ -215,6 +225,7 @@ def _by_first_rows(edges: EdgeRows, first: _Edge, last: _Edge) -> Finding[Layout
         reason = "every episode's first row has an action and a reward of 0"
         share = (edges.inner.zero_both + 1) / (edges.inner.rows + 2)
         follows_rule = edges.like_their_neighbours > _RULE_SHARE * edges.rows_with_neighbours
+        follows_rule |= edges.scripted_openings == edges.first.rows
         is_telling = is_no_coincidence(share, edges.first.rows) and edges.inner.rows >= FEWEST_ROWS
         is_telling &= not follows_rule or first.reward >= _Sign.UNIQUE
         if edges.marks_boundaries and is_telling and edges.last.zero_both < edges.last.rows:

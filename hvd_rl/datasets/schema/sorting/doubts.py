@@ -79,15 +79,19 @@ def check_file_order(
         if not is_counter and (name in trusted or linked.mean() < 0.75):
             continue
         values = numbers(sheets, name).values[rows]
-        # A month or an hour falls back now and then, and a column of another name may count down.
-        rising = np.mean(np.diff(values)[linked] > 0)
-        is_disordered = rising < 0.7 and (is_counter or rising > 0.3)
+        changes = np.diff(values)[linked]
+        # A month falls back now and then. A column of another name may count down, or go round a cycle.
+        is_disordered = np.mean(changes > 0) < 0.7 and (is_counter or _are_irregular(changes))
         if is_disordered and _are_evenly_spaced(values, episodes):
             notes.doubt(
                 f"{sheets.first.file}: `{name}` seems to count the steps of each episode, but the rows are not in "
                 f"its order. To sort them by it, set dataset.columns.time={name}. If each row does follow the one "
                 "before, set dataset.consecutive_rows=true."
             )
+
+
+def _are_irregular(changes: np.ndarray) -> bool:
+    return bool(np.mean(changes > 0) > 0.3 and len(np.unique(changes)) > 4)
 
 
 def _are_evenly_spaced(values: np.ndarray, episodes: np.ndarray) -> bool:
