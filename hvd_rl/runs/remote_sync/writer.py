@@ -13,6 +13,7 @@ from hvd_rl.errors import JobError, ReportedError
 from hvd_rl.runs.array_files import read_entry
 from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.runs.checkpoints.manifests import Manifest
+from hvd_rl.runs.code import is_private_copy
 from hvd_rl.runs.remote_sync import contents, layout
 from hvd_rl.runs.remote_sync.contents import Contents, FileSizes, ForeignMirrorError, Record
 from hvd_rl.runs.remote_sync.held_back import once_mirrored
