@@ -35,6 +35,7 @@ LOGGER = f"train.env_steps={STEPS}", f"replay.capacity={STEPS}", "agent.standard
 
 def sac(options: Options) -> Comparison:
     job = f"env.id={ENV}", NO_EVALUATION, "train.warmup_env_steps=256", "agent.standardize=false"
+    job += ("agent.fit_units=false",)  # as the peers run
     peer = functools.partial(options.peer, "sb3", "sb3_sac.py")
     sb3 = peer("stable_baselines3", "speed", steps=options.size(512, 64), trial_steps=128, torch=True)
     return Comparison(

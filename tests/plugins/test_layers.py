@@ -33,8 +33,8 @@ NO_LOSS, SHOWN = own("loss", "no_loss"), own("loss", "shown_features")
 def test_a_key_says_whether_actor_and_critic_share_a_torso(network, shared, weights):
     name = network if network == "mlp" else f"{SUPPORT / 'own_code.py'}:{network}"
     settings = agent_settings(name="ppo", network=name, hidden_units=[64, 64], shared_torso=shared)
-    arrays = arrays_of(network_of(settings, TaskSpec(TASK.observation, ActionSpec(2)), 1))
-    assert sum(array.size for array in arrays) == weights
+    trained = network_of(settings, TaskSpec(TASK.observation, ActionSpec(2)), 1).trainable_weights
+    assert sum(np.prod(weight.shape) for weight in trained) == weights
 
 
 def test_a_kernels_regulariser_shrinks_it_by_its_gradient():
