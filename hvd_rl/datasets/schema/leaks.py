@@ -148,6 +148,8 @@ def set_aside_outcomes(
     # A behaviour policy that never explores may itself have tied its actions to a feature.
     explores = Role.PROPENSITY in roles and bool(np.mean(propensity_values(sheets, roles) < 0.99) > 0.5)
     columns = {name: comparable_values(sheets, name)[rows] for name in roles.features[:MOST_COLUMNS]}
+    # An infinite value is refused later, with its line.
+    columns = {name: values for name, values in columns.items() if not np.isinf(values).any()}
 
     def leave_out(name: str, reason: str, *, is_plain: bool) -> None:
         if name in trusted or name in roles.successors or len(roles.features) == 1:
