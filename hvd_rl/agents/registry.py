@@ -13,7 +13,7 @@ from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.config.keys import KEYS, keys_of
 from hvd_rl.errors import InputError, suggestion
-from hvd_rl.user_code import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable, with_flags
 
 
 def make_agent(settings: AgentSettings) -> Agent:
@@ -23,7 +23,7 @@ def make_agent(settings: AgentSettings) -> Agent:
     if not settings.is_plug_in:
         return agent_type(settings)
     try:
-        return agent_type(settings, **settings.kwargs)
+        return agent_type(settings, **with_flags(agent_type, settings.kwargs))
     except Exception as error:
         key = "agent.kwargs" if settings.kwargs else "agent.name"
         raise InputError(f"{key}: {settings.name} raised {describe_exception(error)}") from None

@@ -21,7 +21,7 @@ from hvd_rl.networks.seeding import seeded
 from hvd_rl.networks.training_mode import TrainingMode, running_in
 from hvd_rl.networks.user_layers import adapt_layers
 from hvd_rl.plugins.made_up_batch import made_up_columns
-from hvd_rl.user_code import describe_exception, load_callable
+from hvd_rl.user_code import describe_exception, load_callable, with_flags
 
 MAX_METRICS = 24
 _BUILDING_BATCH = 2
@@ -42,7 +42,7 @@ def build_loss_layer(agent: Agent, network: Network, seed: int) -> keras.layers.
     agent_loss = agent.objectives(network, OptimizerSettings())[0].loss
     with seeded(seed):
         try:
-            layer = layer_class(**settings.loss_kwargs)
+            layer = layer_class(**with_flags(layer_class, settings.loss_kwargs))
         except Exception as error:
             raise InputError(f"agent.loss: {settings.loss} raised {describe_exception(error)}") from None
         _call_to_build(_replacing(agent_loss, layer.call, settings), network)
@@ -83,7 +83,8 @@ def with_user_losses(
         user_loss = loss_layer.call
         weights += loss_layer.trainable_weights
     else:
-        user_loss = functools.partial(load_callable(settings.loss, "agent.loss"), **settings.loss_kwargs)
+        function = load_callable(settings.loss, "agent.loss")
+        user_loss = functools.partial(function, **with_flags(function, settings.loss_kwargs))
     loss = _with_penalties(_replacing(first.loss, user_loss, settings), loss_layer)
     return [first._replace(loss=loss, weights=weights), *others]
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import hvd_rl
+from hvd_rl.agents.registry import make_agent
 from hvd_rl.agents.unused_settings import setting_warnings
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.runs.config_file import read_config, write_config
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from hvd_rl.user_code import with_flags
 from tests.support.jobs import TINY, train
 
@@ -20,6 +22,15 @@ TYPED_ENV = """import pathlib, gymnasium
 def make(grid, folder, country, slippery=True):
     assert (grid, folder, country, slippery) == ((4, [5]), pathlib.Path("maps"), "NO", False)
     return gymnasium.make("CartPole-v1", max_episode_steps=5)
+"""
+FLAGGED_CODE = """import keras
+from hvd_rl.agents.q_learning.dqn import DQN
+class Flagged(DQN):
+    def __init__(self, settings, bold=True):
+        super().__init__(settings)
+        self.bold = bold
+def torso(x, wide=True):
+    return keras.layers.Dense(9 if wide else 3)(x)
 """
 
 
@@ -43,6 +54,16 @@ def test_a_word_becomes_a_bool_only_for_a_parameter_that_is_one():
 
     words = dict.fromkeys(("country", "sparse", "slippery", "mode", "level"), "no")
     assert with_flags(make, words) == words | {"sparse": False, "slippery": False}
+
+
+def test_a_network_and_an_agent_get_their_flags_as_bools(tmp_path):
+    (tmp_path / "flagged.py").write_text(FLAGGED_CODE)
+    code = {"name": f"{tmp_path}/flagged.py:Flagged", "network": f"{tmp_path}/flagged.py:torso"}
+    arguments = {"kwargs": {"bold": "off"}, "network_kwargs": {"wide": "no"}}
+    agent = make_agent(hvd_rl.load_config("cartpole", {"agent": code | arguments}).agent)
+    network = agent.network(TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(2)), 1)
+    assert agent.bold is False
+    assert (4, 3) in [array.shape for array in network.state_dict().values()]
 
 
 @pytest.mark.filterwarnings("error")
