@@ -16,6 +16,7 @@ import tensorflow as tf
 from hvd_rl.networks import keras_internals
 from hvd_rl.networks.batch_parts import Samples, among_filler, among_zeros, rows_of_samples
 from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.xla_cache import with_own_gradient
 
 SumOverReplicas = Callable[[tf.Tensor], tf.Tensor]
 
@@ -91,7 +92,7 @@ class TrainingMode:
         # The sum of the weights travels as the last element, so that one collective does for both.
         sums = tf.concat([tf.reduce_sum(weighted, 0), [tf.reduce_sum(self._sample_weights)]], 0)
         if self._sum_over_replicas:
-            sums = tf.custom_gradient(self._sum_with_gradient)(sums)
+            sums = with_own_gradient(self._sum_with_gradient, sums)
         return tf.reshape(tf.math.divide_no_nan(sums[:-1], sums[-1]), values.shape[1:])
 
     def _sum_with_gradient(self, part: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

@@ -9,6 +9,7 @@ import functools
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ import tensorflow as tf
 from tensorflow.core.framework import resource_handle_pb2, tensor_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import ops
 
 # The resources' C++ types, as `typeid` names them.
 _PROFILER = "N10tensorflow25DeviceCompilationProfilerE"
@@ -56,6 +58,20 @@ def behind_a_call(function: Callable[..., Any]) -> Callable[..., Any]:
         return body.function_type.pack_output(operation.outputs)
 
     return call
+
+
+def with_own_gradient(function: Callable[..., tuple[tf.Tensor, Any]], *arguments: tf.Tensor) -> tf.Tensor:
+    """Calls a function that returns a tensor and its gradient's function, as `tf.custom_gradient` does.
+
+    That registers the gradient for good, and with it the whole graph. Here the graph holds its gradient instead.
+    """
+    result = tf.custom_gradient(function)(*arguments)
+    if tf.is_symbolic_tensor(result):
+        entry = ops._gradient_registry._registry[result.op.get_attr("_gradient_op_type").decode()]
+        graph = result.graph
+        graph.own_gradients = [*getattr(graph, "own_gradients", []), entry["type"]]
+        entry["type"] = weakref.proxy(entry["type"])
+    return result
 
 
 def operations_of(graph: tf.Graph) -> list[Any]:

@@ -1,13 +1,16 @@
 """What XLA compiles can be freed, and compiling behind a call changes no result."""
 
+import gc
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 from hvd_rl.networks.compiling import compiled
-from hvd_rl.networks.xla_cache import free_compiled_programs, operations_of
+from hvd_rl.networks.recurrent.cells import CELLS
+from hvd_rl.networks.xla_cache import free_compiled_programs, operations_of, with_own_gradient
 
 
 def code_mappings():
@@ -62,6 +65,32 @@ def test_compiled_steps_inside_a_graph_read_and_write_variables_in_order():
     before, after = compiled(program, xla=False)(tf.constant(2.0))
     assert (before["total"], after["total"], after["nothing"]) == (1, 13, None)
     assert [id(variable) for variable in read.get_concrete_function().variables] == [id(total)]
+
+
+def test_an_own_gradient_is_found_from_outside_its_graph():
+    @tf.function(autograph=False)
+    def double(value):
+        return with_own_gradient(lambda part: (2 * part, lambda gradient: 7 * gradient), value)
+
+    value = tf.constant(1.0)
+    double.get_concrete_function(value)
+    gc.collect()
+    with tf.GradientTape() as tape:
+        tape.watch(value)
+        doubled = double(value)
+    assert (doubled, tape.gradient(doubled, value)) == (2, 7)
+
+
+def test_a_recurrent_graph_is_freed_with_its_function():
+    cell = CELLS["gru"](1, 2)
+
+    def unroll():
+        flags = tf.ones([3, 1, 1])
+        return cell.unroll(tf.ones([3, 1, 6]), flags, flags, tf.ones([1, 2]), burn_in=0)
+
+    graph = weakref.ref(tf.function(unroll, autograph=False).get_concrete_function().graph)
+    gc.collect()
+    assert graph() is None
 
 
 @pytest.mark.parametrize("xla", [False, True])

@@ -135,6 +135,7 @@ def test_outputs_logins_and_words_are_no_inputs(monkeypatch):
     assert digests(**kwargs, separator="/", root=".", device="/dev/null", broker="${env:BROKER_TOKEN}") == {}
 
 
+@pytest.mark.slow
 def test_a_fixed_key_is_refused_before_the_dataset_is_opened():
     rows = [f"{row // 4},{row % 3},{row % 2},1,{int(row % 4 == 3)}" for row in range(24)]
     Path("log.csv").write_text("\n".join(["episode,level,action,reward,terminated", *rows]))

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvd_rl.networks.layers import uniform_start
+from hvd_rl.networks.xla_cache import behind_a_call, with_own_gradient
 
 # Units begin by keeping their state for between 2 and this many steps (after Tallec and Ollivier, 2018). With
 # the usual biases, the gradient from 20 steps ago is too faint to start learning from.
@@ -42,8 +43,8 @@ class Cell(abc.ABC):
             "bias": self._bias,
         }
         # Compiled even where the torso is not: a graph's loop takes longer over a turn than the cell does.
-        self._forward = tf.function(self._forward_loop, autograph=False, jit_compile=True)
-        self._backward = tf.function(self._backward_loop, autograph=False, jit_compile=True)
+        self._forward = tf.function(behind_a_call(self._forward_loop), autograph=False, jit_compile=True)
+        self._backward = tf.function(behind_a_call(self._backward_loop), autograph=False, jit_compile=True)
 
     @abc.abstractmethod
     def _advance(self, driven: tf.Tensor, fed_back: tf.Tensor, state: tf.Tensor) -> tf.Tensor:
@@ -66,7 +67,6 @@ class Cell(abc.ABC):
         Shapes: driven [time, batch, gates * units], carried and origin [time, batch, 1], stored [batch, size].
         """
 
-        @tf.custom_gradient
         def unrolled(driven: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
             driven = tf.stop_gradient(driven)
             kernel = tf.stop_gradient(kernel)
@@ -86,7 +86,7 @@ class Cell(abc.ABC):
 
             return states[burn_in:], gradients
 
-        return unrolled(driven, tf.convert_to_tensor(self._recurrent_kernel))
+        return with_own_gradient(unrolled, driven, tf.convert_to_tensor(self._recurrent_kernel))
 
     def _forward_loop(
         self, driven: tf.Tensor, kernel: tf.Tensor, carried: tf.Tensor, origin: tf.Tensor, stored: tf.Tensor
