@@ -79,9 +79,11 @@ def check_file_order(
         if not is_counter and (name in trusted or linked.mean() < 0.75):
             continue
         values = numbers(sheets, name).values[rows]
+        if not np.isfinite(values).all():
+            continue
         changes = np.diff(values)[linked]
         # A month falls back now and then. A column of another name may count down, or go round a cycle.
-        is_disordered = np.mean(changes > 0) < 0.7 and (is_counter or _are_irregular(changes))
+        is_disordered = np.mean(changes > 0) < 0.7 and (is_counter or _are_shuffled(changes))
         if is_disordered and _are_evenly_spaced(values, episodes):
             notes.doubt(
                 f"{sheets.first.file}: `{name}` seems to count the steps of each episode, but the rows are not in "
@@ -90,8 +92,11 @@ def check_file_order(
             )
 
 
-def _are_irregular(changes: np.ndarray) -> bool:
-    return bool(np.mean(changes > 0) > 0.3 and len(np.unique(changes)) > 4)
+def _are_shuffled(changes: np.ndarray) -> bool:
+    """Returns whether whole numbers jump both ways. A position that swings to and fro takes small steps."""
+    sizes = np.abs(changes)
+    are_jumps = (sizes % 1 == 0).all() and np.median(sizes) > sizes.min()
+    return bool(are_jumps and np.mean(changes > 0) > 0.3 and len(np.unique(changes)) > 4)
 
 
 def _are_evenly_spaced(values: np.ndarray, episodes: np.ndarray) -> bool:
