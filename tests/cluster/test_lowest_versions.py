@@ -27,6 +27,14 @@ TEST_TOOLS = [
     "minigrid",
     "popgym",
 ]
+TESTS = [
+    "datasets",
+    "envs",
+    "config",
+    "actors/test_vector_envs.py",
+    "storage/test_hub.py",
+    "networks/test_xla_cache.py",  # it relies on TensorFlow's private names
+]
 
 
 @pytest.fixture(scope="module")
@@ -37,31 +45,9 @@ def venv():
     python = ["--python", folder / "bin/python"]
     pins = folder / "pins.txt"
     extras = [f"--extra={extra}" for extra in EXTRAS]
-    call(
-        *UV_PIP,
-        "compile",
-        *python,
-        "--resolution=lowest-direct",
-        "--upgrade",
-        *extras,
-        ROOT / "setup.py",
-        "-o",
-        pins,
-        seconds=900,
-    )
-    call(
-        *UV_PIP,
-        "install",
-        *python,
-        "--exact",
-        "--compile-bytecode",
-        "-r",
-        pins,
-        "-e",
-        ROOT,
-        *TEST_TOOLS,
-        seconds=3600,
-    )
+    lowest = ["--resolution=lowest-direct", "--upgrade"]
+    call(*UV_PIP, "compile", *python, *lowest, *extras, ROOT / "setup.py", "-o", pins, seconds=900)
+    call(*UV_PIP, "install", *python, "--exact", "-r", pins, "-e", ROOT, *TEST_TOOLS, seconds=3600)
     return folder
 
 
@@ -78,16 +64,6 @@ def test_every_dependency_has_a_floor_and_is_installed_at_it(venv):
     assert floors == {name: installed[name] for name in floors}
 
 
-@pytest.mark.parametrize("tests", ["datasets", "envs", "actors/test_vector_envs.py", "config"])
-def test_these_tests_pass_on_the_lowest_versions(venv, tests):
-    call(
-        venv / "bin/python",
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        ROOT / "tests" / tests,
-        cwd=ROOT,
-        seconds=3600,
-    )
+def test_the_readers_and_envs_tests_pass_on_the_lowest_versions(venv):
+    pytest_there = [venv / "bin/python", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    call(*pytest_there, *(ROOT / "tests" / name for name in TESTS), cwd=ROOT, seconds=3600)

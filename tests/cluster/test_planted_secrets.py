@@ -110,7 +110,7 @@ def test_on_one_host_no_secret_is_in_a_run_mirror_tracker_report_cache_or_comman
     _, job = watched(
         "sweep", config, "--seeds", 1, "--run", "failed", *TINY, "env.kwargs.fail=true", status=1
     )
-    assert "postgresql://me:***@db.invalid/shop refused *** and ${env:BROKER}" in job.err
+    assert "***@db.invalid/shop refused ${env:HVD_RL_ENV_KWARGS_API_KEY} and ${env:BROKER}" in job.err
     watched("report", "runs", "--out", "report.html", "--csv", "report.csv")
 
     assert (written / "mlflow/mlflow.db").exists()
