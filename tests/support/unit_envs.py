@@ -164,3 +164,23 @@ class Battery(gym.Env):
         self.hour += 1
         self.drift = 0.8 * self.drift + 0.15 * self.np_random.normal()
         return self.shown(), -float(cost), False, self.hour == 168, {}
+
+
+class HiddenArm(gym.Env):
+    """One of three arms pays, for ten pulls, and only the last reward tells which. At best 9 pulls are paid."""
+
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.arm = self.np_random.integers(3)
+        self.pulls = 0
+        return 0, {}
+
+    def step(self, action):
+        self.pulls += 1
+        return 0, self.pay * (action == self.arm), self.pulls == 10, False, {}

@@ -164,3 +164,11 @@ def test_a_warm_start_keeps_its_policy_from_the_first_evaluation_on(tmp_path):
     scores = [line["eval/return"] for line in metrics_of(tmp_path / "second") if "eval/return" in line]
     assert first > 24_000
     assert min(scores) > 0.85 * first
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_learns_to_read_a_tiny_reward(tmp_path):
+    train(
+        tmp_path, "ppo-memory", "HiddenArm", {"pay": 1e-4}, train__env_steps=102_400, evaluation__episodes=100
+    )
+    assert metrics_of(tmp_path)[-1]["eval/return"] / 1e-4 > 8.5

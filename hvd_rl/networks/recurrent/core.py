@@ -45,6 +45,9 @@ class RecurrentCore:
         if self._takes_reward:
             input_width += 1
         self._cells = [CELLS[settings.memory](input_width, settings.memory_units) for _ in range(cell_count)]
+        if self._takes_reward and self._fits_units:
+            for cell in self._cells:
+                _mute_last_input(cell.named_weights["kernel"])
         self.size = sum(cell.size for cell in self._cells)
         self.state_size = self.size + last_step_width(action)
         # Of the rewards that a decision has followed. They scale that input, and say if serving needs it.
@@ -156,3 +159,8 @@ def _time_major_factors(flags: tf.Tensor) -> tf.Tensor:
 def _squashed(values: tf.Tensor) -> tf.Tensor:
     """Returns sign(x) log(1 + |x|), so that small values stay as they are and large ones saturate no gate."""
     return tf.sign(values) * tf.math.log(1 + tf.abs(values))
+
+
+def _mute_last_input(kernel: keras.Variable) -> None:
+    """Starts the weights of the reward at 0. Where it tells nothing, its noise would slow learning to recall the rest."""
+    kernel.assign(np.concatenate([kernel.numpy()[:-1], np.zeros_like(kernel.numpy()[-1:])]))
