@@ -162,5 +162,5 @@ def _squashed(values: tf.Tensor) -> tf.Tensor:
 
 
 def _mute_last_input(kernel: keras.Variable) -> None:
-    """Starts the weights of the reward at 0. Where it tells nothing, its noise would slow learning to recall the rest."""
+    """Starts the weights of the reward at 0. Where it tells nothing, its noise would slow learning."""
     kernel.assign(np.concatenate([kernel.numpy()[:-1], np.zeros_like(kernel.numpy()[-1:])]))
