@@ -23,6 +23,10 @@ class Hub:
         app.get("/api/datasets/<owner>/<name>/tree/<revision>", defaults={"path": ""})(self._tree)
         app.get("/api/datasets/<owner>/<name>/tree/<revision>/<path:path>", endpoint="subtree")(self._tree)
         app.get("/datasets/<owner>/<name>/resolve/<revision>/<path:path>")(self._file)
+        # Only older clients ask these three.
+        app.post("/api/datasets/<owner>/<name>/paths-info/<revision>")(self._paths_info)
+        app.get("/api/datasets/<owner>/<name>/commits/<revision>")(self._commits)
+        app.get("/api/datasets/<name>", endpoint="no owner")(lambda name: _refuse(401, "RepoNotFound"))
         self.server = make_server("127.0.0.1", 0, app, threaded=True)
         threading.Thread(target=self.server.serve_forever, args=[0.02], daemon=True).start()
 
@@ -44,22 +48,32 @@ class Hub:
         repository = self._repository(owner, name, revision)
         if not (repository / path).is_dir():
             _refuse(404, "EntryNotFound")
-        entries = []
-        for child in sorted((repository / path).iterdir()):
-            data = child.read_bytes() if child.is_file() else b""
-            entries.append(
-                {
-                    "type": "file" if child.is_file() else "directory",
-                    "path": str(child.relative_to(repository)),
-                    "size": len(data),
-                    "oid": hashlib.sha1(data).hexdigest(),
-                }
-            )
-        return entries
+        return [_entry(repository, child) for child in sorted((repository / path).iterdir())]
+
+    def _paths_info(self, owner, name, revision):
+        repository = self._repository(owner, name, revision)
+        paths = [repository / path for path in flask.request.form.getlist("paths")]
+        return [_entry(repository, path) for path in paths if path.exists()]
+
+    def _commits(self, owner, name, revision):
+        self._repository(owner, name, revision)
+        return [
+            {"id": "0" * 40, "authors": [], "date": "2025-01-01T00:00:00.000Z", "title": "", "message": ""}
+        ]
 
     def _file(self, owner, name, revision, path):
         self.downloads.append(path)
         return flask.send_file(self._repository(owner, name, revision) / path)
+
+
+def _entry(repository, path):
+    data = path.read_bytes() if path.is_file() else b""
+    return {
+        "type": "file" if path.is_file() else "directory",
+        "path": str(path.relative_to(repository)),
+        "size": len(data),
+        "oid": hashlib.sha1(data).hexdigest(),
+    }
 
 
 def _refuse(status, code):
