@@ -31,10 +31,25 @@ _ISSUED_KEY = re.compile(
 _URL_PASSWORD = re.compile(
     r"://[^/\s:@]*:(?!\d+[/?])(?P<secret>[^\s?]{1,500})@|https?://(?P<token>[\w-]{16,})@"
 )
-# A `name=value` in a URL's query, a connection string or a command line.
+# The password of `user/password@host:port`, as Oracle has it, or of `user:password@` without a scheme.
+_LOGIN_PASSWORD = re.compile(
+    r"(?:^|(?<=[\s=:]))[\w.-]{1,80}+[/:](?!//)(?P<secret>[^\s/]{1,500})"
+    r"(?<!:)@(?=//|\(|(?:tcp|unix)\(|[\w.-]+:\d{2,5}\b)"
+)
+# The token of a header that is given as text, or in the path of a chat service's URL.
+_PLACED_TOKEN = re.compile(
+    r"(?:(?i:authorization): ?\w+ |hooks\.slack\.com/\w+/|/api/webhooks/|api\.telegram\.org/bot)"
+    r"(?P<secret>[\w/+=:.~-]{8,})"
+)
+# By name and by looks, the values that are secret as a whole: a webhook's URL, and a login at a database's alias.
+_SECRET_FORMS = (
+    (re.compile(r"web_?hook"), re.compile(r"https?://\S+/\S*[\w-]{16,}\S*")),
+    (re.compile(r"(^|_)(dsn|oracle|conn|connect|connection|login)(_|$)"), re.compile(r"\w+/[^\s/]+@\w+")),
+)
+# A `name=value` in a URL's query, a connection string or a command line, or a member of JSON text.
 _ASSIGNMENT = re.compile(
-    r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)(?:=|(?<=--password) |(?<=--token) |(?<=--api-key) )"
-    r"(?=(?P<secret>'[^']*'|\"[^\"]*\"|[^\s&;'\"]{1,4096}))"
+    r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)(?:=|(?<=--password) |(?<=--token) |(?<=--api-key) |\": ?)"
+    r"(?=(?P<secret>\{(?:[^}]|\}\}){0,4096}\}(?=;|$)|'[^']*'|\"[^\"]*\"|[^\s&;'\"]{1,4096}))"
 )
 _SHORTEST_SCRUBBED = 4
 
@@ -65,6 +80,8 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if _PASSWORD_NAME.search(words) and not words.endswith("pass"):
         return True
+    if any(names.search(words) and looks.fullmatch(value) for names, looks in _SECRET_FORMS):
+        return True
     if names_secret(name):
         return len(value) >= _SHORTEST_TOKEN
     is_random = len(value) >= _SHORTEST_UNCLEAR_KEY and not _FIELD_NAME.fullmatch(value)
@@ -73,9 +90,17 @@ def is_secret(name: str, value: object) -> bool:
 
 def replace_inner_secrets(text: str, replacement: Callable[[str, str], str]) -> str:
     """Returns a URL, a connection string or a command with `replacement(name, secret)` for each secret in it."""
-    spans = [(*match.span(match.lastgroup or 0), "password") for match in _URL_PASSWORD.finditer(text)]
+    spans = [
+        (*match.span(match.lastgroup or 0), name)
+        for pattern, name in [
+            (_URL_PASSWORD, "password"),
+            (_LOGIN_PASSWORD, "password"),
+            (_PLACED_TOKEN, "token"),
+        ]
+        for match in pattern.finditer(text)
+    ]
     for match in _ASSIGNMENT.finditer(text):
-        if is_secret(match["name"], match["secret"]):
+        if is_secret(match["name"], match["secret"].strip("'\"")):
             spans.append((*match.span("secret"), match["name"]))
     pieces = []
     position = 0

@@ -100,6 +100,16 @@ def test_a_mistake_is_refused_without_quoting_the_secret(setting, message):
         {"blob": f"https://store.invalid/a?sv=1&sig={SECRET}"},
         {"odbc": f"Server=db;UID=me;PWD={SECRET};"},
         {"command": f"sim --password {SECRET} --fast"},
+        {"braced": f"UID=me;PWD={{a;b}}}}{SECRET}}};Encrypt=yes"},
+        {"plant": f"me/{SECRET}@db.invalid:1521/PLANT"},
+        {"jdbc": f"jdbc:oracle:thin:me/{SECRET}@//db.invalid/PLANT"},
+        {"dsn": f"me/{SECRET}@orcl"},
+        {"mysql": f"me:{SECRET}@tcp(db.invalid)/shop"},
+        {"proxy": f"me:{SECRET}@proxy.invalid:3128"},
+        {"alert_webhook": f"https://chat.invalid/services/T01/{SECRET}{SECRET}"},
+        {"notify": f"https://hooks.slack.com/services/T01/B02/{SECRET}"},
+        {"header": f"Authorization: Basic {SECRET}"},
+        {"account": json.dumps({"user": "me", "password": SECRET})},
     ],
     ids=lambda kwargs: next(iter(kwargs)),
 )
@@ -123,6 +133,10 @@ def test_a_literal_secret_reaches_the_env_but_no_file_and_a_new_one_is_no_change
 
 def test_what_only_looks_like_a_secret_is_stored():
     kwargs = {
+        "model": "org/model@main",
+        "image": "repo/image@sha256:1234abcd",
+        "wallet": "jdbc:oracle:thin:@db.invalid:1521/PLANT",
+        "options": '{"key": "observation"}',
         "obs_key": "robot0_eye_in_hand_image",
         "key": "achieved_goal",
         "keys": ["position", "velocity"],
