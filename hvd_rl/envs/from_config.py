@@ -21,4 +21,5 @@ def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
         wrappers=[{"callable": name, "kwargs": options} for name, options in env.wrapper_calls],
         vectorized=env.vectorized,
         in_lockstep=not evaluation,
+        checks_precision=config.online and config.agent.fit_units and not evaluation,
     )

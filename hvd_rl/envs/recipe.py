@@ -21,6 +21,7 @@ class EnvRecipe:
     vectorized: bool = False
     # Whether an actor's envs all move together, so that they may be one vector env. In evaluation they do not.
     in_lockstep: bool = False
+    checks_precision: bool = False  # whether to refuse float64 observations that a float32 space cannot hold
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -24,23 +25,29 @@ def is_picture(field: Field) -> bool:
     return field.dtype == "uint8" and len(field.shape) > 1
 
 
-def varies(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """Returns where values with these statistics differ by more than float32's rounding."""
-    return deviation > 1e-7 * np.abs(mean) + 1e-30
+def is_wide(field: Field) -> bool:
+    """Returns whether the field can hold differences that float32 drops, as a position in metres on the globe does."""
+    return field.dtype in ("float64", "int32", "uint32", "int64", "uint64")
+
+
+def varies(field: Field, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Returns where values with these statistics differ by more than rounding."""
+    return deviation > (1e-10 if is_wide(field) else 1e-7) * np.abs(mean) + 1e-30
 
 
 class Encode(keras.layers.Layer):
     """Turns one field into floats: bytes scaled to [0, 1], discrete values one-hot, other numbers as they are."""
 
-    def __init__(self, field: Field, frame_stack: int) -> None:
+    def __init__(self, field: Field, frame_stack: int, *, float64: bool = False) -> None:
         super().__init__(dtype="float32", autocast=False)
+        self._float_dtype = tf.float64 if float64 else tf.float32
         self._field = field
         self._frame_stack = frame_stack
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
         if self._field.counts:
             return self._one_hot(values)
-        floats = tf.cast(values, tf.float32)
+        floats = tf.cast(values, self._float_dtype)
         if self._field.dtype == "uint8":
             floats = floats * (1 / self._field.high)
         return floats if floats.shape.rank > 1 else floats[:, None]
@@ -66,8 +73,9 @@ class Encode(keras.layers.Layer):
 class Standardize(keras.layers.Layer):
     """Shifts and scales by statistics that are weights, so they are saved, shared and exported with the rest."""
 
-    def __init__(self, field: Field, frame_stack: int) -> None:
-        super().__init__(dtype="float32")
+    def __init__(self, field: Field, frame_stack: int, *, exact: bool = False) -> None:
+        """If it is `exact`, it also takes float64, and subtracts the mean before it rounds to float32."""
+        super().__init__(dtype="float32", autocast=False)
         self.field = field
         self._frame_stack = frame_stack
         shape = field.stacked_shape(frame_stack) or (1,)
@@ -76,10 +84,19 @@ class Standardize(keras.layers.Layer):
         # Until there are statistics, nothing is clipped.
         unlimited = keras.initializers.Constant(np.finfo(np.float32).max)
         self.limit = self.add_weight(name="limit", shape=(), initializer=unlimited, trainable=False)
+        self.remainder = None  # what the mean has beyond `shift`, which is a float32
+        if exact:
+            self.remainder = self.add_weight(
+                name="remainder", shape=shape, initializer="zeros", trainable=False
+            )
         self.built = True
 
     def call(self, values: tf.Tensor) -> tf.Tensor:
-        return tf.clip_by_value((values - self.shift) * self.scale, -self.limit, self.limit)
+        if values.dtype == tf.float64:
+            centred = tf.cast(values - tf.cast(self.shift, tf.float64), tf.float32) - self.remainder
+        else:
+            centred = values - self.shift
+        return tf.clip_by_value(centred * self.scale, -self.limit, self.limit)
 
     def set_statistics(self, mean: np.ndarray, deviation: np.ndarray) -> None:
         """Sets the weights from statistics that have one frame's shape. A feature that never varied is only shifted."""
@@ -89,8 +106,14 @@ class Standardize(keras.layers.Layer):
             deviation = deviation / self.field.high
             if is_picture(self.field):  # one scale for all pixels, so that a thing looks the same anywhere
                 deviation = np.full_like(deviation, np.sqrt(np.mean(deviation**2)))
-        scale = 1 / np.where(varies(mean, deviation), deviation, 1)
-        for weight, values in [(self.shift, mean), (self.scale, scale)]:
+        field = self.field if self.remainder is not None else replace(self.field, dtype="float32")
+        statistics = [
+            (self.shift, mean),
+            (self.scale, 1 / np.where(varies(field, mean, deviation), deviation, 1)),
+        ]
+        if self.remainder is not None:
+            statistics.append((self.remainder, mean - np.asarray(mean, np.float32)))
+        for weight, values in statistics:
             frames = np.broadcast_to(values, (1, self._frame_stack, *self.field.shape))
             weight.assign(self.field.join_frames(frames).reshape(weight.shape).astype(np.float32))
 

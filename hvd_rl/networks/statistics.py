@@ -55,13 +55,14 @@ class ObservationStatistics:
             self._write(networks)
 
     def _follow(self, name: str, column: np.ndarray) -> None:
+        field = self._fields[name]
         applied = self._applied[name]
         is_clipped = np.abs(column - applied.mean) > MAX_DEVIATIONS * applied.deviation
         report = [_moments_of(column, np.arange(len(column))).to_json(), Moments.of(is_clipped).to_json()]
         new, clipped = map(Moments.of_parts, zip(*self._ranks.gather(report), strict=True))
         self._moments[name] = moments = self._moments[name].merged(new)
-        was_constant = ~varies(applied.mean, applied.deviation)
-        has_outgrown = varies(moments.mean, moments.deviation) & (
+        was_constant = ~varies(field, applied.mean, applied.deviation)
+        has_outgrown = varies(field, moments.mean, moments.deviation) & (
             was_constant | (clipped.mean > _MAX_CLIPPED_SHARE)
         )
         if np.any(has_outgrown):

@@ -15,6 +15,7 @@ from hvd_rl.networks.layers import (
     PatchConv,
     Standardize,
     is_picture,
+    is_wide,
     layer_normalization,
     uniform_start,
 )
@@ -178,9 +179,10 @@ def _encode(
     standardized = standardized_fields(settings, spec)
     encoded = []
     for field, raw in zip(spec.fields, inputs, strict=True):
-        values = Encode(field, frame_stack)(raw)
+        keeps_digits = settings.fit_units and field in standardized and is_wide(field)
+        values = Encode(field, frame_stack, float64=keeps_digits)(raw)
         if field in standardized:
-            values = Standardize(field, frame_stack)(values)
+            values = Standardize(field, frame_stack, exact=settings.fit_units)(values)
         if spec.features:
             values = FillMissing(spec.features)(raw, values)
         encoded.append(values)

@@ -108,3 +108,13 @@ def test_a_plug_in_network_that_would_mislead_is_refused(tmp_path, body, message
     )
     with pytest.raises(InputError, match=message):
         network_of(agent_settings(network=f"{tmp_path}/net.py:build"), task_of((4,), "float32"), 1).twin()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "deviation"), [("float64", 5_412_345.1, 0.1), ("int64", 1_700_000_003, 2)]
+)
+def test_a_feature_is_centred_before_float32_drops_its_digits(dtype, mean, deviation):
+    network = network_of(agent_settings(hidden_units=[]), task_of((1,), dtype), 1)
+    network.standardizers[0].set_statistics(np.array([mean], float), np.array([deviation], float))
+    observations = tf.constant([[mean - deviation], [mean + 2 * deviation]], dtype)
+    assert network.features(observations).numpy()[:, 0] == pytest.approx([-1, 2], abs=1e-4)

@@ -33,6 +33,7 @@ def test_names_follow_from_the_structure_and_not_from_what_the_process_built_bef
         "torso/standardize_0/shift",
         "torso/standardize_0/scale",
         "torso/standardize_0/limit",
+        "torso/standardize_0/remainder",
         "torso/dense_0/kernel",
         "torso/dense_0/bias",
         *(

@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.stepping.magnitudes import LARGEST_OBSERVATION, LARGEST_REWARD, Magnitudes
+from hvd_rl.actors.stepping.precision import Precision
 from hvd_rl.envs import action_spaces, atari, masks, space_reading, vectors
 from hvd_rl.envs.environments import STEPS_MANY_AT_ONCE, naming_the_env
 from hvd_rl.envs.info_metrics import InfoMetrics
@@ -86,6 +87,7 @@ class Stepper(abc.ABC):
             for field in fields
             if not field.counts and (field.dtype.startswith("float") or field.dtype.endswith("64"))
         }
+        self._precisions = {field.name: Precision(field.name) for field in fields if recipe.checks_precision}
         # By path, the values of the text that is left out. Text that never varies tells the policy nothing.
         self._texts: dict[space_reading.SpacePath, set[str]] = {
             path: set() for path in space_reading.unseen_text(observation_space, recipe.ignore_keys)
@@ -225,6 +227,9 @@ class Stepper(abc.ABC):
             converted = leaf.astype(field.dtype)
         if converted.dtype.kind != "f" and not np.array_equal(converted, leaf):
             raise self._env_error(env, f"{field.name} holds values that its space's {field.dtype} cannot")
+        precision = self._precisions.get(field.name)
+        if precision and precision.is_watching and (leaf.dtype.itemsize, field.dtype) == (8, "float32"):
+            self.object_to(precision.watch(leaf.reshape(math.prod(batch_shape), -1)))
         return converted.reshape(shape)
 
     def _check_rows(self) -> None:
