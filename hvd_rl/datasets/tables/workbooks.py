@@ -1,8 +1,10 @@
 """Parses Excel workbooks. The table is the sheet whose header has the most of the expected names."""
 
 import datetime
+import re
 import warnings
 import zipfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import compress, count, islice, repeat, takewhile
@@ -29,6 +31,7 @@ _MEMORY_PER_CELL = 16
 # A workbook stores a text once however many cells have it, and a table stores it for each.
 _MOST_INFLATION = 300
 _SMALL_BYTES = 64 << 20
+_MERGED_RANGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
 
 _Row = dict[int, object]  # the cells that hold something, by their column
 
@@ -55,6 +58,8 @@ def read_workbook(file: Path, settings: ReadingSettings, expected: set[str]) -> 
     ):
         header = _choose_sheet(book, settings, expected)
         rows = {number: row for number, row in _filled_rows(book[header.sheet]) if number >= header.row}
+        if settings.strict:
+            _fill_merged_cells(book[header.sheet], rows, header.row)
     if not rows:
         raise Unreadable(f"has no rows in the sheet {header.sheet!r}.")
     if header.known_names < 2:
@@ -86,6 +91,21 @@ def _filled_rows(sheet: "Worksheet") -> Iterator[tuple[int, _Row]]:
             positions = islice(compress(count(), map(is_not, cells, repeat(None))), filled)
             if row := {position: cells[position] for position in positions if _cell_text(cells[position])}:
                 yield number, row
+
+
+def _fill_merged_cells(sheet: "Worksheet", rows: dict[int, _Row], header_row: int) -> None:
+    """Gives the value of each merged range below the header to all of its rows."""
+    from openpyxl.utils import column_index_from_string
+
+    with sheet._get_source() as source:  # A read-only sheet does not list its merged ranges.
+        ranges = _MERGED_RANGE.findall(source.read())
+    numbers = list(rows)
+    for letters, top, bottom in ranges:
+        position = column_index_from_string(letters.decode()) - 1
+        value = rows.get(int(top), {}).get(position)
+        if value is not None and int(top) > header_row:
+            for number in numbers[bisect_left(numbers, int(top)) : bisect_right(numbers, int(bottom))]:
+                rows[number].setdefault(position, value)
 
 
 def _require_room(file: Path, rows: list[_Row], width: int) -> None:

@@ -85,3 +85,15 @@ def test_a_second_sheet_of_the_log_is_not_skipped_but_a_summary_is(tmp_path):
     with pytest.raises(InputError, match=r"Sheet, february\. Name one with dataset\.sheet"):
         open_dataset(tmp_path)
     assert len(steps_of(tmp_path, sheet="Sheet")) == 2
+
+
+def test_a_merged_range_states_its_value_for_each_row(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["episode", *HEADER])
+    for number in range(6):
+        book.active.append([7 + number // 3, number, number % 2, 1, number % 3 == 2])
+    book.active.merge_cells("A2:A4")
+    book.active.merge_cells("A5:A7")
+    book.save(tmp_path / "log.xlsx")
+    (block,) = open_dataset(tmp_path).blocks()
+    assert (block.ids.tolist(), block.lengths.tolist()) == ([7, 8], [3, 3])
