@@ -64,6 +64,8 @@ class ReadingSettings(FileSettings):
     """Each row follows the one before unless a flag ends it, though the values suggest more episodes."""
     row_layout: Literal["step", "previous_action", "previous_reward", "final_observation"] | None = None
     """What a row holds beside its observation; see [rows](datasets.md#rows). Default: what the rows show."""
+    flag_row: Literal["last", "first"] | None = None
+    """Whether an end is flagged on its episode's last row, or the next one's first. Default: what the rows show."""
     episode_end: Literal["terminated", "truncated"] | None = None
     """What an episode's end is, where no flag tells the two kinds apart and it is not at `time_limit_steps`."""
     terminal_values: Names | None = None

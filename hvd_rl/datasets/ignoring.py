@@ -14,7 +14,7 @@ from hvd_rl.specs.episodes import EpisodeBlock
 
 def without_ignored(log: Log, ignore: list[str]) -> Log:
     """Returns the log without the keys in `ignore`, which has names such as `mission`, `arm` or `arm/camera`."""
-    ignored = {name.lower().removeprefix("observation/").removeprefix("observations/") for name in ignore}
+    ignored = _keys_in(ignore)
     _doubt_unconfirmed_keys(log, ignored)
     _doubt_unknown_keys(log, ignored)
     fields = log.observation_spec.fields
@@ -35,6 +35,14 @@ def without_ignored(log: Log, ignore: list[str]) -> Log:
     spec = replace(log.observation_spec, fields=tuple(compress(fields, kept)))
     parts = [part._replace(read=partial(read, part)) for part in log.parts]
     return replace(log, observation_spec=spec, parts=parts, mask_width=mask_width)
+
+
+def is_ignored(path: FieldPath, ignore: list[str]) -> bool:
+    return not _keys_in(ignore).isdisjoint(_names_of(path))
+
+
+def _keys_in(ignore: list[str]) -> set[str]:
+    return {name.lower().removeprefix("observation/").removeprefix("observations/") for name in ignore}
 
 
 def _doubt_unconfirmed_keys(log: Log, ignored: set[str]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows
+from hvd_rl.datasets.schema.clues.late_flags import FlaggedRows
 from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
@@ -40,3 +41,4 @@ class Log:
     actions_normalized: bool | None = None  # None where the log does not say
     schema: SchemaReport | None = None  # how a table or flat arrays were understood
     edges: EdgeRows | None = None  # of flat arrays whose layout is still open
+    flagged_rows: FlaggedRows | None = None  # of flat arrays, whose other files may show more

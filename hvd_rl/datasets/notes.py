@@ -9,6 +9,7 @@ from hvd_rl.errors import InputError
 # Reasons for dropping a row that several formats share.
 NO_SUCCESSOR = "the step did not end the task, and the next observation was not logged"
 REPEATED = "another file of the log holds the same step"
+WRITTEN_TWICE = "the row repeats another, with the same step or time"
 
 
 @dataclass

@@ -8,6 +8,7 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS
 from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows, OpenLayout, judge_layout
+from hvd_rl.datasets.schema.clues.late_flags import WHICH_ROW, FlaggedRows
 from hvd_rl.datasets.schema.clues.lengths import apparent_time_limit
 from hvd_rl.datasets.schema.evidence import Layout
 from hvd_rl.errors import InputError
@@ -32,7 +33,7 @@ def settled_logs(open_logs: OpenLogs, settings: ReadingSettings, name: str) -> l
 
 def _in_their_layout(open_logs: OpenLogs, settings: ReadingSettings, name: str) -> list[Log]:
     """Opens flat arrays in the layout that all their files show, since one file may hold just one episode."""
-    logs = open_logs(settings)
+    logs = _with_flags_settled(open_logs, settings, name)
     edges = [log.edges for log in logs if log.edges]
     if not edges:
         return logs
@@ -49,6 +50,22 @@ def _in_their_layout(open_logs: OpenLogs, settings: ReadingSettings, name: str) 
         replace(log, schema=replace(log.schema, layout=layout)) if is_judged and log.schema else log
         for log, is_judged in zip(logs, judged, strict=True)
     ]
+
+
+def _with_flags_settled(open_logs: OpenLogs, settings: ReadingSettings, name: str) -> list[Log]:
+    """Opens flat arrays with their flags on the rows that all files show, since one may have too few flags."""
+    logs = open_logs(settings)
+    counts = [log.flagged_rows for log in logs]
+    total = sum(filter(None, counts), FlaggedRows())
+    is_open = [bool(own and not own.are_first and own.hint_before >= own.reset_after) for own in counts]
+    if not any(is_open):
+        return logs
+    if total.are_first:
+        moved = open_logs(settings.model_copy(update={"flag_row": "first"}))
+        return [new if chosen else old for old, new, chosen in zip(logs, moved, is_open, strict=True)]
+    if total.may_be_first:
+        raise InputError(f"{name}: episodes seem to start at the flagged rows. {WHICH_ROW}")
+    return logs
 
 
 def _check_time_limit(logs: list[Log], settings: ReadingSettings, name: str) -> None:

@@ -9,7 +9,9 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
+from hvd_rl.datasets.formats.repeats import without_repeats
 from hvd_rl.datasets.guards import Unreadable, require_memory
+from hvd_rl.datasets.ignoring import is_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.allowed import check_actions_are_allowed
@@ -21,6 +23,7 @@ from hvd_rl.datasets.schema.arrays import (
     assign_array_roles,
     layout_report,
 )
+from hvd_rl.datasets.schema.clues.precision import lost_in_float32
 from hvd_rl.datasets.schema.end_rules import source_rows
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Grouping, Layout, Role
 from hvd_rl.datasets.schema.fitting import (
@@ -44,6 +47,7 @@ _D4RL_NAMES = {
 _COMPARED_BYTES = 16 << 20  # of observations at a time
 _SAMPLE_ROWS = 20_000
 _SAMPLE_COLUMNS = 64
+_MOST_CHECKED_ELEMENTS = 1024  # A larger array is an image.
 
 
 def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
@@ -56,8 +60,13 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
     place = str(file.path)
     notes = Notes(refuses_at_once=settings.strict)
     roles = assign_array_roles(file, settings, notes)
+    _require_one_env(file, roles)
+    if settings.strict:
+        file = without_repeats(file, roles, notes)
     arrays = _load_roles(roles, file)
     rows = FlatRows.of(arrays, notes, blank_actions=True)
+    if settings.strict:
+        _check_precision(rows, settings.columns.ignore, place, notes)
     if Role.COST in roles:
         rows = replace(rows, steps=rows.steps._replace(rewards=0 - rows.steps.rewards.astype(float)))
     check_reward_is_no_cost(roles, rows.steps.rewards, place, notes)
@@ -107,8 +116,43 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
 
     report = array_report(file.keys, roles, ends.finding, layout)
     if layout.answer is Layout.STEP:
-        return replace(flat_log("D4RL", file.path, rows, ends.spans, report), edges=ends.edges)
+        log = flat_log("D4RL", file.path, rows, ends.spans, report)
+        return replace(log, edges=ends.edges, flagged_rows=ends.flagged_rows)
     return flat_log("D4RL", file.path, rows, ends.spans, report, build=_block_with_final_rows)
+
+
+def _require_one_env(file: ArrayFile, roles: Roles) -> None:
+    """Raises `Unreadable` for arrays of the shape [steps, envs, ...]."""
+    key = roles.payoff or ""
+    shape = (file.shape(key) or ())[:2]
+    marks = [(file.shape(roles[role]) or ())[:2] for role in END_MARKS if role in roles]
+    if len(shape) == 2 and shape[1] > 1 and shape in marks:
+        raise Unreadable(
+            f"`{key}` has the shape {list(shape)}; there must be one number per step. If that is [steps, envs], "
+            f"save each env's arrays, such as `{key}[:, 0]`, as a file of its own, and give their folder."
+        )
+
+
+def _check_precision(rows: FlatRows, ignored: list[str], place: str, notes: Notes) -> None:
+    """Doubts an element of the observation whose variation float32 loses. The first rows show which may be."""
+    total = len(rows.steps.actions)
+    for field, leaf in zip(rows.spec.fields, rows.steps.observations, strict=True):
+        key = "/".join(map(str, field.path))
+        size = math.prod(field.shape)
+        is_narrowed = leaf.dtype.itemsize > np.dtype(field.dtype).itemsize  # Whole numbers keep their type.
+        may_lose = is_narrowed and size <= _MOST_CHECKED_ELEMENTS
+        if not total or not may_lose or is_ignored(field.path, ignored):
+            continue
+        block_rows = _COMPARED_BYTES // (size * leaf.dtype.itemsize)
+        starts = range(0, total, block_rows)
+        first = np.asarray(leaf[0 : min(total, block_rows)]).reshape(-1, size)
+        for index in [index for index in range(size) if lost_in_float32(first[:, index])]:
+            blocks = (np.asarray(leaf[start : min(total, start + block_rows)]) for start in starts)
+            values = np.concatenate([block.reshape(-1, size)[:, index].copy() for block in blocks])
+            if problem := lost_in_float32(values):
+                subject = f"element {index} of {field.name}" if size > 1 else field.name
+                how = f" with dataset.columns.ignore=[{key}]" if key and size == 1 else ""
+                notes.doubt(f"{place}: {subject} {problem}, or leave it out{how}.")
 
 
 def _load_roles(roles: Roles, file: ArrayFile) -> Arrays:

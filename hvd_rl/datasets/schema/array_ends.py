@@ -12,6 +12,7 @@ from hvd_rl.datasets.episodes.steps import Spans, spans_of
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.arrays import END_MARKS, ArrayFile
 from hvd_rl.datasets.schema.chains import check_observations_link, unmarked_log
+from hvd_rl.datasets.schema.clues import late_flags
 from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS
 from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows, count_edge_rows, fillers_after_flags
 from hvd_rl.datasets.schema.clues.hindsight import marked_last_rows
@@ -24,8 +25,10 @@ from hvd_rl.datasets.schema.end_rules import (
     keeps_boundary_rows,
     last_rows,
     marks_end,
+    may_have_late_flags,
     rows_at_limit,
     source_rows,
+    with_late_flags,
 )
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Layout, Role
 from hvd_rl.datasets.schema.fitting import fits
@@ -50,6 +53,7 @@ class ArrayEnds(NamedTuple):
     spans: Spans
     finding: Finding[Ending]
     edges: EdgeRows | None = None  # unless the layout is settled
+    flagged_rows: late_flags.FlaggedRows | None = None  # unless a setting says which rows have the flags
 
 
 def infer_array_ends(
@@ -64,6 +68,15 @@ def infer_array_ends(
     ended = np.any([never, *flagged.values()], axis=0)
     stated = _stated_last_rows(rows, roles, place, notes)
     sample = cache(rows.sample)
+    counts = None
+    if ended.any() and may_have_late_flags(roles, settings) and not settings.flag_row:
+        counts = late_flags.count_flagged_rows(ended, stated, sample())
+    are_late = settings.flag_row == "first" or bool(counts and counts.are_first)
+    if are_late:
+        seams = late_flags.last_rows_of_envs(ended, stated, sample())
+        flagged = {role: late_flags.one_row_earlier(marked, seams) for role, marked in flagged.items()}
+        ended = late_flags.one_row_earlier(ended, seams)
+        stated = stated | seams
 
     closing = _closing_rows(rows, roles, stated, flagged, ended)
     last_with_final_rows = last_rows(ended, closing) | stated
@@ -117,7 +130,8 @@ def infer_array_ends(
         settings = settings.model_copy(update={"time_limit_steps": None})
     judged = judge_logged_ends(logged, roles, settings, place, notes, in_table=False)
     truncated = (judged.truncated | cut[final_rows]) & ~judged.terminated
-    return ArrayEnds(Spans(spans.starts, spans.stops, judged.terminated, truncated), judged.finding, edges)
+    finding = with_late_flags(judged.finding, settings) if are_late else judged.finding
+    return ArrayEnds(Spans(spans.starts, spans.stops, judged.terminated, truncated), finding, edges, counts)
 
 
 def _stated_last_rows(rows: ArrayRows, roles: Roles, place: str, notes: Notes) -> np.ndarray:

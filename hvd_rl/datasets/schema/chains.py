@@ -50,7 +50,8 @@ def check_observations_link(
     if envs := sequences.interleaved_envs(observations):
         notes.doubt(
             f"{place}: a row resembles the one {envs} rows before it, and not the row before, as if {envs} envs "
-            f"took turns. Store each episode's rows together. {_CONSECUTIVE}"
+            f"took turns. Save each env's rows, such as `rows[0::{envs}]`, as a file of its own, and give their "
+            f"folder. {_CONSECUTIVE}"
         )
     lengths = Counter(np.diff(np.flatnonzero(last), prepend=-1).tolist())
     if (

@@ -12,6 +12,7 @@ from hvd_rl.datasets.episodes.steps import Spans, judge_ends
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS, is_no_coincidence
 from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows
+from hvd_rl.datasets.schema.clues.late_flags import LATE_FLAGS
 from hvd_rl.datasets.schema.clues.lengths import apparent_time_limit
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Layout, Role
 from hvd_rl.datasets.schema.fitting import LAST_STEP_TYPE
@@ -41,6 +42,19 @@ def keeps_boundary_rows(roles: Roles) -> bool:
     """Returns whether the names are those of RLDS, Dreamer or dm_env, which give a final observation a row."""
     names = [name_key(roles[role]) for role in (Role.EPISODE_START, Role.DONE) if role in roles]
     return Role.STEP_TYPE in roles or not {"isfirst", "islast", "first", "reset"}.isdisjoint(names)
+
+
+def may_have_late_flags(roles: Roles, settings: ReadingSettings) -> bool:
+    """Returns whether each flag may be on the first row of the next episode, for all that names and settings say."""
+    if settings.flag_row:
+        return settings.flag_row == "first"
+    return settings.strict and not keeps_boundary_rows(roles) and settings.row_layout in (None, Layout.STEP)
+
+
+def with_late_flags(finding: Finding[Ending], settings: ReadingSettings) -> Finding[Ending]:
+    """Returns the finding with the reason for which the flags were moved."""
+    evidence = Evidence.of_setting("flag_row") if settings.flag_row else Evidence(Basis.VALUES, LATE_FLAGS)
+    return replace(finding, evidence=evidence)
 
 
 def describe_marks(edges: EdgeRows, roles: Roles) -> EdgeRows:

@@ -12,6 +12,7 @@ from hvd_rl.datasets.episodes.steps import differing
 from hvd_rl.datasets.guards import Unreadable, listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.chance import is_no_coincidence
+from hvd_rl.datasets.schema.clues.precision import lost_in_float32
 from hvd_rl.datasets.schema.columns import expand
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
 from hvd_rl.datasets.schema.fitting import advice_for_leak
@@ -66,6 +67,8 @@ def infer_observations(
             features = list(compress(features, kept))
             missing = missing[:, kept]
     _check_blanks_in_final_rows(sheets, roles, order, missing, idle_last, trusted, notes)
+    if settings.strict and not policy_features:
+        _check_precision(sheets, features, notes)
 
     final = idle_last.copy()
     if settings.drop_incomplete_rows:
@@ -108,6 +111,17 @@ def require_complete_successors(
                 f"has `{next(iter(successors.values()))}`, but no such column for `{feature.name}`, which "
                 "changes within an episode. Add it, name its role under dataset.columns, or leave one out with "
                 "dataset.columns.ignore."
+            )
+
+
+def _check_precision(sheets: Sheets, features: list[Feature], notes: Notes) -> None:
+    for feature in features:
+        name = feature.name
+        if not feature.categories and (
+            problem := lost_in_float32(feature_values(sheets, feature, name, notes))
+        ):
+            notes.doubt(
+                f"{sheets.first.file}: `{name}` {problem}, or leave it out with dataset.columns.ignore=[{name}]."
             )
 
 
@@ -157,7 +171,16 @@ def _holds_numbers(sheets: Sheets, name: str) -> bool:
     if not is_text.any():
         return True
     is_numeric = ~np.isnan(values) & ~sheets.among(name, TRUE | FALSE)
-    return bool(2 * is_numeric.sum() >= is_text.sum())
+    return bool(2 * is_numeric.sum() >= is_text.sum()) and not _holds_codes(sheets, name, is_text)
+
+
+def _holds_codes(sheets: Sheets, name: str, is_text: np.ndarray) -> bool:
+    """Returns whether the cells are like 0012, 0450 and A310: some have leading zeros, and many have letters."""
+    if is_text.sum() < max(3, len(sheets) / 20):
+        return False
+    cells = [cell for cell in sheets.distinct(name)[0] if cell.casefold() not in MISSING]
+    are_codes = all(re.fullmatch(r"(?=.*\d)\w[\w-]*", cell) for cell in cells)
+    return are_codes and any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 
 def _require_plausible_categories(sheets: Sheets, name: str) -> None:

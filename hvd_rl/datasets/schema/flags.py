@@ -27,6 +27,7 @@ class Flags:
     unknown: np.ndarray  # a flag is missing, so the row may have ended its episode
     closing: np.ndarray  # the row is its episode's last, even if a flag is set in the row before
     one_step: Evidence | None  # why every row is an episode, if it is
+    seams: np.ndarray | bool = False  # the next row is another env's
 
 
 def read_flags(

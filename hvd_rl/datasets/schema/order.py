@@ -126,6 +126,7 @@ def infer_order(
         ended = flags.ended if keys.are_steps else flags.ended | flags.unknown
         starts = restarts.copy()
         starts[1:] |= last_rows(ended[rows], flags.closing[rows])[:-1] | (np.diff(groups.of_row[rows]) != 0)
+        starts[1:] |= np.broadcast_to(flags.seams, len(rows))[rows[:-1]]
         if settings.strict and not (restarts.any() or flags.closing.any() or Role.TRUNCATED in roles):
             last = np.append(starts[1:], True)
             # One row more than the limit may be a final observation.

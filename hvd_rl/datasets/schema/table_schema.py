@@ -1,6 +1,6 @@
 """The schema of a table, and `infer_schema`, which makes every decision about it from top to bottom."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.notes import Notes
@@ -8,6 +8,7 @@ from hvd_rl.datasets.schema import leaks
 from hvd_rl.datasets.schema.allowed import infer_masked_actions
 from hvd_rl.datasets.schema.chains import check_episodes_are_marked
 from hvd_rl.datasets.schema.columns import assign_roles, expand
+from hvd_rl.datasets.schema.end_rules import with_late_flags
 from hvd_rl.datasets.schema.ends import Ends, place_ends
 from hvd_rl.datasets.schema.evidence import Finding, Layout, Role, SchemaReport
 from hvd_rl.datasets.schema.features import infer_observations, require_complete_successors
@@ -19,6 +20,8 @@ from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_
 from hvd_rl.datasets.schema.outcomes import Outcomes, check_missing_outcomes, check_propensities, infer_action
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.schema.sorting.doubts import check_file_order, check_sort_column
+from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
+from hvd_rl.datasets.schema.sorting.repeats import without_repeats
 from hvd_rl.datasets.schema.table_values import MOST_COLUMNS
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
@@ -73,6 +76,8 @@ def infer_schema(
     roles = assign_roles(
         sheets, settings.columns, feature_names, notes, expect_masks=expect_masks, strict=settings.strict
     )
+    if settings.strict:
+        sheets = without_repeats(sheets, roles, notes)
 
     # 2. The actions are labels, whole numbers or quantities.
     sheets = with_stated_blanks(sheets, roles, settings)
@@ -88,6 +93,9 @@ def infer_schema(
         flags, order = _episodes(sheets, roles, outcomes, settings, notes)
     if settings.strict:
         check_file_order(sheets, roles, order, trusted, settings, notes)
+    if moved_flags := on_last_rows(sheets, roles, flags, order, settings, notes):
+        flags = moved_flags
+        order = infer_order(sheets, roles, flags, outcomes.idle, settings, notes, stride=order.stride)
     layout = infer_layout(sheets, roles, flags, order, outcomes, action, settings, notes)
     if layout.answer is not Layout.STEP:
         sheets = in_step_layout(sheets, roles, order, layout.answer)
@@ -123,6 +131,8 @@ def infer_schema(
     ends = place_ends(
         sheets, roles, flags, order, layout.answer, observations.final, outcomes.rewards, settings, notes
     )
+    if moved_flags:
+        ends = replace(ends, finding=with_late_flags(ends.finding, settings))
     if not settings.drop_incomplete_rows:
         check_missing_outcomes(sheets, roles, outcomes, order, ends, notes)
 

@@ -76,4 +76,4 @@ def test_uneven_times_are_read_in_order_and_even_ones_in_any(steps, log, expecte
 def test_a_repeated_step_among_shuffled_rows_is_reported_as_such(steps, log):
     log = log.assign(t=steps.step)
     with pytest.raises(InputError, match="in the same episode"):
-        open_dataset(shuffled(pd.concat([log, log[:1]])))
+        open_dataset(shuffled(pd.concat([log, log[:1].assign(reward=9)])))
