@@ -20,7 +20,8 @@ def test_a_host_with_a_gpu_gets_the_gpu_extra_and_nccl_where_it_builds(
     tmp_path, gpus, nccl_status, installed, builds
 ):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    for name in ("setup.py", "hvd_rl/cluster/horovod/edits.py", "hvd_rl/cluster/horovod/direct/ops.cc"):
+    horovod_sources = ("edits.py", "direct/ops.cc", "launching/shell.py")
+    for name in ("setup.py", *(f"hvd_rl/cluster/horovod/{source}" for source in horovod_sources)):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     folder = tmp_path / ".venv/bin"
