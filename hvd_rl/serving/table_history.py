@@ -16,6 +16,7 @@ from hvd_rl.datasets.schema.layout import in_step_layout, with_stated_blanks
 from hvd_rl.datasets.schema.order import RowOrder, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import reward_values
 from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, SETTING_OF, Roles, given_names
+from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
 from hvd_rl.datasets.spaces.box_actions import from_normalized
 from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
@@ -85,6 +86,10 @@ def table_history(
         sheets = with_stated_blanks(sheets, roles, settings)
     flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())
     order = _order_rows(sheets, roles, flags, task, settings, notes)
+    if (given.flag_row or task.row_order.get("flag_row")) == "first":
+        late = settings.model_copy(update={"flag_row": "first"})
+        flags = on_last_rows(sheets, roles, flags, order, late, Notes(refuses_at_once=True)) or flags
+        order = _order_rows(sheets, roles, flags, task, settings, notes)
     if not (partial or settings.one_step):
         _require_whole_history(table, order, task.row_order.get("first_step"))
     if layout := given.row_layout or task.row_order.get("layout"):

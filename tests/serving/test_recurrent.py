@@ -297,6 +297,11 @@ def as_previous_action(frame):
             lambda frame: frame.assign(profit=-frame["profit"]),
         ),
         slow([], {"layout": "previous_action"}, as_previous_action),
+        slow(
+            [],
+            {"flag_row": "first"},
+            lambda frame: frame.sort_index().assign(done=[0, 0, 0, 1, 1, 0, 0, 0]),
+        ),
         slow([], {"stride": 5}, lambda frame: frame.assign(week=5 * frame["week"])),
         slow(
             ["dataset.missing_action=a"],

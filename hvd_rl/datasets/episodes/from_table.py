@@ -108,4 +108,6 @@ def _row_order(schema: TableSchema) -> dict[str, str | int]:
         row_order["stride"] = order.stride
     if schema.layout.answer in (Layout.PREVIOUS_ACTION, Layout.PREVIOUS_REWARD):
         row_order["layout"] = schema.layout.answer.value
+    if schema.has_late_flags:
+        row_order["flag_row"] = "first"
     return row_order

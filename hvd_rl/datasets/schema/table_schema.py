@@ -43,6 +43,7 @@ class TableSchema:
     masked_actions: ActionSpec | None  # what the elements of a mask stand for, if the rows have masks
     order: RowOrder
     ends: Ends
+    has_late_flags: bool  # whether its files flag each end on the first row of the next episode
     drop_incomplete_rows: bool
 
     def report(self) -> SchemaReport:
@@ -155,6 +156,7 @@ def infer_schema(
         masked_actions=masked_actions,
         order=order,
         ends=ends,
+        has_late_flags=moved_flags is not None,
         drop_incomplete_rows=settings.drop_incomplete_rows,
     )
 
