@@ -181,9 +181,9 @@ def test_a_warm_start_into_another_network_and_a_best_score_of_another_env_are_n
     folder, settings, _ = project
     (folder / "sizes_of_net.py").write_text("ACTIVATION = 'sigmoid'")
     (folder / "short_pole.py").write_text(ENV.replace("5", "3"))
-    train(folder / "warm", *settings, f"agent.initial_weights={folder / 'run'}", "agent.standardize=false")
+    train(folder / "warm", *settings, f"agent.initial_weights={folder / 'run'}", "agent.standardize=true")
     output = capsys.readouterr().err
     assert "the code of agent.network is not the one" in output
-    assert "agent.standardize: null there, false now" in output
+    assert "agent.standardize: null there, true now" in output
     longer = hvd_rl.load_config("cartpole", [*settings, "train.env_steps=384"])
     assert hvd_rl.train(longer, folder / "run", allow_changes=True)["best_eval_return"] == 3
