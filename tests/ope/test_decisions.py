@@ -133,7 +133,9 @@ def test_q_values_carry_over_to_another_agent(loans, more):
     network = agent.network(saved.task, 1)
     agent.warm_start(network, saved.weights, "the run")
     expected = hvd_rl.load_policy(loans.run).q_values(GRADES)
-    assert network.in_reward_unit(network(np.eye(2, dtype="f")).q).numpy() == pytest.approx(expected, abs=1e-3)
+    assert network.in_reward_unit(network(np.eye(2, dtype="f")).q).numpy() == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import hvd_rl
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.running_rewards import RunningRewards
+from hvd_rl.runs.policy_file import policy_path, read_policy
 from hvd_rl.specs.rows import GREEDY, NO_STEP, STEP, TERMINAL, Column, row_columns
 from tests.programs.one_batch import TASK
 from tests.support.jobs import TINY, factory, train, train_each
@@ -90,7 +91,9 @@ def test_the_unit_of_rewards_changes_no_weight(tmp_path, preset):
         train(tmp_path / str(unit), *settings, f"env.kwargs.unit={unit}", preset=preset) for unit in (1, 1024)
     )
     assert small["updates"] > 100
-    assert small["weights_sha256"] == large["weights_sha256"]
+    weights, large_weights = (read_policy(policy_path(tmp_path / unit)).weights for unit in ("1", "1024"))
+    for name, array in weights.items():
+        assert np.array_equal(large_weights[name], 1024 * array if name == "units/reward" else array), name
     assert large["train_return"] == pytest.approx(1024 * small["train_return"])
 
 

@@ -86,17 +86,17 @@ def test_after_an_envs_bug_is_fixed_its_old_steps_are_not_trained_on():
     assert train_until(5120)["eval_return"] == 1
     Path("price.txt").write_text("7")
     with pytest.raises(hvd_rl.InputError, match="is not the data that"):
-        train_until(7168, allow_changes=True)
+        train_until(10_240, allow_changes=True)
     Path("price.txt").write_text("1")
 
     edit("GOOD = 0", "GOOD = 1")
     with pytest.raises(hvd_rl.InputError, match="add --allow-changes"):
-        train_until(7168)
-    summary = train_until(7168, allow_changes=True)
+        train_until(10_240)
+    summary = train_until(10_240, allow_changes=True)
     assert (summary["eval_return"], summary["replay_restored"]) == (1, 0)
     change = json.loads(Path("run/changes.jsonl").read_text())
     assert (change["key"], change["new"]) == ("env.factory", summary["code"]["env.factory"])
-    assert train_until(7296)["replay_restored"] == 2048
+    assert train_until(10_368)["replay_restored"] == 5120
 
 
 def digests(**kwargs):
