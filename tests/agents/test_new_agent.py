@@ -85,6 +85,7 @@ class Shifted(DQN):
 '''
 
 
+@pytest.mark.slow
 def test_a_new_agent_with_a_setting_of_its_own_is_one_file_and_one_preset(tmp_path):
     for folder in ("hvd_rl", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

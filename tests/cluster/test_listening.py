@@ -5,10 +5,12 @@ import ipaddress
 import time
 
 import psutil
+import pytest
 
 from tests.support.jobs import QUICK, Job, summary_of, wait_for
 
 
+@pytest.mark.slow
 def test_a_job_on_one_host_listens_on_loopback_only(tmp_path):
     run = tmp_path / "run"
     sockets = set()

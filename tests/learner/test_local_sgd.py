@@ -17,6 +17,7 @@ def group(state, name):
     return np.concatenate([np.ravel(values) for key, values in state.items() if key.startswith(f"{name}/")])
 
 
+@pytest.mark.slow
 def test_ranks_end_a_period_at_the_mean_of_what_each_learns_alone_weighted_by_its_share_of_the_data(ranks):
     first, second = ranks
     for name in ("online", "optimizer_0"):

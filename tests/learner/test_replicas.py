@@ -190,6 +190,7 @@ PRIORITIZED = [
 ]
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_two_replicas_as_on_one_rank(tmp_path):
     settings = [*PRIORITIZED, "train.env_steps=512", "train.batch_size=33", "evaluation.episodes=0"]
     job = run("train", "cartpole", *settings, "cluster.replicas=2", "--run", tmp_path / "two")

@@ -27,6 +27,7 @@ EXAMPLES = ROOT / "scripts/examples"
 PONG = ["train.env_steps=384", "train.warmup_env_steps=256", "replay.capacity=4000", "evaluation.episodes=0"]
 
 
+@pytest.mark.slow
 def test_two_ranks_train_on_a_gpu_each_and_the_policy_plays_on_one(tmp_path):
     on_gpu = "actors.policy_device=gpu", "replay.prioritized=true"
     job = run(

@@ -34,6 +34,7 @@ def uploaded(tmp_path_factory):
     return folder, earlier
 
 
+@pytest.mark.slow
 def test_a_finished_run_whose_last_upload_is_incomplete_is_trained_to_its_end(base, uploaded, monkeypatch):
     restored = shutil.copytree(uploaded[0], base / "checkpoints")
     (restored / "policy.npz").write_bytes(uploaded[1])

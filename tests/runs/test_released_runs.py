@@ -94,6 +94,7 @@ def test_a_new_run_starts_from_a_policy_of_cedd7f0_as_it_did_there(name, release
     assert_answers("warm", expected, "answers")
 
 
+@pytest.mark.slow
 def test_the_commands_that_finished_runs_of_cedd7f0_find_them_finished(released, tmp_path, capsys):
     stored = {file: file.read_bytes() for file in tmp_path.rglob("*.npz")}
     for name, expected in released["runs"].items():

@@ -160,6 +160,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(finished, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_each_row_is_written_once_and_old_rows_are_deleted(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_SPILL_BYTES", 5000)
     summary = train(tmp_path, *QUICK, "replay.capacity=600", "train.env_steps=4096", "checkpoint.keep=1")

@@ -133,6 +133,7 @@ def test_a_package_is_followed_through_its_imports_and_an_installed_one_is_not(t
     assert read_code("gymnasium.envs:CartPole-v1") is read_code("json:loads") is None
 
 
+@pytest.mark.slow
 def test_a_warm_started_run_resumes_without_its_source_and_notices_another(tmp_path):
     first = train(tmp_path / "source", *TINY, "env.frame_stack=2")
     settings = *TINY, f"agent.initial_weights={tmp_path / 'source'}", "seed=1"

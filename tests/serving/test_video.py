@@ -35,6 +35,7 @@ def filmed(run, out, *more):
         ("ALE/Pong-v5", 4, "a.mp4", (420, 320), 15),
     ],
 )
+@pytest.mark.slow
 def test_bundled_games_are_filmed_in_colour(env, frames, file, size, rate, tmp_path):
     game = make_env(EnvRecipe(env))
     settings = [f"env.id={env}", "agent.hidden_units=[8]", "evaluation.max_episode_steps=30"]

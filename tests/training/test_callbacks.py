@@ -83,6 +83,7 @@ def test_what_is_no_callback_is_refused_before_anything_is_written(wrong, messag
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_has_reached_its_return_is_done_until_the_goal_is_raised(tmp_path):
     for _ in range(2):
         words = "train", "cartpole", *SHORT, "train.stop_at_return=5", "--run", tmp_path, "--json"
@@ -111,6 +112,7 @@ def test_a_slow_callback_stops_two_ranks_at_the_first_good_evaluation_and_they_r
     assert resumed["status"] == "finished" and resumed["resumed_from_updates"] > stopped["updates"]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_replay_at_a_new_rate_when_asked_to(tmp_path):
     def command_of(*overrides):
         return hvd_rl.load_config(

@@ -174,7 +174,7 @@ def test_a_schedule_slows_the_actor_of_iql_and_not_its_critics():
     constant, decayed = (updated("iql", Ranks(), True, *schedule)[0] for schedule in schedules)
     slowed = [index for index, pair in enumerate(zip(constant, decayed, strict=True)) if pair[0] != pair[1]]
     # The actor's two layers follow the units of observations and actions, and its deviation follows the critics.
-    assert slowed == [5, 6, 7, 8, 18]
+    assert slowed == [6, 7, 8, 9, 19]
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ from tests.support.logs import write_log
 from tests.support.marks import slow
 
 ONE_OF_EACH_KIND = ("dqn", "ppo", "cql")
+# These learn only in the long tests. Their losses are worked by hand in tests/agents/test_losses.py.
+VARIANTS_OF_DQN = ("c51", "qr_dqn", "iqn", "rem", "munchausen", "bcq")
 
 
 def latest_state(run):
@@ -27,7 +29,7 @@ def latest_state(run):
 @pytest.mark.parametrize(
     ("name", "resumes"),
     [
-        *((name, name in ONE_OF_EACH_KIND) for name in AGENTS),
+        *((name, name in ONE_OF_EACH_KIND) for name in AGENTS if name not in VARIANTS_OF_DQN),
         *(slow(name, True) for name in AGENTS if name not in ONE_OF_EACH_KIND),
     ],
 )
@@ -72,7 +74,7 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
     ("ranks", "eager", "way"),
     [
         # Compiling takes far longer than three updates.
-        (2, {name: name not in ("dqn", CNN) for name in [*AGENTS, CNN]}, "direct"),
+        (2, {name: name not in ("dqn", CNN) for name in [*ONE_OF_EACH_KIND, CNN]}, "direct"),
         slow(2, dict.fromkeys(AGENTS, False), "direct"),
         slow(3, {"dqn": False, "iqn": False, CNN: False}, "direct"),
         slow(2, {"ppo": False, CNN: False}, "negotiated"),
