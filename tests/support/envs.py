@@ -188,9 +188,8 @@ class Faulty(gym.Wrapper):
             time.sleep(1000)
         elif fault == "nan":
             observation = observation * np.nan
-        elif fault == "huge":
-            observation = observation * 1e37
-            reward = 3e38
+        elif fault == "penalty":
+            reward = -1e4
         elif fault == "infinite reward":
             reward = 1e300
         return observation, reward, *rest

@@ -30,6 +30,8 @@ QUICK = [
 ]
 # Collects 256 steps and learns nothing, so nothing is compiled but the policy.
 TINY = [*QUICK, "train.env_steps=256", "train.warmup_env_steps=1024"]
+# With these, the penalty of the env `Faulty` makes the loss infinite.
+OVERFLOWING = [f"agent.loss={SUPPORT / 'own_code.py'}:overflowing", "agent.fit_units=false"]
 
 
 def factory(name, **kwargs):

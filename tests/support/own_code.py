@@ -180,3 +180,8 @@ class NormalizedHead(Agent):
     def loss(self, networks, batch, key):
         next_q = networks.target(batch.next_observation).q[:, 0]
         return tf.square(networks.online(batch.observation).q[:, 0] - batch.discount * next_q)
+
+
+def overflowing(networks, batch, key):
+    """Is not finite on a step with a great penalty."""
+    return networks.agent_loss(batch, key).losses * tf.where(batch.reward < -100, float("inf"), 1.0)

@@ -23,6 +23,7 @@ from hvd_rl.runs.checkpoints import manifests
 from hvd_rl.specs.rows import NO_STEP, TERMINAL
 from tests.support.jobs import (
     BIN,
+    OVERFLOWING,
     PROGRAMS,
     QUICK,
     Job,
@@ -142,10 +143,10 @@ def test_restarts_end_at_their_budget(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "told"),
-    [slow("nan", "rank 1: env 3 ("), ("huge", "the loss on rank 1 is not finite")],
+    [slow("nan", "rank 1: env 3 ("), ("penalty", "the loss on rank 1 is not finite")],
 )
 def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkpoint(tmp_path, fault, told):
-    faulty = [*factory("Faulty", fault=fault, victim=3, at=150), "agent.huber_delta=null"]
+    faulty = [*factory("Faulty", fault=fault, victim=3, at=150), *OVERFLOWING]
     job = run("train", "cartpole", *ENDLESS, *faulty, "--run", tmp_path, ranks=2, status=1)
     assert told in the_error(job)
     assert "Traceback" not in job.err

@@ -10,7 +10,7 @@ import pytest
 
 import hvd_rl
 from hvd_rl.cluster.stopping import StopRequests
-from tests.support.jobs import BIN, QUICK, TINY, factory, metrics_of, run, the_error, train
+from tests.support.jobs import BIN, OVERFLOWING, QUICK, TINY, factory, metrics_of, run, the_error, train
 from tests.support.logs import write_log
 from tests.support.marks import slow
 
@@ -72,9 +72,7 @@ def test_an_env_that_fails_for_good_leaves_a_checkpoint_of_all_that_was_done(tmp
 
 def test_a_failure_before_any_checkpoint_promises_none(tmp_path):
     with pytest.raises(hvd_rl.JobError, match="is not finite") as failure:
-        train(
-            tmp_path, *QUICK, *factory("Faulty", fault="huge"), "agent.huber_delta=null", "train.eager=true"
-        )
+        train(tmp_path, *QUICK, *factory("Faulty", fault="penalty"), *OVERFLOWING, "train.eager=true")
     assert "checkpoint" not in str(failure.value)
 
 
