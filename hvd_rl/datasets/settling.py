@@ -57,12 +57,12 @@ def _with_flags_settled(open_logs: OpenLogs, settings: ReadingSettings, name: st
     logs = open_logs(settings)
     counts = [log.flagged_rows for log in logs]
     total = sum(filter(None, counts), FlaggedRows())
-    is_open = [bool(own and not own.are_first and own.hint_before >= own.reset_after) for own in counts]
-    if not any(is_open):
+    undecided = [count is not None and count.is_undecided for count in counts]
+    if not any(undecided):
         return logs
     if total.are_first:
         moved = open_logs(settings.model_copy(update={"flag_row": "first"}))
-        return [new if chosen else old for old, new, chosen in zip(logs, moved, is_open, strict=True)]
+        return [new if chosen else old for old, new, chosen in zip(logs, moved, undecided, strict=True)]
     if total.may_be_first:
         raise InputError(f"{name}: episodes seem to start at the flagged rows. {WHICH_ROW}")
     return logs

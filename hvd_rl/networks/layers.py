@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -30,9 +29,9 @@ def is_wide(field: Field) -> bool:
     return field.dtype in ("float64", "int32", "uint32", "int64", "uint64")
 
 
-def varies(field: Field, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+def varies(mean: np.ndarray, deviation: np.ndarray, *, in_float64: bool) -> np.ndarray:
     """Returns where values with these statistics differ by more than rounding."""
-    return deviation > (1e-10 if is_wide(field) else 1e-7) * np.abs(mean) + 1e-30
+    return deviation > (1e-10 if in_float64 else 1e-7) * np.abs(mean) + 1e-30
 
 
 class Encode(keras.layers.Layer):
@@ -106,10 +105,10 @@ class Standardize(keras.layers.Layer):
             deviation = deviation / self.field.high
             if is_picture(self.field):  # one scale for all pixels, so that a thing looks the same anywhere
                 deviation = np.full_like(deviation, np.sqrt(np.mean(deviation**2)))
-        field = self.field if self.remainder is not None else replace(self.field, dtype="float32")
+        in_float64 = self.remainder is not None and is_wide(self.field)
         statistics = [
             (self.shift, mean),
-            (self.scale, 1 / np.where(varies(field, mean, deviation), deviation, 1)),
+            (self.scale, 1 / np.where(varies(mean, deviation, in_float64=in_float64), deviation, 1)),
         ]
         if self.remainder is not None:
             statistics.append((self.remainder, mean - np.asarray(mean, np.float32)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
-from hvd_rl.networks.layers import MAX_DEVIATIONS, is_picture, varies
+from hvd_rl.networks.layers import MAX_DEVIATIONS, is_picture, is_wide, varies
 from hvd_rl.networks.network import Network
 from hvd_rl.replay.moments import Moments
 from hvd_rl.specs.rows import Rows
@@ -55,14 +55,14 @@ class ObservationStatistics:
             self._write(networks)
 
     def _follow(self, name: str, column: np.ndarray) -> None:
-        field = self._fields[name]
+        in_float64 = is_wide(self._fields[name])
         applied = self._applied[name]
         is_clipped = np.abs(column - applied.mean) > MAX_DEVIATIONS * applied.deviation
         report = [_moments_of(column, np.arange(len(column))).to_json(), Moments.of(is_clipped).to_json()]
         new, clipped = map(Moments.of_parts, zip(*self._ranks.gather(report), strict=True))
         self._moments[name] = moments = self._moments[name].merged(new)
-        was_constant = ~varies(field, applied.mean, applied.deviation)
-        has_outgrown = varies(field, moments.mean, moments.deviation) & (
+        was_constant = ~varies(applied.mean, applied.deviation, in_float64=in_float64)
+        has_outgrown = varies(moments.mean, moments.deviation, in_float64=in_float64) & (
             was_constant | (clipped.mean > _MAX_CLIPPED_SHARE)
         )
         if np.any(has_outgrown):

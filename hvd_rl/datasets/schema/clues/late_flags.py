@@ -39,6 +39,11 @@ class FlaggedRows:
     def may_be_first(self) -> bool:
         return self._is_telling(self.hint_before) or 0 < self.flags == self.stark_before
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether these flags do not show that they are on first rows, and do not speak against it either."""
+        return not self.are_first and self.hint_before >= self.reset_after
+
     def _is_telling(self, count: int) -> bool:
         if count <= max(3 * self.reset_after, 4 * _JUMPS * self.flags):
             return False

@@ -46,7 +46,7 @@ def on_last_rows(
         )
         may_be_reversed = order.ordering.answer is Ordering.FILE_ORDER and (ended[0] or is_irregular)
         if counts.may_be_first and (may_be_reversed or not counts.are_first):
-            advice = " If rows are out of order, set dataset.columns.step." * bool(may_be_reversed)
+            advice = " If rows are out of order, set dataset.columns.step." if may_be_reversed else ""
             notes.doubt(f"{file}: episodes seem to start at the flagged rows. {late_flags.WHICH_ROW}{advice}")
         if not counts.are_first:
             return None
