@@ -62,6 +62,8 @@ class ReadingSettings(FileSettings):
     """Each row is a whole episode, as in a bandit's log. Default: what the rows show."""
     consecutive_rows: bool = False
     """Each row follows the one before unless a flag ends it, though the values suggest more episodes."""
+    newest_first: bool = False
+    """Each file of a table lists its newest rows first. That orders the rows which no step or time tells apart."""
     row_layout: Literal["step", "previous_action", "previous_reward", "final_observation"] | None = None
     """What a row holds beside its observation; see [rows](datasets.md#rows). Default: what the rows show."""
     flag_row: Literal["last", "first"] | None = None

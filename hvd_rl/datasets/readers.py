@@ -15,6 +15,7 @@ from hvd_rl.datasets.discovery import Search, Source
 from hvd_rl.datasets.guards import reading
 from hvd_rl.datasets.ignoring import without_ignored
 from hvd_rl.datasets.log import Log
+from hvd_rl.datasets.precision import check_episodes
 from hvd_rl.datasets.recognition import Kind
 from hvd_rl.datasets.spaces.numbered_choices import as_choices
 from hvd_rl.specs.spaces import TaskSpec
@@ -44,7 +45,7 @@ _SETTINGS_OF_ONE_FORMAT = {
     "last_step": Kind.RLDS,
     "policy_id": Kind.RLLIB,
     **dict.fromkeys(_PARSING_SETTINGS, Kind.TABLE),
-    **dict.fromkeys(("terminal_values", "missing_reward", "missing_action"), Kind.TABLE),
+    **dict.fromkeys(("newest_first", "terminal_values", "missing_reward", "missing_action"), Kind.TABLE),
     **dict.fromkeys(
         ("columns.categorical", "columns.time", "columns.next_features", "columns.known_before"), Kind.TABLE
     ),
@@ -86,6 +87,8 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
         else:
             open_log = pkgutil.resolve_name(_READERS[source.kind])
             log = without_ignored(open_log(source, settings), settings.columns.ignore)
+            if settings.strict and log.format.startswith(_FIXED_LAYOUTS):  # Flat arrays check their own.
+                check_episodes(log, str(source.place))
             if settings.action_labels and not (log.action_spec and log.action_spec.labels):
                 log = as_choices(log, settings.action_labels)
     # That reader has followed the setting itself, and brought the actions into the env's units.

@@ -1,19 +1,22 @@
 """Named arrays in an npz or HDF5 file: the layouts of D4RL, Stable-Baselines and imitation, and their like."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
-from hvd_rl.datasets.formats.repeats import without_repeats
+from hvd_rl.datasets.formats.written_rows import in_written_order, without_repeats
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.ignoring import is_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.notes import Notes
+from hvd_rl.datasets.precision import check_field
 from hvd_rl.datasets.schema.allowed import check_actions_are_allowed
 from hvd_rl.datasets.schema.array_ends import ArrayRows, infer_array_ends
 from hvd_rl.datasets.schema.arrays import (
@@ -23,7 +26,6 @@ from hvd_rl.datasets.schema.arrays import (
     assign_array_roles,
     layout_report,
 )
-from hvd_rl.datasets.schema.clues.precision import lost_in_float32
 from hvd_rl.datasets.schema.end_rules import source_rows
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Grouping, Layout, Role
 from hvd_rl.datasets.schema.fitting import (
@@ -47,7 +49,6 @@ _D4RL_NAMES = {
 _COMPARED_BYTES = 16 << 20  # of observations at a time
 _SAMPLE_ROWS = 20_000
 _SAMPLE_COLUMNS = 64
-_MOST_CHECKED_ELEMENTS = 1024  # A larger array is an image.
 
 
 def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
@@ -62,7 +63,7 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
     roles = assign_array_roles(file, settings, notes)
     _require_one_env(file, roles)
     if settings.strict:
-        file = without_repeats(file, roles, notes)
+        file = without_repeats(in_written_order(file, roles, notes), roles, notes)
     arrays = _load_roles(roles, file)
     rows = FlatRows.of(arrays, notes, blank_actions=True)
     if settings.strict:
@@ -134,25 +135,16 @@ def _require_one_env(file: ArrayFile, roles: Roles) -> None:
 
 
 def _check_precision(rows: FlatRows, ignored: list[str], place: str, notes: Notes) -> None:
-    """Doubts an element of the observation whose variation float32 loses. The first rows show which may be."""
     total = len(rows.steps.actions)
+
+    def blocks_of(leaf: Any) -> Iterator[np.ndarray]:
+        block_rows = max(1, _COMPARED_BYTES // max(1, math.prod(leaf.shape[1:]) * leaf.dtype.itemsize))
+        for start in range(0, total, block_rows):
+            yield np.asarray(leaf[start : min(total, start + block_rows)])
+
     for field, leaf in zip(rows.spec.fields, rows.steps.observations, strict=True):
-        key = "/".join(map(str, field.path))
-        size = math.prod(field.shape)
-        is_narrowed = leaf.dtype.itemsize > np.dtype(field.dtype).itemsize  # Whole numbers keep their type.
-        may_lose = is_narrowed and size <= _MOST_CHECKED_ELEMENTS
-        if not total or not may_lose or is_ignored(field.path, ignored):
-            continue
-        block_rows = _COMPARED_BYTES // (size * leaf.dtype.itemsize)
-        starts = range(0, total, block_rows)
-        first = np.asarray(leaf[0 : min(total, block_rows)]).reshape(-1, size)
-        for index in [index for index in range(size) if lost_in_float32(first[:, index])]:
-            blocks = (np.asarray(leaf[start : min(total, start + block_rows)]) for start in starts)
-            values = np.concatenate([block.reshape(-1, size)[:, index].copy() for block in blocks])
-            if problem := lost_in_float32(values):
-                subject = f"element {index} of {field.name}" if size > 1 else field.name
-                how = f" with dataset.columns.ignore=[{key}]" if key and size == 1 else ""
-                notes.doubt(f"{place}: {subject} {problem}, or leave it out{how}.")
+        if leaf.dtype.itemsize > 4 and not is_ignored(field.path, ignored):
+            check_field(field, partial(blocks_of, leaf), place, notes)
 
 
 def _load_roles(roles: Roles, file: ArrayFile) -> Arrays:

@@ -14,7 +14,7 @@ from hvd_rl.datasets.schema.end_rules import (
 )
 from hvd_rl.datasets.schema.evidence import Ending, Finding, Layout, Role
 from hvd_rl.datasets.schema.flags import Flags
-from hvd_rl.datasets.schema.order import RowOrder
+from hvd_rl.datasets.schema.order import IF_NEWEST_FIRST, RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.tables.table import Sheets
 
@@ -92,5 +92,7 @@ def _require_no_early_flags(
             f" If it means that the task goes on, set dataset.columns.continues={roles[role]} in its place."
         )
     elif not roles.has_any(Role.STEP, Role.TIME):
-        problem += " If rows are out of order, set dataset.columns.step."
+        problem += (
+            f" If rows are out of order, set dataset.columns.step or dataset.columns.time. {IF_NEWEST_FIRST}"
+        )
     raise sheets.error(row, roles[role], problem)

@@ -18,13 +18,16 @@ from hvd_rl.datasets.schema.flags import Flags
 from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, Roles
 from hvd_rl.datasets.schema.sorting.file_joins import infer_file_join
 from hvd_rl.datasets.schema.sorting.gaps import spacing_of
-from hvd_rl.datasets.schema.sorting.sort_keys import SortKeys, find_sort_keys
+from hvd_rl.datasets.schema.sorting.sort_keys import SortKeys, find_sort_keys, places_in_files
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.errors import InputError
+from hvd_rl.specs.episodes import index_within_runs
 
 _MOST_SKIPS = (
     0.1  # of the steps. Each costs a row that goes on, so more would overstate how often episodes end.
 )
+_FEWEST_REUSED_IDS = 3
+IF_NEWEST_FIRST = "If the file lists its newest rows first, set dataset.newest_first=true."
 # Patterns of cells that cannot be an episode's id, and what is wrong with them.
 _BAD_IDS = {
     r"(?i)^(|nan|null|#?n/a)$": ". Every row must name its episode.",
@@ -117,7 +120,10 @@ def infer_order(
         if file_join.answer is FileJoin.APART:
             groups = _split_by_file(sheets, groups)
 
-    rows, restarts = _sort_rows(sheets, groups.of_row, keys, has_ids=has_ids)
+    if has_ids and settings.strict and not settings.newest_first:
+        groups = _split_reused_ids(groups, keys, flags.ended)
+
+    rows, restarts = _sort_rows(sheets, groups.of_row, keys, settings, has_ids=has_ids)
     if has_ids:
         episode = groups.of_row[rows]
         ids = groups.ids
@@ -205,8 +211,34 @@ def _split_by_file(sheets: Sheets, groups: _Groups) -> _Groups:
     )
 
 
+def _split_reused_ids(groups: _Groups, keys: SortKeys, ended: np.ndarray) -> _Groups:
+    """Returns a group for each unbroken run of an id, if the ids start again, as where a second job has appended.
+
+    That shows in an id which comes back after its episode has ended, or with its steps starting again.
+    """
+    is_first = np.append(True, np.diff(groups.of_row) != 0)
+    firsts = np.flatnonzero(is_first)
+    if len(firsts) < len(groups.ids) + _FEWEST_REUSED_IDS or 2 * len(firsts) > len(is_first):
+        return groups
+    lasts = np.append(firsts[1:], len(is_first)) - 1
+    runs = np.argsort(groups.of_row[firsts], kind="stable")
+    group_of_run = groups.of_row[firsts[runs]]
+    comes_back = np.diff(group_of_run) == 0
+    if keys.are_steps:
+        are_new = (keys.values[firsts[runs[1:]]] == keys.values.min())[comes_back].all()
+    else:  # A job may have been stopped within an episode.
+        are_new = ended[lasts[runs[:-1]]][comes_back].mean() >= 0.9
+    if not are_new:
+        return groups
+    uses = index_within_runs(np.bincount(group_of_run)) + 1
+    ids = [
+        f"{groups.ids[group]}#{use}" for group, use in zip(group_of_run.tolist(), uses.tolist(), strict=True)
+    ]
+    return _Groups(ids, np.argsort(runs)[np.cumsum(is_first) - 1])
+
+
 def _sort_rows(
-    sheets: Sheets, groups: np.ndarray, keys: SortKeys, *, has_ids: bool
+    sheets: Sheets, groups: np.ndarray, keys: SortKeys, settings: ReadingSettings, *, has_ids: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows by group and sort key, and at which of them the count starts again.
 
@@ -224,7 +256,7 @@ def _sort_rows(
         raise _tie_error(sheets, keys.column, _first_tie(rows, tied_across_files), has_ids=has_ids)
 
     tie = _first_tie(rows, tied)
-    rows = np.argsort(groups, kind="stable")
+    rows = np.lexsort((places_in_files(sheets, settings), groups))
     same_group = np.diff(groups[rows]) == 0
     change = np.diff(keys.values[rows])
     if has_ids:  # Times may repeat within an episode, and step numbers may not.
@@ -235,7 +267,9 @@ def _sort_rows(
         goes_on = change == 1 if keys.are_steps else change > 0
         in_order = restarts[1:] | goes_on
     if (same_group & ~in_order).any():
-        raise _tie_error(sheets, keys.column, tie, has_ids=has_ids)
+        is_reversed = not (keys.are_steps or settings.newest_first) and (change[same_group] <= 0).all()
+        advice = f" {IF_NEWEST_FIRST}" if is_reversed else " Number the steps, and set dataset.columns.step."
+        raise _tie_error(sheets, keys.column, tie, has_ids=has_ids, advice="" if keys.are_steps else advice)
     return rows, restarts
 
 
@@ -244,7 +278,7 @@ def _first_tie(rows: np.ndarray, tied_with_next: np.ndarray) -> _Tie:
     return _Tie(int(rows[index]), int(rows[index + 1]))
 
 
-def _tie_error(sheets: Sheets, name: str, tie: _Tie, *, has_ids: bool) -> InputError:
+def _tie_error(sheets: Sheets, name: str, tie: _Tie, *, has_ids: bool, advice: str = "") -> InputError:
     earlier = sheets.place(tie.earlier)
     if sheets.table_of[tie.earlier] == sheets.table_of[tie.later]:
         earlier = earlier.rpartition(": ")[2]  # without the file's name
@@ -255,7 +289,7 @@ def _tie_error(sheets: Sheets, name: str, tie: _Tie, *, has_ids: bool) -> InputE
             "so their order is unknown. Set dataset.columns.episode, or dataset.one_step=true if each row is "
             "a decision of its own."
         )
-    return sheets.error(tie.later, name, f", as in {earlier}, {consequence}")
+    return sheets.error(tie.later, name, f", as in {earlier}, {consequence}{advice}")
 
 
 def check_gaps(sheets: Sheets, order: RowOrder, settings: ReadingSettings, notes: Notes) -> None:

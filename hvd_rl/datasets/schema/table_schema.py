@@ -93,7 +93,7 @@ def infer_schema(
     if settings.strict and not flags.one_step and leaks.adopt_goes_on_flag(sheets, roles, order, trusted):
         flags, order = _episodes(sheets, roles, outcomes, settings, notes)
     if settings.strict:
-        check_file_order(sheets, roles, order, trusted, settings, notes)
+        check_file_order(sheets, roles, order, trusted, _ignored_columns(sheets, settings), settings, notes)
     if moved_flags := on_last_rows(sheets, roles, flags, order, settings, notes):
         flags = moved_flags
         order = infer_order(sheets, roles, flags, outcomes.idle, settings, notes, stride=order.stride)

@@ -1,4 +1,4 @@
-"""The masks in a Minari dataset's infos."""
+"""The masks in a Minari dataset's infos, and its float64 observations."""
 
 import json
 
@@ -12,7 +12,7 @@ from tests.datasets.writers import write_hdf5
 MASKS = [[1, 0], [0, 1], [1, 1]]
 
 
-def write_episodes(folder, masks_by_episode):
+def write_episodes(folder, masks_by_episode, observations=lambda number: [0.0, 1, 2]):
     spaces = {
         "observation_space": {"type": "Box", "shape": [], "dtype": "float64"},
         "action_space": {"type": "Discrete", "n": 2},
@@ -20,7 +20,7 @@ def write_episodes(folder, masks_by_episode):
     (folder / "metadata.json").write_text(json.dumps({key: json.dumps(spaces[key]) for key in spaces}))
     arrays = {}
     for number, masks in enumerate(masks_by_episode):
-        episode = {"observations": [0.0, 1, 2], "actions": [0, 1], "rewards": [1.0, 2]}
+        episode = {"observations": observations(number), "actions": [0, 1], "rewards": [1.0, 2]}
         episode |= {"terminations": [False, True], "truncations": [False, False]}
         if masks is not None:
             episode["infos/action_mask"] = masks
@@ -39,3 +39,10 @@ def test_masks_that_do_not_fit_every_observation_are_refused_unless_ignored(tmp_
 def test_a_mask_with_an_extra_axis_is_obeyed(tmp_path):
     (episode,) = open_dataset(write_episodes(tmp_path, [np.array(MASKS)[:, None]])).episodes()
     assert episode.masks.tolist() == MASKS
+
+
+def test_variation_that_float32_loses_is_refused(tmp_path):
+    positions = np.random.default_rng(0).uniform(-0.2, 0.2, (100, 3))
+    with pytest.raises(InputError, match="Subtract 5412345"):
+        open_dataset(write_episodes(tmp_path, [None] * 100, lambda number: 5_412_345 + positions[number]))
+    assert len(steps_of(write_episodes(tmp_path, [None] * 100, lambda number: positions[number]))) == 200

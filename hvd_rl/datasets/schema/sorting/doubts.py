@@ -6,16 +6,19 @@ from collections.abc import Collection
 import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS
 from hvd_rl.datasets.schema.evidence import Ordering, Role
 from hvd_rl.datasets.schema.fitting import advice_for_feature
-from hvd_rl.datasets.schema.order import RowOrder
+from hvd_rl.datasets.schema.order import IF_NEWEST_FIRST, RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.schema.table_values import MOST_COLUMNS, SAMPLE_ROWS
 from hvd_rl.datasets.tables.cells import numbers
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.times import looks_like_time, read_times
+from hvd_rl.errors import InputError
 
 _COUNTER = re.compile(
     r"(year|month|week|day|hour|minute|period|round|turn|tick)(no|num|number|id|idx|index)?"
@@ -63,6 +66,7 @@ def check_file_order(
     roles: Roles,
     order: RowOrder,
     trusted: Collection[str],
+    ignored: Collection[str],
     settings: ReadingSettings,
     notes: Notes,
 ) -> None:
@@ -74,7 +78,19 @@ def check_file_order(
     linked = np.diff(episodes) == 0
     if linked.sum() < FEWEST_ROWS:
         return
-    for name in [*roles.features, *roles.spare][:MOST_COLUMNS]:
+    for name in [*roles.features, *roles.spare, *ignored][:MOST_COLUMNS]:
+        if _are_falling_times(sheets, name, rows, linked, settings):
+            advice = (
+                IF_NEWEST_FIRST
+                if name in ignored
+                else f"To sort them by it, set dataset.columns.time={name}."
+            )
+            notes.doubt(
+                f"{sheets.first.file}: the times in `{name}` fall from row to row. {advice} If each row does follow "
+                "the one before, set dataset.consecutive_rows=true."
+            )
+        if name in ignored:
+            continue
         is_counter = bool(_COUNTER.fullmatch(name_key(name)))
         if not is_counter and (name in trusted or linked.mean() < 0.75):
             continue
@@ -90,6 +106,18 @@ def check_file_order(
                 f"its order. To sort them by it, set dataset.columns.time={name}. If each row does follow the one "
                 "before, set dataset.consecutive_rows=true."
             )
+
+
+def _are_falling_times(
+    sheets: Sheets, name: str, rows: np.ndarray, linked: np.ndarray, settings: ReadingSettings
+) -> bool:
+    if not looks_like_time(sheets.cells_at(name, rows[:1])[0].as_py()):
+        return False
+    try:
+        ranks = read_times(sheets, name, settings.time_format).ranks
+    except (InputError, Unreadable):
+        return False
+    return bool(np.mean(np.diff(ranks[rows])[linked] < 0) > 0.9)
 
 
 def _are_shuffled(changes: np.ndarray) -> bool:

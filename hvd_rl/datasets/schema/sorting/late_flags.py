@@ -10,7 +10,7 @@ from hvd_rl.datasets.schema.clues import late_flags
 from hvd_rl.datasets.schema.end_rules import may_have_late_flags
 from hvd_rl.datasets.schema.evidence import FileJoin, Ordering, Role
 from hvd_rl.datasets.schema.flags import Flags
-from hvd_rl.datasets.schema.order import RowOrder
+from hvd_rl.datasets.schema.order import IF_NEWEST_FIRST, RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.schema.table_values import sample_matrix
 from hvd_rl.datasets.tables.cells import numbers
@@ -46,7 +46,11 @@ def on_last_rows(
         )
         may_be_reversed = order.ordering.answer is Ordering.FILE_ORDER and (ended[0] or is_irregular)
         if counts.may_be_first and (may_be_reversed or not counts.are_first):
-            advice = " If rows are out of order, set dataset.columns.step." if may_be_reversed else ""
+            advice = (
+                f" {IF_NEWEST_FIRST} If rows are out of order, set dataset.columns.step."
+                if may_be_reversed
+                else ""
+            )
             notes.doubt(f"{file}: episodes seem to start at the flagged rows. {late_flags.WHICH_ROW}{advice}")
         if not counts.are_first:
             return None

@@ -15,8 +15,15 @@ from hvd_rl.datasets.tables.table import Sheets, as_text
 
 def without_repeats(sheets: Sheets, roles: Roles, notes: Notes) -> Sheets:
     """Returns the table without the rows that repeat a step in every column, and counts them as dropped."""
+    repeated = repeats_in(sheets, roles)
+    notes.drop(WRITTEN_TWICE, repeated.sum())
+    return sheets.where(~repeated) if repeated.any() else sheets
+
+
+def repeats_in(sheets: Sheets, roles: Roles) -> np.ndarray:
+    """Returns whether each row repeats an earlier step in every column."""
     if not roles.has_any(Role.STEP, Role.TIME) or (Role.TIME in roles and sheets.is_unique(roles[Role.TIME])):
-        return sheets
+        return np.zeros(len(sheets), bool)
     ids = sheets.distinct(roles[Role.EPISODE])[1] if Role.EPISODE in roles else None
     steps = numbers(sheets, roles[Role.STEP]).values if Role.STEP in roles else None
     times = [text_codes(sheets, roles[role]) for role in (Role.TIME, Role.CLOCK) if role in roles]
@@ -34,6 +41,4 @@ def without_repeats(sheets: Sheets, roles: Roles, notes: Notes) -> Sheets:
             start += len(table)
         return equal
 
-    repeated = repeated_rows(sheets.table_of, ids, steps, times, are_equal)
-    notes.drop(WRITTEN_TWICE, repeated.sum())
-    return sheets.where(~repeated) if repeated.any() else sheets
+    return repeated_rows(sheets.table_of, ids, steps, times, are_equal)

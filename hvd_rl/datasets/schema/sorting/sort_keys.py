@@ -104,7 +104,17 @@ def _read_sort_keys(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> 
         times = read_times(sheets, roles[Role.TIME], settings.time_format, roles.column(Role.CLOCK))
         return SortKeys(times.ranks, roles.finding(Ordering.TIME_COLUMN, Role.TIME, Role.CLOCK), times)
     evidence = Evidence(Basis.ASSUMED, "no column holds steps or times")
-    return SortKeys(np.arange(len(sheets)), Finding(Ordering.FILE_ORDER, evidence))
+    if settings.newest_first:
+        evidence = Evidence.of_setting("newest_first")
+    return SortKeys(places_in_files(sheets, settings), Finding(Ordering.FILE_ORDER, evidence))
+
+
+def places_in_files(sheets: Sheets, settings: ReadingSettings) -> np.ndarray:
+    """Returns each row's place, when each file is read from its oldest row on."""
+    places = np.arange(len(sheets))
+    if not settings.newest_first:
+        return places
+    return np.lexsort((-places, sheets.table_of))  # A reversal is its own inverse.
 
 
 def _with_final_observations(

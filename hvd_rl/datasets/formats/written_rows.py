@@ -1,0 +1,155 @@
+"""Gives the rows of flat arrays as they were written, and each once, without reading large arrays into memory."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hvd_rl.datasets.episodes.steps import differing
+from hvd_rl.datasets.notes import WRITTEN_TWICE, Notes
+from hvd_rl.datasets.schema.arrays import ArrayFile
+from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS
+from hvd_rl.datasets.schema.clues.repeats import repeated_rows
+from hvd_rl.datasets.schema.evidence import Role
+from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.tables.column_names import name_key
+from hvd_rl.datasets.values import nested_leaves
+
+_BLOCK_BYTES = 16 << 20
+# What replay buffers call the row that they write next, and the number of rows that they hold.
+_POINTER = re.compile(
+    r"(write|next|buffer|mem)?(ptr|pointer|pos|position|cursor|cntr)|(write|next)(idx|index)"
+)
+_SIZE = re.compile(r"(current|curr|buffer)?(size|count|len|length)")
+_NEVER_WRITTEN = "the row is all zeros, in the part of a replay buffer that was never written"
+
+
+@dataclass(frozen=True)
+class _ChosenRows:
+    """Some rows of a stored array, in runs that ascend."""
+
+    array: Any
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.array.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def __getitem__(self, chosen: slice) -> np.ndarray:
+        rows = self.rows[chosen]
+        block_rows = max(1, _BLOCK_BYTES // max(1, self.dtype.itemsize * math.prod(self.shape[1:])))
+        ends_block = (np.diff(rows // block_rows) != 0) | (np.diff(rows) < 0)
+        blocks = np.split(rows, np.flatnonzero(ends_block) + 1) if len(rows) else []
+        parts = [
+            np.asarray(self.array[int(block[0]) : int(block[-1]) + 1])[block - block[0]] for block in blocks
+        ]
+        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
+
+
+def in_written_order(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
+    """Returns a saved replay buffer from its oldest row on, without the rows that it has yet to fill."""
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    if count < 2:
+        return file
+    pointers = _scalars(file, _POINTER)
+    filled = _filled_rows(file, roles, count, stated=[*pointers, *_scalars(file, _SIZE)])
+    if filled < count:
+        notes.drop(_NEVER_WRITTEN, count - filled)
+        return _with_rows(file, count, np.arange(filled))
+    if len(pointers) == 1 and pointers[0] % count:
+        return _with_rows(file, count, np.roll(np.arange(count), -pointers[0]))
+    return file
+
+
+def _scalars(file: ArrayFile, names: re.Pattern[str]) -> list[int]:
+    keys = [key for key in file.keys if names.fullmatch(name_key(key)) and file.shape(key) in ((), (1,))]
+    values = [np.asarray(file.load(key)).item() for key in keys]
+    return [value for value in values if type(value) is int and value > 0]
+
+
+def _filled_rows(file: ArrayFile, roles: Roles, count: int, stated: list[int]) -> int:
+    """Returns the row from which on all is zero, if the file states that number or the zeros are too many for steps."""
+    rewards = file.numbers(roles.payoff or "", count)
+    if rewards is None or rewards[-1]:
+        return count
+    filled = 0
+    observed_size = 0
+    for key in [roles.payoff or "", roles[Role.ACTION], *roles.features]:
+        for _, leaf in nested_leaves(file.load(key)):
+            if leaf is None or leaf.shape[:1] != (count,):
+                continue
+            filled = _end_of_nonzero_rows(leaf, filled)
+            if filled == count:
+                return count
+            observed_size += math.prod(leaf.shape[1:]) if key in roles.features else 0
+    if confirmed := [size for size in stated if filled <= size < count]:
+        return min(confirmed)
+    # A single number that stays 0 may be a state in which the agent has come to rest.
+    return filled if filled and count - filled >= FEWEST_ROWS and observed_size > 1 else count
+
+
+def _end_of_nonzero_rows(array: Any, start: int) -> int:
+    """Returns the row after the last that is not all zeros, and at least `start`."""
+    count = array.shape[0]
+    if np.asarray(array[count - 1 : count]).any():
+        return count
+    end = start
+    block_rows = max(1, _BLOCK_BYTES // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
+    for first in range(start, count, block_rows):
+        block = np.asarray(array[first : min(count, first + block_rows)])
+        nonzero = np.flatnonzero(block.reshape(len(block), -1).any(axis=1))
+        if len(nonzero):
+            end = first + int(nonzero[-1]) + 1
+    return end
+
+
+def without_repeats(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
+    """Returns the file without the rows that repeat a step in every array, and counts them as dropped."""
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    steps = file.numbers(roles[Role.STEP], count) if Role.STEP in roles else None
+    if steps is None:
+        return file
+    ids = file.numbers(roles[Role.EPISODE], count) if Role.EPISODE in roles else None
+    observed = [*roles.features, *roles.successors.values()]
+    keys = sorted(
+        {*observed, *(key for key in file.keys if (file.shape(key) or ())[:1] == (count,))},
+        key=lambda key: (key in observed, key),
+    )
+
+    def are_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        # Without ids, the same step far away is another episode's, and need not be read.
+        equal = (second == first + 1) | (ids is not None)
+        for key in keys:
+            for _, leaf in nested_leaves(file.load(key)) if equal.any() else ():
+                if leaf is not None and leaf.shape[:1] == (count,):
+                    rows, index = np.unique([first[equal], second[equal]], return_inverse=True)
+                    equal[equal.copy()] = ~differing(*_ChosenRows(leaf, rows)[:][index.reshape(2, -1)])
+        return equal
+
+    repeated = repeated_rows(np.zeros(count, int), ids, steps, [], are_equal)
+    if not repeated.any():
+        return file
+    notes.drop(WRITTEN_TWICE, repeated.sum())
+    return _with_rows(file, count, np.flatnonzero(~repeated))
+
+
+def _with_rows(file: ArrayFile, count: int, kept: np.ndarray) -> ArrayFile:
+    """Returns the file with only these rows of each array that has `count`."""
+
+    def chosen(array: Any) -> Any:
+        if isinstance(array, Mapping):
+            return {key: chosen(member) for key, member in array.items()}
+        return _ChosenRows(array, kept) if array is not None and array.shape[:1] == (count,) else array
+
+    def shape(key: str) -> tuple[int, ...] | None:
+        stored = file.shape(key)
+        return (len(kept), *stored[1:]) if stored and stored[0] == count else stored
+
+    return replace(file, load=lambda key: chosen(file.load(key)), shape=shape)

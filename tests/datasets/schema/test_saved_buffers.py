@@ -1,0 +1,80 @@
+"""Logs as programs leave them: a ring buffer, a buffer that is not full, and a file that two jobs appended to."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from hvd_rl import open_dataset
+from tests.datasets.schema.played import advised, played, transitions_in, transitions_of
+from tests.datasets.writers import write_hdf5
+
+
+@pytest.fixture(params=["npz", "h5"])
+def save_buffer(request, tmp_path):
+    def write(steps, arrange, **scalars):
+        arrays = {"obs": steps[["x", "x"]], "actions": steps.action, "rewards": steps.reward}
+        arrays |= {"terminals": steps.terminated, "timeouts": steps.truncated}
+        arrays = {key: arrange(values.to_numpy()) for key, values in arrays.items()} | scalars
+        if request.param == "h5":
+            return write_hdf5(tmp_path / "buffer.h5", arrays)
+        np.savez_compressed(tmp_path / "buffer.npz", **arrays)
+        return tmp_path / "buffer.npz"
+
+    return write
+
+
+def with_known_successors(steps):
+    return transitions_of(steps[steps.terminated | (steps.episode.diff(-1) == 0)])
+
+
+@pytest.mark.parametrize(("name", "laps"), [("ptr", 0), ("mem_cntr", 2)])
+def test_a_ring_buffer_is_read_from_its_oldest_row_on(save_buffer, steps, name, laps):
+    steps = steps[: np.flatnonzero(steps.step == 3)[-1]]  # The newest row is within an episode.
+    scalars = {name: 101 + laps * len(steps), "size": len(steps)}
+    log = save_buffer(steps, lambda values: np.roll(values, 101, axis=0), **scalars)
+    assert transitions_in(log) == with_known_successors(steps)
+
+
+@pytest.mark.parametrize(("blank_rows", "scalar"), [(5, "ptr"), (5, "size"), (500, None)])
+def test_the_rows_that_a_buffer_has_yet_to_fill_are_no_steps(save_buffer, steps, blank_rows, scalar):
+    def padded(values):
+        return np.concatenate([values, np.zeros((blank_rows, *values.shape[1:]), values.dtype)])
+
+    log = save_buffer(steps, padded, **({scalar: len(steps)} if scalar else {}))
+    assert transitions_in(log) == with_known_successors(steps)
+    assert blank_rows in open_dataset(log).dropped.values()
+
+
+@pytest.mark.parametrize("absent", [[], ["step"]])
+def test_ids_that_start_again_in_an_appended_file_are_new_episodes(tmp_path, absent):
+    jobs = [played(seed=0)[:-2], played(seed=1), played(25, seed=2)]
+    for job in jobs:
+        job.drop(columns=absent).to_csv(tmp_path / "log.csv", mode="a")
+    assert transitions_in(tmp_path / "log.csv") == transitions_of(pd.concat(jobs))
+
+
+def test_ids_that_go_on_in_a_later_export_stay_one_episode(steps):
+    log = pd.concat([steps[steps.step < 4], steps[steps.step >= 4]]).drop(columns=["step", "next_x"])
+    assert transitions_in(log) == with_known_successors(steps)
+
+
+def dated(steps, name):
+    """Returns the newest rows first, with a clock that is set back after the fourth hour."""
+    hours = pd.to_timedelta(steps.step - (steps.step > 3), "h")
+    times = (pd.Timestamp("2024-10-27") + hours).dt.strftime("%Y-%m-%d %H:%M")
+    return steps.drop(columns=["step", "next_x"]).assign(**{name: times})[::-1].reset_index(drop=True)
+
+
+@pytest.mark.parametrize("columns", [{}, {"ignore": "timestamp"}])
+def test_newest_first_orders_what_the_times_do_not(steps, columns):
+    log = dated(steps[steps.episode < 30], "timestamp")
+    options = advised(log, "dataset.newest_first=true", columns=columns)
+    assert transitions_in(log, **options) == with_known_successors(steps[steps.episode < 30])
+
+
+def test_falling_dates_under_an_unusual_name_are_pointed_out(steps):
+    steps = steps[steps.step < 4]
+    log = dated(steps, "stichtag")
+    assert transitions_in(log, **advised(log, "dataset.columns.time=stichtag")) == with_known_successors(
+        steps
+    )
