@@ -62,13 +62,14 @@ def _limits_of(logged: FeatureRange, *, of_table: bool) -> _Limits:
     stays_clear_of_zero = logged.least_size >= size / 100 and (lowest >= 0 or highest <= 0)
     # A quantity that swings about 0, such as a speed, gets small by itself under a good policy.
     swings = min(-lowest, highest) > size / 4
+    is_flag = lowest == 0 and highest == logged.least_size == 1
     return _Limits(
         lowest=lowest,
         highest=highest,
         # A year or a price index drifts by much of its span, and by little of its size.
         drift_low=lowest - max(span / 4, abs(lowest) / 5),
         drift_high=highest + max(span / 4, abs(highest) / 5),
-        far_low=lowest - _FAR_SPANS * span,
+        far_low=-0.5 if is_flag else lowest - _FAR_SPANS * span,  # Access and VBA write true as -1.
         far_high=highest + _FAR_SPANS * span,
         far_size=logged.least_size / 10 if stays_clear_of_zero else 0.0,
         small_size=logged.small_size,

@@ -17,6 +17,7 @@ from hvd_rl.datasets.schema.order import RowOrder, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import reward_values
 from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, SETTING_OF, Roles, given_names
 from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
+from hvd_rl.datasets.schema.sorting.repeats import repeats_in
 from hvd_rl.datasets.spaces.box_actions import from_normalized
 from hvd_rl.datasets.tables.actions import action_values
 from hvd_rl.datasets.tables.cells import only_numbers
@@ -82,6 +83,11 @@ def table_history(
     features = reader.feature_columns(table, given.columns) if task.observation.features else []
     # Warnings about roles and flags concern training, so they are dropped.
     roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False, strict=settings.strict)
+    if settings.strict and not settings.one_step and (repeated := repeats_in(sheets, roles)).any():
+        raise InputError(
+            f"{table.place(int(repeated.argmax()))}: repeats an earlier row ({repeated.sum():,} such rows), which the "
+            "policy would recall as a further step. Remove them."
+        )
     if Role.ACTION in roles:
         sheets = with_stated_blanks(sheets, roles, settings)
     flags = read_flags(sheets, roles, np.zeros(len(table), bool), settings, Notes())

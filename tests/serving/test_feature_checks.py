@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from hvd_rl.config.reading import ColumnSettings
+from hvd_rl.datasets.tables.features import spec_of
 from hvd_rl.serving.feature_checks import FeatureChecks
 from hvd_rl.serving.feature_ranges import _joined, _range_of, ranges_from_moments
-from hvd_rl.specs.spaces import Feature
+from hvd_rl.serving.table_inputs import TableReader
+from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 
 DRAWS = {
     "balance": lambda generator, rows: generator.uniform(0, 1000, rows).round(),
@@ -102,3 +105,18 @@ def test_a_policy_that_keeps_only_moments_still_tells_another_unit(shape, served
     log = drawn(shape, 2000)[:, None]
     checks = FeatureChecks(FEATURES, ranges_from_moments(FEATURES, log.mean(0), log.std(0)))
     assert (is_served(checks, [served]), is_served(checks, [refused])) == (True, False)
+
+
+def test_a_flag_that_is_written_as_minus_one_is_refused():
+    checks = FeatureChecks(FEATURES, {"x": _range_of(np.float32([0, 1, 1, 0]))})
+    assert is_served(checks, [0, 0, 1, 0, 2])
+    assert not is_served(checks, [0, 0, -1, 0, -1])
+
+
+def test_codes_without_their_zeros_and_flags_as_letters_are_the_logs_values():
+    features = [Feature("store", ("007", "012", "A15")), Feature("member")]
+    reader = TableReader(
+        TaskSpec(spec_of(features), ActionSpec(2)), ColumnSettings(), FeatureChecks(features, {})
+    )
+    inputs = reader.of_frame({"store": [12, 7], "member": ["Y", "N"]}, pytest.fail, masks=False)
+    assert inputs.observations.tolist() == [[0, 1, 0, 1], [1, 0, 0, 0]]

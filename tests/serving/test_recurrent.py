@@ -222,6 +222,7 @@ def test_predict_goes_through_each_episode_with_what_was_really_done(tmp_path, m
         (frame.drop(columns="offer"), r"has no action \(5 such rows\).*columns.action"),
         (frame.rename(columns={"profit": "margin"}), r"has no reward \(5 such rows\).*columns.reward"),
         (frame.drop_duplicates("who"), "each episode has one row.*--partial-history"),
+        (frame.iloc[[*range(len(frame)), 0]], r"repeats an earlier row \(1 such"),
         (frame.replace("c", "d"), "not among the actions"),
     ]:
         with pytest.raises(hvd_rl.InputError, match=message):

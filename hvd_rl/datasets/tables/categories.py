@@ -30,6 +30,11 @@ def _as_code(cell: str) -> str:
     return without_zero_fraction(loose(cell))
 
 
+def _without_leading_zeros(cell: str) -> str:
+    """Returns `7` for `007`, as a spreadsheet or pandas leaves that code."""
+    return re.sub(r"^0+(?=\d+$)", "", _as_code(cell))
+
+
 def merge_spellings(sheets: Sheets, name: str, texts: list[str], notes: Notes) -> tuple[str, ...]:
     """Returns a column's categories. Of `texts` that differ only in case or spacing, the commonest stands for all."""
     prefix = f"{sheets.first.file}: in `{name}`,"
@@ -55,7 +60,7 @@ def indices_among(cells: Sequence[str], known: Sequence[str]) -> np.ndarray:
     Cells that do not match exactly are compared in ever looser forms, as long as those keep the texts apart.
     """
     indices = np.full(len(cells), -1)
-    for normalize in (composed, loose, _as_code):
+    for normalize in (composed, loose, _as_code, _without_leading_zeros):
         positions = {normalize(text): index for index, text in enumerate(known)}
         if len(positions) == len(known) or normalize is composed:
             unmatched = np.flatnonzero(indices < 0)

@@ -9,12 +9,13 @@ import pyarrow as pa
 from hvd_rl.datasets.guards import listing, require_memory
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.tables.categories import indices_among
-from hvd_rl.datasets.tables.cells import MISSING, only_numbers
+from hvd_rl.datasets.tables.cells import MISSING, flag_values, numbers, only_numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.units import amounts_in
 from hvd_rl.specs.spaces import Feature, Field, ObservationSpec
 
 _BLOCK_ROWS = 1 << 14
+_FLAG_LETTERS = frozenset("yntf")  # for a feature that was true or false in the log
 
 
 def spec_of(features: Sequence[Feature]) -> ObservationSpec:
@@ -44,6 +45,8 @@ def feature_values(sheets: Sheets, feature: Feature, name: str, notes: Notes) ->
     advice = " If the column holds categories, list it in dataset.columns.categorical."
     if feature.unit:
         return amounts_in(sheets, name, feature.unit, advice)
+    if numbers(sheets, name).is_text.any() and sheets.among(name, MISSING | _FLAG_LETTERS).all():
+        return flag_values(sheets, name)
     return only_numbers(sheets, name, advice)
 
 
