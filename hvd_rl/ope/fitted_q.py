@@ -158,6 +158,8 @@ class FittedQ:
         # The mean error is taken out, because the horizon would multiply it.
         mean_error = np.mean((rewards - predicted_rewards)[sample])
         continue_probability = tf.sigmoid(predicted.continue_logit[steps.state] + base_logit).numpy()
+        if not terminal_share:  # The model's least error would be multiplied by the whole of a value.
+            continue_probability = np.ones_like(continue_probability)
         return _ModelledSteps(
             reward=(predicted_rewards + mean_error) * units.reward + units.mean_reward,
             discount=steps.gamma * continue_probability,

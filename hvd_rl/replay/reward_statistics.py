@@ -58,18 +58,24 @@ def value_units(
 ) -> ValueUnits:
     """Returns the units of these steps. The arrays are those of `StoredSteps`."""
     rewards = rewards.astype(np.float64)
-    returns = returns_to_go(rewards, np.where(last, 0.0, gamma))
-    moments = Moments.of(np.stack([rewards, terminal, returns], axis=1))
-    if ranks:
-        moments = moments.over_ranks(ranks)
-    mean_reward, terminal_share, _ = moments.mean
-    reward_deviation, _, return_deviation = moments.deviation
+
+    def moments_of(*columns: np.ndarray) -> Moments:
+        moments = Moments.of(np.stack(columns, axis=1))
+        return moments.over_ranks(ranks) if ranks else moments
+
+    of_steps = moments_of(rewards, terminal)
+    mean_reward, terminal_share = of_steps.mean
+    reward_deviation, _ = of_steps.deviation
+    offset = mean_reward * horizon(gamma, terminal_share)
+    # Without what would follow a cut, returns would differ by the steps left in the log, as values do not.
+    completed = rewards + gamma * offset * (last & ~terminal)
+    (return_deviation,) = moments_of(returns_to_go(completed, np.where(last, 0.0, gamma))).deviation
     reward_size = safe_divisor(reward_deviation, mean_reward)
     return ValueUnits(
         reward=float(reward_size),
         mean_reward=float(mean_reward),
         terminal_share=float(terminal_share),
-        offset=float(mean_reward * horizon(gamma, terminal_share)),
+        offset=float(offset),
         spread=float(max(return_deviation, reward_size)),
     )
 

@@ -1,14 +1,23 @@
 """Refuses a job whose agent cannot learn from the env or the log that it is given."""
 
+import math
+
+import numpy as np
+
 from hvd_rl.agents.agent import Agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import Config
+from hvd_rl.console import number_text
 from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.errors import InputError
 from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.reward_statistics import stored_steps
 from hvd_rl.specs.spaces import TaskSpec
 
+# The largest constant in the rewards, in spans of them: for any agent, and for one that learns around the mean value.
+_MAX_CONSTANT = 5
+_MAX_CONSTANT_IN_FLOAT32 = 1000
 _ONE_QUANTITY = box_action([1])
 _AS_QUANTITIES = "If they are quantities, such as prices, set dataset.continuous_actions=true."
 
@@ -56,11 +65,6 @@ def quantities_warning(config: Config, agent: Agent, task: TaskSpec) -> str | No
     )
 
 
-def has_rewards(log: ReplayBuffer, ranks: Ranks) -> bool:
-    """Returns whether any reward on any rank is not 0. This is a collective."""
-    return any(ranks.gather(bool(log.arrays["reward"].any())))
-
-
 def require_imitation(config: Config, agent: Agent) -> None:
     """Refuses an agent that would pick its actions by chance on a log without rewards."""
     if not (agent.imitates_without_rewards or config.agent.has_user_loss):
@@ -68,3 +72,29 @@ def require_imitation(config: Config, agent: Agent) -> None:
             f"{config.place('dataset.path')}: every reward is 0, so {config.agent.name} has nothing to tell one "
             "action from another. To copy the logged actions, set agent.name=bc."
         )
+
+
+def constant_reward_problem(config: Config, agent: Agent, log: ReplayBuffer, ranks: Ranks) -> str | None:
+    """Returns why the agent would miss the rewards' differences beside a large constant. This is a collective.
+
+    Where episodes terminate, such a constant is part of the task: it says what lasting longer is worth.
+    """
+    rewards, terminal, _ = stored_steps(log, None)
+    rewards = rewards.astype(np.float64) / log.reward_scale
+    shards = ranks.gather([[rewards.min(), rewards.max(), float(terminal.any())]] if len(rewards) else [])
+    lowest, highest, terminates = np.array([row for rows in shards for row in rows]).T
+    span = highest.max() - lowest.min()
+    constant = (highest.max() + lowest.min()) / 2
+    centres_values = (
+        getattr(config.agent, "scale_rewards", False) and getattr(config.agent, "head", "") != "categorical"
+    )
+    limit = _MAX_CONSTANT_IN_FLOAT32 if centres_values else _MAX_CONSTANT
+    learns_values = agent.has_target and config.agent.gamma and not config.agent.has_user_loss
+    if not (learns_values and span and abs(constant) > limit * span) or terminates.any():
+        return None
+    rounded = round(constant, -math.floor(math.log10(span)))
+    return (
+        f"{config.place('dataset.path')}: every reward is within {number_text(span, 3)} of {rounded:.12g}, and no "
+        f"episode terminates. That constant changes no decision, but {config.agent.name} would learn little else. "
+        "Take it out of the log's rewards or costs."
+    )

@@ -7,6 +7,7 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import refuse
 from hvd_rl.console import Console, bytes_text
+from hvd_rl.errors import InputError
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
@@ -81,8 +82,11 @@ class TrainerState:
         self.validation: Validation | None = None
         self.units = Units(config, self.learner, ranks)
         buffer, self.contents = self._make_buffer(envs.ids, data)
-        if not (config.online or resumed or admission.has_rewards(buffer, ranks)):
-            coordinator.run_here(lambda: admission.require_imitation(config, self._agent))
+        if self.validation and not resumed:
+            if not self.validation.has_rewards:
+                coordinator.run_here(lambda: admission.require_imitation(config, self._agent))
+            if problem := admission.constant_reward_problem(config, self._agent, buffer, ranks):
+                coordinator.fail(InputError(problem))
         # Without its parts, which may hold a whole table.
         self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0

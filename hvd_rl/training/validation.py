@@ -23,7 +23,6 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import horizon, returns_to_go, stored_steps
 from hvd_rl.replay.sequence_replay import Windows
 from hvd_rl.specs.rows import History, Rows
-from hvd_rl.training.admission import has_rewards
 
 _MAX_STEPS = 8192  # on each rank, evenly spaced
 _SEQUENCES_PER_CALL = 16
@@ -48,7 +47,7 @@ class Validation:
         self._coordinator = coordinator
         buffer = training if held_out is None else held_out
         self._step_count = len(buffer.usable_slots())
-        self._has_rewards = has_rewards(training, coordinator.ranks)
+        self.has_rewards = any(coordinator.ranks.gather(bool(training.arrays["reward"].any())))
         self._q_limit = _largest_possible_return(training, config, coordinator.ranks)
         self._return_range = _range_of_returns(training, config, coordinator.ranks)
         self._conservatism_setting = _conservatism_setting(network)
@@ -98,7 +97,7 @@ class Validation:
     def warning(self, measured: dict[str, float]) -> str | None:
         """Returns a warning if the mean Q-value is beyond what the log's rewards or returns can explain."""
         q_mean = measured.get("q_mean")
-        if q_mean is None or not self._has_rewards:  # without rewards, values are the network's noise
+        if q_mean is None or not self.has_rewards:  # without rewards, values are the network's noise
             return None
         advice = f"raise {self._conservatism_setting}, or train less."
         if abs(q_mean) > self._q_limit * _Q_MARGIN:

@@ -1,11 +1,13 @@
 """Jobs that could only end in a policy that means nothing are refused, and the advice works."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import hvd_rl
 from hvd_rl.errors import InputError
 from tests.support.jobs import TINY
+from tests.support.marks import slow
 
 SMALL = [
     "train.updates=300",
@@ -50,3 +52,34 @@ def test_a_warm_start_is_refused_weights_that_fit_only_by_their_shapes(tmp_path)
     second = [*settings, "agent.name=c51", f"agent.initial_weights={tmp_path / 'first'}"]
     with pytest.raises(InputError, match=r"was trained with agent\.head=quantile"):
         hvd_rl.train(hvd_rl.load_config("cartpole", second), tmp_path / "second")
+
+
+def wear_log(overhead):
+    """Wear costs 0.04 * level², and a service 0.6. It is best from level 2 on, and nearly as good from 3."""
+    generator = np.random.default_rng(0)
+    level = np.zeros(150, int)
+    days = []
+    for day in range(80):
+        service = generator.random(150) < 0.25
+        cost = overhead + np.where(service, 0.6, 0.04 * level**2) + generator.normal(0, 0.02, 150)
+        days.append(
+            {"episode": range(150), "step": day, "wear": level, "action": 1 * service, "reward": -cost}
+        )
+        level = np.where(service, 0, np.minimum(level + (generator.random(150) < 0.6), 5))
+    return pd.concat(map(pd.DataFrame, days), ignore_index=True)
+
+
+@pytest.mark.parametrize("overhead", [slow(0), 250, slow(1000)])
+def test_a_fixed_overhead_does_not_change_the_default_policy(tmp_path, overhead):
+    settings = {"dataset.path": wear_log(overhead), "train.pick_policy": False}
+    hvd_rl.train(hvd_rl.load_config("offline", settings), tmp_path / "run")
+    services = hvd_rl.load_policy(tmp_path / "run").act({"wear": [0, 1, 3, 4, 5]})
+    assert list(services) == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("preset", "overhead"), [("offline-cql", 250), slow("offline-continuous", 250), slow("offline", 25_000)]
+)
+def test_an_overhead_that_would_drown_the_rewards_is_refused(tmp_path, preset, overhead):
+    with pytest.raises(InputError, match=rf"of -{overhead + 1}, and no episode terminates"):
+        hvd_rl.train(hvd_rl.load_config(preset, {"dataset.path": wear_log(overhead + 0.5)}), tmp_path / "run")

@@ -58,6 +58,7 @@ class BRQ(DQN):
     defaults = NO_EXTRA_TERMS | {"agent.double": True}
     # Online these stay open, since an env may pay what its log never did.
     _return_bounds = (-math.inf, math.inf)
+    _never_terminates = False
 
     @property
     def behaviour_weights(self) -> tuple[float, ...]:
@@ -103,6 +104,7 @@ class BRQ(DQN):
         units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
         rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
         self._return_bounds = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
+        self._never_terminates = self.settings.fit_units and not units.terminal_share
         odds_of_continuing = (
             (1.001 - units.terminal_share) / (units.terminal_share + 0.001) if gamma else 0.001
         )
@@ -159,6 +161,8 @@ class BRQ(DQN):
         step_weight = tf.ones_like(terminal)
         if self.settings.head == "scalar":  # a distribution needs the rewards and endings as they came
             continuing = tf.stop_gradient(tf.sigmoid(continuing_logit))
+            if self._never_terminates:  # The model's least error would be multiplied by the whole of a value.
+                continuing = tf.ones_like(continuing)
             batch = self._in_expectation(batch, reward, continuing)
             step_weight = continuing_weight(terminal, continuing)
 
