@@ -2,7 +2,6 @@
 
 import math
 import select
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -16,6 +15,7 @@ from hvd_rl.actors.actor import Actor, ActorFailedError, LaunchContext, Message
 from hvd_rl.actors.policy_inputs import PolicyInputs
 from hvd_rl.actors.run_ahead import RunAheadBuffer
 from hvd_rl.config.env_settings import ActorSettings
+from hvd_rl.console import Console
 from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, JobError
@@ -298,7 +298,7 @@ class ActorPool:
         if self.restarts >= allowed:
             raise JobError(f"{failure}\nIt is not restarted: actors.max_restarts is {allowed}.")
         self.restarts += 1
-        print(f"warning: {failure}\nRestart {self.restarts} of {allowed}.", file=sys.stderr, flush=True)
+        Console().warn(f"{failure}\nRestart {self.restarts} of {allowed}.")
         self._actors.pop(index).kill()
         self.policy_inputs.restarts[envs] += 1
         self.policy_inputs.needs_reset[envs] = True

@@ -65,4 +65,4 @@ def printable(text: str) -> str:
 
 def print_warnings(dataset: Dataset) -> None:
     for warning in dataset.warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        Console().warn(printable(warning))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +23,7 @@ from hvd_rl.config.comparing import job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, clock_text
 from hvd_rl.errors import InputError, JobError, PeerLostError, ReportedError
+from hvd_rl.masking import scrubbed
 from hvd_rl.runs import config_file
 from hvd_rl.runs.folder import RunFolder
 from hvd_rl.runs.format_version import FORMAT_VERSION
@@ -450,9 +450,9 @@ class _Launch:
         """The watchdog calls this, and then ends the process."""
         if self._folder.first_to_fail():
             self._record_failure(cause)
-            print(f"error: {cause}", file=sys.stderr, flush=True)
+            Console().say(f"error: {cause}")
 
     def _record_failure(self, cause: str) -> None:
         if self._is_training:
             with contextlib.suppress(OSError):  # the disk may be full; the cause is still shown
-                self._write_summary(self._summary("failed", {"error": cause}))
+                self._write_summary(self._summary("failed", {"error": scrubbed(cause)}))

@@ -26,6 +26,7 @@ from tests.support.jobs import (
     OVERFLOWING,
     PROGRAMS,
     QUICK,
+    TINY,
     Job,
     factory,
     run,
@@ -109,7 +110,7 @@ def test_the_time_budget_stops_a_job_even_in_a_slow_round(tmp_path, capsys):
     [
         ("raise", "ValueError: the simulator broke"),
         ("segfault", "killed by SIGSEGV"),
-        ("hang", "hung: no answer"),
+        slow("hang", "hung: no answer"),
     ],
 )
 def test_a_failing_actor_is_restarted_and_its_episode_is_cut_not_ended(tmp_path, capsys, fault, told):
@@ -135,15 +136,22 @@ def test_a_slow_but_healthy_env_is_left_alone(tmp_path):
     assert train(tmp_path, *QUICK, *slow, "train.env_steps=8")["actor_restarts"] == 0
 
 
+def test_the_warning_of_a_restart_hides_a_secret_that_the_env_quotes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hvd_rl.masking._known_secrets", {"the simulator": "***"})
+    train(tmp_path / "run", *TINY, *factory("Faulty", fault="raise", once=str(tmp_path / "once")))
+    assert "ValueError: *** broke\nRestart 1" in capsys.readouterr().err
+
+
 def test_restarts_end_at_their_budget(tmp_path):
     with pytest.raises(hvd_rl.JobError, match=r"(?s)the simulator broke.*max_restarts is 2"):
         train(tmp_path, *QUICK, *factory("Faulty", fault="raise"), "actors.max_restarts=2")
     assert "the simulator broke" in summary_of(tmp_path)["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "told"),
-    [slow("nan", "rank 1: env 3 ("), ("penalty", "the loss on rank 1 is not finite")],
+    [("nan", "rank 1: env 3 ("), ("penalty", "the loss on rank 1 is not finite")],
 )
 def test_a_value_that_is_not_finite_on_rank_1_ends_the_job_and_spares_the_checkpoint(tmp_path, fault, told):
     faulty = [*factory("Faulty", fault=fault, victim=3, at=150), *OVERFLOWING]
