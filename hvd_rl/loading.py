@@ -1,6 +1,7 @@
 """`hvd_rl.load_config`: builds a Config from a preset, a file or a dict, what that extends, and overrides."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from hvd_rl.agents.adapting import adapted_layers
 from hvd_rl.agents.configuring import agent_rules, make_config, settings_like
 from hvd_rl.agents.registry import every_key, require_agent_name
-from hvd_rl.config.keys import KEYS, PATH_KEYS, flat_settings, flatten
+from hvd_rl.config.keys import KEYS, PATH_KEYS, flat_settings, flatten, open_key_of
 from hvd_rl.config.layers import DEFAULT_AGENT, Layer, merge
 from hvd_rl.config.presets import preset_files
 from hvd_rl.config.provenance import Origin
@@ -28,6 +29,7 @@ _TEXT_KEYS = (
     "dataset.decimal",
     *(key for key, field in KEYS.items() if field.annotation in (str, str | None)),
 )
+_TEXT_WITH_YAML_SIGNS = re.compile(r"""[#&*!|>%@`]|[-?:](\s|$)|[^\[{'"].*(\s#|:\s|:$)""")
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
@@ -170,5 +172,7 @@ def _parse_override(word: object, place: str) -> dict[str, Any]:
         raise InputError(f"{place}: {shown!r} should have the form key=value, such as seed=1.")
     # A path or a column's name may look like a number, or hold signs that mean something else to YAML.
     is_plain_text = key in _TEXT_KEYS and text not in ("", "null", "None") and text[0] not in "['\""
+    # So may an argument for the user's code. Lists and dicts are typed in brackets, and a comment is not meant.
+    is_plain_text |= bool(open_key_of(key) and _TEXT_WITH_YAML_SIGNS.match(text))
     value = text if is_plain_text else parse_yaml(text, f"{place}: {key}")
     return with_based_numbers(flatten({key: value}, place, every_key))

@@ -1,25 +1,19 @@
-"""Loads the code that a config names as `module:callable` or `file.py:callable`, and carries its arguments."""
+"""Loads the code that a config names as `module:callable` or `file.py:callable`."""
 
 import hashlib
 import importlib
 import importlib.util
-import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path, PurePath
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hvd_rl.errors import InputError, suggestion
 
 _LIBRARY_PATH_PARTS = ("importlib", "site-packages", "/hvd_rl/")
-# JSON and YAML have no tuples and no paths, so each is written as a mapping with one of these as its only key.
-_TUPLE = "$tuple"
-_PATH = "$path"
-_FLAG_WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _added_folders: set[str] = set()  # put on `sys.path` so that a user's file can import its neighbours
 
 
@@ -50,57 +44,6 @@ def load_module(source: str, key: str) -> ModuleType:
         return importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}: importing {source} failed: {describe_exception(error)}") from None
-
-
-def as_typed_json(value: Any) -> Any:
-    """Returns arguments as JSON values, from which `from_typed_json` gets their tuples and paths back."""
-    if isinstance(value, dict):
-        return {name: as_typed_json(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [as_typed_json(item) for item in value]
-    if isinstance(value, tuple):
-        return {_TUPLE: [as_typed_json(item) for item in value]}
-    return {_PATH: str(value)} if isinstance(value, PurePath) else value
-
-
-def from_typed_json(value: Any) -> Any:
-    """Returns the arguments that `as_typed_json` made this of."""
-    if isinstance(value, list):
-        return [from_typed_json(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {_TUPLE} and isinstance(value[_TUPLE], list):
-        return tuple(from_typed_json(value[_TUPLE]))
-    if value.keys() == {_PATH} and isinstance(value[_PATH], str):
-        return Path(value[_PATH])
-    return {name: from_typed_json(item) for name, item in value.items()}
-
-
-def as_plain_json(value: Any) -> Any:
-    """Returns arguments with lists for their tuples and texts for their paths, to compare or to show."""
-    if isinstance(value, dict):
-        return {name: as_plain_json(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [as_plain_json(item) for item in value]
-    return str(value) if isinstance(value, PurePath) else value
-
-
-def with_flags(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments with a bool for each word such as `no` whose parameter is a bool.
-
-    To YAML 1.2 and to `${env:NAME}` such a word is a text, and Python would take any text for true.
-    """
-    arguments = dict(kwargs)
-    with suppress(TypeError, ValueError):  # it has no signature
-        for name, parameter in inspect.signature(function).parameters.items():
-            value = arguments.get(name)
-            if parameter.annotation is parameter.empty:
-                is_flag = isinstance(parameter.default, bool)
-            else:
-                is_flag = parameter.annotation in (bool, bool | None, "bool", "bool | None")
-            if is_flag and isinstance(value, str):
-                arguments[name] = _FLAG_WORDS.get(value.lower(), value)
-    return arguments
 
 
 def describe_exception(error: BaseException) -> str:

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from hvd_rl.arguments import as_typed_json, from_typed_json
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.specs.rows import row_columns
 from hvd_rl.specs.spaces import TaskSpec
-from hvd_rl.user_code import as_typed_json, from_typed_json
 
 # The kinds of message.
 JSON = 0

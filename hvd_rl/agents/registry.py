@@ -9,11 +9,12 @@ import importlib
 from pathlib import Path
 
 from hvd_rl.agents.agent import Agent
+from hvd_rl.arguments import as_declared
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.config.keys import KEYS, keys_of
 from hvd_rl.errors import InputError, suggestion
-from hvd_rl.user_code import describe_exception, load_callable, with_flags
+from hvd_rl.user_code import describe_exception, load_callable
 
 
 def make_agent(settings: AgentSettings) -> Agent:
@@ -23,7 +24,7 @@ def make_agent(settings: AgentSettings) -> Agent:
     if not settings.is_plug_in:
         return agent_type(settings)
     try:
-        return agent_type(settings, **with_flags(agent_type, settings.kwargs))
+        return agent_type(settings, **as_declared(agent_type, settings.kwargs))
     except Exception as error:
         key = "agent.kwargs" if settings.kwargs else "agent.name"
         raise InputError(f"{key}: {settings.name} raised {describe_exception(error)}") from None

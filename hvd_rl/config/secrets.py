@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from hvd_rl.arguments import as_plain_json
 from hvd_rl.config.keys import ARGUMENT_KEYS, PATH_KEYS, is_agent_key
 from hvd_rl.config.provenance import References
 from hvd_rl.config.settings import Config
@@ -25,7 +26,6 @@ from hvd_rl.masking import (
     remember_secret,
     replace_inner_secrets,
 )
-from hvd_rl.user_code import as_plain_json
 
 LOCATION_KEYS = (*PATH_KEYS, "tracking.uri", "actors.python")
 # A stored run can be read without the values of these keys. Any other key is stored with its value.

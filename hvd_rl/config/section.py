@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator
 
-from hvd_rl.user_code import as_typed_json, from_typed_json
+from hvd_rl.arguments import as_typed_json, from_typed_json
 
 MAX_COUNT = 10**15
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]

@@ -49,6 +49,7 @@ def _describe(error: ValidationError, places: Mapping[str, str], prefix: tuple[s
     hint = ""
     if path[-1] == "[key]":
         reason = "a dict's keys should be texts, which a run can store"
+        hint = " Put the key in quotes, and have your code convert it, as with int(key)."
     elif first["type"] == "invalid-json-value":
         reason = "should be made of numbers, texts, lists and dicts, which a run can store"
         hint = " Pass a file's path, or let a function of your own supply the object."

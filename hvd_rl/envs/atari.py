@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from hvd_rl.arguments import as_declared
 from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.vectors import VectorAsSingleEnv, is_from
 from hvd_rl.envs.wrappers import layers
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.spaces import Field
-from hvd_rl.user_code import with_flags
 
 FRAME_STACK = 4
 # The protocol of Machado et al. (2018), stated in full because ale-py's defaults differ and have changed.
@@ -47,7 +47,7 @@ class AtariGames(gym.vector.VectorWrapper):
     def __init__(self, spec: EnvSpec, count: int, kwargs: dict[str, Any], *, limit_frames: bool) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
-        kwargs = with_flags(AtariVectorEnv, kwargs)
+        kwargs = as_declared(AtariVectorEnv, kwargs)
         _game, _num_envs, *ale_options = inspect.signature(AtariVectorEnv).parameters
         _check_kwargs(spec, kwargs, known={"keep_rows", *ale_options})
         self.objections = [Objection(text) for text in _unmet_options(spec, kwargs)]

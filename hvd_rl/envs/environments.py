@@ -10,15 +10,16 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from hvd_rl.arguments import as_declared, lost_texts
 from hvd_rl.envs import atari
 from hvd_rl.envs.recipe import EnvRecipe
-from hvd_rl.envs.registry import PORT_FROM_OLD_GYM, make_by_id
+from hvd_rl.envs.registry import PORT_FROM_OLD_GYM, creator_of, make_by_id
 from hvd_rl.envs.space_reading import is_from_old_gym
 from hvd_rl.envs.vectors import VectorAsSingleEnv, require_whole_batches, state_autoreset_mode
 from hvd_rl.envs.wrappers import lift_time_limits
 from hvd_rl.errors import InputError, missing_extra
 from hvd_rl.specs.randomness import seeds
-from hvd_rl.user_code import describe_exception, load_callable, with_flags
+from hvd_rl.user_code import describe_exception, load_callable
 
 STEPS_MANY_AT_ONCE = (
     "If it steps many envs at once, subclass gymnasium.vector.VectorEnv, take num_envs as a parameter, and set "
@@ -74,6 +75,17 @@ def may_be_vector(recipe: EnvRecipe) -> bool:
     if not recipe.factory:
         return recipe.vectorized
     return "num_envs" in inspect.signature(load_callable(recipe.name, recipe.key)).parameters
+
+
+def argument_problems(recipe: EnvRecipe) -> Iterator[str]:
+    """Yields what is wrong with the arguments of an env that has been made, and with those of its wrappers."""
+    if recipe.kwargs:
+        creator = load_callable(recipe.name, recipe.key) if recipe.factory else creator_of(recipe)
+        yield from lost_texts(creator, recipe.kwargs, "env.kwargs")
+    for wrapper in recipe.wrappers:
+        yield from lost_texts(
+            load_callable(wrapper["callable"], "env.wrappers"), wrapper["kwargs"], "env.wrappers"
+        )
 
 
 @contextlib.contextmanager
@@ -158,7 +170,7 @@ def _make_by_factory(recipe: EnvRecipe, index: int, count: int, seed: int) -> ob
 
     arguments = {name: value for name, value in offered.items() if name in parameters}
     with _reporting_failure(recipe, failure_hint):
-        env = factory(**arguments | with_flags(factory, recipe.kwargs))
+        env = factory(**arguments | as_declared(factory, recipe.kwargs))
     is_single_env = isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # EnvPool's envs are both
     if is_vector_factory and is_single_env:
         raise InputError(
@@ -189,7 +201,7 @@ def _apply_wrapper(env: gym.Env | VectorEnv, reference: str, kwargs: dict[str, A
             "gymnasium.wrappers.vector."
         )
     try:
-        wrapped = wrapper(env, **_with_declared_tuples(wrapper, with_flags(wrapper, kwargs)))
+        wrapped = wrapper(env, **_with_declared_tuples(wrapper, as_declared(wrapper, kwargs)))
     except Exception as error:
         raise InputError(f"env.wrappers: {reference} raised {describe_exception(error)}") from None
     expected_type = VectorEnv if is_vector else gym.Env

@@ -4,16 +4,18 @@ import contextlib
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from hvd_rl.arguments import as_declared
 from hvd_rl.envs.atari import AtariGame, AtariGames
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError, import_extra, suggestion
-from hvd_rl.user_code import load_module, with_flags
+from hvd_rl.user_code import load_module
 
 PORT_FROM_OLD_GYM = (
     "Port it to Gymnasium, or wrap it in shimmy's GymV21CompatibilityV0 or GymV26CompatibilityV0."
@@ -36,17 +38,27 @@ def make_by_id(recipe: EnvRecipe, count: int) -> gym.Env | VectorEnv:
     if recipe.vectorized and spec.vector_entry_point:
         if limit and spec.max_episode_steps:  # then the vector version takes the limit itself
             options["max_episode_steps"] = limit
-        kwargs = _with_flags_of(spec.vector_entry_point, recipe.kwargs)
+        kwargs = _as_declared_by(spec.vector_entry_point, recipe.kwargs)
         return gym.make_vec(spec, count, "vector_entry_point", **options | kwargs)
 
     options["max_episode_steps"] = _NO_TIME_LIMIT if limit else None
     options["disable_env_checker"] = True
-    env = gym.make(spec, **options | _with_flags_of(spec.entry_point, recipe.kwargs))
+    env = gym.make(spec, **options | _as_declared_by(spec.entry_point, recipe.kwargs))
     return _ForgetLastAction(env) if env_id.startswith("MinAtar/") else env
 
 
-def _with_flags_of(entry_point: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return with_flags(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point, kwargs)
+def _as_declared_by(entry_point: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return as_declared(_creator(entry_point), kwargs)
+
+
+def _creator(entry_point: Any) -> Callable[..., Any]:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def creator_of(recipe: EnvRecipe) -> Callable[..., Any]:
+    """Returns the class or function behind the recipe's id, once `make_by_id` has made it."""
+    spec = _find_spec(recipe.name.rpartition(":")[2])
+    return _creator(spec.entry_point or spec.vector_entry_point)
 
 
 def _make_atari(recipe: EnvRecipe, spec: EnvSpec, count: int) -> AtariGames | AtariGame:

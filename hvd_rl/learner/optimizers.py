@@ -11,10 +11,11 @@ import tensorflow as tf
 from keras.optimizers.schedules import CosineDecay, LearningRateSchedule, PolynomialDecay
 
 from hvd_rl.agents.agent import Objective
+from hvd_rl.arguments import as_declared
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.networks.weights import SavedVariable, made_unique, under, without_counter
-from hvd_rl.user_code import describe_exception, load_callable, with_flags
+from hvd_rl.user_code import describe_exception, load_callable
 
 _RMSPROP_DECAY = 0.95
 T = TypeVar("T")
@@ -192,7 +193,7 @@ def build_optimizer(
     try:
         takes_epsilon = "epsilon" in inspect.signature(factory).parameters
         options: dict[str, Any] = {"epsilon": settings.epsilon} if takes_epsilon else {}
-        optimizer = factory(learning_rate=learning_rate, **(options | with_flags(factory, settings.kwargs)))
+        optimizer = factory(learning_rate=learning_rate, **(options | as_declared(factory, settings.kwargs)))
     except Exception as error:
         raise InputError(f"optimizer.kwargs: {settings.name} raised {describe_exception(error)}") from None
     if not isinstance(optimizer, keras.optimizers.Optimizer):

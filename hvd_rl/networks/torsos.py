@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import KerasTensor
 
+from hvd_rl.arguments import as_declared
 from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.errors import InputError
 from hvd_rl.networks.layers import (
@@ -20,7 +21,7 @@ from hvd_rl.networks.layers import (
     uniform_start,
 )
 from hvd_rl.specs.spaces import Field, ObservationSpec
-from hvd_rl.user_code import describe_exception, load_callable, with_flags
+from hvd_rl.user_code import describe_exception, load_callable
 
 _NATURE_SIDE = 36  # the smallest image that the Nature CNN's strides leave a pixel of
 # The built-in torsos, each with its default `agent.hidden_units`.
@@ -210,7 +211,7 @@ def _user_outputs(settings: AgentSettings, observation: Any) -> tuple[KerasTenso
     user_torso = load_callable(settings.network, "agent.network")
     place = f"agent.network: {settings.network}"
     try:
-        result = user_torso(observation, **with_flags(user_torso, settings.network_kwargs))
+        result = user_torso(observation, **as_declared(user_torso, settings.network_kwargs))
     except Exception as error:
         raise InputError(f"{place} raised {describe_exception(error)}") from None
     outputs = result if isinstance(result, dict) and "features" in result else {"features": result}

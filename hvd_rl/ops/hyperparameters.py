@@ -9,9 +9,9 @@ import json
 import math
 import re
 
+from hvd_rl.arguments import as_typed_json
 from hvd_rl.config.keys import ARGUMENT_KEYS, WRAPPERS
 from hvd_rl.errors import InputError
-from hvd_rl.user_code import as_typed_json
 
 _CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from hvd_rl.agents.agent import Agent, Loss, LossFunction, Networks, Objective
 from hvd_rl.agents.sequence_loss import over_sequences
+from hvd_rl.arguments import as_declared
 from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
@@ -21,7 +22,7 @@ from hvd_rl.networks.seeding import seeded
 from hvd_rl.networks.training_mode import TrainingMode, running_in
 from hvd_rl.networks.user_layers import adapt_layers
 from hvd_rl.plugins.made_up_batch import made_up_columns
-from hvd_rl.user_code import describe_exception, load_callable, with_flags
+from hvd_rl.user_code import describe_exception, load_callable
 
 MAX_METRICS = 24
 _BUILDING_BATCH = 2
@@ -42,7 +43,7 @@ def build_loss_layer(agent: Agent, network: Network, seed: int) -> keras.layers.
     agent_loss = agent.objectives(network, OptimizerSettings())[0].loss
     with seeded(seed):
         try:
-            layer = layer_class(**with_flags(layer_class, settings.loss_kwargs))
+            layer = layer_class(**as_declared(layer_class, settings.loss_kwargs))
         except Exception as error:
             raise InputError(f"agent.loss: {settings.loss} raised {describe_exception(error)}") from None
         _call_to_build(_replacing(agent_loss, layer.call, settings), network)
@@ -84,7 +85,7 @@ def with_user_losses(
         weights += loss_layer.trainable_weights
     else:
         function = load_callable(settings.loss, "agent.loss")
-        user_loss = functools.partial(function, **with_flags(function, settings.loss_kwargs))
+        user_loss = functools.partial(function, **as_declared(function, settings.loss_kwargs))
     loss = _with_penalties(_replacing(first.loss, user_loss, settings), loss_layer)
     return [first._replace(loss=loss, weights=weights), *others]
 

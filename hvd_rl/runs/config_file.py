@@ -11,6 +11,7 @@ from typing import Any
 
 from hvd_rl.agents.configuring import make_config
 from hvd_rl.agents.registry import every_key
+from hvd_rl.arguments import as_typed_json
 from hvd_rl.atomic import write_whole
 from hvd_rl.config.keys import OPEN_KEYS, flat_settings, flatten
 from hvd_rl.config.layers import Layer, merge
@@ -21,7 +22,6 @@ from hvd_rl.config.yaml_text import BasedNumber, format_yaml, read_yaml
 from hvd_rl.errors import InputError
 from hvd_rl.runs import migrations
 from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
-from hvd_rl.user_code import as_typed_json
 
 ORIGIN = "origin"
 RUN_MARK = "# hvd_rl run folder, format version "

@@ -10,10 +10,10 @@ import pytest
 import hvd_rl
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.agents.unused_settings import setting_warnings
+from hvd_rl.arguments import as_declared, lost_texts
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.runs.config_file import read_config, write_config
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
-from hvd_rl.user_code import with_flags
 from tests.support.jobs import TINY, train
 
 Point = collections.namedtuple("Point", "x y")
@@ -53,7 +53,55 @@ def test_a_word_becomes_a_bool_only_for_a_parameter_that_is_one():
     def make(country, sparse: bool, slippery=True, mode="on", level: str | bool = False): ...
 
     words = dict.fromkeys(("country", "sparse", "slippery", "mode", "level"), "no")
-    assert with_flags(make, words) == words | {"sparse": False, "slippery": False}
+    assert as_declared(make, words) == words | {"sparse": False, "slippery": False}
+
+
+@pytest.mark.parametrize("word", ["no", "Off", "false"])
+def test_a_negative_word_is_never_taken_for_true_where_no_signature_says_what_it_is(word):
+    def make(config, heater="on", **more): ...
+
+    given = {"config": {"lakes": [{"slippery": word}]}, "heater": word, "sparse": word, "country": "NO"}
+    arguments = as_declared(make, given)
+    assert arguments == given
+    assert arguments["heater"] and arguments["country"]
+    for undeclared in (arguments["config"]["lakes"][0]["slippery"], arguments["sparse"]):
+        with pytest.raises(hvd_rl.InputError, match="write false"):
+            bool(undeclared)
+
+
+def test_an_argument_gets_the_type_that_its_parameter_declares():
+    def make(size: tuple[int, int] | None, steps: int, limit=0.0, gravity=10, title="(8, 8)"): ...
+
+    given = {"size": "(8, 8)", "steps": 1e5, "limit": "-inf", "gravity": 12.0, "title": "(1, 2)"}
+    expected = given | {"size": (8, 8), "steps": 100_000, "limit": float("-inf")}
+    assert repr(as_declared(make, given)) == repr(expected)
+
+
+@pytest.mark.parametrize("text", ["#ff0000", "shift: night", "lot #4", "&more", "*.csv", "- 5", "50%", "C:"])
+def test_signs_in_an_argument_on_the_command_line_are_part_of_its_text(text):
+    assert hvd_rl.load_config("dqn", ["env.id=CartPole-v1", f"env.kwargs.note={text}"]).env.kwargs == {
+        "note": text
+    }
+
+
+def test_a_number_for_a_parameter_that_takes_a_text_is_refused_and_quotes_settle_it(tmp_path):
+    def make(version: str, sku="", timeout="auto", level: str | int = "1"): ...
+
+    numbers = dict.fromkeys(["version", "sku", "timeout", "level"], 3.1)
+    assert [problem.split("`")[1] for problem in lost_texts(make, numbers, "env.kwargs")] == [
+        "version",
+        "sku",
+    ]
+    (tmp_path / "versioned.py").write_text(
+        "import gymnasium\ndef make(version: str):\n    return gymnasium.make('CartPole-v1')"
+    )
+    settings = [*TINY, f"env.factory={tmp_path}/versioned.py:make"]
+    with pytest.raises(
+        hvd_rl.InputError, match=r"`version` takes a text.*the number 3\.1\. Put the value in quotes"
+    ):
+        train(tmp_path / "run", *settings, "env.kwargs.version=3.10")
+    train(tmp_path / "run", *settings, "env.kwargs.version='3.10'")
+    assert read_config(tmp_path / "run").env.kwargs == {"version": "3.10"}
 
 
 def test_a_network_and_an_agent_get_their_flags_as_bools(tmp_path):

@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 import numpy as np
 import pytest
 
+from hvd_rl.arguments import from_typed_json
 from hvd_rl.config.yaml_text import parse_yaml
 from hvd_rl.errors import InputError
 from hvd_rl.ops.hyperparameters import as_override_text
 from hvd_rl.ops.sagemaker import _make_config, _read_hyperparameters
-from hvd_rl.user_code import from_typed_json
 from tests.support.jobs import SUPPORT
 
 

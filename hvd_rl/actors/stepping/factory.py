@@ -8,7 +8,13 @@ from hvd_rl.actors.stepping.single_stepper import SingleStepper
 from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.actors.stepping.trial import try_out
 from hvd_rl.actors.stepping.vector_stepper import VectorStepper
-from hvd_rl.envs.environments import as_single_envs, make_env, make_single_or_vector_env, may_be_vector
+from hvd_rl.envs.environments import (
+    argument_problems,
+    as_single_envs,
+    make_env,
+    make_single_or_vector_env,
+    may_be_vector,
+)
 from hvd_rl.envs.recipe import EnvRecipe
 
 
@@ -39,7 +45,9 @@ def make_stepper(
 
     # A plain SyncVectorEnv is only a loop, so its envs are stepped as single ones.
     if isinstance(first_env, VectorEnv) and recipe.in_lockstep and type(first_env) is not SyncVectorEnv:
-        return _started(VectorStepper(recipe, ids, seed, heartbeat, first_env), seed, env_count=len(ids))
+        return _started(
+            VectorStepper(recipe, ids, seed, heartbeat, first_env), recipe, seed, env_count=len(ids)
+        )
     envs = as_single_envs(recipe, first_env)
     for env_id in ids[len(envs) :]:
         heartbeat()
@@ -49,10 +57,11 @@ def make_stepper(
         stepper.warn(
             f"env.vectorized has no effect: {recipe.name} has no vector version, so its envs step one by one."
         )
-    return _started(stepper, seed, env_count=1)
+    return _started(stepper, recipe, seed, env_count=1)
 
 
-def _started(stepper: Stepper, seed: int, env_count: int) -> Stepper:
+def _started(stepper: Stepper, recipe: EnvRecipe, seed: int, env_count: int) -> Stepper:
+    stepper.object_to(*argument_problems(recipe))
     try_out(stepper, seed, env_count)
     stepper.has_started = True
     return stepper
