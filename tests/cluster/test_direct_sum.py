@@ -16,7 +16,7 @@ from tests.support.marks import slow
     ("hosts", "description"),
     [
         ("aa", "direct sum in shared memory"),
-        ("aba", "direct sum in shared memory, and over Gloo between 2 hosts"),
+        slow("aba", "direct sum in shared memory, and over Gloo between 2 hosts"),
         slow("aaa", "direct sum in shared memory"),
         slow("aaaaa", "direct sum in shared memory"),
         slow("ab", "direct sum over Gloo between 2 hosts"),

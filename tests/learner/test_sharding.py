@@ -8,10 +8,10 @@ from hvd_rl.runs.checkpoints import manifests
 from tests.programs.sharded import CASES, updated
 from tests.support.jobs import run_script, train_each
 from tests.support.logs import write_cartpole_log
-from tests.support.marks import slow
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(2, ["adam"]), slow(3, list(CASES))])
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "names"), [(2, ["adam"]), (3, list(CASES))])
 def test_sharded_optimizers_give_the_weights_and_moments_of_one_rank(ranks, names):
     for name, shared in run_script("sharded.py", *names, ranks=ranks).items():
         alone = updated(name)

@@ -63,7 +63,7 @@ def test_every_run_of_cedd7f0_answers_as_it_did(released):
         np.testing.assert_allclose(answers(folder, expected["observations"]), expected["answers"], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", slow_but(RUNS, "dqn", "ppo-box", "td3", "iql", "own-layers", "mirror"))
+@pytest.mark.parametrize("name", slow_but(RUNS, "dqn", "ppo-box", "iql"))
 def test_a_run_of_cedd7f0_goes_on_as_that_release_went_on(name, released, tmp_path):
     expected = released["runs"][name]
     summary = train_as_it_was(name, name, expected, expected["longer"])
@@ -130,7 +130,7 @@ def test_an_agent_that_cedd7f0_pickled_still_finds_our_classes(released):
     assert_answers("pickled", expected, "answers")
 
 
-@pytest.mark.parametrize("name", ["prioritized", "box", "table", "plugins"])
+@pytest.mark.parametrize("name", slow_but(["prioritized", "box", "table", "plugins"], "prioritized", "table"))
 def test_a_run_of_311be2c_answers_as_it_did_and_resumes_with_its_replay(name, tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/data/runs_0.1.0.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")

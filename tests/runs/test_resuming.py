@@ -124,7 +124,7 @@ def finished(tmp_path_factory):
 @pytest.mark.parametrize(
     ("victim", "damage"),
     [
-        *[("manifest", "truncate"), ("learner", "flip"), ("replay", "flip")],
+        *[slow("manifest", "truncate"), ("learner", "flip"), slow("replay", "flip")],
         *[slow("manifest", "flip"), slow("learner", "truncate"), slow("replay", "truncate")],
     ],
 )

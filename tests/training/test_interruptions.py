@@ -44,7 +44,7 @@ def test_an_offline_run_with_priorities_that_stops_in_mid_round_resumes_to_the_s
     assert train(tmp_path / "parts", *settings, preset="offline")["weights_sha256"] == whole["weights_sha256"]
 
 
-@pytest.mark.parametrize("loss", ["all", "one"])
+@pytest.mark.parametrize("loss", [slow("all"), "one"])
 def test_lost_replay_is_reported_once_and_later_checkpoints_are_whole(tmp_path, capsys, loss):
     settings = *TINY, "checkpoint.every_seconds=0", "checkpoint.keep=1"
     train(tmp_path, *settings)
@@ -131,7 +131,8 @@ def build(x):
 """
 
 
-@pytest.mark.parametrize("where", ["policy", slow("data")])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["policy", "data"])
 def test_a_stall_in_background_work_ends_the_job_with_its_place(tmp_path, where):
     (tmp_path / "learner.py").write_text(STUCK_POLICY)
     (tmp_path / "sitecustomize.py").write_text(

@@ -36,6 +36,7 @@ def rooms_log(tmp_path_factory):
     return out
 
 
+@pytest.mark.slow
 def test_300_updates_and_300_more_give_the_bits_of_600(tmp_path, cartpole_log):
     settings = [f"dataset.path={cartpole_log}", *SMALL, "train.round_updates=70"]
     lengths = [(600, "whole"), (300, "halves"), (600, "halves")]
@@ -47,6 +48,7 @@ def test_300_updates_and_300_more_give_the_bits_of_600(tmp_path, cartpole_log):
     assert whole["weights_sha256"] == both["weights_sha256"] != half["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_knows_its_data_wherever_that_has_moved(tmp_path, cartpole_log):
     offline(tmp_path / "run", cartpole_log, "train.updates=10")
     shutil.copytree(cartpole_log, tmp_path / "moved")
@@ -57,6 +59,7 @@ def test_a_checkpoint_knows_its_data_wherever_that_has_moved(tmp_path, cartpole_
     assert summary_of(tmp_path / "run")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_more_ranks_than_episodes_still_learn_from_all_of_them(tmp_path):
     write_log(tmp_path / "log", TwoRooms(), 2, lambda room, episode, _: episode)
     settings = [
@@ -180,6 +183,7 @@ def test_the_atari_script_trains_on_a_real_log_and_plays_the_game(tmp_path):
     assert summary["eval_return"] in (-1, -2)
 
 
+@pytest.mark.slow
 def test_values_beyond_what_the_rewards_allow_are_warned_about(tmp_path, rooms_log, capsys):
     loss = "def inflate(networks, batch, key):\n    return -networks.online(batch.observation).q[:, 0]\n"
     (tmp_path / "loss.py").write_text(loss)
@@ -195,6 +199,7 @@ def test_values_beyond_what_the_rewards_allow_are_warned_about(tmp_path, rooms_l
     assert "the logged rewards allow at most 4 " in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fitted_q_evaluation_finds_the_policys_value_and_not_the_best_or_the_logs(tmp_path, rooms_log):
     write_log(tmp_path / "poor", TwoRooms(), 50, lambda *_: 0)
     offline(tmp_path / "clone", tmp_path / "poor", "agent.name=bc", "agent.gamma=0.9", "train.updates=100")

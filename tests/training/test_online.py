@@ -204,7 +204,8 @@ def test_an_atari_frame_can_be_cut_to_some_of_its_rows():
             first_frames(keep_rows=rows)
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_actors_are_light_seeded_and_free_to_print(tmp_path, ranks):
     settings = [*QUICK, "env.max_episode_steps=4"]
     runs = [

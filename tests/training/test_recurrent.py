@@ -103,7 +103,8 @@ def test_so_do_those_for_box_actions(name, tmp_path):
     assert summary["eval_return"] > 0.8  # without memory, 0.5
 
 
-@pytest.mark.parametrize("eager", [{"iqn": True}, slow(dict.fromkeys(CASES, False))])
+@pytest.mark.slow
+@pytest.mark.parametrize("eager", [{"iqn": True}, dict.fromkeys(CASES, False)])
 def test_sequences_split_unevenly_over_ranks_give_the_update_of_one_rank(eager):
     for name, (change, priorities) in run_script("one_sequence_batch.py", json.dumps(eager), ranks=2).items():
         alone, own_priorities = updated(name, Ranks(), eager[name])

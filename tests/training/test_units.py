@@ -118,6 +118,7 @@ def test_a_preset_solves_a_task_in_any_units(preset, task, scales, shifts):
         assert_solves(Path(folder), preset, task, units)
 
 
+@pytest.mark.slow
 def test_a_benchmarks_preset_fits_another_envs_units_and_range_of_returns(tmp_path):
     units = {"observation_scale": 500.0, "observation_shift": 200.0, "reward_scale": 1e-4}
     quick = {"train__env_steps": 4096, "train__updates_per_env_step": 0.25, "train__batch_size": 64}
