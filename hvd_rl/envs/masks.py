@@ -1,5 +1,6 @@
 """Finds where an env states its legal actions, and checks what it states."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Set
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from hvd_rl.envs.vectors import find_mask_method
-from hvd_rl.envs.wrappers import methods_of
+from hvd_rl.envs.wrappers import layers, methods_of
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -18,6 +19,7 @@ MaskReader = Callable[[Any, Any, dict[str, Any]], Any]
 
 _KEY = "action_mask"
 _METHOD = "action_masks"
+_MAPPING_TRIALS = 5
 USUAL_MASK_NAMES = frozenset(
     [
         *(_KEY, _METHOD, "valid_action_mask", "legal_action_mask", "legal_actions_mask"),
@@ -33,8 +35,11 @@ class MaskSource:
     actions may also be listed.
     """
 
-    def __init__(self, name: str, read: MaskReader, *, optional: bool = False) -> None:
+    def __init__(
+        self, name: str, read: MaskReader, *, optional: bool = False, is_method: bool = False
+    ) -> None:
         self.name = name
+        self.is_method = is_method
         self.read = read
         self.may_list = "mask" not in name
         self._optional = optional
@@ -102,7 +107,7 @@ def find_mask_source(
     if isinstance(observation, Mapping) and key in observation:
         return MaskSource(key, lambda env, observation, info: observation[key])
     if reader := _method_reader(env, method):
-        return MaskSource(method, reader)
+        return MaskSource(method, reader, is_method=True)
     if name in USUAL_MASK_NAMES:
         return MaskSource(key, from_info, optional=True)
     if name:
@@ -169,6 +174,46 @@ def unread_method_problem(env: gym.Env | VectorEnv) -> str | None:
         if not _needs_arguments(methods[name], bound=False):
             return _unread_mask_problem(f"a method {name}", name)
     return None
+
+
+def bypassed_mask_problem(env: gym.Env | VectorEnv, source: MaskSource) -> str | None:
+    """Returns why an env is refused whose mask numbers the actions otherwise than a wrapper around it does."""
+    for layer in layers(env):
+        own_names = {name for kind in type(layer).__mro__ if not _is_gymnasiums(kind) for name in vars(kind)}
+        may_state_mask = {source.name} if source.is_method else {"step", "reset", "observation"}
+        if not isinstance(layer, gym.Wrapper) or may_state_mask & {*own_names, *vars(layer)}:
+            return None
+        if isinstance(layer, gym.wrappers.TransformObservation) and not source.is_method:
+            return None
+        if _renumbers_actions(layer):
+            cure = (
+                f"Give it a method {source.name}()" if source.is_method else f"Have it rewrite {source.name}"
+            )
+            return (
+                f"its wrapper {type(layer).__name__} renumbers the actions, and the mask is for those of the env "
+                f"inside, so illegal actions would be taken. {cure} for its own actions."
+            )
+    return None
+
+
+def _is_gymnasiums(kind: type) -> bool:
+    return kind.__module__.startswith("gymnasium.")
+
+
+def _renumbers_actions(wrapper: gym.Wrapper) -> bool:
+    """Returns whether the wrapper maps Discrete actions to others, alike each time. One that adds noise does not."""
+    space = wrapper.action_space
+    if not isinstance(wrapper, gym.ActionWrapper) or not isinstance(space, gym.spaces.Discrete):
+        return False
+    if _is_gymnasiums(type(wrapper)) and not isinstance(wrapper, gym.wrappers.TransformAction):
+        return False
+    actions = list(range(int(space.start), int(space.start + space.n)))
+    try:
+        trial = copy.copy(wrapper)
+        mappings = {tuple(int(trial.action(action)) for action in actions) for _ in range(_MAPPING_TRIALS)}
+    except (TypeError, ValueError, LookupError):  # it makes other things of them, or not of all in this state
+        return False
+    return len(mappings) == 1 and sorted(*mappings) == actions != list(*mappings)
 
 
 def _unread_mask_problem(what: str, name: str, condition: str = "") -> str:

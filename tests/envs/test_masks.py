@@ -1,5 +1,6 @@
 """The forms that an action mask may take, and masks that are malformed or not read."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -7,6 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from hvd_rl import InputError, JobError
+from hvd_rl.envs.masks import bypassed_mask_problem, find_mask_source
 from tests.actors.simulators import Strict, Tank
 from tests.actors.stepping import episode, objections_to, rows_of, stepper_of, vector_stepper_of
 from tests.support.jobs import train
@@ -142,3 +144,41 @@ class PaidCoupons(Coupons):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation + self.time, float(action), *rest
+
+
+class Desk(gym.Env):
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(3)
+
+    def action_masks(self):
+        return [1, 1, 0]
+
+
+class Reversed(gym.ActionWrapper):
+    def action(self, action):
+        return 2 - action
+
+
+class ReversedWithMask(Reversed):
+    def action_masks(self):
+        return self.env.action_masks()[::-1]
+
+
+class Slippery(gym.ActionWrapper):
+    def action(self, action):
+        return self.np_random.integers(3)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "info", "cure"),
+    [
+        (Reversed, {}, "Give it a method action_masks()"),
+        (ReversedWithMask, {"action_mask": [1, 1, 0]}, "Have it rewrite action_mask"),
+        (ReversedWithMask, {}, None),
+        (Slippery, {}, None),
+    ],
+)
+def test_a_mask_from_beneath_a_wrapper_that_renumbers_the_actions_is_refused(wrapper, info, cure):
+    env = gym.wrappers.TimeLimit(wrapper(Desk()), 5)
+    problem = bypassed_mask_problem(env, find_mask_source(env, 0, info, None))
+    assert cure in problem if cure else problem is None

@@ -153,6 +153,8 @@ class Stepper(abc.ABC):
         self.object_to(*known_normalisers(env))
         if games := atari.find_games(env):
             self.object_to(*games.objections)
+        if self._mask:
+            self.object_to(masks.bypassed_mask_problem(env, self._mask))
         if self._watch_for_unread_mask:
             if isinstance(env, VectorEnv):
                 info = vectors.info_of(info, 0, env.num_envs)

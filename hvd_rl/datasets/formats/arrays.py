@@ -1,7 +1,7 @@
 """Named arrays in an npz or HDF5 file: the layouts of D4RL, Stable-Baselines and imitation, and their like."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
-from hvd_rl.datasets.formats.written_rows import in_written_order, without_repeats
+from hvd_rl.datasets.formats.written_rows import in_written_order, with_rows, without_repeats
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.ignoring import is_ignored
 from hvd_rl.datasets.log import Log
@@ -26,14 +26,15 @@ from hvd_rl.datasets.schema.arrays import (
     assign_array_roles,
     layout_report,
 )
-from hvd_rl.datasets.schema.end_rules import source_rows
+from hvd_rl.datasets.schema.clues.autoreset import read_rollout
+from hvd_rl.datasets.schema.end_rules import marks_end, source_rows
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Grouping, Layout, Role
 from hvd_rl.datasets.schema.fitting import (
     check_flag_is_no_opposite,
     check_reward_is_no_cost,
     is_log_propensity,
 )
-from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
@@ -66,6 +67,14 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
         file = without_repeats(in_written_order(file, roles, notes), roles, notes)
     arrays = _load_roles(roles, file)
     rows = FlatRows.of(arrays, notes, blank_actions=True)
+    if (
+        settings.strict
+        and not settings.row_layout
+        and (by_env := _env_by_env(file, roles, rows, settings, notes))
+    ):
+        file = by_env
+        arrays = _load_roles(roles, file)
+        rows = FlatRows.of(arrays, notes, blank_actions=True)
     if settings.strict:
         _check_precision(rows, settings.columns.ignore, place, notes)
     if Role.COST in roles:
@@ -85,7 +94,7 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
         actions=rows.steps.actions,
         rewards=rows.steps.rewards,
         continuous=bool(rows.action),
-        sample=lambda: _first_observations(rows),
+        sample=lambda: _first_rows(rows.steps.observations, len(rows.steps.actions)),
         resets=lambda: _resets(rows),
     )
     ends = infer_array_ends(file, roles, values, layout.answer, settings, notes)
@@ -132,6 +141,34 @@ def _require_one_env(file: ArrayFile, roles: Roles) -> None:
             f"`{key}` has the shape {list(shape)}; there must be one number per step. If that is [steps, envs], "
             f"save each env's arrays, such as `{key}[:, 0]`, as a file of its own, and give their folder."
         )
+
+
+def _env_by_env(
+    file: ArrayFile, roles: Roles, rows: FlatRows, settings: ReadingSettings, notes: Notes
+) -> ArrayFile | None:
+    """Returns a vector env's rollout with each env's rows together, and none that a reset has put there.
+
+    Returns None if the file needs no such change.
+    """
+    count = len(rows.steps.actions)
+    flagged = {
+        role: marks_end(role, values)
+        for role in END_FLAGS
+        if role in roles and (values := file.numbers(roles[role], count)) is not None
+    }
+    if not (rows.steps.next_observations and flagged):
+        return None
+    never = np.zeros(count, bool)
+    rollout = read_rollout(
+        _first_rows(rows.steps.observations, count),
+        _first_rows(rows.steps.next_observations, count),
+        rows.steps.rewards,
+        ended=np.any([*flagged.values()], axis=0),
+        truncated=flagged.get(Role.TRUNCATED, never) & ~flagged.get(Role.TERMINATED, never),
+        time_limit=None if Role.TRUNCATED in roles else settings.time_limit_steps,
+    )
+    steps = rollout.steps(notes) if rollout else None
+    return None if steps is None else with_rows(file, count, steps)
 
 
 def _check_precision(rows: FlatRows, ignored: list[str], place: str, notes: Notes) -> None:
@@ -207,11 +244,11 @@ def _check_masks(
         check_actions_are_allowed(masks != 0, taken.astype(int), roles[Role.ALLOWED], place, notes)
 
 
-def _first_observations(rows: FlatRows) -> np.ndarray:
+def _first_rows(leaves: Sequence[Any], total: int) -> np.ndarray:
     """Returns some elements of the first observations as a matrix, without those of images."""
-    count = min(len(rows.steps.actions), _SAMPLE_ROWS)
+    count = min(total, _SAMPLE_ROWS)
     columns = [np.zeros((count, 0))]
-    for leaf in rows.steps.observations:
+    for leaf in leaves:
         if (
             count * leaf.dtype.itemsize * math.prod(leaf.shape[1:]) <= 4 * _COMPARED_BYTES
             and len(leaf.shape) <= 2

@@ -62,9 +62,9 @@ def in_written_order(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
     filled = _filled_rows(file, roles, count, stated=[*pointers, *_scalars(file, _SIZE)])
     if filled < count:
         notes.drop(_NEVER_WRITTEN, count - filled)
-        return _with_rows(file, count, np.arange(filled))
+        return with_rows(file, count, np.arange(filled))
     if len(pointers) == 1 and pointers[0] % count:
-        return _with_rows(file, count, np.roll(np.arange(count), -pointers[0]))
+        return with_rows(file, count, np.roll(np.arange(count), -pointers[0]))
     return file
 
 
@@ -137,10 +137,10 @@ def without_repeats(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
     if not repeated.any():
         return file
     notes.drop(WRITTEN_TWICE, repeated.sum())
-    return _with_rows(file, count, np.flatnonzero(~repeated))
+    return with_rows(file, count, np.flatnonzero(~repeated))
 
 
-def _with_rows(file: ArrayFile, count: int, kept: np.ndarray) -> ArrayFile:
+def with_rows(file: ArrayFile, count: int, kept: np.ndarray) -> ArrayFile:
     """Returns the file with only these rows of each array that has `count`."""
 
     def chosen(array: Any) -> Any:

@@ -19,6 +19,7 @@ from hvd_rl.datasets.schema.layout import in_step_layout, infer_layout, with_sta
 from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import Outcomes, check_missing_outcomes, check_propensities, infer_action
 from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.sorting.autoreset import last_rows_of_envs, without_resets
 from hvd_rl.datasets.schema.sorting.doubts import check_file_order, check_sort_column
 from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
 from hvd_rl.datasets.schema.sorting.repeats import without_repeats
@@ -78,7 +79,7 @@ def infer_schema(
         sheets, settings.columns, feature_names, notes, expect_masks=expect_masks, strict=settings.strict
     )
     if settings.strict:
-        sheets = without_repeats(sheets, roles, notes)
+        sheets = without_resets(without_repeats(sheets, roles, notes), roles, settings, notes)
 
     # 2. The actions are labels, whole numbers or quantities.
     sheets = with_stated_blanks(sheets, roles, settings)
@@ -167,6 +168,7 @@ def _episodes(
     flags = read_flags(sheets, roles, outcomes.idle, settings, notes)
     if flags.one_step:
         return flags, one_step_order(sheets, roles, flags.one_step)
+    flags = replace(flags, seams=last_rows_of_envs(sheets))
     stride = None if settings.strict else 1
     return flags, infer_order(sheets, roles, flags, outcomes.idle, settings, notes, stride=stride)
 

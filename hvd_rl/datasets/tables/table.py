@@ -113,6 +113,10 @@ class Table:
         columns = [column.filter(chosen) for column in self.columns]
         return replace(self, columns=columns, lines=self.lines[chosen])
 
+    def take(self, rows: np.ndarray) -> "Table":
+        """Returns these rows, in this order. They keep their line numbers."""
+        return replace(self, columns=[column.take(rows) for column in self.columns], lines=self.lines[rows])
+
 
 class Sheets:
     """The rows of one or more tables with the same columns, numbered from the first table to the last."""

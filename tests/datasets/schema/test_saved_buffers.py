@@ -1,5 +1,6 @@
-"""Logs as programs leave them: a ring buffer, a buffer that is not full, and a file that two jobs appended to."""
+"""Logs as programs leave them: a ring buffer, a file that two jobs appended to, and a vector env's rollout."""
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -77,4 +78,72 @@ def test_falling_dates_under_an_unusual_name_are_pointed_out(steps):
     log = dated(steps, "stichtag")
     assert transitions_in(log, **advised(log, "dataset.columns.time=stichtag")) == with_known_successors(
         steps
+    )
+
+
+def saved(arrays, file):
+    if file.suffix == ".npz":
+        np.savez(file, **arrays)
+    else:
+        pd.DataFrame({name: list(values) for name, values in arrays.items()}).to_parquet(file)
+    return file
+
+
+def rollout(env_id, envs, mode):
+    """Returns what a plain loop over a vector env saves, and which of those rows are true steps."""
+    env = gym.make_vec(env_id, envs, "sync", {"autoreset_mode": mode}, max_episode_steps=25)
+    env.action_space.seed(0)
+    observation, _ = env.reset(seed=0)
+    rows = []
+    ended = np.zeros(envs, bool)
+    for _ in range(410):
+        action = env.action_space.sample()
+        after, reward, terminated, truncated, _ = env.step(action)
+        is_true = ~ended if mode == "NextStep" else terminated | ~truncated
+        rows.append((observation, action, reward, after, terminated, truncated, is_true))
+        observation, ended = after, terminated | truncated
+    *columns, is_true = map(np.concatenate, zip(*rows, strict=True))
+    names = ["obs", "action", "reward", "next_obs", "terminated", "truncated"]
+    return dict(zip(names, columns, strict=True)), is_true
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+@pytest.mark.parametrize("envs", [1, 4])
+@pytest.mark.parametrize(
+    ("env_id", "mode"),
+    [
+        ("CartPole-v1", "NextStep"),
+        ("Pendulum-v1", "NextStep"),
+        ("Pendulum-v1", "SameStep"),
+        ("CartPole-v1", "SameStep"),
+    ],
+)
+def test_a_vector_envs_resets_are_no_transitions(tmp_path, env_id, mode, envs, suffix):
+    arrays, is_true = rollout(env_id, envs, mode)
+    steps = open_dataset(saved(arrays, tmp_path / f"log.{suffix}")).transitions()
+    read = [(*step.observation, *step.next_observation * (not step.terminated)) for step in steps]
+    true = np.hstack([arrays["obs"], arrays["next_obs"] * ~arrays["terminated"][:, None]])[is_true]
+    assert sorted(read) == sorted(map(tuple, true))
+
+
+def test_a_series_that_is_only_cut_into_episodes_keeps_every_step():
+    x = np.random.default_rng(0).normal(size=401).cumsum().round(3)
+    log = pd.DataFrame({"x": x[:-1], "action": np.arange(400) % 3, "reward": np.diff(x), "next_x": x[1:]})
+    log = log.assign(
+        terminated=False, truncated=log.index % 20 == 19, reward=log.reward * (log.index % 20 > 0)
+    )
+    assert transitions_in(log) == transitions_of(log)
+
+
+@pytest.mark.parametrize("envs", [1, 4])
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_with_one_flag_the_time_limit_is_asked_for_and_settles_it(tmp_path, mode, envs, suffix):
+    arrays, is_true = rollout("Pendulum-v1", envs, mode)
+    arrays["done"] = arrays.pop("truncated") | arrays.pop("terminated")
+    file = saved(arrays, tmp_path / f"log.{suffix}")
+    steps = open_dataset(file, **advised(file, "dataset.time_limit_steps=25")).transitions()
+    read = [(*step.observation, *step.next_observation, step.terminated) for step in steps]
+    assert sorted(read) == sorted(
+        (*row, False) for row in np.hstack([arrays["obs"], arrays["next_obs"]])[is_true]
     )
