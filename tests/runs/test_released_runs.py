@@ -21,6 +21,8 @@ from tests.support.presets import retune
 
 # Their answers are Discrete actions, which a few updates do not change. So their weights are compared too.
 ANSWER_WITH_CHOICES = ("ppo", "impala", "bc")
+# What the changelog says to set for the defaults of that release.
+AS_IN_CEDD7F0 = ["agent.fit_units=false", "agent.cut_returns=false", "dataset.strict=false"]
 
 
 def slow_but(names, *quick):
@@ -79,7 +81,7 @@ def test_a_run_of_cedd7f0_goes_on_as_that_release_went_on(name, released, tmp_pa
 @pytest.mark.parametrize("name", RUNS)
 def test_a_seed_gives_the_policy_that_it_gave_in_cedd7f0(name, released):
     expected = released["runs"][name]
-    train_as_it_was(name, "again", expected, "checkpoint.mirror=null")
+    train_as_it_was(name, "again", expected, "checkpoint.mirror=null", *AS_IN_CEDD7F0)
     assert_answers("again", expected, "answers")
     if name in ANSWER_WITH_CHOICES:
         again, stored = (named_weights_of(folder) for folder in ("again", name))
@@ -90,7 +92,8 @@ def test_a_seed_gives_the_policy_that_it_gave_in_cedd7f0(name, released):
 @pytest.mark.parametrize("name", slow_but(WARM_STARTS, "td3 to sac", "brq to dqn"))
 def test_a_new_run_starts_from_a_policy_of_cedd7f0_as_it_did_there(name, released):
     expected = released["warm_starts"][name]
-    train("warm", *expected["overrides"], preset=expected["preset"])
+    explores = ["exploration.initial_epsilon=1"] if name == "own-layers again" else []
+    train("warm", *expected["overrides"], *explores, preset=expected["preset"])
     assert_answers("warm", expected, "answers")
 
 
