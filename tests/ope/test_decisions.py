@@ -43,9 +43,9 @@ def write_loans(file, seed, unit=1.0):
     return columns["reward"].mean()
 
 
-def train_on_loans(folder, log, *more):
+def train_on_loans(folder, log, *more, **options):
     settings = f"dataset.path={log}", "dataset.one_step=true", *SMALL, "train.updates=2000", *more
-    return train(folder, *settings, preset="offline")
+    return train(folder, *settings, preset="offline", **options)
 
 
 def evaluated(capsys, folder, log, *words, **options):
@@ -170,7 +170,11 @@ def test_a_resumed_run_keeps_an_earlier_policy_that_is_clearly_better(loans, tmp
     for updates, body in [(2000, sound), (2500, "1e3 * (q[:, 1] - q[:, 0])")]:  # the latter always lends
         (tmp_path / "loss.py").write_text("import tensorflow as tf\n" + loss.format(body))
         summary = train_on_loans(
-            tmp_path / "run", loans.folder / "log.csv", *settings, f"train.updates={updates}"
+            tmp_path / "run",
+            loans.folder / "log.csv",
+            *settings,
+            f"train.updates={updates}",
+            allow_changes=True,
         )
     assert summary["validation"]["action_agreement"] == pytest.approx(0.6, abs=0.04)
     assert (summary["updates"], summary["picked"]["updates"]) == (2500, 2000)

@@ -42,9 +42,9 @@ def factory(name, **kwargs):
     ]
 
 
-def train(run, *overrides, preset="cartpole"):
+def train(run, *overrides, preset="cartpole", **options):
     """In this process, which saves importing TensorFlow again."""
-    return hvd_rl.train(hvd_rl.load_config(preset, overrides), run)
+    return hvd_rl.train(hvd_rl.load_config(preset, overrides), run, **options)
 
 
 def summary_of(run):
