@@ -19,6 +19,8 @@ from hvd_rl.specs.rows import STEP, History, Rows, last_step_width
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 _COUNT, _MEAN, _LOWEST, _HIGHEST = range(4)  # the places in the statistics of rewards
+# At 1, rewards that tell nothing slow learning by their noise. At 0.1, a cue in the reward is not learned.
+_LARGEST_REWARD_INPUT = 0.3
 
 
 def recurrent_state_size(agent: NetworkAgent, task: TaskSpec) -> int:
@@ -110,11 +112,11 @@ class RecurrentCore:
         return tf.concat(parts, 1) * has_stepped
 
     def _scaled_reward(self, reward: tf.Tensor) -> tf.Tensor:
-        """With `agent.fit_units`, returns the reward as a share of the largest so far, and 0 before the first."""
+        """With `agent.fit_units`, returns the reward in proportion to the largest so far, and 0 before the first."""
         if not self._fits_units:
             return reward
         largest = tf.maximum(-self._reward_statistics[_LOWEST], self._reward_statistics[_HIGHEST])
-        return tf.where(largest > 0, reward / tf.maximum(largest, 1e-30), 0.0)
+        return tf.where(largest > 0, _LARGEST_REWARD_INPUT * reward / tf.maximum(largest, 1e-30), 0.0)
 
     def _scaled_action(self, action: tf.Tensor) -> tf.Tensor:
         low, high = self._action.finite_bounds
