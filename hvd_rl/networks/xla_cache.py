@@ -42,7 +42,7 @@ def behind_a_call(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         def inlined() -> Any:
-            return function(*arguments)
+            return function(*tf.nest.map_structure(_in_this_graph, arguments))
 
         body = tf.function(inlined, autograph=False).get_concrete_function()
         graph = tf.compat.v1.get_default_graph()
@@ -58,6 +58,11 @@ def behind_a_call(function: Callable[..., Any]) -> Callable[..., Any]:
         return body.function_type.pack_output(operation.outputs)
 
     return call
+
+
+def _in_this_graph(value: Any) -> Any:
+    """Copies an outer graph's tensor. Keras' optimizers refuse gradients that belong to several graphs."""
+    return tf.identity(value) if tf.is_symbolic_tensor(value) else value
 
 
 def with_own_gradient(function: Callable[..., tuple[tf.Tensor, Any]], *arguments: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from pathlib import Path
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -101,3 +102,16 @@ def test_graphs_compare_by_what_they_compute(xla):
 
     assert scaling_by(2) == scaling_by(2)
     assert scaling_by(2) != scaling_by(3)
+
+
+def test_an_argument_may_reach_an_optimizer_untouched_beside_a_computed_gradient():
+    weights = [keras.Variable([1.0]), keras.Variable([1.0])]
+    optimizer = keras.optimizers.SGD(0.5)
+    optimizer.build(weights)
+
+    def step(gradient):
+        optimizer.apply([gradient, 2 * gradient], weights)
+        return gradient
+
+    compiled(step, xla=True)(tf.constant([1.0]))
+    assert [weight.numpy().item() for weight in weights] == [0.5, 0.0]

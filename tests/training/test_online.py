@@ -173,7 +173,7 @@ def test_the_examples_of_a_network_and_a_loss_learn_also_eagerly(tmp_path, ranks
     assert eager == pytest.approx(graph, rel=1e-3)
 
 
-@pytest.mark.parametrize("ranks", [1, slow(2)])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_real_games_run_and_an_atari_step_costs_one_frame(tmp_path, ranks):
     brief = ["train.env_steps=400", "train.warmup_env_steps=360", "actors.envs=2", "replay.capacity=1000"]
     brief += ["evaluation.episodes=2", "evaluation.max_episode_steps=100"]
