@@ -44,6 +44,10 @@ def python(tmp_path_factory):
 @pytest.mark.slow
 def test_training_there_gives_the_weights_of_training_here(python, tmp_path):
     in_other_python = [f"actors.python={python}", "env.factory=lonely:Lonely", "env.info_metrics=[visible]"]
+    in_other_python += [
+        "agent.fit_units=false",
+        "agent.cut_returns=false",
+    ]  # as the preset has them for its own env
     summary = train(tmp_path / "there", *QUICK, "actors.processes=1", *in_other_python)
     assert metrics_of(tmp_path / "there")[-1]["eval/info/visible"] == 0
     assert summary["updates"] > 0
