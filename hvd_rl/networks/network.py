@@ -268,11 +268,20 @@ class Network:
         decision = self.agent.act(self, Recalled(cell_states, cell_states), mask, None, key)
         return decision._replace(state=self.recurrent.state_after(cell_states, decision.action))
 
+    @property
+    def is_slow_on_one_row(self) -> bool:
+        """Whether two rows are quicker than one. Without AVX-512, oneDNN convolves one a hundred times more slowly."""
+        convolutions = [layer for layer in self._torsos[0].layers if type(layer) is keras.layers.Conv2D]
+        return bool(convolutions) and "CPU" in convolutions[0].kernel.value.device
+
     def _run_torso(self, torso: keras.Model, observation: Any) -> _HeadInput:
         inputs = [
             functools.reduce(operator.getitem, field.path, observation)
             for field in self.task.observation.fields
         ]
+        if inputs[0].shape[0] == 1 and self.is_slow_on_one_row and not self.training:
+            outputs = torso([tf.concat([row, row], 0) for row in inputs], training=False)
+            return _HeadInput(*tf.nest.map_structure(lambda rows: rows[:1], outputs))
         features, extras = torso(inputs, training=self.training is not None)
         if self.training:
             self.training.add_penalties(torso)

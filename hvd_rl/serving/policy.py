@@ -343,11 +343,14 @@ class Policy:
         batch_bytes = sum(leaf.nbytes for leaf in inputs.leaves)
         rows_per_call = max(1, _MAX_BATCH_BYTES * batch_size // max(batch_bytes, 1))
         arrays = (inputs.mask, draws, state, *inputs.leaves)
+        if batch_size == 1 and self._network.is_slow_on_one_row:
+            arrays = tuple(array.repeat(2, axis=0) for array in arrays)
+            rows_per_call = 2
         parts = []
         for start in range(0, max(batch_size, 1), rows_per_call):  # an empty batch needs one call too
             tensors = [tf.constant(array[start : start + rows_per_call]) for array in arrays]
             parts.append(self._traced_decide(*tensors))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return {name: np.concatenate([part[name] for part in parts])[:batch_size] for name in parts[0]}
 
     @property
     def _draws_per_row(self) -> int:

@@ -2,11 +2,15 @@
 
 import json
 import tarfile
+import timeit
+from functools import partial
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import hvd_rl
+from hvd_rl.serving.saved_run import open_run
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
 from tests.actors.simulators import Planes
 from tests.actors.stepping import stepper_of
@@ -90,3 +94,15 @@ def test_a_run_without_layouts_resumes_and_warm_starts_with_its_own_network(rele
     for settings, run, steps in [(longer, "small", 128), (warm, "warm", 64)]:
         assert hvd_rl.train(settings, released / run)["env_steps"] == steps
         assert hvd_rl.load_policy(released / run, trust_code=True).make_env().reset()[0].shape == (2, 5, 10)
+
+
+def test_one_image_gets_its_values_in_a_batch_and_takes_no_longer_than_two(tmp_path):
+    task = TaskSpec(ObservationSpec((Field((), (84, 84, 4), "uint8"),)), ActionSpec(3))
+    run = policy_run(tmp_path / "run", task, "agent.network=nature")
+    network = open_run(run).network()
+    images = np.random.default_rng(0).integers(256, size=(2, 84, 84, 4), dtype=np.uint8)
+    in_a_job = tf.function(lambda observation: network(observation).q, autograph=False)
+    for values_of in (hvd_rl.load_policy(run).q_values, in_a_job):
+        np.testing.assert_allclose(values_of(images[:1]), values_of(images)[:1], atol=1e-5)
+        one, two = (min(timeit.repeat(partial(values_of, images[:rows]), number=1)) for rows in (1, 2))
+        assert one < 8 * two  # oneDNN's plain loops take 30 times as long, or more
