@@ -11,7 +11,7 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
-from hvd_rl.datasets.formats.written_rows import in_written_order, with_rows, without_repeats
+from hvd_rl.datasets.formats.written_rows import in_written_order, with_rows, without_padding, without_repeats
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.ignoring import is_ignored
 from hvd_rl.datasets.log import Log
@@ -64,6 +64,7 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
     roles = assign_array_roles(file, settings, notes)
     _require_one_env(file, roles)
     if settings.strict:
+        file = without_padding(file, roles, settings, notes)
         file = without_repeats(in_written_order(file, roles, notes), roles, notes)
     arrays = _load_roles(roles, file)
     rows = FlatRows.of(arrays, notes, blank_actions=True)

@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import differing
 from hvd_rl.datasets.notes import WRITTEN_TWICE, Notes
 from hvd_rl.datasets.schema.arrays import ArrayFile
 from hvd_rl.datasets.schema.clues.chance import FEWEST_ROWS
 from hvd_rl.datasets.schema.clues.repeats import repeated_rows
+from hvd_rl.datasets.schema.end_rules import marks_end
 from hvd_rl.datasets.schema.evidence import Role
-from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, Roles
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.values import nested_leaves
 
@@ -24,6 +26,9 @@ _POINTER = re.compile(
     r"(write|next|buffer|mem)?(ptr|pointer|pos|position|cursor|cntr)|(write|next)(idx|index)"
 )
 _SIZE = re.compile(r"(current|curr|buffer)?(size|count|len|length)")
+_VALIDITY = re.compile(r"(attention|loss|step|pad|padding)?masks?|(is)?(valid|pad|padding|padded)s?|filled")
+_SCREENED_ROWS = 5000
+_PADDING = "the row only pads its episode to the length of the others"
 _NEVER_WRITTEN = "the row is all zeros, in the part of a replay buffer that was never written"
 
 
@@ -68,6 +73,76 @@ def in_written_order(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
     return file
 
 
+def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, notes: Notes) -> ArrayFile:
+    """Returns the file without the rows that fill each episode up to one length."""
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    rewards = file.numbers(roles.payoff or "", count)
+    if rewards is None or np.count_nonzero(np.nan_to_num(rewards) == 0) < FEWEST_ROWS:
+        return file
+    ended = np.zeros(count, bool)
+    for role in END_FLAGS:
+        if role in roles and (values := file.numbers(roles[role], count)) is not None:
+            ended |= marks_end(role, values)
+    for is_padding, is_stated in _possible_paddings(file, roles, np.nan_to_num(rewards) == 0):
+        length = _padded_length(is_padding)
+        if not length:
+            continue
+        is_last_step = ~is_padding & np.append(is_padding[1:], False)
+        if not (is_stated or ended[is_last_step].all()):
+            continue
+        is_full = ~is_padding & (np.arange(count) % length == length - 1)
+        ends_show = roles.successors or roles.has_any(Role.EPISODE, Role.STEP, *BOUNDARY_MARKS)
+        problem = (
+            f"{file.path}: its episodes are padded to {length} rows, and some have no flag at their end."
+        )
+        if not (ends_show or ended[is_last_step].all()):
+            notes.doubt(f"{problem} Add an array `truncated` that is 1 on their last steps.")
+        elif not (ends_show or ended[is_full].all() or settings.time_limit_steps):
+            notes.doubt(f"{problem} If that is a time limit, set dataset.time_limit_steps={length}.")
+        notes.drop(_PADDING, is_padding.sum())
+        return with_rows(file, count, np.flatnonzero(~is_padding))
+    return file
+
+
+def _possible_paddings(
+    file: ArrayFile, roles: Roles, unrewarded: np.ndarray
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yields sets of rows without rewards, and whether an array such as `mask` marks them. Else they are all zeros."""
+    count = len(unrewarded)
+    for key in roles.columns(Role.UNUSED):
+        if _VALIDITY.fullmatch(name_key(key)) and (values := file.numbers(key, count)) is not None:
+            for marked in (values == 0, values != 0):
+                if marked.any() and unrewarded[marked].all():
+                    yield marked, True
+    is_zero = unrewarded.copy()
+    for key in [roles[Role.ACTION], *roles.features]:
+        for _, leaf in nested_leaves(file.load(key)):
+            if leaf is None or leaf.shape[:1] != (count,):
+                continue
+            for first, block in _blocks(leaf, 0):
+                is_zero[first : first + len(block)] &= ~block.reshape(len(block), -1).any(axis=1)
+                if first + len(block) >= _SCREENED_ROWS and not is_zero[: first + len(block)].any():
+                    return  # Padding would have shown by now, and the rest need not be read.
+    yield is_zero, False
+
+
+def _padded_length(is_padding: np.ndarray) -> int | None:
+    """Returns the length at whose multiples all runs of these rows stop, if they are several, and not single rows."""
+    stops = 1 + np.flatnonzero(is_padding & ~np.append(is_padding[1:], False))
+    if len(stops) < 3 or is_padding.sum() < max(FEWEST_ROWS, len(stops) + 1):
+        return None
+    length = int(np.gcd.reduce([*stops, len(is_padding)]))
+    return length if length > 2 and not is_padding[::length].any() else None
+
+
+def _blocks(array: Any, start: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields the rows from `start` on in blocks, each with the number of its first."""
+    count = array.shape[0]
+    block_rows = max(1, _BLOCK_BYTES // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
+    for first in range(start, count, block_rows):
+        yield first, np.asarray(array[first : min(count, first + block_rows)])
+
+
 def _scalars(file: ArrayFile, names: re.Pattern[str]) -> list[int]:
     keys = [key for key in file.keys if names.fullmatch(name_key(key)) and file.shape(key) in ((), (1,))]
     values = [np.asarray(file.load(key)).item() for key in keys]
@@ -101,9 +176,7 @@ def _end_of_nonzero_rows(array: Any, start: int) -> int:
     if np.asarray(array[count - 1 : count]).any():
         return count
     end = start
-    block_rows = max(1, _BLOCK_BYTES // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
-    for first in range(start, count, block_rows):
-        block = np.asarray(array[first : min(count, first + block_rows)])
+    for first, block in _blocks(array, start):
         nonzero = np.flatnonzero(block.reshape(len(block), -1).any(axis=1))
         if len(nonzero):
             end = first + int(nonzero[-1]) + 1

@@ -81,6 +81,22 @@ def test_falling_dates_under_an_unusual_name_are_pointed_out(steps):
     )
 
 
+@pytest.mark.parametrize("save", ["npz", "h5"], indirect=True)
+@pytest.mark.parametrize("mask", [False, True])
+@pytest.mark.parametrize("timeouts", [False, True])
+def test_rows_that_pad_episodes_to_one_length_are_no_steps(save, steps, mask, timeouts):
+    at_limit = steps.step == 11  # With one flag, an end there counts as the time limit.
+    steps = steps.assign(terminated=steps.terminated & ~at_limit, truncated=at_limit)
+    every_row = pd.MultiIndex.from_product([range(40), range(12)])
+    log = steps.assign(mask=1).set_index(["episode", "step"]).astype(float).reindex(every_row, fill_value=0)
+    log = log.drop(columns=["next_x", *["mask"] * (not mask), *["truncated"] * (not timeouts)])
+    if mask:  # Then the padding may be anything.
+        log["x"] = log["x"].where(log["mask"] == 1).ffill()
+    file = save(log)
+    options = {} if timeouts else advised(file, "dataset.time_limit_steps=12")
+    assert transitions_in(file, **options) == with_known_successors(steps)
+
+
 def saved(arrays, file):
     if file.suffix == ".npz":
         np.savez(file, **arrays)
