@@ -51,6 +51,10 @@ _ASSIGNMENT = re.compile(
     r"(?<![\w.-])(?P<name>[\w.-]{1,80}+)(?:=|(?<=--password) |(?<=--token) |(?<=--api-key) |\": ?)"
     r"(?=(?P<secret>\{(?:[^}]|\}\}){0,4096}\}(?=;|$)|'[^']*'|\"[^\"]*\"|[^\s&;'\"]{1,4096}))"
 )
+# An HTTP header as a line of text, or as curl takes it.
+_HEADER = re.compile(
+    r"(?:^|(?<=['\"]))(?P<name>[\w-]{1,80}+): *(?P<secret>[^\s'\"][^\r\n'\"]{0,4096})", re.MULTILINE
+)
 _SHORTEST_SCRUBBED = 4
 
 _known_secrets: dict[str, str] = {}  # each with what a message shows in its place
@@ -99,7 +103,7 @@ def replace_inner_secrets(text: str, replacement: Callable[[str, str], str]) -> 
         ]
         for match in pattern.finditer(text)
     ]
-    for match in _ASSIGNMENT.finditer(text):
+    for match in [*_ASSIGNMENT.finditer(text), *_HEADER.finditer(text)]:
         if is_secret(match["name"], match["secret"].strip("'\"")):
             spans.append((*match.span("secret"), match["name"]))
     pieces = []

@@ -48,9 +48,16 @@ def map_leaves(change: Callable[[Names, Any], Any], value: Any, names: Names) ->
     if isinstance(value, Mapping):
         return {name: map_leaves(change, item, (*names, str(name))) for name, item in value.items()}
     if type(value) in (list, tuple):
+        if len(value) == 2 and isinstance(value[0], str) and _is_secret_header(value[0]):
+            return type(value)([value[0], map_leaves(change, value[1], (*names, value[0]))])
         items = [map_leaves(change, item, (*names, str(index))) for index, item in enumerate(value)]
         return type(value)(items)
     return change(names, value)
+
+
+def _is_secret_header(name: str) -> bool:
+    """Returns whether this is the name of an HTTP header with a key, which may be given as a pair with its value."""
+    return bool(re.fullmatch(r"\w+(-\w+)+|Authorization|Cookie", name)) and names_secret(name)
 
 
 def leaves(value: Any, names: Names) -> list[tuple[Names, Any]]:
