@@ -11,7 +11,14 @@ import numpy as np
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
-from hvd_rl.datasets.formats.written_rows import in_written_order, with_rows, without_padding, without_repeats
+from hvd_rl.datasets.formats.written_rows import (
+    flagged_ends,
+    in_written_order,
+    row_blocks,
+    with_rows,
+    without_padding,
+    without_repeats,
+)
 from hvd_rl.datasets.guards import Unreadable, require_memory
 from hvd_rl.datasets.ignoring import is_ignored
 from hvd_rl.datasets.log import Log
@@ -27,14 +34,14 @@ from hvd_rl.datasets.schema.arrays import (
     layout_report,
 )
 from hvd_rl.datasets.schema.clues.autoreset import read_rollout
-from hvd_rl.datasets.schema.end_rules import marks_end, source_rows
+from hvd_rl.datasets.schema.end_rules import source_rows
 from hvd_rl.datasets.schema.evidence import Basis, Ending, Evidence, Finding, Grouping, Layout, Role
 from hvd_rl.datasets.schema.fitting import (
     check_flag_is_no_opposite,
     check_reward_is_no_cost,
     is_log_propensity,
 )
-from hvd_rl.datasets.schema.roles import END_FLAGS, Roles
+from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.values import MASK_KEY, field_of, flags, found_propensities, per_step
 from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ObservationSpec
@@ -152,11 +159,7 @@ def _env_by_env(
     Returns None if the file needs no such change.
     """
     count = len(rows.steps.actions)
-    flagged = {
-        role: marks_end(role, values)
-        for role in END_FLAGS
-        if role in roles and (values := file.numbers(roles[role], count)) is not None
-    }
+    flagged = flagged_ends(file, roles, count)
     if not (rows.steps.next_observations and flagged):
         return None
     never = np.zeros(count, bool)
@@ -173,12 +176,8 @@ def _env_by_env(
 
 
 def _check_precision(rows: FlatRows, ignored: list[str], place: str, notes: Notes) -> None:
-    total = len(rows.steps.actions)
-
     def blocks_of(leaf: Any) -> Iterator[np.ndarray]:
-        block_rows = max(1, _COMPARED_BYTES // max(1, math.prod(leaf.shape[1:]) * leaf.dtype.itemsize))
-        for start in range(0, total, block_rows):
-            yield np.asarray(leaf[start : min(total, start + block_rows)])
+        return (block for _, block in row_blocks(leaf))
 
     for field, leaf in zip(rows.spec.fields, rows.steps.observations, strict=True):
         if leaf.dtype.itemsize > 4 and not is_ignored(field.path, ignored):

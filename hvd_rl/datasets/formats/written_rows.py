@@ -79,10 +79,7 @@ def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, no
     rewards = file.numbers(roles.payoff or "", count)
     if rewards is None or np.count_nonzero(np.nan_to_num(rewards) == 0) < FEWEST_ROWS:
         return file
-    ended = np.zeros(count, bool)
-    for role in END_FLAGS:
-        if role in roles and (values := file.numbers(roles[role], count)) is not None:
-            ended |= marks_end(role, values)
+    ended = np.any([np.zeros(count, bool), *flagged_ends(file, roles, count).values()], axis=0)
     for is_padding, is_stated in _possible_paddings(file, roles, np.nan_to_num(rewards) == 0):
         length = _padded_length(is_padding)
         if not length:
@@ -104,6 +101,15 @@ def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, no
     return file
 
 
+def flagged_ends(file: ArrayFile, roles: Roles, count: int) -> dict[Role, np.ndarray]:
+    """Returns the rows that each of the file's flags marks as an end."""
+    return {
+        role: marks_end(role, values)
+        for role in END_FLAGS
+        if role in roles and (values := file.numbers(roles[role], count)) is not None
+    }
+
+
 def _possible_paddings(
     file: ArrayFile, roles: Roles, unrewarded: np.ndarray
 ) -> Iterator[tuple[np.ndarray, bool]]:
@@ -119,7 +125,7 @@ def _possible_paddings(
         for _, leaf in nested_leaves(file.load(key)):
             if leaf is None or leaf.shape[:1] != (count,):
                 continue
-            for first, block in _blocks(leaf, 0):
+            for first, block in row_blocks(leaf):
                 is_zero[first : first + len(block)] &= ~block.reshape(len(block), -1).any(axis=1)
                 if first + len(block) >= _SCREENED_ROWS and not is_zero[: first + len(block)].any():
                     return  # Padding would have shown by now, and the rest need not be read.
@@ -135,7 +141,7 @@ def _padded_length(is_padding: np.ndarray) -> int | None:
     return length if length > 2 and not is_padding[::length].any() else None
 
 
-def _blocks(array: Any, start: int) -> Iterator[tuple[int, np.ndarray]]:
+def row_blocks(array: Any, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
     """Yields the rows from `start` on in blocks, each with the number of its first."""
     count = array.shape[0]
     block_rows = max(1, _BLOCK_BYTES // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
@@ -176,7 +182,7 @@ def _end_of_nonzero_rows(array: Any, start: int) -> int:
     if np.asarray(array[count - 1 : count]).any():
         return count
     end = start
-    for first, block in _blocks(array, start):
+    for first, block in row_blocks(array, start):
         nonzero = np.flatnonzero(block.reshape(len(block), -1).any(axis=1))
         if len(nonzero):
             end = first + int(nonzero[-1]) + 1
