@@ -59,9 +59,10 @@ class Network:
         with seeded(seed):
             self._build()
 
-        self._reward_unit = (
-            keras.Variable(np.float32(0), trainable=False) if self.settings.fit_units else None
-        )
+        self._reward_unit = self._value_offset = None
+        if self.settings.fit_units:
+            self._reward_unit = keras.Variable(np.float32(0), trainable=False)
+            self._value_offset = keras.Variable(np.float32(0), trainable=False)
         self.named_weights = self._name_weights()
         self.weights = list(self.named_weights.values())
         self.trainable_weights = [weight for weight in self.weights if weight.trainable]
@@ -139,6 +140,7 @@ class Network:
             named |= under("second_torso", layer_weights(self._torsos[1]))
         if self._reward_unit is not None:
             named["units/reward"] = self._reward_unit
+            named["units/value_offset"] = self._value_offset
         return named
 
     def _reused_layers_error(self, harm: str) -> InputError:
@@ -172,8 +174,24 @@ class Network:
         assert self._reward_unit is not None
         self._reward_unit.assign(np.float32(unit))
 
+    @property
+    def value_offset(self) -> float:
+        """What the heads' values lack of the env's own returns; see `replay/value_offset.py`."""
+        return 0.0 if self._value_offset is None else float(self._value_offset.numpy())
+
+    @value_offset.setter
+    def value_offset(self, offset: float) -> None:
+        assert self._value_offset is not None
+        self._value_offset.assign(np.float32(offset))
+
+    def as_return(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns a head's values as returns of the env's own rewards."""
+        if self._value_offset is None:
+            return values
+        return self.in_reward_unit(values) + tf.convert_to_tensor(self._value_offset)
+
     def in_reward_unit(self, values: tf.Tensor) -> tf.Tensor:
-        """Returns a head's values in the unit of the env's own rewards."""
+        """Returns differences between a head's values in the unit of the env's own rewards."""
         if self._reward_unit is None:
             return values
         unit = tf.convert_to_tensor(self._reward_unit)
@@ -255,7 +273,7 @@ class Network:
         decision = self._decide(observation, mask, state, key)
         if getattr(decision.values, "q", None) is None:
             return decision
-        return decision._replace(values=decision.values._replace(q=self.in_reward_unit(decision.values.q)))
+        return decision._replace(values=decision.values._replace(q=self.as_return(decision.values.q)))
 
     def _decide(self, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None) -> Decision:
         if state is None and self.state_size and not isinstance(observation, Recalled):

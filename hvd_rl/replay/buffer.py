@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hvd_rl.replay.aligned_memory import AlignedArrayPool
+from hvd_rl.replay.value_offset import shifted_rewards
 from hvd_rl.specs.rows import GREEDY, NO_STEP, RECURRENT_STATE, TERMINAL, Column, Rows, is_env_column
 
 
@@ -54,6 +55,7 @@ class ReplayBuffer:
         self.capacities = np.array(capacities, np.int64)
         self.heads = np.zeros(len(capacities), np.int64)  # the next position of each stream
         self.reward_scale = 1.0  # multiplies the rewards of transitions
+        self.value_offset = 0.0  # is taken out of their values; see `value_offset.py`
         self.clips_scaled_rewards = False  # otherwise a `reward_clip` is in the unit of the stored rewards
         self._action_count = action_count
         self._first_slots = 1 + np.cumsum(self.capacities) - self.capacities  # of each stream's ring
@@ -192,6 +194,17 @@ class ReplayBuffer:
             return self.arrays["mask"][slots]
         return np.broadcast_to(True, (*slots.shape, self._action_count))
 
+    def rewards(self, slots: np.ndarray, gamma: float, clip: float | None) -> np.ndarray:
+        """Returns the rewards of these steps as an agent learns from them: clipped, shifted and scaled."""
+        rewards = self.arrays["reward"][slots]
+        if clip and not self.clips_scaled_rewards:
+            rewards = rewards.clip(-clip, clip)
+        if self.value_offset:
+            terminal = self.arrays["kind"][slots] == TERMINAL
+            rewards = shifted_rewards(rewards, terminal, gamma, self.value_offset)
+        rewards = rewards * self.reward_scale
+        return rewards.clip(-clip, clip) if clip and self.clips_scaled_rewards else rewards
+
     def transitions(
         self, streams: np.ndarray, positions: np.ndarray, gamma: float, n_step: int, reward_clip: float | None
     ) -> Transitions:
@@ -207,10 +220,7 @@ class ReplayBuffer:
         if GREEDY in self.arrays:
             is_step[..., 1:] &= self.arrays[GREEDY][step_slots[..., 1:]]
         included = np.logical_and.accumulate(is_step, axis=-1)
-        rewards = np.where(included, self.arrays["reward"][step_slots], 0) * self.reward_scale
-        if reward_clip:
-            limit = reward_clip if self.clips_scaled_rewards else reward_clip * self.reward_scale
-            rewards = rewards.clip(-limit, limit)
+        rewards = np.where(included, self.rewards(step_slots, gamma, reward_clip), 0)
 
         # [...]: each transition as a whole.
         step_counts = included.sum(-1)

@@ -80,11 +80,11 @@ def value_units(
     )
 
 
-def stored_steps(buffer: ReplayBuffer, clip: float | None) -> StoredSteps:
+def stored_steps(buffer: ReplayBuffer, gamma: float, clip: float | None) -> StoredSteps:
     """Returns the steps of a buffer that holds a dataset, with their rewards as a batch has them."""
     slots = np.flatnonzero(buffer.arrays["kind"])
     return StoredSteps(
-        rewards=_clipped(buffer.arrays["reward"][slots], clip) * buffer.reward_scale,
+        rewards=buffer.rewards(slots, gamma, clip),
         terminal=buffer.arrays["kind"][slots] == TERMINAL,
         last=np.diff(slots, append=-1) != 1,
     )
@@ -92,7 +92,7 @@ def stored_steps(buffer: ReplayBuffer, clip: float | None) -> StoredSteps:
 
 def buffer_units(buffer: ReplayBuffer, gamma: float, clip: float | None, ranks: Ranks) -> ValueUnits:
     """Returns the units of the dataset that the ranks' buffers hold."""
-    steps = stored_steps(buffer, clip)
+    steps = stored_steps(buffer, gamma, clip)
     return value_units(steps.rewards, steps.terminal, steps.last, gamma, ranks)
 
 
@@ -105,13 +105,13 @@ def return_bounds(rewards: np.ndarray, gamma: float, ranks: Ranks | None = None)
     return float(extremes.min()) / (1 - gamma), float(extremes.max()) / (1 - gamma)
 
 
-def reward_scale(buffer: ReplayBuffer, ranks: Ranks, clip: float | None) -> float:
+def reward_scale(buffer: ReplayBuffer, ranks: Ranks, gamma: float, clip: float | None) -> float:
     """Returns the length of the longest episode over the range of returns, as IQL's authors scale D4RL.
 
     Where episodes earn much the same that would be huge, so it is at most 1 over the rewards' deviation.
     """
     slots = buffer.usable_slots()
-    rewards = _clipped(buffer.arrays["reward"][slots].astype(np.float64), clip) * buffer.reward_scale
+    rewards = buffer.rewards(slots, gamma, clip).astype(np.float64)
     range_per_step = _return_range_per_step(slots, rewards, ranks)
     moments = Moments.of(rewards).over_ranks(ranks)
     spread = max(range_per_step, float(moments.deviation))
@@ -147,7 +147,3 @@ def _return_range_per_step(slots: np.ndarray, rewards: np.ndarray, ranks: Ranks)
 def _episode_starts(slots: np.ndarray) -> np.ndarray:
     """Returns the indices in `slots` at which episodes start. A first observation's slot lies between any two."""
     return np.flatnonzero(np.diff(slots, prepend=-1) > 1)
-
-
-def _clipped(rewards: np.ndarray, clip: float | None) -> np.ndarray:
-    return rewards.clip(-clip, clip) if clip else rewards

@@ -12,7 +12,7 @@ from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.errors import InputError
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_statistics import stored_steps
+from hvd_rl.specs.rows import TERMINAL
 from hvd_rl.specs.spaces import TaskSpec
 
 # The largest constant in the rewards, in spans of them: for any agent, and for one that learns around the mean value.
@@ -79,13 +79,14 @@ def constant_reward_problem(config: Config, agent: Agent, log: ReplayBuffer, ran
 
     Where episodes terminate, such a constant is part of the task: it says what lasting longer is worth.
     """
-    rewards, terminal, _ = stored_steps(log, None)
-    rewards = rewards.astype(np.float64) / log.reward_scale
+    slots = log.usable_slots()
+    rewards = log.arrays["reward"][slots].astype(np.float64)
+    terminal = log.arrays["kind"][slots] == TERMINAL
     shards = ranks.gather([[rewards.min(), rewards.max(), float(terminal.any())]] if len(rewards) else [])
     lowest, highest, terminates = np.array([row for rows in shards for row in rows]).T
     span = highest.max() - lowest.min()
     constant = (highest.max() + lowest.min()) / 2
-    centres_values = (
+    centres_values = config.agent.fit_units or (
         getattr(config.agent, "scale_rewards", False) and getattr(config.agent, "head", "") != "categorical"
     )
     limit = _MAX_CONSTANT_IN_FLOAT32 if centres_values else _MAX_CONSTANT

@@ -5,6 +5,7 @@ With `agent.fit_units`:
 - The network standardises its inputs, by statistics that are among its weights.
 - The replay buffer keeps the env's own rewards, and divides them by the network's *reward unit* when they are drawn.
   So every loss, the user's too, sees rewards and values of about size 1. `Network.act` multiplies Q-values back.
+- A constant that dwarfs the rewards' variation is taken out with them, and `Network.act` adds it back.
 - A categorical head's range grows to hold the returns.
 
 Box actions need no data, since their bounds give their unit: see `networks/heads/action_units.py`.
@@ -25,6 +26,7 @@ from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.moments import Moments
 from hvd_rl.replay.reward_statistics import returns_to_go, stored_steps
 from hvd_rl.replay.running_rewards import RunningRewards
+from hvd_rl.replay.value_offset import RewardMoments
 from hvd_rl.specs.rows import Rows
 
 # The reward unit stays as it is until it is this far off. Values that chased a moving unit would lag behind it.
@@ -53,6 +55,7 @@ class Units:
             if head is not None and getattr(head, "return_range", None)
         ]
         self._reward_unit: float | None = None  # a copy of the network's, which is 0 until it is fitted
+        self._value_offset: float | None = None  # a copy of the network's
         self._return_bounds = (0.0, 0.0)  # that no episode of the rewards so far can pass
 
         self.observations = ObservationStatistics(network, ranks)
@@ -70,7 +73,10 @@ class Units:
             self.observations.observe(buffer.arrays, buffer.usable_slots() - 1)
         if not (self._settings.fit_units or self._ranges):
             return
-        rewards, _, is_last = stored_steps(buffer, self._settings.reward_clip)
+        if self._settings.fit_units and not self._present_unit():
+            self._fit_offset_to_log(buffer)
+        self._scale_rewards(buffer)
+        rewards, _, is_last = stored_steps(buffer, self._settings.gamma, self._settings.reward_clip)
         rewards = rewards.astype(np.float64) / buffer.reward_scale
         size = Moments.of(rewards[rewards != 0]).over_ranks(self._ranks).root_mean_square
         if self._settings.fit_units and size and not self._network.fitted_reward_unit:
@@ -81,6 +87,14 @@ class Units:
             self._note_rewards(self._job_extremes(rewards))
             self._cover(self._job_extremes(returns), buffer.reward_scale)
 
+    def _fit_offset_to_log(self, buffer: ReplayBuffer) -> None:
+        gamma = self._settings.gamma
+        buffer.reward_scale = 1.0
+        buffer.value_offset = 0.0
+        rewards, terminal, _ = stored_steps(buffer, gamma, self._settings.reward_clip)
+        by_rank = self._ranks.gather(RewardMoments.of(rewards, terminal).to_json())
+        self._set_value_offset(RewardMoments().with_parts(by_rank).best_offset(gamma))
+
     def _job_extremes(self, values: np.ndarray) -> tuple[float, float]:
         by_rank = self._ranks.gather([float(values.min(initial=0)), float(values.max(initial=0))])
         return float(np.min(by_rank)), float(np.max(by_rank))
@@ -88,6 +102,7 @@ class Units:
     def forget_copies(self) -> None:
         """Has to be called when the networks' weights have been loaded."""
         self._reward_unit = None
+        self._value_offset = None
 
     # Rounds
 
@@ -98,7 +113,9 @@ class Units:
     def observe(self, env_ids: np.ndarray, rows: Rows, updates_done: int) -> None:
         """Takes in a round's new rows."""
         if self.rewards:
-            self.rewards.observe(env_ids, rows)
+            self.rewards.observe(env_ids, rows, self._present_offset())
+            if self._settings.fit_units and self._follow_constant(self.rewards.unshifted):
+                self.rewards.begin_again(env_ids, rows, self._present_offset())
         self.note_recurrent_rewards(rows)
         if updates_done == 0 or self._network.agent.sampler.rescales_inputs:
             self.observations.observe(rows)
@@ -146,6 +163,32 @@ class Units:
         if self._fits_observations:
             self.observations.apply(*self._networks)
 
+    # The value offset
+
+    def _present_offset(self) -> float:
+        if self._value_offset is None:
+            self._value_offset = self._network.value_offset
+        return self._value_offset
+
+    def _follow_constant(self, rewards: RewardMoments) -> bool:
+        """Changes the offset if it no longer fits, as when episodes begin to terminate. Returns whether it did.
+
+        The networks then have to learn the level of their values anew. So a run that learns well without an offset
+        never takes one up, however steady its rewards become.
+        """
+        gamma = self._settings.gamma
+        present = self._present_offset()
+        stays = rewards.still_fit(gamma, present) if present else bool(self._present_unit())
+        if stays or rewards.best_offset(gamma) == present:
+            return False
+        self._set_value_offset(rewards.best_offset(gamma))
+        return True
+
+    def _set_value_offset(self, offset: float) -> None:
+        for network in self._networks:
+            network.value_offset = offset
+        self.forget_copies()
+
     # The reward unit
 
     def _present_unit(self) -> float:
@@ -177,6 +220,7 @@ class Units:
     def _scale_rewards(self, buffer: ReplayBuffer) -> None:
         if self._settings.fit_units:
             buffer.reward_scale = 1 / (self._present_unit() or 1)
+            buffer.value_offset = self._present_offset()
         elif self._normalizes and self.rewards:
             buffer.reward_scale = 1 / self.rewards.return_deviation
         buffer.clips_scaled_rewards = self._normalizes

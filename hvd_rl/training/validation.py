@@ -232,7 +232,7 @@ def _range_of_returns(buffer: ReplayBuffer, config: Config, ranks: Ranks) -> tup
     went on as it had.
     """
     gamma = config.agent.gamma
-    rewards, terminal, is_last = stored_steps(buffer, config.agent.reward_clip)
+    rewards, terminal, is_last = stored_steps(buffer, config.agent.gamma, config.agent.reward_clip)
     terminations, step_count = np.sum(ranks.gather([int(terminal.sum()), len(terminal)]), axis=0)
     returns = returns_to_go(rewards, gamma * ~is_last)
     last_steps = np.flatnonzero(is_last)

@@ -43,6 +43,7 @@ def test_names_follow_from_the_structure_and_not_from_what_the_process_built_bef
             for part in ("kernel", "bias")
         ),
         "units/reward",
+        "units/value_offset",
     ]
     for _ in range(2):
         assert list(network("dqn", dueling=True, standardize=True).state_dict()) == names

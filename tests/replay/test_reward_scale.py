@@ -16,7 +16,7 @@ from tests.support.buffers import buffer_of_rewards
     ],
 )
 def test_rewards_are_scaled_by_the_longest_episode_over_the_range_of_returns(episodes, clip, scale):
-    assert reward_scale(buffer_of_rewards(episodes), Ranks(), clip) == pytest.approx(scale)
+    assert reward_scale(buffer_of_rewards(episodes), Ranks(), 0.99, clip) == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(("episodes", "steps"), [([[1], [1, 1, 1], [1, 1]], 3), ([[1], [1]], 1), ([], 1)])

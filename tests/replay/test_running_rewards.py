@@ -93,7 +93,7 @@ def test_the_unit_of_rewards_changes_no_weight(tmp_path, preset):
     assert small["updates"] > 100
     weights, large_weights = (read_policy(policy_path(tmp_path / unit)).weights for unit in ("1", "1024"))
     for name, array in weights.items():
-        assert np.array_equal(large_weights[name], 1024 * array if name == "units/reward" else array), name
+        assert np.array_equal(large_weights[name], 1024 * array if name.startswith("units/") else array), name
     assert large["train_return"] == pytest.approx(1024 * small["train_return"])
 
 

@@ -184,3 +184,24 @@ class HiddenArm(gym.Env):
     def step(self, action):
         self.pulls += 1
         return 0, self.pay * (action == self.arm), self.pulls == 10, False, {}
+
+
+class Overhead(_Gauge):
+    """Pays `constant`, and up to 1 more for an action that fits x. With `ends_after` steps, it begins to terminate."""
+
+    def __init__(self, constant, box=False, one_step=False, ends_after=None, **units):
+        super().__init__(**units)
+        self.action_space = gym.spaces.Box(-1, 1, (1,)) if box else gym.spaces.Discrete(2)
+        self._constant = constant
+        self._box = box
+        self._one_step = one_step
+        self._steps_left = ends_after or np.inf
+
+    def step(self, action):
+        fit = 1 - (action[0] - self.x / 2) ** 2 if self._box else float(action == (self.x > 0))
+        self.x = self.np_random.uniform(-1, 1)
+        self.stage += 1
+        self._steps_left -= 1
+        terminated = self._one_step or bool(self._steps_left < 0 and self.np_random.random() < 0.5)
+        reward = (self._constant + fit) * self.reward_scale
+        return self.shown(self.x, 0), reward, terminated, self.stage == 20, {}

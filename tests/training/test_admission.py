@@ -78,8 +78,9 @@ def test_a_fixed_overhead_does_not_change_the_default_policy(tmp_path, overhead)
 
 
 @pytest.mark.parametrize(
-    ("preset", "overhead"), [("offline-cql", 250), slow("offline-continuous", 250), slow("offline", 25_000)]
+    ("preset", "overhead", "fit_units"), [("offline-cql", 250, False), slow("offline", 25_000, True)]
 )
-def test_an_overhead_that_would_drown_the_rewards_is_refused(tmp_path, preset, overhead):
+def test_an_overhead_that_would_drown_the_rewards_is_refused(tmp_path, preset, overhead, fit_units):
+    settings = {"dataset.path": wear_log(overhead + 0.5), "agent.fit_units": fit_units}
     with pytest.raises(InputError, match=rf"of -{overhead + 1}, and no episode terminates"):
-        hvd_rl.train(hvd_rl.load_config(preset, {"dataset.path": wear_log(overhead + 0.5)}), tmp_path / "run")
+        hvd_rl.train(hvd_rl.load_config(preset, settings), tmp_path / "run")

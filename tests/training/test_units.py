@@ -59,11 +59,11 @@ def random_log(env, file, episodes=2000):
     steps = []
     for _ in range(episodes):
         observation, _ = env.reset()
-        terminated = False
-        while not terminated:
+        terminated = truncated = False
+        while not (terminated or truncated):
             action = env.action_space.sample()
-            successor, reward, terminated, _, _ = env.step(action)
-            steps.append((observation, action, reward, successor, terminated, False))
+            successor, reward, terminated, truncated, _ = env.step(action)
+            steps.append((observation, action, reward, successor, terminated, truncated))
             observation = successor
     names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
     np.savez(
@@ -173,3 +173,36 @@ def test_a_recurrent_policy_learns_to_read_a_tiny_reward(tmp_path):
         tmp_path, "ppo-memory", "HiddenArm", {"pay": 1e-4}, train__env_steps=102_400, evaluation__episodes=100
     )
     assert metrics_of(tmp_path)[-1]["eval/return"] / 1e-4 > 8.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "kind"),
+    [
+        *((preset, {}) for preset in ("dqn", "rainbow", "pqn", "ppo", "offline", "offline-cql")),
+        *((preset, {"box": True}) for preset in ("sac", "td3", "ppo", "offline-td3-bc")),
+        ("dqn", {"one_step": True}),
+    ],
+    ids=str,
+)
+def test_a_constant_in_the_rewards_changes_no_action_and_counts_in_the_values(tmp_path, preset, kind):
+    units = {"constant": -500.0, "reward_scale": 1e-6, **kind}
+    env = unit_envs.Overhead(**units)
+    log = {"dataset__path": random_log(env, tmp_path / "log.npz", 200)} if "offline" in preset else {}
+    policy = train(tmp_path / "run", preset, "Overhead", units, agent__gamma=0.8, **log)
+    observations = env.shown(X, 0)
+    if "box" in kind:
+        assert policy.act(observations)[:, 0] == pytest.approx(X / 2, abs=0.15)
+        return
+    assert policy.act(observations).tolist() == [0, 0, 0, 1, 1, 1]
+    if preset in ("dqn", "rainbow", "pqn", "offline"):
+        horizon = 1 if "one_step" in kind else 5
+        assert policy.q_values(observations).max(axis=1) / 1e-6 == pytest.approx(-499 * horizon, abs=1)
+
+
+@pytest.mark.slow
+def test_a_constant_counts_again_once_episodes_terminate(tmp_path):
+    units = {"constant": 50.0, "ends_after": 400}
+    policy = train(tmp_path, "dqn", "Overhead", units, train__env_steps=16_000, replay__capacity=4000)
+    values = policy.q_values(unit_envs.Overhead(**units).shown(X, 0))
+    assert values == pytest.approx(np.full((6, 2), 50.5 / (1 - GAMMA / 2)), rel=0.1)

@@ -167,7 +167,7 @@ class ActorWithCritics(Actor):
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         super().fit_to_data(networks, buffer, ranks)
-        scale = reward_scale(buffer, ranks, self.settings.reward_clip)
+        scale = reward_scale(buffer, ranks, self.settings.gamma, self.settings.reward_clip)
         for network in networks:
             self.critics(network).reward_scale.assign(scale)
 
@@ -189,7 +189,7 @@ class ActorWithCritics(Actor):
         """Returns the lower critic's value of stored actions, in the rewards' own unit."""
         critics = self.critics(network)
         lower_q = critics.lower(network.features(observation), self.in_units(network, action))
-        return network.in_reward_unit(lower_q / critics.reward_scale)
+        return network.as_return(lower_q / critics.reward_scale)
 
     def critic_loss(self, network: Network, features: tf.Tensor, batch: Batch, next_value: tf.Tensor) -> Loss:
         """Returns the loss by which both critics learn reward + discount * next_value."""
@@ -197,6 +197,6 @@ class ActorWithCritics(Actor):
         target = tf.stop_gradient(critics.reward_scale * batch.reward + batch.discount * next_value)
         q = tf.stack(critics(features, self.in_units(network, batch.action)))  # [2, batch]
         losses = tf.reduce_sum(huber(target - q, self.settings.huber_delta), axis=0)
-        q_mean = network.in_reward_unit(tf.reduce_mean(q, axis=0) / critics.reward_scale)
+        q_mean = network.as_return(tf.reduce_mean(q, axis=0) / critics.reward_scale)
         metrics = {"td_loss": losses, "q_mean": q_mean}
         return Loss(losses, tf.reduce_mean(tf.abs(target - q), axis=0), metrics)

@@ -102,8 +102,9 @@ class BRQ(DQN):
         super().fit_to_data(networks, buffer, ranks)
         gamma = self.settings.gamma
         units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
-        rewards, _, _ = stored_steps(buffer, self.settings.reward_clip)
-        self._return_bounds = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
+        rewards, _, _ = stored_steps(buffer, gamma, self.settings.reward_clip)
+        low, high = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
+        self._return_bounds = (low + buffer.value_offset, high + buffer.value_offset)
         self._never_terminates = self.settings.fit_units and not units.terminal_share
         odds_of_continuing = (
             (1.001 - units.terminal_share) / (units.terminal_share + 0.001) if gamma else 0.001
@@ -188,7 +189,8 @@ class BRQ(DQN):
         scores += self._behaviour_bonus(online, next_features, batch.next_mask, weights)
         next_policy = tf.one_hot(best_action(scores, for_each_policy(batch.next_mask)), scores.shape[-1])
         if settings.head != "categorical":  # whose support bounds it already
-            low, high = (bound / online.in_reward_unit(1.0) for bound in self._return_bounds)
+            offset = online.as_return(0.0)
+            low, high = ((bound - offset) / online.in_reward_unit(1.0) for bound in self._return_bounds)
             next_values = next_values._replace(atoms=tf.clip_by_value(next_values.atoms, low, high))
 
         values = q_head(features, key.fold("online"))

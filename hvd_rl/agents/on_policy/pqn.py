@@ -87,4 +87,4 @@ class PQN(RolloutAgent):
     def loss(self, networks: Networks, batch: RolloutBatch, key: Key) -> Loss:
         q = of_action(networks.online(batch.observation).q, batch.action)
         losses = huber(batch.target - q, self.settings.huber_delta)
-        return Loss(losses, losses, {"q_mean": networks.online.in_reward_unit(q)})
+        return Loss(losses, losses, {"q_mean": networks.online.as_return(q)})

@@ -136,7 +136,7 @@ class DQN(Agent):
     ) -> Loss:
         """Returns the head's temporal-difference loss and the conservative penalty."""
         settings = self.settings
-        q_mean = networks.online.in_reward_unit(of_action(values.q, action))
+        q_mean = networks.online.as_return(of_action(values.q, action))
         unit = _unit_of_errors(networks)
         if tf.is_tensor(unit):
             values = _divided(values, unit)
