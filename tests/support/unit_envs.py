@@ -187,7 +187,7 @@ class HiddenArm(gym.Env):
 
 
 class Overhead(_Gauge):
-    """Pays `constant`, and up to 1 more for an action that fits x. With `ends_after` steps, it begins to terminate."""
+    """Pays `constant`, and up to 1 more for an action that fits x. After `ends_after` steps, every step terminates."""
 
     def __init__(self, constant, box=False, one_step=False, ends_after=None, **units):
         super().__init__(**units)
@@ -202,6 +202,6 @@ class Overhead(_Gauge):
         self.x = self.np_random.uniform(-1, 1)
         self.stage += 1
         self._steps_left -= 1
-        terminated = self._one_step or bool(self._steps_left < 0 and self.np_random.random() < 0.5)
+        terminated = self._one_step or self._steps_left < 0
         reward = (self._constant + fit) * self.reward_scale
         return self.shown(self.x, 0), reward, terminated, self.stage == 20, {}

@@ -205,4 +205,4 @@ def test_a_constant_counts_again_once_episodes_terminate(tmp_path):
     units = {"constant": 50.0, "ends_after": 400}
     policy = train(tmp_path, "dqn", "Overhead", units, train__env_steps=16_000, replay__capacity=4000)
     values = policy.q_values(unit_envs.Overhead(**units).shown(X, 0))
-    assert values == pytest.approx(np.full((6, 2), 50.5 / (1 - GAMMA / 2)), rel=0.1)
+    assert values == pytest.approx(50 + np.eye(2)[1 * (X > 0)], abs=0.5)
