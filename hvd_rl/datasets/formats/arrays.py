@@ -15,6 +15,7 @@ from hvd_rl.datasets.formats.written_rows import (
     flagged_ends,
     in_written_order,
     row_blocks,
+    with_observations_paired,
     with_rows,
     without_padding,
     without_repeats,
@@ -70,6 +71,9 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
     notes = Notes(refuses_at_once=settings.strict)
     roles = assign_array_roles(file, settings, notes)
     _require_one_env(file, roles)
+    if paired := with_observations_paired(file, roles):
+        file = paired
+        roles = assign_array_roles(file, settings, notes)
     if settings.strict:
         file = without_padding(file, roles, settings, notes)
         file = without_repeats(in_written_order(file, roles, notes), roles, notes)

@@ -101,6 +101,42 @@ def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, no
     return file
 
 
+def with_observations_paired(file: ArrayFile, roles: Roles) -> ArrayFile | None:
+    """Returns the file with an observation for each step, if it has one more for each episode, or one more in all.
+
+    An episode's further one becomes its last successor. Returns None for a file that has no such rows.
+    """
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    if roles.successors or not count or file.numbers(roles.payoff or "", count) is None:
+        return None
+    stored_counts = {count for key in roles.features for count in _row_counts(file, key)}
+    stored_count = stored_counts.pop() if len(stored_counts) == 1 else count
+    last = np.any([np.zeros(count, bool), *flagged_ends(file, roles, count).values()], axis=0)
+    if Role.EPISODE in roles and (ids := file.numbers(roles[Role.EPISODE], count)) is not None:
+        last = np.append(ids[1:] != ids[:-1], True)
+    rows = np.arange(count) + np.append(0, last[:-1].cumsum())
+    if stored_count != rows[-1] + 2 or not last[-1]:
+        # In one unbroken stream, the row after an end is the next episode's first, and no successor.
+        return with_rows(file, stored_count, np.arange(count)) if stored_count == count + 1 else None
+
+    now = with_rows(file, stored_count, rows)
+    after = with_rows(file, stored_count, rows + 1)
+    successors = {f"next_{key}": key for key in roles.features}
+    return replace(
+        file,
+        keys=[*file.keys, *successors],
+        load=lambda key: after.load(successors[key]) if key in successors else now.load(key),
+        shape=lambda key: now.shape(successors.get(key, key)),
+    )
+
+
+def _row_counts(file: ArrayFile, key: str) -> list[int]:
+    """Returns the number of rows of the key's array, or of each array in its dict."""
+    if shape := file.shape(key):
+        return [shape[0]]
+    return [leaf.shape[0] for _, leaf in nested_leaves(file.load(key)) if leaf is not None and leaf.shape]
+
+
 def flagged_ends(file: ArrayFile, roles: Roles, count: int) -> dict[Role, np.ndarray]:
     """Returns the rows that each of the file's flags marks as an end."""
     return {

@@ -55,6 +55,7 @@ def infer_observations(
     features_are_chosen = bool(policy_features) or settings.columns.features is not None
     if not features_are_chosen:
         _leave_out_blank_columns(sheets, roles, notes)
+        _leave_out_date_partitions(sheets, roles, settings)
     features = policy_features or _describe_features(sheets, roles, settings, notes)
     require_memory_for_vectors(sheets, features)
     missing = _missing_values(sheets, features, order, notes)
@@ -142,6 +143,16 @@ def _leave_out_blank_columns(sheets: Sheets, roles: Roles, notes: Notes) -> None
         roles.unpair(name, Evidence(Basis.VALUES, f"it is the successor of `{name}`, which is blank"))
 
 
+def _leave_out_date_partitions(sheets: Sheets, roles: Roles, settings: ReadingSettings) -> None:
+    """Leaves out a partition such as `dt=2024-05-01/`, where another column already orders the rows."""
+    if not roles.has_any(Role.TIME, Role.STEP):
+        return
+    listed = expand(sheets.first, settings.columns.categorical, "categorical")
+    partitions = [name for name in sheets.first.partitions if name in roles.features and name not in listed]
+    dates = [name for name in partitions if all(map(looks_like_time, sheets.distinct(name)[0]))]
+    roles.leave_out(Role.FEATURE, dates, Evidence(Basis.VALUES, "it is a partition by date"))
+
+
 def _describe_features(
     sheets: Sheets, roles: Roles, settings: ReadingSettings, notes: Notes
 ) -> list[Feature]:
@@ -157,7 +168,7 @@ def _describe_features(
         elif _holds_numbers(sheets, name):
             categories = ()
         else:
-            _require_plausible_categories(sheets, name)
+            _require_plausible_categories(sheets, name, roles.column(Role.TIME))
             categories = _categories(sheets, name, successors.get(name), notes)
         features.append(Feature(name, categories))
     return features
@@ -183,12 +194,14 @@ def _holds_codes(sheets: Sheets, name: str, is_text: np.ndarray) -> bool:
     return are_codes and any(re.fullmatch(r"0\d+", cell) for cell in cells)
 
 
-def _require_plausible_categories(sheets: Sheets, name: str) -> None:
+def _require_plausible_categories(sheets: Sheets, name: str, time_column: str | None) -> None:
     """Raises `InputError` for text that is no category: dates, names, or numbers with something attached."""
     cells, cell_of_row = sheets.distinct(name)
     row = numbers(sheets, name).is_text.argmax()
     if looks_like_time(cells[cell_of_row[row]]):
         advice = f"If it says when each row happened, set dataset.columns.time={name}."
+        if time_column:
+            advice = f"If it, and not `{time_column}`, orders the rows, set dataset.columns.time={name}."
         raise sheets.error(
             row, name, f", a date or time, which is no feature. {advice} Otherwise leave {_LEAVE_OUT}"
         )

@@ -17,6 +17,8 @@ from hvd_rl.datasets.tables.masks import CellLists
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.errors import InputError
 
+SPARED_SHARE = 0.05  # of the steps may lack a value by accident
+
 
 @dataclass(frozen=True)
 class Flags:
@@ -43,24 +45,38 @@ def read_flags(
             "dataset.terminal_values needs dataset.columns.terminated, the column that holds them."
         )
 
-    flagged = {}
-    ended = never
+    values = {role: _flag_values(sheets, roles, role, settings) for role in END_FLAGS if role in roles}
+    if Role.TERMINATED in values:
+        check_flag_is_no_opposite(roles, values[Role.TERMINATED], str(sheets.first.file), notes)
+    flagged = {role: marks_end(role, column) for role, column in values.items()}
+    ended = np.any([never, *flagged.values()], axis=0)
     blank = never
-    for role in END_FLAGS:
-        if role not in roles:
-            continue
-        values = _flag_values(sheets, roles, role, settings)
-        if role is Role.TERMINATED:
-            check_flag_is_no_opposite(roles, values, str(sheets.first.file), notes)
-        flagged[role] = marks_end(role, values)
-        ended = ended | flagged[role]
-        # People may mark only the ends. Beside other values, though, an empty cell is a lost one.
-        if (~flagged[role] & ~np.isnan(values)).any():
-            blank = blank | (np.isnan(values) & ~idle)
+    for role, column in values.items():
+        # People may mark only the ends, or only say of an end which kind it is. Where a flag also says that episodes
+        # go on, though, an empty cell is a lost one.
+        goes_on = ~ended if settings.strict else ~flagged[role]
+        if (goes_on & ~np.isnan(column)).any():
+            blank = blank | (np.isnan(column) & ~idle)
+    if settings.strict and Role.DONE in values and values.keys() & {Role.TERMINATED, Role.TRUNCATED}:
+        blank = blank & np.isnan(values[Role.DONE])
     if settings.one_step is None and Role.STEP not in roles and ended.all():
         one_step = Evidence(Basis.VALUES, "every row has a flag")
     closing = _closing_rows(sheets, roles, flagged, ended, idle) if settings.strict else never
     return Flags(flagged, ended, blank & ~ended, closing, one_step)
+
+
+def check_missing_flags(sheets: Sheets, roles: Roles, lost_rows: np.ndarray, notes: Notes) -> None:
+    """Doubts a log in which many rows would be dropped for a missing flag. `lost_rows` are their numbers."""
+    if len(lost_rows) <= max(2, SPARED_SHARE * len(sheets)):
+        return
+    names = [roles[role] for role in END_FLAGS if role in roles]
+    name = max(names, key=lambda name: np.isnan(numbers(sheets, name).values[lost_rows]).sum())
+    problem = (
+        f", as in {len(lost_rows):,} rows that may have ended their episodes. If an empty flag stands for false, "
+        "fill it in, or number the steps in a column `step`. To drop these steps, set "
+        "dataset.drop_incomplete_rows=true."
+    )
+    notes.doubt(str(sheets.error(lost_rows[0], name, problem)))
 
 
 def _flag_values(sheets: Sheets, roles: Roles, role: Role, settings: ReadingSettings) -> np.ndarray:

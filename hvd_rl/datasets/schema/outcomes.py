@@ -13,6 +13,7 @@ from hvd_rl.datasets.schema.clues.chance import is_no_coincidence
 from hvd_rl.datasets.schema.ends import Ends
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
 from hvd_rl.datasets.schema.fitting import is_log_propensity
+from hvd_rl.datasets.schema.flags import SPARED_SHARE
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
 from hvd_rl.datasets.spaces.box_actions import box_action
@@ -25,7 +26,6 @@ from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
 _STRAY_SHARE = 0.02  # Fewer fractions than this among whole numbers are mistakes, not quantities.
-_SPARED_SHARE = 0.05  # of the steps may lack a value by accident
 _HIGHEST_LOG = 80  # of a density that float32 holds
 
 
@@ -145,7 +145,7 @@ def check_missing_outcomes(
         else:
             meaning = "If that stands for a value, fill it in."
         suspects = [(text, steps) for text, steps in groups.items() if _gather_in(steps, missing, is_step)]
-        if missing.sum() > max(2, _SPARED_SHARE * is_step.sum()):
+        if missing.sum() > max(2, SPARED_SHARE * is_step.sum()):
             suspects.append(("steps", is_step))
         if not suspects:
             problem = f" ({missing.sum():,} such rows). They are dropped as steps. {meaning}"

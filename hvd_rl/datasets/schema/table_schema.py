@@ -13,7 +13,7 @@ from hvd_rl.datasets.schema.ends import Ends, place_ends
 from hvd_rl.datasets.schema.evidence import Finding, Layout, Role, SchemaReport
 from hvd_rl.datasets.schema.features import infer_observations, require_complete_successors
 from hvd_rl.datasets.schema.fitting import check_reward_is_no_cost
-from hvd_rl.datasets.schema.flags import Flags, read_flags
+from hvd_rl.datasets.schema.flags import Flags, check_missing_flags, read_flags
 from hvd_rl.datasets.schema.future import set_aside_future_columns
 from hvd_rl.datasets.schema.layout import in_step_layout, infer_layout, with_stated_blanks
 from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_step_order
@@ -137,6 +137,7 @@ def infer_schema(
         ends = replace(ends, finding=with_late_flags(ends.finding, settings))
     if not settings.drop_incomplete_rows:
         check_missing_outcomes(sheets, roles, outcomes, order, ends, notes)
+        check_missing_flags(sheets, roles, order.rows[ends.unknown & order.last], notes)
 
     # 6. The optional columns have to fit the actions.
     if Role.PROPENSITY in roles:

@@ -74,7 +74,7 @@ def test_without_timeouts_next_observations_show_the_ends(tmp_path):
     [
         (ROWS | {"actions": np.full((6, 2), np.nan)}, "the action holds nan"),
         (ROWS | {"actions": np.zeros((6, 2), int)}, "compound actions: integers of shape"),
-        (ROWS | {"observations": np.zeros((7, 1))}, r"`observations` has the shape \[7, 1\]"),
+        (ROWS | {"observations": np.zeros((12, 1))}, r"`observations` has the shape \[12, 1\]"),
         (ROWS | {"observations": np.array([{}] * 6)}, "holds object values"),
         (ROWS | {"rewards": np.full(6, np.nan)}, "the reward holds nan"),
         (ROWS | {"terminals": np.full(6, 0.99)}, "a flag is 0 or 1"),

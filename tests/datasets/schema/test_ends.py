@@ -221,3 +221,23 @@ def test_a_reading_that_is_not_strict_goes_by_names_and_warns(steps):
     assert [feature.name for feature in dataset.observation_spec.features] == ["x", "is_first"]
     assert all(episode.terminated for episode in dataset.episodes())
     assert "looks like a time limit" in dataset.warnings[0]
+
+
+@pytest.mark.parametrize("said_where", ["at every end", "at the limit"])
+def test_old_gyms_info_says_only_of_an_end_which_kind_it_is(tmp_path, steps, said_where):
+    steps = steps.assign(done=steps.terminated | steps.truncated)
+    is_said = steps.done if said_where == "at every end" else steps.step == 11
+    steps["info"] = [
+        {"TimeLimit.truncated": cut} if said else {}
+        for cut, said in zip(steps.truncated, is_said, strict=True)
+    ]
+    log = steps[["x", "action", "reward", "next_x", "done", "info"]]
+    log.to_json(tmp_path / "log.jsonl", orient="records", lines=True)
+    assert transitions_in(tmp_path / "log.jsonl") == transitions_of(steps)
+
+
+def test_many_empty_flags_beside_false_ones_are_not_dropped_in_silence(steps):
+    log = steps[["x", "action", "reward", "next_x", "terminated", "truncated"]].astype({"terminated": float})
+    log.loc[~steps.terminated & (steps.step % 2 == 1), "terminated"] = np.nan
+    advised(log, "dataset.drop_incomplete_rows=true")
+    assert transitions_in(log.assign(step=steps.step)) == transitions_of(steps)

@@ -6,6 +6,7 @@ import pytest
 
 from hvd_rl import InputError, open_dataset
 from tests.datasets.samples import steps_of
+from tests.datasets.schema.played import transitions_in, transitions_of
 
 
 def pairs_of(path, **options):
@@ -223,3 +224,10 @@ def test_each_row_of_a_one_step_log_is_an_episode(table, column, cell, options):
 def test_tied_times_without_episodes_name_the_one_step_option(table):
     with pytest.raises(InputError, match=r"dataset.one_step=true"):
         open_dataset(table(f"timestamp,age,action,reward / {CLICKS.format('')}"))
+
+
+def test_a_partition_by_date_is_no_feature_beside_a_time(tmp_path, steps):
+    times = pd.Timestamp("2024-05-01") + pd.to_timedelta(3 * steps.episode + steps.step, "h")
+    log = steps.drop(columns="step").assign(event_time=times, dt=times.dt.strftime("%Y-%m-%d"))
+    log.to_parquet(tmp_path / "log", partition_cols=["dt"], index=False)
+    assert transitions_in(tmp_path / "log") == transitions_of(steps)
