@@ -5,7 +5,7 @@ An agent's `Settings` class, in its own file, derives from the groups that it ne
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, JsonValue
+from pydantic import ConfigDict, Field, FiniteFloat, JsonValue
 
 from hvd_rl.config.section import Count, Fraction, Positive, Section
 
@@ -28,6 +28,8 @@ class AgentSettings(Section):
     """Discount per step."""
     reward_clip: Positive | None = None
     """Training clips each reward to plus or minus this. Reported returns are never clipped."""
+    reward_constant: FiniteFloat | None = None
+    """Training subtracts this from each reward, where all episodes have [one length](agents.md#units)."""
     fit_units: bool = True
     """Learn the same in [any unit](agents.md#units) of observation, reward and action. Off on a preset's own env."""
     normalize_rewards: bool = False

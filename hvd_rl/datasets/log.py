@@ -42,3 +42,4 @@ class Log:
     schema: SchemaReport | None = None  # how a table or flat arrays were understood
     edges: EdgeRows | None = None  # of flat arrays whose layout is still open
     flagged_rows: FlaggedRows | None = None  # of flat arrays, whose other files may show more
+    env: int = 0  # which of a vector env's envs it is, where one file holds several

@@ -77,11 +77,13 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     with reading(name):
         sources = find_sources(paths, search_for(settings))
         logs = settled_logs(
-            lambda chosen: [open_source(source, chosen, task) for source in sources], settings, name
+            lambda chosen: [log for source in sources for log in open_source(source, chosen, task)],
+            settings,
+            name,
         )
         spec = _shared_observation(logs)
         action = _shared_action(logs, settings, name)
-        files = [file for log in logs for file in log.files]
+        files = [file for log in logs if not log.env for file in log.files]
         fingerprint = fingerprint_of(files, settings, spec, action)
     first = logs[0]
     if first.mask_width and not action:

@@ -20,7 +20,7 @@ from hvd_rl.datasets.recognition import Kind
 from hvd_rl.datasets.spaces.numbered_choices import as_choices
 from hvd_rl.specs.spaces import TaskSpec
 
-# Readers of formats other than tables. Each takes a source and the settings, and returns a log.
+# Readers of formats other than tables. Each takes a source and the settings, and returns a log or several.
 _READERS = {
     Kind.DOPAMINE: "hvd_rl.datasets.formats.dopamine:open_dopamine",
     Kind.HDF5: "hvd_rl.datasets.formats.hdf5:open_hdf5",
@@ -77,24 +77,32 @@ def search_for(settings: ReadingSettings) -> Search:
     return Search(is_log, settings.strict)
 
 
-def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None) -> Log:
-    """Returns the source's log. With `task`, a table is encoded with that task's features and labels."""
+def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None) -> list[Log]:
+    """Returns the source's logs. With `task`, a table is encoded with that task's features and labels."""
     with reading(source.place):
         if source.kind == Kind.TABLE:
             from hvd_rl.datasets.formats.table import open_tables
 
-            log = open_tables(source.files, settings, task)
+            logs = [open_tables(source.files, settings, task)]
         else:
-            open_log = pkgutil.resolve_name(_READERS[source.kind])
-            log = without_ignored(open_log(source, settings), settings.columns.ignore)
-            if settings.strict and log.format.startswith(_FIXED_LAYOUTS):  # Flat arrays check their own.
-                check_episodes(log, str(source.place))
-            if settings.action_labels and not (log.action_spec and log.action_spec.labels):
-                log = as_choices(log, settings.action_labels)
+            opened = pkgutil.resolve_name(_READERS[source.kind])(source, settings)
+            logs = [
+                _as_set(log, source, settings) for log in ([opened] if isinstance(opened, Log) else opened)
+            ]
     # That reader has followed the setting itself, and brought the actions into the env's units.
     if settings.actions_normalized is None or source.kind == Kind.SB3:
-        return log
-    return replace(log, actions_normalized=settings.actions_normalized)
+        return logs
+    return [replace(log, actions_normalized=settings.actions_normalized) for log in logs]
+
+
+def _as_set(log: Log, source: Source, settings: ReadingSettings) -> Log:
+    """Applies the settings that all formats but tables leave to this place."""
+    log = without_ignored(log, settings.columns.ignore)
+    if settings.strict and log.format.startswith(_FIXED_LAYOUTS):  # Flat arrays check their own.
+        check_episodes(log, str(source.place))
+    if settings.action_labels and not (log.action_spec and log.action_spec.labels):
+        return as_choices(log, settings.action_labels)
+    return log
 
 
 def unread_settings(settings: ReadingSettings, kinds: set[Kind], logs: list[Log]) -> Iterator[UnreadSetting]:

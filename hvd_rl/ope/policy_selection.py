@@ -214,6 +214,7 @@ class PolicySelector:
             with self.holding(candidate):
                 actions.append(self._view.actions(slots))
         rows = {name: buffer.arrays[name][slots] for name in ("kind", "action", "reward", "quantile")}
+        rows["reward"] = rows["reward"].astype(np.float64) - buffer.reward_constant
         return rows | {"features": self._view.features(slots), "policies": np.stack(actions, 1)}
 
     def _compare_on_rank_0(self, rows: Rows, candidates: list[Pick]) -> _Winners:

@@ -55,6 +55,7 @@ class ReplayBuffer:
         self.capacities = np.array(capacities, np.int64)
         self.heads = np.zeros(len(capacities), np.int64)  # the next position of each stream
         self.reward_scale = 1.0  # multiplies the rewards of transitions
+        self.reward_constant = 0.0  # is subtracted from them first
         self.value_offset = 0.0  # is taken out of their values; see `value_offset.py`
         self.clips_scaled_rewards = False  # otherwise a `reward_clip` is in the unit of the stored rewards
         self._action_count = action_count
@@ -199,6 +200,8 @@ class ReplayBuffer:
         rewards = self.arrays["reward"][slots]
         if clip and not self.clips_scaled_rewards:
             rewards = rewards.clip(-clip, clip)
+        if self.reward_constant:
+            rewards = rewards.astype(np.float64) - self.reward_constant
         if self.value_offset:
             terminal = self.arrays["kind"][slots] == TERMINAL
             rewards = shifted_rewards(rewards, terminal, gamma, self.value_offset)

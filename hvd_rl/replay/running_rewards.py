@@ -20,10 +20,11 @@ class RunningRewards:
     are under the run's value offset.
     """
 
-    def __init__(self, gamma: float, ranks: Ranks, clip: float | None = None) -> None:
+    def __init__(self, gamma: float, ranks: Ranks, clip: float | None = None, constant: float = 0) -> None:
         self._gamma = gamma
         self._ranks = ranks
         self._clip = clip or math.inf
+        self._constant = constant
         self.unshifted = RewardMoments()
         self._forget_shifted()
 
@@ -66,7 +67,7 @@ class RunningRewards:
         if len(envs):
             is_step = rows["kind"] != NO_STEP
             terminal = rows["kind"] == TERMINAL
-            clipped = rows["reward"].astype(np.float64).clip(-self._clip, self._clip)
+            clipped = rows["reward"].astype(np.float64).clip(-self._clip, self._clip) - self._constant
             unshifted = RewardMoments.of(clipped[is_step], terminal[is_step])
             shifted = shifted_rewards(clipped, terminal, self._gamma, offset)
             rewards = shifted[is_step]

@@ -12,6 +12,7 @@ from hvd_rl.datasets.spaces.box_actions import box_action
 from hvd_rl.datasets.spaces.task_matching import describe_actions, presets_for
 from hvd_rl.errors import InputError
 from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.fixed_length import problem_in_log
 from hvd_rl.specs.rows import TERMINAL
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -74,13 +75,22 @@ def require_imitation(config: Config, agent: Agent) -> None:
         )
 
 
+def may_need_reward_constant(config: Config, agent: Agent) -> bool:
+    settings = config.agent
+    learns_values = agent.has_target or agent.sampler.on_policy
+    sums_rewards = learns_values and settings.gamma > 0 and not settings.reward_clip
+    return settings.fit_units and settings.reward_constant is None and sums_rewards
+
+
 def constant_reward_problem(config: Config, agent: Agent, log: ReplayBuffer, ranks: Ranks) -> str | None:
     """Returns why the agent would miss the rewards' differences beside a large constant. This is a collective.
 
-    Where episodes terminate, such a constant is part of the task: it says what lasting longer is worth.
+    Where episodes terminate at different lengths, it is part of the task: it says what lasting longer is worth.
     """
+    if may_need_reward_constant(config, agent) and (problem := problem_in_log(log, ranks)):
+        return problem
     slots = log.usable_slots()
-    rewards = log.arrays["reward"][slots].astype(np.float64)
+    rewards = log.arrays["reward"][slots].astype(np.float64) - log.reward_constant
     terminal = log.arrays["kind"][slots] == TERMINAL
     shards = ranks.gather([[rewards.min(), rewards.max(), float(terminal.any())]] if len(rewards) else [])
     lowest, highest, terminates = np.array([row for rows in shards for row in rows]).T
@@ -97,5 +107,5 @@ def constant_reward_problem(config: Config, agent: Agent, log: ReplayBuffer, ran
     return (
         f"{config.place('dataset.path')}: every reward is within {number_text(span, 3)} of {rounded:.12g}, and no "
         f"episode terminates. That constant changes no decision, but {config.agent.name} would learn little else. "
-        "Take it out of the log's rewards or costs."
+        f"Take it out of the log, or set agent.reward_constant={rounded + log.reward_constant:.12g}."
     )

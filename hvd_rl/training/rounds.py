@@ -76,7 +76,7 @@ class Rounds:
             if GREEDY in rows and self._policy_is_untrained():
                 rows[GREEDY] = np.zeros_like(rows[GREEDY])
             state.sampler.add(env_ids - self.acting.envs.ids.start, rows)
-            state.units.observe(env_ids, rows, self.progress.updates)
+            state.observe(env_ids, rows, self.progress.updates)
         self.reporter.collected(collected.episodes)
 
     def _policy_is_untrained(self) -> bool:

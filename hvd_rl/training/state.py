@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
@@ -12,10 +14,12 @@ from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
 from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.fixed_length import FixedLengthCheck
 from hvd_rl.replay.offline_data import OfflineData
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.policy_file import PolicyFile
 from hvd_rl.specs.randomness import seeds
+from hvd_rl.specs.rows import Rows
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training import admission
 from hvd_rl.training.device_plan import DevicePlan
@@ -87,6 +91,9 @@ class TrainerState:
                 coordinator.run_here(lambda: admission.require_imitation(config, self._agent))
             if problem := admission.constant_reward_problem(config, self._agent, buffer, ranks):
                 coordinator.fail(InputError(problem))
+        self._fixed_length_check = None
+        if config.online and not resumed and admission.may_need_reward_constant(config, self._agent):
+            self._fixed_length_check = FixedLengthCheck(config.actors.envs, ranks)
         # Without its parts, which may hold a whole table.
         self.dataset = replace(data.dataset, parts=()) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
@@ -110,6 +117,12 @@ class TrainerState:
     @property
     def dataset_fingerprint(self) -> str | None:
         return self.dataset.fingerprint if self.dataset else None
+
+    def observe(self, env_ids: np.ndarray, rows: Rows, updates_done: int) -> None:
+        """Takes in a round's new rows, and refuses rewards that the agent could not learn from."""
+        self.units.observe(env_ids, rows, updates_done)
+        if self._fixed_length_check and (problem := self._fixed_length_check.problem_after(env_ids, rows)):
+            self._coordinator.fail(InputError(problem))
 
     def _settle_task(self, envs: Envs, resumed: Manifest | None) -> tuple[TaskSpec, int, OfflineData | None]:
         """Returns the job's task, its frame stack and this rank's data. Refuses actions that the agent lacks."""
@@ -162,12 +175,16 @@ class TrainerState:
             buffer, contents = online_buffer(
                 config, self._agent, self.task, self.frame_stack, capacities, data, coordinator
             )
+            buffer.reward_constant = config.agent.reward_constant or 0
             if data:
                 self.units.fit_to_log(buffer)
             return buffer, contents
 
         assert data is not None
         buffer, held_out = data.split(self.frame_stack, config.dataset.validation_fraction, coordinator)
+        for part in (buffer, held_out):
+            if part is not None:
+                part.reward_constant = config.agent.reward_constant or 0
         self.validation = Validation(config, self.learner.network, buffer, held_out, coordinator)
         networks = [self.learner.network, self.learner.target]
         self.units.fit_to_log(buffer)

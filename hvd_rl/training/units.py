@@ -62,7 +62,7 @@ class Units:
         self.rewards: RunningRewards | None = None
         if config.online and (settings.fit_units or self._normalizes or self._ranges):
             clip = None if self._normalizes else settings.reward_clip
-            self.rewards = RunningRewards(settings.gamma, ranks, clip)
+            self.rewards = RunningRewards(settings.gamma, ranks, clip, settings.reward_constant or 0)
 
     # A log
 

@@ -189,12 +189,12 @@ class HiddenArm(gym.Env):
 class Overhead(_Gauge):
     """Pays `constant`, and up to 1 more for an action that fits x. After `ends_after` steps, every step terminates."""
 
-    def __init__(self, constant, box=False, one_step=False, ends_after=None, **units):
+    def __init__(self, constant, box=False, length=None, ends_after=None, **units):
         super().__init__(**units)
         self.action_space = gym.spaces.Box(-1, 1, (1,)) if box else gym.spaces.Discrete(2)
         self._constant = constant
         self._box = box
-        self._one_step = one_step
+        self._length = length
         self._steps_left = ends_after or np.inf
 
     def step(self, action):
@@ -202,6 +202,6 @@ class Overhead(_Gauge):
         self.x = self.np_random.uniform(-1, 1)
         self.stage += 1
         self._steps_left -= 1
-        terminated = self._one_step or self._steps_left < 0
+        terminated = self.stage == self._length or self._steps_left < 0
         reward = (self._constant + fit) * self.reward_scale
         return self.shown(self.x, 0), reward, terminated, self.stage == 20, {}

@@ -180,8 +180,8 @@ def test_a_recurrent_policy_learns_to_read_a_tiny_reward(tmp_path):
     ("preset", "kind"),
     [
         *((preset, {}) for preset in ("dqn", "rainbow", "pqn", "ppo", "offline", "offline-cql")),
-        *((preset, {"box": True}) for preset in ("sac", "td3", "ppo", "offline-td3-bc")),
-        ("dqn", {"one_step": True}),
+        *((preset, {"box": True}) for preset in ("sac", "td3", "ppo", "offline-continuous")),
+        ("dqn", {"length": 1}),
     ],
     ids=str,
 )
@@ -196,7 +196,7 @@ def test_a_constant_in_the_rewards_changes_no_action_and_counts_in_the_values(tm
         return
     assert policy.act(observations).tolist() == [0, 0, 0, 1, 1, 1]
     if preset in ("dqn", "rainbow", "pqn", "offline"):
-        horizon = 1 if "one_step" in kind else 5
+        horizon = 1 if "length" in kind else 5
         assert policy.q_values(observations).max(axis=1) / 1e-6 == pytest.approx(-499 * horizon, abs=1)
 
 
@@ -206,3 +206,23 @@ def test_a_constant_counts_again_once_episodes_terminate(tmp_path):
     policy = train(tmp_path, "dqn", "Overhead", units, train__env_steps=16_000, replay__capacity=4000)
     values = policy.q_values(unit_envs.Overhead(**units).shown(X, 0))
     assert values == pytest.approx(50 + np.eye(2)[1 * (X > 0)], abs=0.5)
+
+
+@pytest.mark.parametrize("preset", ["dqn", "offline", pytest.param("ppo", marks=pytest.mark.slow)])
+def test_a_constant_in_episodes_of_one_length_is_refused(tmp_path, preset):
+    units = {"constant": -500.0, "length": 6}
+    log = random_log(unit_envs.Overhead(**units), tmp_path / "log.npz", 50) if preset == "offline" else None
+    with pytest.raises(hvd_rl.InputError, match=r"after 6 steps.*set agent.reward_constant=-499\.\d,"):
+        train(tmp_path / "run", preset, "Overhead", units, dataset__path=log)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["dqn", "ppo", "offline"])
+def test_once_that_constant_is_stated_the_task_is_solved(tmp_path, preset):
+    units = {"constant": -500.0, "length": 6}
+    env = unit_envs.Overhead(**units)
+    log = random_log(env, tmp_path / "log.npz", 1000) if preset == "offline" else None
+    policy = train(
+        tmp_path / "run", preset, "Overhead", units, dataset__path=log, agent__reward_constant=-499.5
+    )
+    assert policy.act(env.shown(X, 0)).tolist() == [0, 0, 0, 1, 1, 1]

@@ -10,11 +10,13 @@ import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.episodes.steps import Spans, Steps, block_parts, differing, judge_ends
+from hvd_rl.datasets.formats.env_columns import files_by_env
 from hvd_rl.datasets.formats.flat import Arrays, FlatRows, all_actions, column, flat_log
 from hvd_rl.datasets.formats.written_rows import (
     flagged_ends,
     in_written_order,
     row_blocks,
+    with_flags_on_last_row,
     with_observations_paired,
     with_rows,
     without_padding,
@@ -60,17 +62,24 @@ _SAMPLE_ROWS = 20_000
 _SAMPLE_COLUMNS = 64
 
 
-def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
-    """Returns the log in a file's arrays.
+def open_arrays(file: ArrayFile, settings: ReadingSettings) -> list[Log]:
+    """Returns the log in a file's arrays, or one for each env of a vector env.
 
     Unless a setting states its layout, each row is a step. `settled_logs` opens it again if all files show another.
     """
     if {"obs", "acts", "indices"} <= set(file.keys):
-        return _open_imitation(file, settings.time_limit_steps)
+        return [_open_imitation(file, settings.time_limit_steps)]
+    roles = assign_array_roles(file, settings, Notes(refuses_at_once=settings.strict))
+    return [
+        replace(_open_rows(rows, settings), env=env) for env, rows in enumerate(files_by_env(file, roles))
+    ]
+
+
+def _open_rows(file: ArrayFile, settings: ReadingSettings) -> Log:
     place = str(file.path)
     notes = Notes(refuses_at_once=settings.strict)
     roles = assign_array_roles(file, settings, notes)
-    _require_one_env(file, roles)
+    file = with_flags_on_last_row(file, roles)
     if paired := with_observations_paired(file, roles):
         file = paired
         roles = assign_array_roles(file, settings, notes)
@@ -141,18 +150,6 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> Log:
         log = flat_log("D4RL", file.path, rows, ends.spans, report)
         return replace(log, edges=ends.edges, flagged_rows=ends.flagged_rows)
     return flat_log("D4RL", file.path, rows, ends.spans, report, build=_block_with_final_rows)
-
-
-def _require_one_env(file: ArrayFile, roles: Roles) -> None:
-    """Raises `Unreadable` for arrays of the shape [steps, envs, ...]."""
-    key = roles.payoff or ""
-    shape = (file.shape(key) or ())[:2]
-    marks = [(file.shape(roles[role]) or ())[:2] for role in END_MARKS if role in roles]
-    if len(shape) == 2 and shape[1] > 1 and shape in marks:
-        raise Unreadable(
-            f"`{key}` has the shape {list(shape)}; there must be one number per step. If that is [steps, envs], "
-            f"save each env's arrays, such as `{key}[:, 0]`, as a file of its own, and give their folder."
-        )
 
 
 def _env_by_env(

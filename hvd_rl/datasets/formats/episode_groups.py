@@ -11,6 +11,7 @@ import numpy as np
 
 from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.codecs.hdf5 import child, member
+from hvd_rl.datasets.formats.written_rows import EPISODE_FLAGS
 from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.schema.arrays import ArrayFile
@@ -29,7 +30,7 @@ def episode_groups(file: Path, root: h5py.File, settings: ReadingSettings) -> Ar
     for parent in [root, *_subgroups(root).values()]:
         groups = [group for name, group in _subgroups(parent).items() if re.fullmatch(r"\D*\d+", name)]
         if groups and (action_key := _action_key(groups[0], settings)):
-            return _joined_file(file, groups, action_key)
+            return _joined_file(file, groups, action_key, settings)
     return None
 
 
@@ -44,11 +45,18 @@ def _action_key(group: h5py.Group, settings: ReadingSettings) -> str | None:
     return next(iter(named + usual), None)
 
 
-def _joined_file(file: Path, groups: list[h5py.Group], action_key: str) -> ArrayFile:
+def _joined_file(
+    file: Path, groups: list[h5py.Group], action_key: str, settings: ReadingSettings
+) -> ArrayFile:
+    flag_keys = _keys_of_single_flags(groups[0], settings)
+
     @functools.cache
     def load(key: str) -> Any:
         if key == _EPISODE:
             return np.repeat(np.arange(len(groups)), load(action_key).lengths)
+        if key in flag_keys:
+            is_last_row = np.diff(load(_EPISODE), append=-1) != 0
+            return is_last_row * np.array([_single_value(group, key) for group in groups])[load(_EPISODE)]
         joined = _joined(key, [member(group, key) for group in groups])
         for path, leaf in nested_leaves(joined) if key != action_key else ():
             if leaf is not None:
@@ -58,7 +66,7 @@ def _joined_file(file: Path, groups: list[h5py.Group], action_key: str) -> Array
         return joined
 
     def shape(key: str) -> tuple[int, ...] | None:
-        if key != _EPISODE:
+        if key not in (_EPISODE, *flag_keys):
             node = child(groups[0], key) if key in groups[0] else None
             if not (isinstance(node, h5py.Dataset) and node.shape and node.dtype.kind in "biuf"):
                 return None
@@ -69,8 +77,25 @@ def _joined_file(file: Path, groups: list[h5py.Group], action_key: str) -> Array
 
     if shape(action_key) is None:
         raise Unreadable(f"`{action_key}` is not an array with rows of one shape in every episode's group.")
-    keys = list(dict.fromkeys([*(key for group in groups for key in group), _EPISODE]))
+    keys = list(dict.fromkeys([*(key for group in groups for key in group), *flag_keys, _EPISODE]))
     return ArrayFile(file, keys, load, shape)
+
+
+def _keys_of_single_flags(group: h5py.Group, settings: ReadingSettings) -> list[str]:
+    """Returns the group's attributes and scalars that say how its episode ended."""
+    scalars = [key for key in group if getattr(child(group, key), "shape", None) == ()]
+    keys = scalars + [key for key in group.attrs if key not in group]
+    named = [name for role in EPISODE_FLAGS for name in given_names(settings.columns, role) if name in keys]
+    usual = [match.name for role in EPISODE_FLAGS for match in best_matches(role, keys, Container.ARRAYS)]
+    return named + usual
+
+
+def _single_value(group: h5py.Group, key: str) -> float:
+    is_attribute = key in group.attrs and key not in group
+    stored = group.attrs.get_id(key) if is_attribute else child(group, key)
+    if getattr(stored, "shape", None) != () or stored.dtype.kind not in "biuf":
+        raise Unreadable(f"`{group.name.lstrip('/')}/{key}` is not a single flag.")
+    return float(group.attrs[key] if is_attribute else stored[()])
 
 
 def _require_lengths(key: str, lengths: np.ndarray, steps: np.ndarray, groups: list[h5py.Group]) -> None:

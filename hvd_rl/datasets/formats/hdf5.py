@@ -14,7 +14,7 @@ from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.schema.arrays import ArrayFile
 
 
-def open_hdf5(source: Source, settings: ReadingSettings) -> Log:
+def open_hdf5(source: Source, settings: ReadingSettings) -> Log | list[Log]:
     file = source.place
     root = open_root(file)
     if "num_episodes" in root or "discrete_action" in root:

@@ -31,12 +31,13 @@ _COUNT_IS_IN_ZIP64_RECORD = 0xFFFF
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the name and of the extra field.
 
 
-def open_npz(source: Source, settings: ReadingSettings) -> Log:
+def open_npz(source: Source, settings: ReadingSettings) -> list[Log]:
     npz = _Npz(source.place)
-    log = open_arrays(ArrayFile(npz.file, npz.keys_under(""), npz.load, npz.shape), settings)
+    logs = open_arrays(ArrayFile(npz.file, npz.keys_under(""), npz.load, npz.shape), settings)
     if not npz.streams:
         npz.archive.close()
-        return log
+        return logs
+    (log,) = logs  # as a stream cannot be split by env
     lock = Lock()
 
     def read(notes: Notes) -> Iterator[EpisodeBlock]:
@@ -49,7 +50,7 @@ def open_npz(source: Source, settings: ReadingSettings) -> Log:
             for stream in npz.streams:
                 stream.finish()
 
-    return replace(log, parts=[LogPart(str(npz.file), read)])
+    return [replace(log, parts=[LogPart(str(npz.file), read)])]
 
 
 class _Npz:

@@ -20,6 +20,8 @@ from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, Roles
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.values import nested_leaves
 
+EPISODE_FLAGS = (Role.TERMINATED, Role.TRUNCATED, Role.DONE)  # which may be stated once for a whole episode
+
 _BLOCK_BYTES = 16 << 20
 # What replay buffers call the row that they write next, and the number of rows that they hold.
 _POINTER = re.compile(
@@ -99,6 +101,18 @@ def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, no
         notes.drop(_PADDING, is_padding.sum())
         return with_rows(file, count, np.flatnonzero(~is_padding))
     return file
+
+
+def with_flags_on_last_row(file: ArrayFile, roles: Roles) -> ArrayFile:
+    """Returns the file of one episode with an array for each end flag that it has as a single value."""
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    keys = [roles[role] for role in EPISODE_FLAGS if role in roles and file.shape(roles[role]) == ()]
+    flags = {key: (np.arange(count) == count - 1) * np.asarray(file.load(key)) for key in keys}
+    return replace(
+        file,
+        load=lambda key: flags[key] if key in flags else file.load(key),
+        shape=lambda key: (count,) if key in flags else file.shape(key),
+    )
 
 
 def with_observations_paired(file: ArrayFile, roles: Roles) -> ArrayFile | None:

@@ -85,6 +85,13 @@ def infer_observations(
     return Observations(features, final)
 
 
+def leave_out_info(roles: Roles, trusted: Collection[str]) -> None:
+    """Leaves out the keys of Gym's `info`, which describe what a step led to, unless they have successors."""
+    info = [name for name in roles.features if re.match(r"infos?\.", name, re.IGNORECASE)]
+    unpaired = [name for name in info if name not in roles.successors and name not in trusted]
+    roles.leave_out(Role.FEATURE, unpaired, Evidence(Basis.USUAL_NAME, "info"))
+
+
 def require_complete_successors(
     sheets: Sheets, roles: Roles, features: list[Feature], order: RowOrder, notes: Notes
 ) -> None:

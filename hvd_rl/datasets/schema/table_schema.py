@@ -11,7 +11,7 @@ from hvd_rl.datasets.schema.columns import assign_roles, expand
 from hvd_rl.datasets.schema.end_rules import with_late_flags
 from hvd_rl.datasets.schema.ends import Ends, place_ends
 from hvd_rl.datasets.schema.evidence import Finding, Layout, Role, SchemaReport
-from hvd_rl.datasets.schema.features import infer_observations, require_complete_successors
+from hvd_rl.datasets.schema.features import infer_observations, leave_out_info, require_complete_successors
 from hvd_rl.datasets.schema.fitting import check_reward_is_no_cost
 from hvd_rl.datasets.schema.flags import Flags, check_missing_flags, read_flags
 from hvd_rl.datasets.schema.future import set_aside_future_columns
@@ -78,6 +78,8 @@ def infer_schema(
     roles = assign_roles(
         sheets, settings.columns, feature_names, notes, expect_masks=expect_masks, strict=settings.strict
     )
+    if settings.strict and roles.successors and not policy_features and settings.columns.features is None:
+        leave_out_info(roles, trusted)
     if settings.strict:
         sheets = without_resets(without_repeats(sheets, roles, notes), roles, settings, notes)
 

@@ -14,9 +14,13 @@ from hvd_rl.datasets.tables.table import MAX_COLUMNS, TEXT, Table, is_number, re
 
 NamedColumn = tuple[str, pa.Array]
 
-# A list, an array or a tuple of numbers, as Python and NumPy print them.
+# A list, an array or a tuple of numbers, as Python, NumPy and PostgreSQL print them.
 _NUMBER = r"[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf|NaN)"
-_VECTOR = rf"^(?:\[[\s\[]*{_NUMBER}(?:[\s,\[\]]+{_NUMBER})*[\s\]]*\]|\({_NUMBER}(?:, {_NUMBER})+\))$"
+_VECTOR = (
+    rf"^(?:\[[\s\[]*{_NUMBER}(?:[\s,\[\]]+{_NUMBER})*[\s\]]*\]"
+    rf"|\({_NUMBER}(?:, {_NUMBER})+\)"
+    rf"|\{{+{_NUMBER}(?:\}}*,\{{*{_NUMBER})*\}}+)$"
+)
 
 
 def from_arrow(file: Path, stored: pa.Table) -> Table:
@@ -41,7 +45,7 @@ def _names_and_columns(groups: Iterable[Iterable[NamedColumn]]) -> tuple[list[st
 def _spread_vectors(name: str, column: pa.Array) -> Iterable[NamedColumn]:
     if not _holds_printed_vectors(column):
         return [(name, column)]
-    spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, r"[\[\](),]", " "))
+    spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, r"[\[\](){},]", " "))
     return _flat_columns(name, pc.utf8_split_whitespace(spaced))
 
 
@@ -49,7 +53,7 @@ def _holds_printed_vectors(column: pa.Array) -> bool:
     if column.type != TEXT:
         return False
     filled = column.filter(pc.not_equal(column, ""))
-    if not len(filled) or not filled[0].as_py().startswith(("[", "(")):
+    if not len(filled) or not filled[0].as_py().startswith(("[", "(", "{")):
         return False
     return bool(pc.all(pc.match_substring_regex(filled, _VECTOR)).as_py())
 

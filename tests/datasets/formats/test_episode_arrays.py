@@ -1,5 +1,6 @@
 """Arrays that were saved episode by episode give the same transitions as flat ones."""
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -67,3 +68,55 @@ def test_groups_whose_arrays_differ_in_length_are_refused_though_the_sums_agree(
             root[name] = np.zeros(len(root.pop(name)) + change)
     with pytest.raises(InputError, match="`data/demo_2/reward` has"):
         open_dataset(file)
+
+
+@pytest.mark.parametrize("form", ["attribute", "scalar", "npz"])
+def test_an_episode_may_say_once_how_it_ended(tmp_path, form):
+    with h5py.File(tmp_path / "log.h5", "w") as root:
+        for number, episode in STEPS.groupby("episode"):
+            arrays = arrays_of(episode)
+            ends = {key: arrays.pop(key)[-1] for key in ("terminated", "truncated")}
+            np.savez(tmp_path / f"{number}.npz", **arrays, **ends)
+            group = root.create_group(f"episode_{number}")
+            group.update(arrays)
+            (group.attrs if form == "attribute" else group).update(ends)
+    log = sorted(tmp_path.glob("*.npz")) if form == "npz" else tmp_path / "log.h5"
+    assert transitions_in(log) == transitions_of(STEPS)
+
+
+def vector_rollout():
+    """Returns the arrays [steps, envs] of four CartPoles, and which rows are steps rather than resets."""
+    envs = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync", max_episode_steps=30)
+    observations, _ = envs.reset(seed=0)
+    envs.action_space.seed(0)
+    rows = []
+    for _ in range(250):
+        actions = envs.action_space.sample()
+        after, rewards, terminated, truncated, _ = envs.step(actions)
+        rows.append((observations, actions, rewards, after, terminated, truncated))
+        observations = after
+    names = ("obs", "actions", "rewards", "next_obs", "terminations", "truncations")
+    arrays = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    return arrays, arrays["rewards"] != 0
+
+
+@pytest.mark.parametrize("left_out", ["", "next_obs"])
+def test_a_vector_envs_rollout_is_read_env_by_env(tmp_path, left_out):
+    arrays, is_step = vector_rollout()
+    np.savez(tmp_path / "log.npz", **{key: array for key, array in arrays.items() if key != left_out})
+    is_step[-1] &= arrays["terminations"][-1] | (not left_out)
+    steps = list(open_dataset(tmp_path / "log.npz").transitions())
+    for field, key in [
+        ("observation", "obs"),
+        ("next_observation", "next_obs"),
+        ("terminated", "terminations"),
+    ]:
+        expected = arrays[key].swapaxes(0, 1)[is_step.T]
+        assert np.array_equal([getattr(step, field) for step in steps], expected)
+
+
+def test_arrays_of_envs_by_steps_are_not_taken_for_steps_by_envs(tmp_path):
+    arrays, _ = vector_rollout()
+    np.savez(tmp_path / "log.npz", **{key: array.swapaxes(0, 1) for key, array in arrays.items()})
+    with pytest.raises(InputError, match=r"\[4, 250\], and the observations do not show"):
+        open_dataset(tmp_path / "log.npz")

@@ -241,3 +241,12 @@ def test_many_empty_flags_beside_false_ones_are_not_dropped_in_silence(steps):
     log.loc[~steps.terminated & (steps.step % 2 == 1), "terminated"] = np.nan
     advised(log, "dataset.drop_incomplete_rows=true")
     assert transitions_in(log.assign(step=steps.step)) == transitions_of(steps)
+
+
+def test_gyms_info_is_no_feature_beside_stated_successors(tmp_path, steps):
+    info = [
+        {"energy": reward**2, "is_success": ended} for reward, ended in steps[["reward", "terminated"]].values
+    ]
+    steps.assign(info=info).to_json(tmp_path / "log.jsonl", orient="records", lines=True)
+    assert transitions_in(tmp_path / "log.jsonl") == transitions_of(steps)
+    assert len(open_dataset(tmp_path / "log.jsonl").observation_spec.features) == 1

@@ -37,3 +37,9 @@ def test_leading_zeros_and_letters_show_codes(steps):
     assert features[-1].categories == ("0012", "0450", "A310")
     with pytest.raises(InputError, match="not a number"):
         open_dataset(steps.assign(store=np.where(steps.index == 5, "O012", "0012")))
+
+
+def test_a_postgresql_array_is_a_vector(tmp_path):
+    (tmp_path / "log.csv").write_text('zones,action,reward,done\n"{0.5,-2}",0,1,t\n"{1e-3,4}",1,2,t\n')
+    observations = [step.observation for step in open_dataset(tmp_path / "log.csv").transitions()]
+    assert np.allclose(observations, [[0.5, -2], [0.001, 4]])

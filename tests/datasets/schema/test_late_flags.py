@@ -61,8 +61,8 @@ def test_a_stored_run_reads_the_flags_as_it_did(save):
     assert transitions_in(save(logged(steps)), strict=False) == as_named
 
 
-def test_arrays_with_an_axis_of_envs_are_told_how_to_split(tmp_path):
+def test_arrays_with_an_unclear_axis_of_envs_are_told_how_to_split(tmp_path):
     zeros = np.zeros((30, 4))
     np.savez(tmp_path / "log.npz", obs=np.zeros((30, 4, 2)), actions=zeros, rewards=zeros, dones=zeros)
-    with pytest.raises(InputError, match=r"`rewards\[:, 0\]`, as a file of its own"):
+    with pytest.raises(InputError, match="each env or episode as a file of its own"):
         open_dataset(tmp_path / "log.npz")
