@@ -16,7 +16,7 @@ from hvd_rl.config.presets import preset_files
 from hvd_rl.config.provenance import Origin
 from hvd_rl.config.secrets import remember_secrets
 from hvd_rl.config.settings import Config
-from hvd_rl.config.values import from_python, resolved, storable, with_based_numbers
+from hvd_rl.config.values import from_python, resolved, storable, with_based_numbers, with_files_beside
 from hvd_rl.config.yaml_text import parse_yaml, read_yaml
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.masking import MASK, names_secret
@@ -139,7 +139,8 @@ def _file_layers(source: str, folder: Path, extending: tuple[Path, ...]) -> list
     if config_file.is_stored_config(file, data):
         layer = config_file.stored_layer(file, data)
     else:
-        layer = Layer(place, with_based_numbers(flatten(data, place, every_key)), preset)
+        values = with_based_numbers(flatten(data, place, every_key))
+        layer = Layer(place, with_files_beside(values, file.parent, place), preset)
     return [*extended, replace(layer, values=storable(layer.values, file.parent, place))]
 
 

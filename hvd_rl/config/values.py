@@ -4,6 +4,7 @@ import enum
 import functools
 import glob
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -119,6 +120,29 @@ def with_based_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
         return int(leaf, 0) if names[0].startswith(ARGUMENT_KEYS) else str(leaf)
 
     return {key: map_leaves(read, value, (key,)) for key, value in values.items()}
+
+
+def with_files_beside(values: Mapping[str, Any], folder: Path, place: str) -> dict[str, Any]:
+    """Returns a file's settings with the full path of each argument that names a file from its `folder`.
+
+    The user's code would look for that from the working folder. A bare word is never taken for a file.
+    """
+
+    def locate(names: Names, leaf: Any) -> Any:
+        is_argument = names[0].startswith(ARGUMENT_KEYS) and isinstance(leaf, str)
+        is_path = is_argument and re.search(r"\w[./]|[./]\w", leaf)
+        if not (is_path and os.path.exists(folder / leaf)):  # noqa: PTH110 (Path.exists raises on an overlong name)
+            return leaf
+        if not Path(leaf).exists():
+            return str((folder / leaf).absolute())
+        if not Path(leaf).samefile(folder / leaf):
+            raise InputError(
+                f"{place}: {names[0]}: {leaf} exists both beside this file and in the working folder. "
+                "Give the full path of the one that you mean."
+            )
+        return leaf
+
+    return {key: map_leaves(locate, value, (key,)) for key, value in values.items()}
 
 
 def resolved(values: Mapping[str, Any], places: Mapping[str, str]) -> tuple[dict[str, Any], References]:

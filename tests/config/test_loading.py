@@ -158,6 +158,20 @@ def test_paths_in_a_file_are_relative_to_it(tmp_path):
     assert (config.dataset.path, config.agent.loss) == (f"{tmp_path}/logs/*.csv", f"{tmp_path}/loss.py:f")
 
 
+def test_so_is_an_argument_that_names_a_file_there(tmp_path, monkeypatch):
+    for folder in ("data", "other/data"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "prices.csv").touch()
+    text = "extends: cartpole\nenv: {kwargs: {prices: data/prices.csv, mode: data, pair: BTC/USD, mark: .}}"
+    others = {"mode": "data", "pair": "BTC/USD", "mark": "."}
+    assert load(tmp_path, text).env.kwargs == {"prices": f"{tmp_path}/data/prices.csv", **others}
+    monkeypatch.chdir(tmp_path)
+    assert load(tmp_path, text).env.kwargs == {"prices": "data/prices.csv", **others}
+    monkeypatch.chdir(tmp_path / "other")
+    with pytest.raises(hvd_rl.InputError, match=r"env\.kwargs\.prices: data/prices\.csv exists both"):
+        load(tmp_path, text)
+
+
 def test_the_reference_in_the_docs_is_current():
     assert (ROOT / "docs/config.md").read_text().endswith(tables(built_in_settings()))
 

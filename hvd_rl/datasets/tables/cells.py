@@ -218,6 +218,8 @@ def _parse_number(cell: str, mark: str) -> float | None:
     if wrapped := re.fullmatch(r"np\.\w+\((.*)\)|=\"(.*)\"|'(.*)", text):
         text = wrapped[wrapped.lastindex or 0]
     text = re.sub(r"\s+", " ", text.translate(_PLAIN_CHARACTERS))
+    if re.fullmatch(r"[$€£¥₹] ?-|- ?[$€£¥₹]", text):  # Excel's accounting format
+        return 0.0
     text = re.sub(r"[$€£¥₹]", "", text).strip()
 
     divisor = 1

@@ -248,3 +248,9 @@ def test_kinds_of_device_shared_hours_and_request_ids_do_not_link_a_bandits_rows
     )
     assert features_of(log) == ["x", "device", "hour"]
     assert [step[3] for step in steps_of(log)] == [None] * len(offers)
+
+
+@pytest.mark.parametrize("zero", [" $-   ", "$ -", " -   € "])
+def test_a_dash_with_a_currency_is_excels_zero(tmp_path, zero):
+    (tmp_path / "log.csv").write_text(f"x,action,reward,done\n1,0,(2.50),1\n2,1,{zero},1\n", "utf-8")
+    assert [step.reward for step in open_dataset(tmp_path / "log.csv").transitions()] == [-2.5, 0]
