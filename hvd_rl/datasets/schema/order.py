@@ -269,6 +269,11 @@ def _sort_rows(
     if (same_group & ~in_order).any():
         is_reversed = not (keys.are_steps or settings.newest_first) and (change[same_group] <= 0).all()
         advice = f" {IF_NEWEST_FIRST}" if is_reversed else " Number the steps, and set dataset.columns.step."
+        if has_ids and not is_reversed:
+            advice += (
+                " If the file is in order, as where the clocks went back, leave dataset.columns.time unset and set "
+                f"dataset.columns.ignore=[{keys.column}]."
+            )
         raise _tie_error(sheets, keys.column, tie, has_ids=has_ids, advice="" if keys.are_steps else advice)
     return rows, restarts
 
