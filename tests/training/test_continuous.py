@@ -13,7 +13,6 @@ from tests.support.box_envs import BEST, HIGH, LOW, RADIUS, OpenKnobs, TwoKnobs
 from tests.support.jobs import run_script, train, train_each
 from tests.support.logs import write_log
 from tests.support.marks import slow
-from tests.support.networks import arrays_of
 
 ROOMS = np.arange(2)
 
@@ -49,8 +48,8 @@ def expectile_of_the_last_reward(level):
 @pytest.mark.parametrize("name", ["sac", *map(slow, ["td3", "td3_bc", "iql", "bc"])])
 def test_finds_the_best_action_and_its_value(name, tmp_path):
     data = [logged(tmp_path, spread=0.1 if name == "bc" else 1)] if name in BOX_OFFLINE else []
-    # TD3+BC stops on a corner of its critic, and with 32 units those may be 0.15 apart.
-    wider = ["agent.hidden_units=[64,64]"] if name == "td3_bc" else []
+    # TD3 and TD3+BC stop on a corner of their critic, and with 32 units those may be 0.15 apart.
+    wider = ["agent.hidden_units=[64,64]"] if name in ("td3", "td3_bc") else []
     summary = trained(name, tmp_path / "run", *data, *wider)
     assert miss(tmp_path / "run") < 0.15
     assert summary["eval_return"] > 1.95
@@ -146,7 +145,8 @@ def test_an_online_agent_starts_from_an_offline_ones_actor_and_critics(tmp_path)
         if then == "sac":
             explored = policies[1].act(np.zeros(500, int), deterministic=False)
             assert 0.05 < np.std(explored / RADIUS, axis=0).max() < 0.25
-            assert np.exp(arrays_of(policies[1]._network)[-1]) == pytest.approx(0.01)
+            log_temperature = policies[1]._network.state_dict()["heads/log_temperature/value"]
+            assert np.exp(log_temperature) == pytest.approx(0.01)
         if first != "bc":
             old, new = (
                 p._network.agent.action_value(p._network, ROOMS, np.float32(BEST[:, :, 0])) for p in policies

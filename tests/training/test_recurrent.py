@@ -57,7 +57,8 @@ ON_THE_CUE = {
     "impala": ("ppo-memory", [*_ROLLOUTS, "agent.name=impala", "agent.memory=lstm"]),
     "cql": ("offline-cql", [*_OFFLINE, "agent.cql_weight=0.01"]),
     "iql": ("offline", [*_OFFLINE, "agent.name=iql", "agent.expectile=0.99"]),
-    **{name: ("offline", [*_OFFLINE, f"agent.name={name}"]) for name in ("brq", "bcq", "bc")},
+    **{name: ("offline", [*_OFFLINE, f"agent.name={name}"]) for name in ("bcq", "bc")},
+    "brq": ("offline", [*_OFFLINE, "agent.behaviour_weight=0.003"]),
 }
 CUES = np.float32([[[-1, 0], [1, 0]], *[[[0, 0]] * 2] * 2, [[0, 1]] * 2])  # [step, episode]
 
