@@ -152,7 +152,7 @@ def test_an_online_agent_starts_from_an_offline_ones_actor_and_critics(tmp_path)
                 p._network.agent.action_value(p._network, ROOMS, np.float32(BEST[:, :, 0])) for p in policies
             )
             assert new.numpy() == pytest.approx(old.numpy())
-    with pytest.raises(hvd_rl.InputError, match="holds weights of shapes"):
+    with pytest.raises(hvd_rl.InputError, match="its weights do not fit this network"):
         trained("sac", tmp_path / "narrow", *no_update, "agent.hidden_units=[32,16]")
 
 
