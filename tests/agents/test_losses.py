@@ -33,6 +33,8 @@ class Table:
     def in_reward_unit(self, values):
         return values
 
+    as_return = in_reward_unit
+
 
 def outputs(**fields):
     return Values(**{name: tf.constant([value], tf.float32) for name, value in fields.items()})
