@@ -87,7 +87,8 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
         else:
             opened = pkgutil.resolve_name(_READERS[source.kind])(source, settings)
             logs = [
-                _as_set(log, source, settings) for log in ([opened] if isinstance(opened, Log) else opened)
+                _with_settings_applied(log, source, settings)
+                for log in ([opened] if isinstance(opened, Log) else opened)
             ]
     # That reader has followed the setting itself, and brought the actions into the env's units.
     if settings.actions_normalized is None or source.kind == Kind.SB3:
@@ -95,7 +96,7 @@ def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None
     return [replace(log, actions_normalized=settings.actions_normalized) for log in logs]
 
 
-def _as_set(log: Log, source: Source, settings: ReadingSettings) -> Log:
+def _with_settings_applied(log: Log, source: Source, settings: ReadingSettings) -> Log:
     """Applies the settings that all formats but tables leave to this place."""
     log = without_ignored(log, settings.columns.ignore)
     if settings.strict and log.format.startswith(_FIXED_LAYOUTS):  # Flat arrays check their own.

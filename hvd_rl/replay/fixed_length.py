@@ -29,28 +29,27 @@ class FixedLengthCheck:
         self._episodes_needed = max(_FEWEST_EPISODES, 2 * envs)
         self._steps_so_far: dict[int, int] = defaultdict(int)  # by env
         self._lengths: Counter[int] = Counter()  # of the episodes that terminated
-        self._rewards = Moments()
         self._is_done = False
 
-    def problem_after(self, envs: np.ndarray, rows: Rows) -> str | None:
-        """Takes in a round's rows, and returns what is wrong as soon as enough episodes have terminated."""
+    def problem_after(self, envs: np.ndarray, rows: Rows, rewards: Moments) -> str | None:
+        """Takes in a round's rows, and returns what is wrong as soon as enough episodes have terminated.
+
+        `rewards` are those of the whole job so far.
+        """
         if self._is_done:
             return None
         lengths = []
-        rewards = np.zeros(0)
         if len(envs):
-            rewards = rows["reward"][rows["kind"] != NO_STEP]
             for env, kind in zip(envs.tolist(), rows["kind"].tolist(), strict=True):
                 self._steps_so_far[env] = 0 if kind == NO_STEP else self._steps_so_far[env] + 1
                 if kind == TERMINAL:
                     lengths.append(self._steps_so_far[env])
-        reports = self._ranks.gather([lengths, Moments.of(rewards).to_json()])
-        self._lengths.update(length for lengths, _ in reports for length in lengths)
-        self._rewards = self._rewards.merged(Moments.of_parts(rewards for _, rewards in reports))
+        for lengths_of_rank in self._ranks.gather(lengths):
+            self._lengths.update(lengths_of_rank)
         has_enough = self._lengths.total() >= self._episodes_needed
-        is_small = self._rewards.deviation * _MAX_CONSTANT > 2 * abs(self._rewards.mean)
+        is_small = rewards.deviation * _MAX_CONSTANT > 2 * abs(rewards.mean)
         self._is_done = has_enough or len(self._lengths) > 1 or bool(is_small)
-        return _problem(set(self._lengths), self._rewards) if has_enough else None
+        return _problem(set(self._lengths), rewards) if has_enough else None
 
 
 def problem_in_log(buffer: ReplayBuffer, ranks: Ranks) -> str | None:

@@ -33,6 +33,10 @@ class RewardMoments(NamedTuple):
     def of(cls, rewards: np.ndarray, terminal: np.ndarray) -> "RewardMoments":
         return cls(Moments.of(rewards[~terminal]), Moments.of(rewards[terminal]))
 
+    @property
+    def of_all_steps(self) -> Moments:
+        return self.continuing.merged(self.terminal)
+
     def with_parts(self, parts: list[list[Any]]) -> "RewardMoments":
         """Returns these moments merged with several others, given each one's `to_json`."""
         continuing, terminal = (Moments.of_parts(side) for side in zip(*parts, strict=True))

@@ -121,8 +121,10 @@ class TrainerState:
     def observe(self, env_ids: np.ndarray, rows: Rows, updates_done: int) -> None:
         """Takes in a round's new rows, and refuses rewards that the agent could not learn from."""
         self.units.observe(env_ids, rows, updates_done)
-        if self._fixed_length_check and (problem := self._fixed_length_check.problem_after(env_ids, rows)):
-            self._coordinator.fail(InputError(problem))
+        if self._fixed_length_check and self.units.rewards:
+            rewards = self.units.rewards.unshifted.of_all_steps
+            if problem := self._fixed_length_check.problem_after(env_ids, rows, rewards):
+                self._coordinator.fail(InputError(problem))
 
     def _settle_task(self, envs: Envs, resumed: Manifest | None) -> tuple[TaskSpec, int, OfflineData | None]:
         """Returns the job's task, its frame stack and this rank's data. Refuses actions that the agent lacks."""

@@ -69,16 +69,21 @@ def open_arrays(file: ArrayFile, settings: ReadingSettings) -> list[Log]:
     """
     if {"obs", "acts", "indices"} <= set(file.keys):
         return [_open_imitation(file, settings.time_limit_steps)]
-    roles = assign_array_roles(file, settings, Notes(refuses_at_once=settings.strict))
-    return [
-        replace(_open_rows(rows, settings), env=env) for env, rows in enumerate(files_by_env(file, roles))
-    ]
-
-
-def _open_rows(file: ArrayFile, settings: ReadingSettings) -> Log:
-    place = str(file.path)
     notes = Notes(refuses_at_once=settings.strict)
     roles = assign_array_roles(file, settings, notes)
+    env_files = files_by_env(file, roles)
+    if not env_files:
+        return [_open_rows(file, roles, settings, notes)]
+    logs = []
+    for env, env_file in enumerate(env_files):
+        notes = Notes(refuses_at_once=settings.strict)
+        roles = assign_array_roles(env_file, settings, notes)
+        logs.append(replace(_open_rows(env_file, roles, settings, notes), env=env))
+    return logs
+
+
+def _open_rows(file: ArrayFile, roles: Roles, settings: ReadingSettings, notes: Notes) -> Log:
+    place = str(file.path)
     file = with_flags_on_last_row(file, roles)
     if paired := with_observations_paired(file, roles):
         file = paired

@@ -18,17 +18,17 @@ _MAX_CHANGE_RATIO = 0.7
 
 
 def files_by_env(file: ArrayFile, roles: Roles) -> list[ArrayFile]:
-    """Returns a file for each env, or the file itself if it has one row for each step."""
+    """Returns a file for each env, or none if this one has one row for each step."""
     key = roles.payoff or ""
     shape = (file.shape(key) or ())[:2]
     marks = [(file.shape(roles[role]) or ())[:2] for role in END_MARKS if role in roles]
     if len(shape) < 2 or shape[1] < 2 or shape not in marks:
-        return [file]
+        return []
     file = replace(file, load=cache(file.load), shape=cache(file.shape))
     leaves = [
         leaf for name in roles.features for _, leaf in nested_leaves(file.load(name)) if leaf is not None
     ]
-    if not _are_streams(leaves, shape[1]):
+    if not _first_axis_is_time(leaves, shape[1]):
         raise Unreadable(
             f"`{key}` has the shape {list(shape)}, and the observations do not show that this is [steps, envs] "
             "without padding. Save the arrays of each env or episode as a file of its own, and give their folder."
@@ -36,7 +36,7 @@ def files_by_env(file: ArrayFile, roles: Roles) -> list[ArrayFile]:
     return [_file_of_env(file, env, shape[1]) for env in range(shape[1])]
 
 
-def _are_streams(leaves: list[Any], envs: int) -> bool:
+def _first_axis_is_time(leaves: list[Any], envs: int) -> bool:
     """Returns whether these observations follow each other along the first axis, up to its end."""
     # A large compressed array can be read only once.
     if not leaves or not all(hasattr(leaf, "ndim") and leaf.shape[1:2] == (envs,) for leaf in leaves):

@@ -62,7 +62,7 @@ class _ChosenRows:
 
 def in_written_order(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
     """Returns a saved replay buffer from its oldest row on, without the rows that it has yet to fill."""
-    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    count = _step_count(file, roles)
     if count < 2:
         return file
     pointers = _scalars(file, _POINTER)
@@ -77,11 +77,11 @@ def in_written_order(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
 
 def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, notes: Notes) -> ArrayFile:
     """Returns the file without the rows that fill each episode up to one length."""
-    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    count = _step_count(file, roles)
     rewards = file.numbers(roles.payoff or "", count)
     if rewards is None or np.count_nonzero(np.nan_to_num(rewards) == 0) < FEWEST_ROWS:
         return file
-    ended = np.any([np.zeros(count, bool), *flagged_ends(file, roles, count).values()], axis=0)
+    ended = _ended_rows(file, roles, count)
     for is_padding, is_stated in _possible_paddings(file, roles, np.nan_to_num(rewards) == 0):
         length = _padded_length(is_padding)
         if not length:
@@ -105,7 +105,7 @@ def without_padding(file: ArrayFile, roles: Roles, settings: ReadingSettings, no
 
 def with_flags_on_last_row(file: ArrayFile, roles: Roles) -> ArrayFile:
     """Returns the file of one episode with an array for each end flag that it has as a single value."""
-    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    count = _step_count(file, roles)
     keys = [roles[role] for role in EPISODE_FLAGS if role in roles and file.shape(roles[role]) == ()]
     flags = {key: (np.arange(count) == count - 1) * np.asarray(file.load(key)) for key in keys}
     return replace(
@@ -120,12 +120,14 @@ def with_observations_paired(file: ArrayFile, roles: Roles) -> ArrayFile | None:
 
     An episode's further one becomes its last successor. Returns None for a file that has no such rows.
     """
-    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
-    if roles.successors or not count or file.numbers(roles.payoff or "", count) is None:
+    count = _step_count(file, roles)
+    if roles.successors or not count:
         return None
-    stored_counts = {count for key in roles.features for count in _row_counts(file, key)}
+    stored_counts = {rows for key in roles.features for rows in _row_counts(file, key)}
     stored_count = stored_counts.pop() if len(stored_counts) == 1 else count
-    last = np.any([np.zeros(count, bool), *flagged_ends(file, roles, count).values()], axis=0)
+    if stored_count == count or file.numbers(roles.payoff or "", count) is None:
+        return None
+    last = _ended_rows(file, roles, count)
     if Role.EPISODE in roles and (ids := file.numbers(roles[Role.EPISODE], count)) is not None:
         last = np.append(ids[1:] != ids[:-1], True)
     rows = np.arange(count) + np.append(0, last[:-1].cumsum())
@@ -142,6 +144,15 @@ def with_observations_paired(file: ArrayFile, roles: Roles) -> ArrayFile | None:
         load=lambda key: after.load(successors[key]) if key in successors else now.load(key),
         shape=lambda key: now.shape(successors.get(key, key)),
     )
+
+
+def _step_count(file: ArrayFile, roles: Roles) -> int:
+    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    return count
+
+
+def _ended_rows(file: ArrayFile, roles: Roles, count: int) -> np.ndarray:
+    return np.any([np.zeros(count, bool), *flagged_ends(file, roles, count).values()], axis=0)
 
 
 def _row_counts(file: ArrayFile, key: str) -> list[int]:
@@ -241,7 +252,7 @@ def _end_of_nonzero_rows(array: Any, start: int) -> int:
 
 def without_repeats(file: ArrayFile, roles: Roles, notes: Notes) -> ArrayFile:
     """Returns the file without the rows that repeat a step in every array, and counts them as dropped."""
-    count, *_ = file.shape(roles[Role.ACTION]) or (0,)
+    count = _step_count(file, roles)
     steps = file.numbers(roles[Role.STEP], count) if Role.STEP in roles else None
     if steps is None:
         return file

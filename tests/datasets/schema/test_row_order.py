@@ -6,7 +6,7 @@ import pytest
 
 from hvd_rl import InputError, open_dataset
 from tests.datasets.samples import steps_of
-from tests.datasets.schema.played import transitions_in, transitions_of
+from tests.datasets.schema.played import advised, transitions_in, transitions_of
 
 
 def pairs_of(path, **options):
@@ -231,3 +231,11 @@ def test_a_partition_by_date_is_no_feature_beside_a_time(tmp_path, steps):
     log = steps.drop(columns="step").assign(event_time=times, dt=times.dt.strftime("%Y-%m-%d"))
     log.to_parquet(tmp_path / "log", partition_cols=["dt"], index=False)
     assert transitions_in(tmp_path / "log") == transitions_of(steps)
+
+
+def test_a_log_whose_clocks_went_back_is_read_in_file_order_once_its_times_are_ignored(steps):
+    minutes = 15 * np.where(steps.step < 8, steps.step, steps.step - 4)
+    log = steps.drop(columns="step").assign(
+        time=pd.Timestamp("2024-10-27 01:00") + pd.to_timedelta(minutes, "min")
+    )
+    assert transitions_in(log, **advised(log, "dataset.columns.ignore=[time]")) == transitions_of(steps)
