@@ -56,6 +56,7 @@ setup(
     package_data={
         "hvd_rl": ["py.typed"],
         "hvd_rl.cluster.horovod": ["direct/*.h", "direct/*.cc", "launching/*.h"],
+        "hvd_rl.experiments.explanation": ["*.html"],
         "hvd_rl.experiments.report": ["*.html"],
         "hvd_rl.presets": ["*.yaml"],
     },

@@ -31,6 +31,13 @@ AT_THE_END = (
     "cluster.threads=1",
 )
 LOGGER = f"train.env_steps={STEPS}", f"replay.capacity={STEPS}", "agent.standardize=true"
+# As d3rlpy runs it: one actor, and no choice among checkpoints.
+PAPERS_IQL = (
+    "agent.advantage_weight=3",
+    "train.pick_policy=false",
+    "dataset.validation_fraction=0.05",
+    "dataset.verdict_fraction=0",
+)
 
 
 def sac(options: Options) -> Comparison:
@@ -56,7 +63,7 @@ def iql(options: Options) -> Comparison:
     d3rlpy = options.peer(
         "d3rlpy", "d3rlpy_iql.py", log, "speed", steps=options.size(400, 20), trial_steps=100, torch=True
     )
-    return Comparison({"hvd_rl": ours("offline-continuous", *job), "d3rlpy": d3rlpy})
+    return Comparison({"hvd_rl": ours("offline-continuous", *job, *PAPERS_IQL), "d3rlpy": d3rlpy})
 
 
 def save_flat(
@@ -131,7 +138,7 @@ def iql_score(arguments: argparse.Namespace, seed: int) -> dict[str, float]:
     log, updates = recorded(arguments.runs), arguments.updates
     run, actor = (arguments.runs / f"iql-{updates}-{seed}{end}" for end in ("", "-d3rlpy.npz"))
     job = [f"env.id={ENV}", NO_EVALUATION, f"dataset.path={log}", "evaluation.every_updates=null"]
-    job += [f"train.updates={updates}", f"seed={seed}", "cluster.threads=1"]
+    job += [f"train.updates={updates}", f"seed={seed}", "cluster.threads=1", *PAPERS_IQL]
     train("offline-continuous", job, run)
     if not actor.exists():
         config = hvd_rl.load_config("offline-continuous", job)

@@ -6,7 +6,8 @@ agent:
   double: true
   dueling: true
   layer_norm: true  # without it, values diverge on noisy logs
-  hidden_units: [128, 64]
+  hidden_units: [128]  # so each head has its own, and the model of a step stays simple
+  feature_bins: 24
   scale_rewards: true
   huber_delta: null  # a Huber loss or a clipped gradient would play down rare large losses
   target_period_updates: 1
@@ -14,14 +15,15 @@ agent:
 optimizer:
   name: adamw
   kwargs:
-    weight_decay: 0.1
-  learning_rate: 2e-3
+    weight_decay: 0.2
+  learning_rate: 8e-3
   schedule: linear
   final_learning_rate: 3e-5
   decay_updates: 4000
   max_gradient_norm: null
 dataset:
   validation_fraction: 0.15
+  verdict_fraction: 0.15
 train:
   updates: 4000  # on a log of tens of thousands of rows, more would learn its chance events
   batch_size: 128

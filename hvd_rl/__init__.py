@@ -13,12 +13,26 @@ _HOMES = {
     "load_config": "hvd_rl.loading",
     "train": "hvd_rl.training.launch",
     "load_policy": "hvd_rl.serving.policy",
+    "evaluate": "hvd_rl.ope.evaluation",
+    "predict": "hvd_rl.serving.predict",
+    "export": "hvd_rl.serving.export",
     "open_dataset": "hvd_rl.datasets.opening",
     "exit_on_error": "hvd_rl.cli.errors",
     "InputError": "hvd_rl.errors",
     "JobError": "hvd_rl.errors",
 }
-__all__ = ["InputError", "JobError", "exit_on_error", "load_config", "load_policy", "open_dataset", "train"]
+__all__ = [
+    "InputError",
+    "JobError",
+    "evaluate",
+    "exit_on_error",
+    "export",
+    "load_config",
+    "load_policy",
+    "open_dataset",
+    "predict",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

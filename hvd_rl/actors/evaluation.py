@@ -62,6 +62,7 @@ class EvaluationDriver:
             commands["seed"] = seeds(self._seed, "evaluation", self._numbers)
         if np.count_nonzero(stepping):
             noise_keys = (self._numbers << 32) + self._lengths  # one for each step of each episode
+            latest.is_stepping = stepping
             decisions = self._act(latest, self._next_draws(stepping), self._epsilons, noise_keys)
             commands["action"] = decisions.action
             latest.state[stepping] = decisions.state[stepping]

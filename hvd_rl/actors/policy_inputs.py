@@ -23,6 +23,9 @@ class PolicyInputs:
         self.mask = np.ones((envs, task.action.count), bool)
         self.state = np.zeros((envs, state_size), np.float32)  # the agent's; zero when an episode starts
         self.needs_reset = np.ones(envs, bool)  # true while the env's actor has only just started
+        self.is_stepping = np.ones(
+            envs, bool
+        )  # in evaluation, whether the env will take the action that it gets
         self.restarts = np.zeros(envs, np.int64)  # of the env's actor
         self._field_names = [field.name for field in fields]
         self._masked = task.masked

@@ -87,6 +87,13 @@ class Objective(NamedTuple):
     name: str = ""  # comes before the names of its metrics
 
 
+class Candidate(NamedTuple):
+    """One of the policies that a network holds, among which an offline run picks."""
+
+    weights: Weights  # under which the network acts by it
+    behaviour_weight: float | None = None  # how near it stays to the log, if the agent has such a scale
+
+
 class ReplayAgentSettings(OffPolicySettings, TargetSettings):
     """The keys of an agent that declares no `Settings` of its own."""
 
@@ -112,6 +119,7 @@ class Agent:
     learns_in_return_deviations = False
     cuts_returns = False  # whether its n-step returns end before an exploratory action
     imitates_without_rewards = False  # whether it copies a log in which every reward is 0
+    strength_key = ""  # the setting that says how far it strays from a log, if there is one
     max_kl: float | None = None  # a round's updates end once the metric `kl` exceeds this
     columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
     state_size = 0  # of the state that `act` carries through an episode
@@ -227,6 +235,10 @@ class Agent:
         if len(source_heads) == len(network.heads) == 1:  # logits and Q-values rank actions alike
             weights = with_head_renamed(weights, source_heads[0], *network.heads)
         network.load_state_dict(weights, place)
+
+    def candidates(self, network: Network) -> list[Candidate]:
+        """Returns the policies that the network holds at present. The first is the most cautious."""
+        return [Candidate(network.state_dict())]
 
     # Acting
 

@@ -27,6 +27,8 @@ _OFFLINE = (
     "train.pick_policy",
     "evaluation.every_updates",
     "dataset.validation_fraction",
+    "dataset.verdict_fraction",
+    "dataset.hold_out_latest",
 )
 _NEED_AN_ENV = (
     "env.kwargs",

@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hvd_rl.cli.options import Best, Json, Run, TrustCode, require_one_process
+from hvd_rl.cli.options import Baseline, Best, Json, Run, Since, TrustCode, require_one_process
 from hvd_rl.errors import InputError
 
 if TYPE_CHECKING:
-    from hvd_rl.serving.saved_run import SavedRun
-
-_DEFAULT_EPISODES = 10
+    from hvd_rl.ope.evaluation import Request
 
 
 def command(
@@ -32,16 +30,17 @@ def command(
     dataset: Annotated[
         str | None, typer.Option(help="Judge the policy against the one that wrote this log.")
     ] = None,
+    baseline: Baseline = None,
+    since: Since = None,
     updates: Annotated[
-        int | None, typer.Option(min=1, help="Length of each fit to that log. Default: by its horizon.")
+        int | None, typer.Option(min=1, help="Most updates in the fit of the log's behaviour policy.")
     ] = None,
     best: Best = False,
     trust_code: TrustCode = False,
     as_json: Json = False,
 ) -> None:
     """Score a run's policy in its env, or judge it from a log."""
-    from hvd_rl.runs.config_file import read_config
-    from hvd_rl.serving.saved_run import local_run, open_run
+    from hvd_rl.ope.evaluation import Request
 
     require_one_process("evaluate")
     if video and dataset:
@@ -51,20 +50,16 @@ def command(
         raise InputError(
             f"{more_runs[0]}: expected KEY=VALUE. Several runs are ranked only on a log, with --dataset."
         )
+    if since and not dataset:
+        raise InputError("--since is a date in a log. Name that with --dataset.")
 
-    saved_runs = []
-    for given in (run, *map(Path, more_runs)):
-        folder = local_run(given, best=best)
-        episode_count = episodes or read_config(folder).evaluation.episodes or _DEFAULT_EPISODES
-        from_flags = [f"evaluation.episodes={episode_count}"]
-        if dataset:
-            # The share of one log that training used says nothing about another log.
-            from_flags += [f"dataset.path={json.dumps(dataset)}", "dataset.fraction=1"]
-        saved_runs.append(open_run(folder, [*from_flags, *overrides], best=best, trust_code=trust_code))
+    request = Request(
+        [run, *more_runs], dataset, baseline, episodes, overrides, best=best, trust_code=trust_code
+    )
     if dataset:
-        _judge_on_log(saved_runs, updates, as_json=as_json)
+        _judge_on_log(request, since, updates, as_json=as_json)
     else:
-        _score_in_env(saved_runs[0], video, as_json=as_json)
+        _score_in_env(request, video, as_json=as_json)
 
 
 def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
@@ -81,13 +76,15 @@ def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
     return runs, overrides
 
 
-def _score_in_env(run: "SavedRun", video: Path | None, *, as_json: bool) -> None:
+def _score_in_env(request: "Request", video: Path | None, *, as_json: bool) -> None:
     from hvd_rl.console import escaped, number_text, spread_text
-    from hvd_rl.serving.playing import score
+    from hvd_rl.ope.verdict_text import signed
     from hvd_rl.serving.video import film
 
-    filmed = film(run, video.expanduser()) if video else None  # first, so that a bad path costs no waiting
-    result = score(run)
+    filmed = (
+        film(request.runs[0], video.expanduser()) if video else None
+    )  # first, so that a bad path costs no waiting
+    result = request.in_env()
     if filmed:
         result["video"] = filmed
     if as_json:
@@ -104,20 +101,22 @@ def _score_in_env(run: "SavedRun", video: Path | None, *, as_json: bool) -> None
     for name, value in result.items():
         if name.startswith("info/"):
             print(f"{escaped(name)} {number_text(value)}")
+    if "baseline" in result:
+        print(
+            f"the baseline, {escaped(result['baseline'])}, has {number_text(result['baseline_return'])} on the same "
+            f"seeds: lift {signed(result['lift'])} ({signed(result['lift_low'])} to {signed(result['lift_high'])})"
+        )
+        print(f"verdict: {result['verdict']}. {result['reason']}")
     if filmed:
         print(
             f"{video}: {filmed['frames']:,} frames of an episode with return {number_text(filmed['return'])}"
         )
 
 
-def _judge_on_log(runs: list["SavedRun"], updates: int | None, *, as_json: bool) -> None:
-    from hvd_rl.console import Console
-
-    runs[0].claim_device()  # before the next imports, which load TensorFlow
-    from hvd_rl.ope.evaluation import evaluate_on_log
+def _judge_on_log(request: "Request", since: str | None, updates: int | None, *, as_json: bool) -> None:
     from hvd_rl.ope.verdict_text import ranking_text, verdict_text
 
-    results = evaluate_on_log(runs, updates, Console())
+    results = [judgement.result for judgement in request.on_log(since, updates)]
     if len(results) > 1:
         print(json.dumps(results) if as_json else ranking_text(results))
     else:

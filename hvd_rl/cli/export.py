@@ -29,24 +29,19 @@ def command(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a run's policy as a SavedModel or as ONNX, to be served without hvd_rl."""
-    from hvd_rl.console import Console
-    from hvd_rl.serving.export import export_onnx, export_saved_model
-    from hvd_rl.serving.saved_run import open_run
-    from hvd_rl.serving.waivers import Waivers
+    from hvd_rl.serving.export import export
 
     require_one_process("export")
-    if model_format is None:
-        model_format = Format.ONNX if out.suffix.lower() == ".onnx" else Format.SAVED_MODEL
-    saved_run = open_run(run, best=best, trust_code=trust_code)
-    waivers = Waivers(tuple(accept or ()), mask_optional)
-    if model_format == Format.ONNX:
-        description = export_onnx(saved_run, out.expanduser(), waivers, columns=columns)
-        if saved_run.config.agent.precision != "float32":
-            Console().warn(
-                "The run computes in bfloat16 and the ONNX model in float32, so they differ by rounding."
-            )
-    else:
-        description = export_saved_model(saved_run, out.expanduser(), waivers, columns=columns)
+    description = export(
+        run,
+        out,
+        format=model_format,
+        columns=columns,
+        accept=accept or (),
+        mask_optional=mask_optional,
+        best=best,
+        trust_code=trust_code,
+    )
     print(f"{out}: {description['agent']} after {description['updates']:,} updates")
     _print_arrays("input", description["inputs"])
     _print_arrays("output", description["outputs"])

@@ -14,6 +14,7 @@ from hvd_rl.cluster.tensorflow_import import skip_keras_extras
 _COMMAND_MODULES = (
     "train",
     "evaluate",
+    "explain",
     "record",
     "export",
     "inspect",

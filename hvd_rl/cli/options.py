@@ -13,6 +13,13 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Use the best policy of the run, not its latest.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the run's config names.")]
+Baseline = Annotated[
+    str | None,
+    typer.Option(help="Compare with this: action=LABEL, column=NAME, a run folder, or file.py:function."),
+]
+Since = Annotated[
+    str | None, typer.Option(metavar="DATE", help="Use only the log's steps from this date on.")
+]
 Accept = Annotated[
     list[str] | None,
     typer.Option(metavar="FEATURE", help="Serve this feature even if it is missing, or unlike the log's."),

@@ -54,6 +54,8 @@ class AgentSettings(Section):
     """What the cell is told of the last step, beside the observation."""
     sequence_steps: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Consecutive steps that it learns from, and so the reach of a gradient. Default: up to 32, to fit the batch."""
+    feature_bins: Annotated[int, Field(ge=0, le=256)] = 0
+    """Above 0, an MLP also sees each number of a table in up to this many bins, and has a gate on each feature."""
     layer_norm: bool = False
     """LayerNorm after each hidden dense layer."""
     standardize: bool | None = None

@@ -98,6 +98,21 @@ def arrow_table(frame: Any) -> pa.Table:
         raise InputError(f"A table needs columns with one value for each row: {error}") from None
 
 
+def with_columns(frame: Any, columns: Mapping[str, np.ndarray]) -> Any:
+    """Returns a copy of a frame, of its own kind, with these columns in place of any that have their names."""
+    if _is_pandas(frame):
+        return frame.assign(**columns)
+    if isinstance(frame, Mapping):
+        return {**frame, **columns}
+    if hasattr(frame, "with_columns"):  # polars
+        return frame.with_columns(**columns)
+    table = arrow_table(frame)
+    table = table.drop_columns([name for name in columns if name in table.column_names])
+    for name, values in columns.items():
+        table = table.append_column(name, _arrow_column(values))
+    return table
+
+
 def _with_index_as_columns(frame: Any) -> Any:
     """Returns a pandas frame with the named levels of its index as columns, since a name marks them as data."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]

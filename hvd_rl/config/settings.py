@@ -64,6 +64,10 @@ class DatasetSettings(ReadingSettings):
     """Use this share of the episodes, spread evenly over the whole log."""
     validation_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     """About this share of the episodes is held out by an offline run, for validation."""
+    verdict_fraction: Annotated[float, Field(ge=0, le=0.4)] = 0.0
+    """This further share is neither trained on nor picked by, so that the same log can give a verdict."""
+    hold_out_latest: bool = True
+    """Both shares of a log with dates are its latest episodes. Off, they are spread over the whole log."""
     memory_budget_gb: Positive | None = None
     """More data than this is memory-mapped from a cache. Default: a quarter of each host's free memory."""
     cache_folder: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hvd_rl.datasets.schema.evidence import SchemaReport
+from hvd_rl.datasets.table_rows import TableRows
 from hvd_rl.datasets.values import MASK_KEY
 from hvd_rl.errors import InputError
 from hvd_rl.specs.episodes import Episode, EpisodeBlock, Transition
@@ -47,6 +48,9 @@ class Dataset:
     row_order: dict[str, str | int] = field(default_factory=dict, repr=False)  # as in a TaskSpec
     # How its tables and flat arrays were understood. Logs that were read alike share one.
     schemas: list[SchemaReport] = field(default_factory=list, repr=False)
+    table: TableRows | None = field(
+        default=None, repr=False
+    )  # if all of it is one table, in any number of files
 
     @property
     def continuous(self) -> bool:

@@ -9,6 +9,7 @@ from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.edge_rows import EdgeRows
 from hvd_rl.datasets.schema.clues.late_flags import FlaggedRows
 from hvd_rl.datasets.schema.evidence import SchemaReport
+from hvd_rl.datasets.table_rows import TableRows
 from hvd_rl.specs.episodes import Episode, EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
@@ -42,4 +43,5 @@ class Log:
     schema: SchemaReport | None = None  # how a table or flat arrays were understood
     edges: EdgeRows | None = None  # of flat arrays whose layout is still open
     flagged_rows: FlaggedRows | None = None  # of flat arrays, whose other files may show more
+    table: TableRows | None = None
     env: int = 0  # which of a vector env's envs it is, where one file holds several

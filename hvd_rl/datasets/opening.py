@@ -22,6 +22,7 @@ from hvd_rl.datasets.guards import Unreadable, listing, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.notes import Ledger, Notes
 from hvd_rl.datasets.readers import open_source, search_for, unread_settings
+from hvd_rl.datasets.schema.novelties import Novelties
 from hvd_rl.datasets.settling import settled_logs
 from hvd_rl.datasets.spaces.box_actions import bounds_text, box_action, same_elements, states_bounds
 from hvd_rl.datasets.spaces.stated_spaces import MOST_STATED_ACTIONS
@@ -68,8 +69,14 @@ def reading_settings(options: dict[str, Any]) -> ReadingSettings:
     raise InputError(f"Reading option {key}: {cause} (got {problem['input']!r}).")
 
 
-def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | None = None) -> Dataset:
-    """Opens the dataset at these paths. With `task`, a table gets that task's features and labels."""
+def open_with(
+    paths: list[str],
+    settings: ReadingSettings,
+    *,
+    task: TaskSpec | None = None,
+    novelties: Novelties = Novelties.NONE,
+) -> Dataset:
+    """Opens the dataset at these paths. With `task`, a table gets that task's features and labels, and `novelties`."""
     for url in filter(None, map(url_of, paths)):
         require_no_credentials(url)
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
@@ -77,7 +84,9 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
     with reading(name):
         sources = find_sources(paths, search_for(settings))
         logs = settled_logs(
-            lambda chosen: [log for source in sources for log in open_source(source, chosen, task)],
+            lambda chosen: [
+                log for source in sources for log in open_source(source, chosen, task, novelties)
+            ],
             settings,
             name,
         )
@@ -125,6 +134,7 @@ def open_with(paths: list[str], settings: ReadingSettings, *, task: TaskSpec | N
         actions_normalized=_shared_units(logs),
         files=files,
         schemas=list(dict.fromkeys(log.schema for log in logs if log.schema)),
+        table=first.table if len(logs) == 1 else None,
     )
 
 

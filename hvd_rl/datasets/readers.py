@@ -17,6 +17,7 @@ from hvd_rl.datasets.ignoring import without_ignored
 from hvd_rl.datasets.log import Log
 from hvd_rl.datasets.precision import check_episodes
 from hvd_rl.datasets.recognition import Kind
+from hvd_rl.datasets.schema.novelties import Novelties
 from hvd_rl.datasets.spaces.numbered_choices import as_choices
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -77,13 +78,15 @@ def search_for(settings: ReadingSettings) -> Search:
     return Search(is_log, settings.strict)
 
 
-def open_source(source: Source, settings: ReadingSettings, task: TaskSpec | None) -> list[Log]:
+def open_source(
+    source: Source, settings: ReadingSettings, task: TaskSpec | None, novelties: Novelties
+) -> list[Log]:
     """Returns the source's logs. With `task`, a table is encoded with that task's features and labels."""
     with reading(source.place):
         if source.kind == Kind.TABLE:
             from hvd_rl.datasets.formats.table import open_tables
 
-            logs = [open_tables(source.files, settings, task)]
+            logs = [open_tables(source.files, settings, task, novelties)]
         else:
             opened = pkgutil.resolve_name(_READERS[source.kind])(source, settings)
             logs = [

@@ -15,6 +15,7 @@ from hvd_rl.envs import atari
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.registry import PORT_FROM_OLD_GYM, creator_of, make_by_id
 from hvd_rl.envs.space_reading import is_from_old_gym
+from hvd_rl.envs.table_columns import as_table_rows
 from hvd_rl.envs.vectors import VectorAsSingleEnv, require_whole_batches, state_autoreset_mode
 from hvd_rl.envs.wrappers import lift_time_limits
 from hvd_rl.errors import InputError, missing_extra
@@ -65,6 +66,9 @@ def as_single_envs(recipe: EnvRecipe, env: gym.Env | VectorEnv) -> list[gym.Env]
             single_envs = [adapter(env, recipe.mask_name)]
     else:
         single_envs = [env]
+    if recipe.table_features:
+        with naming_the_env(recipe):
+            single_envs = [as_table_rows(single_env, recipe) for single_env in single_envs]
     if recipe.max_episode_steps:
         return [TimeLimit(single_env, recipe.max_episode_steps) for single_env in single_envs]
     return single_envs

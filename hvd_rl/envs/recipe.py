@@ -1,7 +1,10 @@
 """How to make an env, as plain data that can be sent to an actor."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from hvd_rl.specs.spaces import Feature
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class EnvRecipe:
     # Whether an actor's envs all move together, so that they may be one vector env. In evaluation they do not.
     in_lockstep: bool = False
     checks_precision: bool = False  # whether to refuse float64 observations that a float32 space cannot hold
+    # A policy's `Feature`s as dicts, if it learned from a table. A Dict observation of those becomes its vector.
+    table_features: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -49,6 +54,9 @@ class EnvRecipe:
         for position, wrapper in enumerate(self.wrappers):
             references[f"env.wrappers.{position}"] = wrapper["callable"]
         return references
+
+    def giving(self, features: Sequence[Feature]) -> "EnvRecipe":
+        return replace(self, table_features=[asdict(feature) for feature in features])
 
     def with_code(self, key: str, reference: str) -> "EnvRecipe":
         """Returns a copy in which one of the references in `code` is replaced."""

@@ -18,6 +18,7 @@ from hvd_rl.networks.outputs import ActingKey, Decision, Recalled, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.recurrent.core import RecurrentCore
 from hvd_rl.networks.seeding import seeded
+from hvd_rl.networks.table_encoding import TableEncoding
 from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
 from hvd_rl.networks.training_mode import TrainingMode
 from hvd_rl.networks.user_layers import adapt_layers, moving_weights
@@ -51,6 +52,8 @@ class Network:
         self.frame_stack = frame_stack
         self.name = network_name(self.settings, task.observation)
         self.training: TrainingMode | None = None  # set only in the view that `in_training` returns
+        # The shift and the slope by which `act` corrects Q-values, for a saved policy; see `ope/calibration.py`.
+        self.calibration: Sequence[float] | None = None
         self._is_target = False
         self._has_user_torso = ":" in self.name
         if self._has_user_torso:
@@ -70,6 +73,9 @@ class Network:
             raise self._reused_layers_error("the critic's torso would be the actor's")
         self.standardizers = [
             layer for torso in self._torsos for layer in torso.layers if isinstance(layer, Standardize)
+        ]
+        self.table_encodings = [
+            layer for torso in self._torsos for layer in torso.layers if isinstance(layer, TableEncoding)
         ]
         self.moving_weights: list[keras.Variable] = []  # a call in training mode changes these by itself
         user_torsos = self._torsos if self._has_user_torso else []
@@ -273,7 +279,11 @@ class Network:
         decision = self._decide(observation, mask, state, key)
         if getattr(decision.values, "q", None) is None:
             return decision
-        return decision._replace(values=decision.values._replace(q=self.as_return(decision.values.q)))
+        q = self.as_return(decision.values.q)
+        if self.calibration:
+            shift, slope = self.calibration
+            q = shift + slope * q
+        return decision._replace(values=decision.values._replace(q=q))
 
     def _decide(self, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None) -> Decision:
         if state is None and self.state_size and not isinstance(observation, Recalled):

@@ -20,6 +20,7 @@ from hvd_rl.networks.layers import (
     layer_normalization,
     uniform_start,
 )
+from hvd_rl.networks.table_encoding import TableEncoding
 from hvd_rl.specs.spaces import Field, ObservationSpec
 from hvd_rl.user_code import describe_exception, load_callable
 
@@ -186,6 +187,8 @@ def _encode(
             values = Standardize(field, frame_stack, exact=settings.fit_units)(values)
         if spec.features:
             values = FillMissing(spec.features)(raw, values)
+            if settings.feature_bins and frame_stack == 1 and network_name(settings, spec) == "mlp":
+                values = TableEncoding(spec.features, settings.feature_bins)(raw, values)
         encoded.append(values)
     return encoded
 

@@ -1,4 +1,4 @@
-"""A run's folder `estimates/`, which keeps what `evaluate --dataset` found, in one file for each policy and log.
+"""A run's folder `estimates/`, which keeps `evaluate`'s verdicts, in one file for each question that was asked.
 
 Reports read these files, so this module does not import TensorFlow.
 """
@@ -8,17 +8,19 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from hvd_rl.atomic import write_whole
-from hvd_rl.config.settings import EvaluationSettings
-from hvd_rl.datasets.dataset import Dataset
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError
 from hvd_rl.runs.policy_file import policy_path, read_policy
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from hvd_rl.serving.saved_run import SavedRun
+
+FORMAT_VERSION = 2  # Format 1 had no baseline and no dates, and always had a lift.
 FOLDER = "estimates"
 # What the terminal and reports call each estimator.
 ESTIMATORS = {
@@ -26,26 +28,30 @@ ESTIMATORS = {
     "importance_sampling": "importance sampling",
     "self_normalized": "self-normalised sampling",
     "doubly_robust": "doubly robust",
+    "paired_episodes": "paired episodes",
 }
 
 
 class StoredLift(BaseModel):
-    estimated_return: FiniteFloat
-    lift: FiniteFloat
+    estimated_return: FiniteFloat | None
+    lift: FiniteFloat | None
     lift_low: FiniteFloat | None
     lift_high: FiniteFloat | None
 
 
 class StoredEstimate(StoredLift):
-    """The part of a file that a report shows. Most fields are those of `verdict.Result`."""
+    """The part of a file that a report shows. Most fields are those of `log_evaluation.Result`."""
 
     format_version: int
     policy: str  # the digest of its weights
-    log: str
-    fingerprint: str  # of the log
+    log: str  # or the env
+    fingerprint: str  # of the log, or of the env's settings
     acting: str  # how it departs from the best action, if it does
-    logged_return: FiniteFloat
-    effective_sample_size: FiniteFloat | None
+    logged_return: FiniteFloat | None = None
+    baseline: str | None = None
+    baseline_return: FiniteFloat | None = None
+    since: str | None = None
+    effective_sample_size: FiniteFloat | None = None
     verdict: str
     reason: str
     estimator: str
@@ -59,23 +65,30 @@ class RunEstimate(NamedTuple):
 
 
 def write_estimate(
-    run: Path, policy_digest: str, log: Dataset, settings: EvaluationSettings, result: Mapping[str, object]
+    run: "SavedRun", log: str, fingerprint: str, result: Mapping[str, object], console: Console
 ) -> None:
-    """Writes a result, over any earlier one for the same weights, log and way of acting."""
+    """Writes a result, over any earlier one for the same weights, way of acting, log, baseline and dates."""
+    settings = run.config.evaluation
     acting = []
     if settings.epsilon:
         acting.append(f"epsilon {settings.epsilon:g}")
     if settings.sample:
         acting.append("sampled")
-    subject = {"policy": policy_digest, "fingerprint": log.fingerprint, "acting": ", ".join(acting)}
+    subject: dict[str, object] = {
+        "policy": run.policy.digest,
+        "fingerprint": fingerprint,
+        "acting": ", ".join(acting),
+    }
+    subject |= {key: result[key] for key in ("baseline", "since") if result.get(key)}
     name = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]
-    contents = {"format_version": FORMAT_VERSION, "log": log.name, **subject, **result}
-    folder = run / FOLDER
+    contents = {"format_version": FORMAT_VERSION, "log": log, **subject, **result}
+    folder = run.path / FOLDER
     try:
         folder.mkdir(exist_ok=True)
         write_whole(folder / f"{name}.json", json.dumps(contents, indent=1).encode())
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}.") from None
+    except (OSError, InputError) as error:
+        cause = f"{folder}: {error.strerror}." if isinstance(error, OSError) else error
+        console.warn(f"The verdict is not kept for `hvd-rl report`: {cause}")
 
 
 def read_estimates(run: Path) -> tuple[list[RunEstimate], list[Path]]:

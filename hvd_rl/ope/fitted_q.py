@@ -1,299 +1,256 @@
-"""Fitted Q evaluation (Le et al., 2019) of several policies at once, and of the behaviour policy.
+"""Fitted Q evaluation (Le et al., 2019) on a linear basis, solved exactly, in the form of advantages.
 
-A first network, the model, learns each step's mean reward and its probability of continuing. A second learns the
-Q-values by regression on that reward + gamma * that probability * Q(next, policy(next)). With the logged reward and
-ending in their place, one rare large loss would shake all values that lead to it, and the fit often diverges.
+A policy's values and advantages satisfy, in the mean at every state and action:
 
-Values have one *column* for each policy, and a last one for the behaviour policy.
+    reward - advantage(state, action) + gamma * value(next state) - value(state) = 0
+
+Both are linear in their bases, so this is one linear system, that of g-estimation (Robins, 2004). The policy's lift
+is minus the discounted sum of its advantages along the logged episodes (Kakade and Langford, 2002). So it is exactly
+0 for a policy that does what the log did, and only the actions in which the two differ add noise.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
+from scipy import linalg
 
-from hvd_rl.networks.compiling import compiled
-from hvd_rl.networks.td_losses import continuing_weight
+from hvd_rl.ope.action_basis import action_terms, policy_terms
+from hvd_rl.ope.behaviour_model import Behaviour
+from hvd_rl.ope.estimate import Estimate
 from hvd_rl.ope.logged_steps import LoggedSteps
-from hvd_rl.ope.small_network import Regression, Weights, forward, initial_weights
-from hvd_rl.replay.reward_statistics import return_bounds
+from hvd_rl.ope.state_basis import state_basis
 
-MIN_LOG_DEVIATION = -4.0  # of the Gaussian that imitates a behaviour policy's Box actions
-
-_ONE_STEP_UPDATES = 1000
-_UPDATES_PER_HORIZON_STEP = 50
-_MIN_UPDATES = 3500
-_MAX_UPDATES = 10_000
-_MODEL_UPDATE_SHARE = 0.6  # of the Q-values' updates
-_BLOCK_ROWS = 4096
-
-
-class Fit(NamedTuple):
-    """The result of one fit. Values are in the rewards' unit."""
-
-    state_values: np.ndarray  # [states, columns]
-    action_values: np.ndarray  # [steps, columns], of the logged actions
-    behaviour: np.ndarray  # for each state, the behaviour policy's logits, or its means and log deviations
-
-
-class _ModelOutputs(NamedTuple):
-    reward: tf.Tensor  # [batch], standardised
-    continue_logit: tf.Tensor  # [batch], less that of the whole sample
-    behaviour: tf.Tensor  # as in `Fit`
+# The number of functions in each basis: at most this, a share of the steps, and what keeps arrays to `_MAX_CELLS`.
+_MAX_FUNCTIONS = 320
+_MIN_FUNCTIONS = 16
+_STEPS_PER_FUNCTION = 12
+_MAX_CELLS = 40_000_000
+_VALUE_RIDGE = (
+    1e-4  # of the steps' number. It settles the values of states that the log shows only at its cuts.
+)
+_NOISE_FUNCTIONS = 40
+_MIN_NOISE_SHARE = 0.4  # of the mean, so that no step counts for too much
+_WIDE_MODIFIERS = 3  # the first ones, whose coefficients have a wide prior
+# The others' prior variance is the widest within this much of the best log-likelihood, times this factor. Effects
+# vary more under a policy that makes use of them than under the behaviour policy, from which it is found.
+_LIKELIHOOD_SLACK = 1.0
+_PRIOR_WIDENING = 10
+_BASIS_ERROR = 0.05  # the deviation of what the bases cannot express, as a share of the lift
+_BLOCK_ROWS = 8192
 
 
-class _ModelBatch(NamedTuple):
-    features: tf.Tensor
-    action: tf.Tensor
-    reward: tf.Tensor
-    continues: tf.Tensor
-    base_logit: tf.Tensor
+class PolicyFit(NamedTuple):
+    """What the regression finds for one policy."""
 
-
-class _ValueBatch(NamedTuple):
-    features: tf.Tensor
-    actions: tf.Tensor  # [batch, columns, width]
-    reward: tf.Tensor
-    discount: tf.Tensor
-    weight: tf.Tensor
-    next_features: tf.Tensor
-    next_actions: tf.Tensor
-
-
-class _ModelledSteps(NamedTuple):
-    """The log's steps, with what the model expects in place of what happened."""
-
-    reward: np.ndarray  # [steps], in the rewards' unit
-    discount: np.ndarray  # [steps]: gamma times the probability of continuing
-    weight: np.ndarray  # [steps], in the regression
-    next_state: np.ndarray  # [steps]. A terminal step has none, and names its own state.
-    behaviour: np.ndarray  # as in `Fit`
-
-
-def default_updates(steps: LoggedSteps) -> int:
-    """Returns the length of a fit. Values travel back one step at a time, so it grows with the horizon."""
-    if steps.horizon == 1:
-        return _ONE_STEP_UPDATES
-    return int(np.clip(_UPDATES_PER_HORIZON_STEP * steps.horizon, _MIN_UPDATES, _MAX_UPDATES))
+    lift: Estimate
+    state_values: np.ndarray  # [states]
+    advantages: np.ndarray  # [steps], of the logged actions
+    td_errors: np.ndarray  # [steps]
 
 
 class FittedQ:
-    """Makes fits from scratch. It keeps only compiled functions, so threads can share it.
+    """Holds all of the linear system that does not depend on the policy."""
 
-    A Discrete action is given as probabilities, and any other as a vector in [-1, 1].
-    """
+    def __init__(self, steps: LoggedSteps, behaviour: Behaviour) -> None:
+        self._steps = steps
+        self._behaviour = behaviour
+        count = len(steps.reward)
+        size = max(_MIN_FUNCTIONS, min(_MAX_FUNCTIONS, count // _STEPS_PER_FUNCTION, _MAX_CELLS // count))
+        basis = state_basis(steps.features, steps.state, size)
+        self._basis = basis.values
+        self._acted = basis.values[steps.state]
+        self._discounts = steps.gamma * ~steps.terminal
+        self._differences = (
+            self._acted - self._discounts[:, None].astype(np.float32) * basis.values[steps.state + 1]
+        )
+        ridge = _VALUE_RIDGE * count + _value_prior(steps) / basis.variances
+        ridge[0] = 1e-9 * count
+        self._value_system = linalg.lu_factor(_gram(self._acted, self._differences) + np.diag(ridge))
 
-    def __init__(self, discrete: bool) -> None:
-        self._discrete = discrete
-        self._model_regression = Regression(self._model_loss)
-        self._value_regression = Regression(self._value_loss)
-        self._compiled_model = compiled(self._model, xla=False)
-        self._compiled_values = compiled(self._values, xla=False)
+        self.logged_values = self._values_of(steps.reward)
+        td_errors = self._td_errors(steps.reward, self.logged_values)
+        self._completing_weights = self._weights_that_complete_cuts()
+        self._occupancy = self._own_weights() + self._completing_weights
+        self.logged_return = Estimate(self._return_scores(steps.reward))
 
-    def fit(
-        self,
-        steps: LoggedSteps,
-        policies: np.ndarray,
-        episode_counts: np.ndarray,
-        updates: int,
-        generator: np.random.Generator,
-    ) -> Fit:
-        """Returns the values of `policies`, whose actions are given as [states, policies, width].
+        self._noise = self._noise_by_state(td_errors)
+        self._logged_terms = action_terms(steps.action, behaviour)
+        smooth = max(0, size // 2 // self._logged_terms.shape[1] - _WIDE_MODIFIERS)
+        smooth_functions = self._acted[:, 1 : 1 + smooth] * np.sqrt(
+            basis.variances[1 : 1 + smooth], dtype=np.float32
+        )
+        # An action's effect may be the same everywhere, or grow with the noise or the value, as what is at stake does.
+        stakes = self._noise[:, None]
+        values = self.logged_values[steps.state, None]
+        worth = ((values - values.mean()) / max(values.std(), 1e-3 * steps.units.spread)).astype(np.float32)
+        self._modifiers = np.concatenate(
+            [np.ones_like(stakes), stakes, worth, stakes * smooth_functions], axis=1
+        )
+        regressors = _crossed(self._logged_terms, self._modifiers)
+        self._instruments = self._as_instruments(regressors)
+        self._prior_precisions = self._fit_prior(regressors / stakes, td_errors / self._noise)
 
-        It learns from a sample that has each episode `episode_counts` times, and gives values for all episodes.
+    def fit(self, policy: np.ndarray) -> PolicyFit:
+        """`policy` has its action at each step, in the form of the logged ones."""
+        steps = self._steps
+        stakes = self._noise[:, None]
+        logged_resemblance = policy_terms(steps.action, policy, self._behaviour) * stakes
+        resemblance = logged_resemblance - policy_terms(policy, policy, self._behaviour) * stakes
+        terms = self._logged_terms - action_terms(policy, self._behaviour)
+        regressors = np.concatenate([_crossed(terms, self._modifiers), resemblance], axis=1, dtype=np.float32)
+        instruments = np.concatenate([self._instruments, self._as_instruments(logged_resemblance)], axis=1)
+        precisions = np.append(self._prior_precisions, [self._prior_precisions[0]] * resemblance.shape[1])
+
+        system = linalg.lu_factor(_gram(instruments, regressors) + np.diag(precisions))
+        logged_td_errors = self._td_errors(steps.reward, self.logged_values)
+        coefficients = linalg.lu_solve(system, _gram(instruments, logged_td_errors))
+        advantages = (regressors @ coefficients.astype(np.float32)).astype(np.float64)
+        state_values = self.logged_values + self._values_of(-advantages)
+        td_errors = self._td_errors(steps.reward - advantages, state_values)
+
+        # The lift is linear in the rewards, and these are its weights.
+        dual = linalg.lu_solve(system, -_gram(regressors, self._occupancy), trans=1)
+        reward_weights = instruments @ dual.astype(np.float32)
+        influences = steps.episode_sums(reward_weights * td_errors) * steps.episode_count
+        influences /= np.sqrt(max(0.5, 1 - self._acted.shape[1] / len(td_errors)))
+        scores = self._return_scores(-advantages) + influences - influences.mean()
+        # What the log does not pin down keeps the prior's variance.
+        doubts = dual * np.sqrt(precisions) * self._noise_unit
+        lift = Estimate(scores, doubts).with_doubt(_BASIS_ERROR * scores.mean())
+        return PolicyFit(lift, state_values, advantages, td_errors)
+
+    def first_order_lift(self, policy: np.ndarray) -> Estimate:
+        """Returns the sum of the behaviour policy's advantages of the policy's actions, along the logged episodes.
+
+        It leaves out that the policy would come to other states. Only the actions' resemblance to the policy's is
+        regressed on, so it needs far fewer episodes than `fit` to show whether the policy's choices pay.
         """
-        policy_count = policies.shape[1]
-        sample = np.repeat(np.arange(len(steps.reward)), episode_counts[steps.episode])
-        # The networks are tiny, and an estimate should not depend on the device.
-        with tf.device("/CPU:0"):
-            modelled = self._fit_model(steps, sample, int(updates * _MODEL_UPDATE_SHARE), generator)
-            weights = self._fit_values(steps, modelled, policies, sample, updates, generator)
-            state_values = self._predict_values(weights, steps, policies, policy_count)
-            logged_actions = _logged_actions(steps)[:, None]
-            action_values = self._predict_values(weights, steps, logged_actions, policy_count)[steps.state]
-        shift = _common_shift(modelled, state_values, action_values, sample)
-        # Where episodes hardly end, a fit can drift to values that no policy has, and would win by them.
-        low, high = return_bounds(steps.reward, steps.gamma)
-        return Fit(
-            state_values=(state_values + shift).clip(low, high),
-            action_values=(action_values + shift).clip(low, high),
-            behaviour=modelled.behaviour,
+        steps = self._steps
+        stakes = self._noise[:, None]
+        regressor = (policy_terms(steps.action, policy, self._behaviour) * stakes)[:, :1]
+        at_policy = (policy_terms(policy, policy, self._behaviour) * stakes)[:, 0]
+        instrument = (regressor / stakes**2)[:, 0]
+        information = instrument @ regressor[:, 0] + self._prior_precisions[0]
+        reward_weights = instrument * (self._occupancy @ at_policy) / information
+        td_errors = self._td_errors(steps.reward, self.logged_values)
+        return Estimate(steps.episode_sums(reward_weights * td_errors) * steps.episode_count)
+
+    def first_order_lifts_of_constants(self) -> np.ndarray:
+        """Returns, for each Discrete action, its mean advantage under the behaviour policy where it is allowed."""
+        steps = self._steps
+        regressors = _crossed(self._logged_terms, self._modifiers)
+        system = _gram(self._instruments, regressors) + np.diag(self._prior_precisions)
+        coefficients = np.linalg.solve(
+            system, _gram(self._instruments, self._td_errors(steps.reward, self.logged_values))
         )
+        effects = self._modifiers @ coefficients.reshape(steps.action.shape[1], -1).T.astype(np.float32)
+        advantages = effects - np.sum(self._behaviour.mean * effects, axis=1, keepdims=True)
+        return self._occupancy @ (advantages if steps.mask is None else advantages * steps.mask)
 
-    def _input_size(self, steps: LoggedSteps) -> int:
-        """Returns the width of either network's input. Discrete actions have an output each instead."""
-        features = steps.features.shape[1]
-        return features if self._discrete else features + steps.action.shape[1]
+    def share_reaching(self, states: np.ndarray) -> float:
+        """Returns the discounted share of episodes that come to one of the flagged states."""
+        return float(self._occupancy @ (self._discounts * states[self._steps.state + 1]))
 
-    # The model
+    # The behaviour policy's values, of any rewards
 
-    def _fit_model(
-        self, steps: LoggedSteps, sample: np.ndarray, updates: int, generator: np.random.Generator
-    ) -> _ModelledSteps:
-        units = steps.units
-        rewards = (steps.reward - units.mean_reward) / units.reward
-        terminal_share = steps.terminal[sample].mean()
-        base_logit = np.log((1 - terminal_share + 1e-6) / (terminal_share + 1e-6))
-
-        def batches_at(rows: np.ndarray) -> _ModelBatch:
-            return _ModelBatch(
-                features=steps.features[steps.state[rows]],
-                action=steps.action[rows],
-                reward=rewards[rows],
-                continues=~steps.terminal[rows],
-                base_logit=np.full(rows.shape, base_logit),
+    def _values_of(self, rewards: np.ndarray) -> np.ndarray:
+        """Returns [states], by least-squares temporal differences (Bradtke and Barto, 1996)."""
+        values = np.zeros(len(self._basis))
+        for _ in range(2):  # The second pass takes out float32's rounding, which a long horizon multiplies.
+            correction = linalg.lu_solve(
+                self._value_system, _gram(self._acted, self._td_errors(rewards, values))
             )
+            values += correction[0] + self._basis[:, 1:] @ correction[1:].astype(np.float32)
+        return values
 
-        outputs = 2 + steps.action.shape[1] * (3 if self._discrete else 2)
-        weights = initial_weights(generator, self._input_size(steps), outputs)
-        weights = self._model_regression.fit(weights, sample, batches_at, updates, generator)
+    def _td_errors(self, rewards: np.ndarray, values: np.ndarray) -> np.ndarray:
+        state = self._steps.state
+        return rewards + self._discounts * values[state + 1] - values[state]
 
-        predicted = _in_blocks(
-            lambda features, action: self._compiled_model(weights, features, action),
-            steps.features,
-            _logged_actions(steps),
-        )
-        predicted_rewards = predicted.reward[steps.state]
-        # The mean error is taken out, because the horizon would multiply it.
-        mean_error = np.mean((rewards - predicted_rewards)[sample])
-        continue_probability = tf.sigmoid(predicted.continue_logit[steps.state] + base_logit).numpy()
-        if not terminal_share:  # The model's least error would be multiplied by the whole of a value.
-            continue_probability = np.ones_like(continue_probability)
-        return _ModelledSteps(
-            reward=(predicted_rewards + mean_error) * units.reward + units.mean_reward,
-            discount=steps.gamma * continue_probability,
-            weight=continuing_weight(steps.terminal.astype(np.float32), continue_probability),
-            next_state=np.where(steps.terminal, steps.state, steps.state + 1),
-            behaviour=predicted.behaviour,
-        )
+    def _own_weights(self) -> np.ndarray:
+        """Returns each step's weight in the mean discounted return, as far as the log goes."""
+        steps = self._steps
+        return steps.start_weights[steps.episode] * steps.gamma**steps.time
 
-    def _model(self, weights: Weights, features: tf.Tensor, action: tf.Tensor) -> _ModelOutputs:
-        """Runs the model, whose first two outputs are the reward and the logit of continuing.
+    def _weights_that_complete_cuts(self) -> np.ndarray:
+        """Returns each step's weight in the mean of what would have followed the cuts."""
+        steps = self._steps
+        at_cuts = (steps.start_weights * steps.discounts_after_cut) @ self._basis[steps.final_states]
+        return self._acted @ linalg.lu_solve(self._value_system, at_cuts, trans=1)
 
-        With Discrete actions, each action adds its own term to both, and has a logit of the behaviour policy.
-        With a Box, the other outputs are the behaviour policy's, from a second pass that hides the action.
+    def _return_scores(self, rewards: np.ndarray) -> np.ndarray:
+        """Returns each episode's score for the behaviour policy's return, if the steps had these rewards."""
+        steps = self._steps
+        values = self._values_of(rewards)
+        returns = steps.episode_sums(rewards * steps.gamma**steps.time)
+        returns += steps.discounts_after_cut * values[steps.final_states]
+        mean = steps.start_weights @ returns
+        influences = steps.start_weights * (returns - mean)
+        influences += steps.episode_sums(self._completing_weights * self._td_errors(rewards, values))
+        return mean + steps.episode_count * (influences - influences.mean())
+
+    # The regression of advantages
+
+    def _noise_by_state(self, td_errors: np.ndarray) -> np.ndarray:
+        """Returns the size of the TD errors in each step's state, whose mean is about 1."""
+        sizes = np.abs(td_errors)
+        if not sizes.any():
+            return np.ones(len(sizes), np.float32)
+        functions = self._acted[:, : min(_NOISE_FUNCTIONS, 1 + len(sizes) // 100)]
+        coefficients = np.linalg.lstsq(_gram(functions, functions), _gram(functions, sizes / sizes.mean()))[0]
+        return (functions @ coefficients).clip(_MIN_NOISE_SHARE).astype(np.float32)
+
+    def _as_instruments(self, regressors: np.ndarray) -> np.ndarray:
+        """Returns the regressors weighted by their steps' precision, less what the values take up of them."""
+        weighted = (regressors / self._noise[:, None] ** 2).astype(np.float32)
+        through_values = linalg.lu_solve(self._value_system, _gram(self._differences, weighted), trans=1)
+        return weighted - self._acted @ through_values.astype(np.float32)
+
+    def _fit_prior(self, regressors: np.ndarray, td_errors: np.ndarray) -> np.ndarray:
+        """Returns each coefficient's prior precision, in units of the noise's. Both arguments have even noise.
+
+        An action's mean effect may be as large as the returns' deviation. How much it varies between states is
+        the most that the behaviour policy's TD errors allow (empirical Bayes).
         """
-        if not self._discrete:
-            with_action = forward(weights, tf.concat([features, action], 1))
-            without_action = forward(weights, tf.concat([features, 0 * action], 1))
-            return _ModelOutputs(with_action[:, 0], with_action[:, 1], without_action[:, 2:])
-        outputs = forward(weights, features)
-        reward_terms, logit_terms, behaviour = tf.split(outputs[:, 2:], 3, 1)
-        reward_term = tf.reduce_sum(reward_terms * action, 1)
-        logit_term = tf.reduce_sum(logit_terms * action, 1)
-        return _ModelOutputs(outputs[:, 0] + reward_term, outputs[:, 1] + logit_term, behaviour)
-
-    def _model_loss(self, weights: Weights, target: Weights, batch: _ModelBatch) -> tf.Tensor:
-        predicted = self._model(weights, batch.features, batch.action)
-        if self._discrete:
-            imitation_loss = -tf.reduce_sum(batch.action * tf.nn.log_softmax(predicted.behaviour), 1)
-        else:
-            mean, log_deviation = tf.split(predicted.behaviour, 2, 1)
-            log_deviation = tf.maximum(log_deviation, MIN_LOG_DEVIATION)
-            z_score = (batch.action - mean) / tf.exp(log_deviation)
-            imitation_loss = 0.1 * tf.reduce_mean(log_deviation + 0.5 * tf.square(z_score), 1)
-        continue_loss = tf.nn.sigmoid_cross_entropy_with_logits(
-            batch.continues, predicted.continue_logit + batch.base_logit
+        spread = self._steps.units.spread
+        self._noise_unit = max(float(td_errors.std()), 1e-3 * spread)
+        wide_precision = (self._noise_unit / spread) ** 2
+        is_mean = np.arange(regressors.shape[1]) % self._modifiers.shape[1] < _WIDE_MODIFIERS
+        gram = _gram(regressors, regressors)
+        moments = _gram(regressors, td_errors / self._noise_unit)
+        # The mean effects are integrated out.
+        regression = np.linalg.solve(
+            gram[is_mean][:, is_mean] + wide_precision * np.eye(is_mean.sum()), gram[is_mean][:, ~is_mean]
         )
-        reward_loss = 0.5 * tf.square(predicted.reward - batch.reward)
-        return tf.reduce_mean(reward_loss + continue_loss + imitation_loss)
-
-    # The Q-values. The network learns (Q - units.offset) / units.spread.
-
-    def _fit_values(
-        self,
-        steps: LoggedSteps,
-        modelled: _ModelledSteps,
-        policies: np.ndarray,
-        sample: np.ndarray,
-        updates: int,
-        generator: np.random.Generator,
-    ) -> Weights:
-        _, policy_count, width = policies.shape
-        rewards = (modelled.reward + (modelled.discount - 1) * steps.units.offset) / steps.units.spread
-        logged_actions = steps.action[:, None]
-
-        def batches_at(rows: np.ndarray) -> _ValueBatch:
-            next_states = modelled.next_state[rows]
-            return _ValueBatch(
-                features=steps.features[steps.state[rows]],
-                actions=_action_columns(logged_actions[rows], policy_count),
-                reward=rewards[rows],
-                discount=modelled.discount[rows],
-                weight=modelled.weight[rows],
-                next_features=steps.features[next_states],
-                next_actions=_action_columns(policies[next_states], policy_count),
-            )
-
-        outputs_per_column = 1 + width if self._discrete else 1
-        weights = initial_weights(generator, self._input_size(steps), (policy_count + 1) * outputs_per_column)
-        return self._value_regression.fit(weights, sample, batches_at, updates, generator)
-
-    def _predict_values(
-        self, weights: Weights, steps: LoggedSteps, actions: np.ndarray, policy_count: int
-    ) -> np.ndarray:
-        """Returns [states, columns] in the rewards' unit, for `actions` [states, policies or 1, width]."""
-
-        def predict(features: np.ndarray, actions: np.ndarray) -> tf.Tensor:
-            values = self._compiled_values(weights, features, _action_columns(actions, policy_count))
-            return values * steps.units.spread + steps.units.offset
-
-        return _in_blocks(predict, steps.features, actions)
-
-    def _values(self, weights: Weights, features: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-        """Returns [batch, columns], for `actions` [batch, columns, width]."""
-        columns, width = actions.shape[1:]
-        if self._discrete:
-            outputs = forward(weights, features)
-            advantages = tf.reshape(outputs[:, columns:], [-1, columns, width])
-            return outputs[:, :columns] + tf.reduce_sum(advantages * actions, 2)
-        # Each column's action takes a pass of its own, of which only that column's output is kept.
-        inputs = tf.concat([tf.repeat(features, columns, 0), tf.reshape(actions, [-1, width])], 1)
-        outputs = tf.reshape(forward(weights, inputs), [-1, columns, columns])
-        return tf.reduce_sum(outputs * tf.eye(columns), 2)
-
-    def _value_loss(self, weights: Weights, target: Weights, batch: _ValueBatch) -> tf.Tensor:
-        next_values = self._values(target, batch.next_features, batch.next_actions)
-        td_target = batch.reward[:, None] + batch.discount[:, None] * next_values
-        td_errors = tf.stop_gradient(td_target) - self._values(weights, batch.features, batch.actions)
-        return tf.reduce_mean(batch.weight[:, None] * tf.square(td_errors))
+        information, directions = np.linalg.eigh(
+            gram[~is_mean][:, ~is_mean] - gram[~is_mean][:, is_mean] @ regression
+        )
+        evidence = np.square(directions.T @ (moments[~is_mean] - moments[is_mean] @ regression))
+        precisions = wide_precision * np.logspace(0, 8, 33)[:, None]
+        information = information.clip(0)
+        likelihoods = 0.5 * np.sum(
+            evidence / (information + precisions) - np.log1p(information / precisions), axis=1
+        )
+        varying_precision = precisions[np.argmax(likelihoods >= likelihoods.max() - _LIKELIHOOD_SLACK), 0]
+        return np.where(is_mean, wide_precision, max(wide_precision, varying_precision / _PRIOR_WIDENING))
 
 
-def _logged_actions(steps: LoggedSteps) -> np.ndarray:
-    """Returns [states, width]: the action that was taken in each state, and zeros in an episode's final one."""
-    actions = np.zeros((len(steps.features), steps.action.shape[1]), np.float32)
-    actions[steps.state] = steps.action
-    return actions
+def _value_prior(steps: LoggedSteps) -> float:
+    """Returns how many steps the prior of the smoothest value function is worth.
 
-
-def _action_columns(actions: np.ndarray, policy_count: int) -> np.ndarray:
-    """Returns [..., columns, width] for `actions` [..., policies or 1, width].
-
-    The behaviour policy's column gets zeros. Having no action, it learns the value of a state.
+    Where the values of rare states are left to chance, that feeds back into the advantages and multiplies.
     """
-    actions = np.broadcast_to(actions, (*actions.shape[:-2], policy_count, actions.shape[-1]))
-    return np.concatenate([actions, np.zeros_like(actions[..., :1, :])], -2)
+    return 10.0 if steps.discrete else 1.0
 
 
-def _common_shift(
-    modelled: _ModelledSteps, state_values: np.ndarray, action_values: np.ndarray, sample: np.ndarray
-) -> np.ndarray:
-    """Returns, for each column, what has to be added to all its values to make the mean TD error 0.
-
-    Backups are slowest at such a shift, and it can be solved for.
-    """
-    td_targets = modelled.reward[:, None] + modelled.discount[:, None] * state_values[modelled.next_state]
-    td_errors = td_targets - action_values
-    weight = modelled.weight[sample]
-    return weight @ td_errors[sample] / (weight @ np.maximum(1 - modelled.discount[sample], 1e-4))
+def _crossed(terms: np.ndarray, modifiers: np.ndarray) -> np.ndarray:
+    """Returns [steps, terms * modifiers]: the product of each with each."""
+    return (terms[:, :, None].astype(np.float32) * modifiers[:, None]).reshape(len(terms), -1)
 
 
-def _in_blocks(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
-    """Returns the function's outputs for all rows, as arrays. Blocks have one size, so that it is traced once."""
-    count = len(arrays[0])
-    outputs = []
-    for start in range(0, count, _BLOCK_ROWS):
-        rows = np.arange(start, start + _BLOCK_ROWS) % count
-        outputs.append(function(*(array[rows] for array in arrays)))
-    return tf.nest.map_structure(lambda *blocks: np.concatenate(blocks)[:count], *outputs)
+def _gram(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Returns left.T @ right. Blocks are multiplied in float32, which is twice as fast, and summed in float64."""
+    total = np.zeros((left.shape[1], *right.shape[1:]))
+    for start in range(0, len(left), _BLOCK_ROWS):
+        total += left[start : start + _BLOCK_ROWS].T @ right[start : start + _BLOCK_ROWS]
+    return total

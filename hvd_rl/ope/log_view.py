@@ -1,6 +1,6 @@
 """What a policy sees and does at the stored states of a log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,20 @@ class LogView:
         epsilon: float = 0,
         sample: bool = False,
         eager: bool = False,
+        action_names: Sequence[str] = (),
     ) -> None:
-        """With `epsilon` and `sample`, Discrete actions are taken as an evaluation in an env would take them."""
+        """With `epsilon` and `sample`, Discrete actions are taken as an evaluation in an env would take them.
+
+        `action_names` are those of the buffer's masks, if the log may have actions that the network lacks.
+        """
         self._network = network
         self._buffer = buffer
         self._heartbeat = heartbeat
         self._epsilon = epsilon
         self._sample = sample
+        action = network.task.action
+        is_wider = action.discrete and len(action_names) > action.count
+        self._own_actions = [action_names.index(name) for name in action.names] if is_wider else slice(None)
         self._fields = network.task.observation.fields
         self._encoders = [Encode(field, network.frame_stack) for field in self._fields]
         has_images = sees_images(network.name, network.task.observation)
@@ -48,7 +55,12 @@ class LogView:
 
     def actions(self, slots: np.ndarray) -> np.ndarray:
         """Returns [states, width]: the probabilities of Discrete actions, or a Box's action."""
-        return self._infer_actions(self._frame_slots(slots), self._buffer.masks(slots))["action"]
+        return self.decisions(slots)["action"]
+
+    def decisions(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the `action` as `actions` does and, if the network has them, the Q-values as `q`."""
+        masks = self._buffer.masks(slots)[:, self._own_actions]
+        return self._infer_actions(self._frame_slots(slots), masks | ~masks.any(axis=1, keepdims=True))
 
     def _frame_slots(self, slots: np.ndarray) -> np.ndarray:
         return self._buffer.frame_slots(*self._buffer.locate(slots))
@@ -86,4 +98,7 @@ class LogView:
         else:
             probabilities = tf.one_hot(decision.action, action_spec.count)
         uniform = tf.nn.softmax(legal_only(tf.zeros_like(probabilities), mask))
-        return {"action": (1 - self._epsilon) * probabilities + self._epsilon * uniform}
+        outputs = {"action": (1 - self._epsilon) * probabilities + self._epsilon * uniform}
+        if self._network.has_q_values:
+            outputs["q"] = decision.values.q
+        return outputs

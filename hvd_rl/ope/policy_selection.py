@@ -1,40 +1,45 @@
-"""Picks an offline run's policy on held-out episodes: which checkpoint, and how conservative.
+"""Picks an offline run's policy on held-out episodes: which checkpoint, and how far from the behaviour policy.
 
-An agent with `behaviour_weights` learns one policy for each of them, from the boldest to the one nearest the
-behaviour policy. At each evaluation, fitted Q evaluation ranks these against each other and against the earlier pick.
+An agent may hold several `candidates`. The most cautious one stands unless fitted Q evaluation shows that another
+gains on it. At each evaluation, the winner is also compared with the earlier pick.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from hvd_rl.agents.agent import Agent
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.networks.network import Network
-from hvd_rl.ope.fitted_q import FittedQ, default_updates
+from hvd_rl.ope.behaviour_model import fit_behaviour
+from hvd_rl.ope.calibration import calibration
+from hvd_rl.ope.estimate import Estimate
+from hvd_rl.ope.fitted_q import FittedQ
 from hvd_rl.ope.log_view import LogView
 from hvd_rl.ope.logged_steps import LoggedSteps, episode_slots
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.runs.array_files import pack, unpack
+from hvd_rl.runs.array_files import gathered_rows, pack, unpack
 from hvd_rl.runs.policy_file import read_policy
-from hvd_rl.specs.randomness import seeds
-from hvd_rl.specs.rows import NO_STEP, Rows
+from hvd_rl.specs.rows import Rows
 
 # Before this there is little to choose from, and choosing would cost more than training.
 _MIN_UPDATES = 2000
-_MIN_EPISODES = 5
 _MAX_STEPS = 50_000
 _MAX_CELLS = 5_000_000  # steps * actions
-_FITS = 6
-# Ranking policies needs fewer FQE updates than estimating their returns: this share of them.
-_UPDATE_SHARE = 0.4
-# By how many standard errors a policy has to beat the boldest of its checkpoint, and an earlier pick a later one.
-_EVIDENCE_OVER_BOLDEST = 1.0
+# Fewer episodes than this are cut into about as many pieces, since a standard error needs some.
+_MIN_EPISODES = 40
+# In standard errors: the gain that counts as evidence against the most cautious candidate, that by which a milder
+# candidate then has to beat a bolder one, and that by which an earlier pick has to beat a later one.
+_EVIDENCE_OVER_CAUTIOUS = 1.28
+_EVIDENCE_OVER_BOLDER = 1.0
 _EVIDENCE_OVER_LATER = 2.0
 
 
@@ -42,27 +47,40 @@ class Pick(NamedTuple):
     """A policy that can be picked."""
 
     weights: dict[str, np.ndarray]
-    # What policy files and summaries store under `picked`: its `updates`, its `behaviour_weight`, and the number of
-    # held-out `episodes` that it was picked on.
+    # What policy files and summaries store under `picked`: its `updates`, its `behaviour_weight`, the number of
+    # held-out `episodes` that it was picked on, whether they gave `evidence` for it, and its `calibration`.
     record: dict[str, Any]
 
 
-class _Winners(NamedTuple):
-    """Two indices into the candidates."""
+class _Choice(NamedTuple):
+    winner: int  # the index of the best of this checkpoint's candidates
+    findings: dict[str, Any]  # for its record
+    earlier_is_better: bool
 
-    latest: int  # the best of this checkpoint's
-    overall: int
+
+def beats(first: Estimate, second: Estimate, standard_errors: float) -> bool:
+    gain = first - second
+    return gain.value > standard_errors * gain.standard_error
 
 
-def preferred(values: np.ndarray, evidence: float) -> int:
-    """Returns 0, the first column of `values` [fits, policies], unless the fits clearly favour another.
+def preferred(
+    lifts: Sequence[Estimate], first_order_lifts: Sequence[Estimate], boldness: Sequence[float]
+) -> int:
+    """Returns the index of the candidate to pick. The first is the most cautious.
 
-    Another has to gain `evidence` standard errors, or to gain in every fit. Without the latter, one fit in which
-    the first collapses would save it, by the spread that this adds.
+    Either estimate may give the evidence. The first-order one is often the surer, but cannot tell what goes too far.
     """
-    gains = values - values[:, :1]
-    sure_gains = np.maximum(gains.mean(0) - evidence * gains.std(0, ddof=1), gains.min(0))
-    return int(np.argmax(np.nan_to_num(sure_gains)))
+    has_evidence = any(
+        beats(lift, estimates[0], _EVIDENCE_OVER_CAUTIOUS)
+        for estimates in (lifts, first_order_lifts)
+        for lift in estimates[1:]
+    )
+    if not has_evidence:
+        return 0
+    for index in np.argsort(boldness)[::-1].tolist():
+        if not any(beats(other, lifts[index], _EVIDENCE_OVER_BOLDER) for other in lifts):
+            return index
+    return 0
 
 
 class PolicySelector:
@@ -76,13 +94,13 @@ class PolicySelector:
     ) -> None:
         self._config = config
         self._network = network
+        self._agent = cast(Agent, network.agent)
         self._held_out = held_out
         self._coordinator = coordinator
         self._enabled = config.train.pick_policy and not config.online
-        self._behaviour_weights = getattr(network.agent, "behaviour_weights", (None,))
-        self._fitted_q = FittedQ(network.task.action.discrete)
         self._view: LogView | None = None
         self._obstacle = ""  # why the last `consider` picked nothing
+        self._has_choice = False  # whether it found several candidates
         self.best: Pick | None = None
         self.held: Pick | None = None  # whose weights the network has at this moment
 
@@ -126,35 +144,43 @@ class PolicySelector:
         self._obstacle = self._find_obstacle(updates)
         if self._obstacle:
             return None
-        candidates = [self._candidate(index, updates) for index in range(len(self._behaviour_weights))]
-        # The earlier pick comes last. Without one a stand-in keeps the shapes, so that the fits compile once.
-        candidates.append(self.best or candidates[0])
-        rows = self._gather_rows(candidates)
-        episodes = int(np.sum(rows["kind"] == NO_STEP)) if rows else 0
-        if episodes < _MIN_EPISODES:
-            self._obstacle = f"fewer than {_MIN_EPISODES} episodes are held out"
-            return None
-        winners = self._compare_on_rank_0(rows, candidates)
-        candidates = [Pick(pick.weights, pick.record | {"episodes": episodes}) for pick in candidates]
-        self.best = candidates[winners.overall]
-        return candidates[winners.latest]
+        candidates = [
+            Pick(dict(weights), {"updates": updates, "behaviour_weight": behaviour_weight})
+            for weights, behaviour_weight in self._agent.candidates(self._network)
+        ]
+        self._has_choice = len(candidates) > 1
+        choice = _Choice(0, {"episodes": 0, "evidence": False}, earlier_is_better=False)
+        if self._held_out is not None:
+            rows = self._gather_rows([*candidates, self.best] if self.best else candidates)
+            ranks = self._coordinator.ranks
+            local_choice = self._coordinator.run_in_background(
+                lambda: self._choose(rows, len(candidates)) if ranks.rank == 0 else None
+            )
+            choice = _Choice(*ranks.gather(local_choice)[0])
+        weights, record = candidates[choice.winner]
+        latest = Pick(weights, record | choice.findings)
+        if not choice.earlier_is_better:
+            self.best = latest
+        return latest
 
     def describe(self) -> str:
         """Returns a line on which policy was picked, or why none was. It is empty if picking is off."""
-        boldest = self._behaviour_weights[0]
-        safest = self._behaviour_weights[-1]
-        has_choice = len(self._behaviour_weights) > 1
         if self.best is None:
-            if not self._obstacle:
-                return ""
-            weight = f", at behaviour weight {boldest:g}," if has_choice and boldest else ""
-            return f"the policy is the latest{weight} because {self._obstacle}"
+            return f"the policy is the latest, because {self._obstacle}" if self._obstacle else ""
         picked = self.best.record
+        episodes = picked["episodes"]
         text = f"picked the policy of update {picked['updates']:,}"
-        if has_choice:
+        if self._has_choice and picked.get("evidence") is False:
+            cause = (
+                f"{episodes:,} held-out episodes show no gain from another"
+                if episodes
+                else "no episode could be held out"
+            )
+            setting = self._agent.strength_key
+            return f"{text} that stays nearest to the log, because {cause}. To be bolder all the same, set {setting}."
+        if self._has_choice and picked["behaviour_weight"] is not None:
             text += f" with behaviour weight {picked['behaviour_weight']:g}"
-            text += f" (of {boldest:g}, the boldest, to {safest:g})"
-        return f"{text}, on {picked['episodes']:,} held-out episodes. For a verdict: hvd-rl evaluate RUN --dataset LOG"
+        return f"{text}, on {episodes:,} held-out episodes. For a verdict: hvd-rl evaluate RUN --dataset LOG"
 
     def _find_obstacle(self, updates: int) -> str:
         """Returns why no policy can be picked now, or an empty text."""
@@ -162,45 +188,35 @@ class PolicySelector:
             return "its kind of actions cannot be judged from a log"
         if self._network.state_size:
             return "a policy with memory cannot be judged from a log"
-        if self._held_out is None:
+        if not self._config.dataset.validation_fraction:
             return "no episode is held out"
         if updates < _MIN_UPDATES:
             return f"picking begins at {_MIN_UPDATES:,} updates"
         return ""
 
-    def _candidate(self, index: int, updates: int) -> Pick:
-        """Returns the present weights, set to act with the behaviour weight at `index`."""
-        weights = self._network.state_dict()
-        if len(self._behaviour_weights) > 1:
-            weights["heads/q/choice"] = np.array(index, np.float32)
-        return Pick(weights, {"updates": updates, "behaviour_weight": self._behaviour_weights[index]})
-
     def _gather_rows(self, candidates: list[Pick]) -> Rows:
         """Returns the same held-out rows in the same order, however the ranks share them."""
-        ranks = self._coordinator.ranks
         slots = self._slots_to_use()
-        local_rows = pack(self._coordinator.run_here(lambda: self._rows_at(slots, candidates)))
-        shards = [unpack(ranks.broadcast(local_rows, rank)) for rank in range(ranks.size)]
-        shards = [shard for shard in shards if shard]
-        if not shards:
-            return {}
-        rows = {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0]}
-        order = np.argsort(rows["quantile"], kind="stable")
+        local_rows = self._coordinator.run_here(lambda: self._rows_at(slots, candidates))
+        rows = gathered_rows(self._coordinator.ranks, local_rows)
+        order = np.argsort(rows["place"], kind="stable")
         return {name: column[order] for name, column in rows.items()}
 
     def _slots_to_use(self) -> np.ndarray:
         """Returns this rank's held-out slots, without the episodes that would take the job past the limits."""
         buffer = self._held_out
         assert buffer is not None
-        max_steps = min(_MAX_STEPS, _MAX_CELLS / self._network.task.action.count)
-        share_left_out = 1 - max_steps / sum(self._coordinator.ranks.gather(len(buffer)))
-        # The held-out episodes are those with the highest quantiles.
-        max_quantile = 1 - self._config.dataset.validation_fraction * share_left_out
         slots = episode_slots(buffer.arrays["kind"])
-        return slots[buffer.arrays["quantile"][slots] <= max_quantile]
+        places = buffer.arrays["place"][slots]
+        by_rank = self._coordinator.ranks.gather(
+            [len(buffer), float(places.min(initial=2)), float(places.max(initial=0))]
+        )
+        steps, lowest, highest = zip(*by_rank, strict=True)
+        share = min(_MAX_STEPS, _MAX_CELLS / self._network.task.action.count) / sum(steps)
+        return slots if share >= 1 else slots[places <= min(lowest) + share * (max(highest) - min(lowest))]
 
     def _rows_at(self, slots: np.ndarray, candidates: list[Pick]) -> Rows:
-        """Returns the held-out rows, with their `features` and the candidates' actions as `policies`."""
+        """Returns the held-out rows with their `features`, and each candidate's `policies` and `q` there."""
         buffer = self._held_out
         assert buffer is not None
         if not len(slots):
@@ -209,47 +225,43 @@ class PolicySelector:
             self._view = LogView(
                 self._network, buffer, self._coordinator.heartbeat, eager=self._config.train.eager
             )
-        actions = []
+        decisions = []
         for candidate in candidates:
             with self.holding(candidate):
-                actions.append(self._view.actions(slots))
-        rows = {name: buffer.arrays[name][slots] for name in ("kind", "action", "reward", "quantile")}
+                decisions.append(self._view.decisions(slots))
+        names = ("kind", "action", "reward", "place", "mask")
+        rows = {name: buffer.arrays[name][slots] for name in names if name in buffer.arrays}
         rows["reward"] = rows["reward"].astype(np.float64) - buffer.reward_constant
-        return rows | {"features": self._view.features(slots), "policies": np.stack(actions, 1)}
+        rows["features"] = self._view.features(slots)
+        rows["policies"] = np.stack([decision["action"] for decision in decisions], axis=1)
+        if self._network.has_q_values:
+            rows["q"] = np.stack([decision["q"] for decision in decisions], axis=1)
+        return rows
 
-    def _compare_on_rank_0(self, rows: Rows, candidates: list[Pick]) -> _Winners:
-        """Returns rank 0's result on every rank."""
-        ranks = self._coordinator.ranks
-        winners = self._coordinator.run_in_background(
-            lambda: self._compare(rows, candidates) if ranks.rank == 0 else None
-        )
-        return _Winners(*ranks.gather(winners)[0])
-
-    def _compare(self, rows: Rows, candidates: list[Pick]) -> _Winners:
-        scores = self._scores(rows, candidates)
-        earlier = len(candidates) - 1
-        latest = preferred(scores[:, :earlier], _EVIDENCE_OVER_BOLDEST)
-        if self.best is not None and preferred(scores[:, [latest, earlier]], _EVIDENCE_OVER_LATER) == 1:
-            return _Winners(latest, overall=earlier)
-        return _Winners(latest, overall=latest)
-
-    def _scores(self, rows: Rows, candidates: list[Pick]) -> np.ndarray:
-        """Returns [fits, candidates]. They serve to rank: the fits are too few and too short to quote as returns."""
-        steps, policies = LoggedSteps.from_rows(
-            rows, rows["policies"], self._network.task.action, self._config.agent.gamma
-        )
-        updates = int(_UPDATE_SHARE * default_updates(steps))
-        generator = np.random.default_rng(seeds(self._config.seed, "picking")[0])
-        returns = []
-        for _ in range(_FITS):
+    def _choose(self, rows: Rows, count: int) -> _Choice:
+        """The first `count` policies in the rows are this checkpoint's, and a further one is the earlier pick."""
+        settings = self._config.agent
+        steps = LoggedSteps.from_rows(rows, self._network.task.action, settings.gamma)
+        episodes = steps.episode_count
+        if episodes < _MIN_EPISODES:
+            steps = replace(steps, max_length=math.ceil(len(steps.reward) / _MIN_EPISODES))
+        fitted_q = FittedQ(steps, fit_behaviour(steps))
+        policies = steps.scaled(rows["policies"][steps.state]).swapaxes(0, 1)
+        fits = []
+        for policy in policies:
             if self._coordinator.cancel.is_set():
                 raise InterruptedError
-            fit = self._fitted_q.fit(steps, policies, steps.resample(generator), updates, generator)
-            returns.append(fit.state_values[steps.start_states].mean(0))
+            fits.append(fitted_q.fit(policy))
 
-        # Between policies that the episodes cannot tell apart, the one nearer the behaviour policy is safer.
-        # It gets a bonus of up to one standard error.
-        weights = self._behaviour_weights
-        caution = np.array([weights.index(candidate.record["behaviour_weight"]) for candidate in candidates])
-        standard_error = steps.units.spread / np.sqrt(steps.episode_count)
-        return np.array(returns)[:, : len(candidates)] + standard_error * caution / len(weights)
+        boldness = np.abs(policies[:count] - policies[0]).mean(axis=(1, 2)).tolist()
+        first_order_lifts = [fitted_q.first_order_lift(policy) for policy in policies[:count]]
+        index = preferred([fit.lift for fit in fits[:count]], first_order_lifts, boldness)
+        findings: dict[str, Any] = {"episodes": episodes, "evidence": index > 0}
+        if "q" in rows and not settings.reward_clip:  # which the Q-values would be of
+            level_error = (fitted_q.logged_return + fits[index].lift).standard_error
+            q_values = rows["q"][steps.state, index]
+            findings["calibration"] = calibration(steps, q_values, policies[index], fits[index], level_error)
+        earlier_is_better = len(fits) > count and beats(
+            fits[count].lift, fits[index].lift, _EVIDENCE_OVER_LATER
+        )
+        return _Choice(index, findings, earlier_is_better)

@@ -1,4 +1,4 @@
-"""Loads a dataset across the job's ranks, and holds episodes out for validation."""
+"""Loads a dataset across the job's ranks."""
 
 import time
 from collections import Counter
@@ -11,7 +11,8 @@ from hvd_rl.config.settings import DatasetSettings
 from hvd_rl.console import Console
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.opening import open_with
-from hvd_rl.datasets.sharding.shards import Shard, ShardSummary, load_shard
+from hvd_rl.datasets.schema.novelties import Novelties
+from hvd_rl.datasets.sharding.shards import SHARD_COLUMNS, Shard, ShardSummary, load_shard
 from hvd_rl.datasets.spaces.reconcile import (
     DatasetFacts,
     EnvFacts,
@@ -26,7 +27,6 @@ from hvd_rl.specs.rows import NO_STEP, Rows
 from hvd_rl.specs.spaces import ObservationSpec, TaskSpec
 
 _COPY_ROWS = 4096
-_ABOVE_ALL_QUANTILES = 2  # a quantile is below 1, but may have been rounded up to it
 
 
 @dataclass
@@ -44,37 +44,26 @@ class OfflineData:
         """The number of rows in the shard, without its first, which is blank."""
         return len(self.shard.arrays["kind"]) - 1
 
-    def buffer(
-        self, frame_stack: int, quantiles: tuple[float, float] = (0, _ABOVE_ALL_QUANTILES)
-    ) -> ReplayBuffer:
-        """Returns a replay buffer over the episodes whose quantile is in this half-open range."""
-        arrays = dict(self.shard.arrays)
-        arrays.pop("propensity", None)
-        quantile = arrays.pop("quantile")
-        start, stop = quantiles
-        inside = (quantile >= start) & (quantile < stop)
-        arrays["kind"] = np.where(inside, arrays["kind"], NO_STEP).astype(np.uint8)
+    @property
+    def dates(self) -> np.ndarray | None:
+        """Seconds since 1970 of the step that led to each row, and for an episode's first row of its first step."""
+        table = self.dataset.table
+        if table is None or table.dates is None:
+            return None
+        return table.dates[self.shard.arrays["table_row"]]
+
+    def buffer(self, frame_stack: int, chosen: np.ndarray | bool = True) -> ReplayBuffer:
+        """Returns a replay buffer over the shard, in which only the `chosen` rows are steps."""
+        arrays = {name: array for name, array in self.shard.arrays.items() if name not in SHARD_COLUMNS}
+        arrays["kind"] = np.where(chosen, arrays["kind"], NO_STEP).astype(np.uint8)
         arrays["action"] = self._buffer_actions(self.shard.arrays)
         return ReplayBuffer.over(arrays, frame_stack, self.task.action.count)
-
-    def split(
-        self, frame_stack: int, held_out: float, coordinator: Coordinator
-    ) -> tuple[ReplayBuffer, ReplayBuffer | None]:
-        """Returns buffers for training and validation. A log too small to spare an episode is all for training."""
-        if self.episodes * held_out >= 1:
-            training = self.buffer(frame_stack, (0, 1 - held_out))
-            validation = self.buffer(frame_stack, (1 - held_out, _ABOVE_ALL_QUANTILES))
-            validation.arrays["quantile"] = self.shard.arrays["quantile"]  # orders them at any rank count
-            job_sizes = np.sum(coordinator.ranks.gather([len(training), len(validation)]), axis=0)
-            if job_sizes.all():
-                return training, validation
-        return self.buffer(frame_stack), None
 
     def copy_into(self, buffer: ReplayBuffer, stream: int) -> None:
         """Appends the shard's rows to a stream of an online job's replay buffer."""
         for start in range(1, self.rows + 1, _COPY_ROWS):
             rows = {name: array[start : start + _COPY_ROWS] for name, array in self.shard.arrays.items()}
-            rows.pop("propensity", None)
+            rows = {name: column for name, column in rows.items() if name not in SHARD_COLUMNS}
             rows["action"] = self._buffer_actions(rows)
             rows.setdefault("mask", np.ones((len(rows["kind"]), self.task.action.count), bool))
             buffer.append(np.full(len(rows["kind"]), stream), rows)
@@ -116,6 +105,7 @@ def load_data(
     encoding: TaskSpec | None = None,
     *,
     masks: bool = True,
+    novelties: Novelties = Novelties.NONE,
 ) -> OfflineData:
     """Loads a dataset outside training, in the form of `wanted`, the task of the env or policy called `name`.
 
@@ -123,7 +113,7 @@ def load_data(
     Without `masks`, every action counts as legal whatever the log says.
     """
     env = EnvFacts(wanted, name) if wanted and wanted != encoding else None
-    policy = PolicyFacts(weights_task=encoding, name=name)
+    policy = PolicyFacts(weights_task=encoding, name=name, novelties=novelties)
     _, data = load_and_reconcile(settings, coordinator, console, env, policy, obey_masks=masks)
     return data
 
@@ -139,7 +129,10 @@ def load_and_reconcile(
 ) -> tuple[TaskSpec, OfflineData]:
     """Returns the job's task and this rank's share of the dataset. All ranks have to call it together."""
     began = time.monotonic()
-    dataset = coordinator.run_in_background(lambda: open_with(settings.paths, settings, task=policy.encoding))
+    dataset = coordinator.run_in_background(
+        lambda: open_with(settings.paths, settings, task=policy.encoding, novelties=policy.novelties)
+    )
+    policy = policy.grown_to(dataset.observation_spec, dataset.action_spec) if dataset.table else policy
     stated = _stated_facts(dataset, settings, obey_masks)
     plan = coordinator.run_here(lambda: plan_reading(env, stated, policy))
     for warning in plan.warnings:

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from typing_extensions import TypedDict
 
 from hvd_rl.atomic import write_whole
+from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.specs.rows import Rows
 
 
 class FileEntry(TypedDict):
@@ -51,3 +53,12 @@ def unpack(data: bytes) -> dict[str, np.ndarray]:
     """Returns the arrays of an `.npz` file. It refuses pickles, which could run code."""
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         return dict(archive)
+
+
+def gathered_rows(ranks: Ranks, rows: Rows) -> Rows:
+    """Returns the rows of all ranks on every rank. One that has none may give no columns."""
+    packed = pack(rows)
+    shards = [shard for rank in range(ranks.size) if (shard := unpack(ranks.broadcast(packed, rank)))]
+    if not shards:
+        return {}
+    return {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0]}

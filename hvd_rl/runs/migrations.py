@@ -39,7 +39,8 @@ _ORIGIN_COMMENT = "# origin: "
 _EARLIER_AGENTS = {"offline": "cql"}
 # What a stored run did before it had these keys.
 _EARLIER_AGENT_VALUES = {"fit_units": False, "cut_returns": False}
-_EARLIER_DATASET_VALUES = {"strict": False}
+_EARLIER_BRQ_VALUES = {"rewards_by_ending": False, "td_weight": 1.0, "cutoff_rise": 5.0}
+_EARLIER_DATASET_VALUES = {"strict": False, "hold_out_latest": False}
 
 
 def config_data(file: Path, data: Json) -> Json:
@@ -48,7 +49,7 @@ def config_data(file: Path, data: Json) -> Json:
     if isinstance(agent, dict) and _shared_its_torso(agent.get("name"), agent.get("network")):
         data = data | {"agent": {"shared_torso": True} | agent}
     if isinstance(agent, dict) and "fit_units" not in agent:
-        data = data | {"agent": _EARLIER_AGENT_VALUES | data["agent"]}
+        data = data | {"agent": _earlier_agent_values(agent.get("name")) | data["agent"]}
     dataset = data.get("dataset")
     if isinstance(dataset, dict) and "strict" not in dataset:
         data = data | {"dataset": _dataset_values(dataset, has_log=bool(dataset.get("path")))}
@@ -59,6 +60,10 @@ def config_data(file: Path, data: Json) -> Json:
         if comment.startswith(_ORIGIN_COMMENT):
             data = {"origin": json.loads(comment.removeprefix(_ORIGIN_COMMENT))} | data
     return data
+
+
+def _earlier_agent_values(agent: object) -> Json:
+    return _EARLIER_AGENT_VALUES | (_EARLIER_BRQ_VALUES if agent == "brq" else {})
 
 
 def _dataset_values(stored: Json, *, has_log: bool) -> Json:
@@ -154,7 +159,9 @@ def manifest(data: Json) -> Json:
 
 def _manifest_settings(settings: Json, *, has_log: bool) -> Json:
     if "agent.fit_units" not in settings:
-        settings = {f"agent.{key}": value for key, value in _EARLIER_AGENT_VALUES.items()} | settings
+        settings = {
+            f"agent.{key}": value for key, value in _earlier_agent_values(settings["agent.name"]).items()
+        } | settings
     if "dataset.strict" in settings:
         return settings
     dataset = {key.removeprefix("dataset."): settings[key] for key in settings if key.startswith("dataset.")}

@@ -21,7 +21,7 @@ from hvd_rl.specs.spaces import TaskSpec
 if TYPE_CHECKING:
     from hvd_rl.networks.network import Network
 
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile)
+DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile)
 
 
 class PolicyFile(NamedTuple):
@@ -33,6 +33,7 @@ class PolicyFile(NamedTuple):
     code: Mapping[str, str] = {}  # digests of the user's code, by the key that names it
     picked: dict[str, Any] | None = None  # what held-out episodes chose, if they chose this policy
     feature_ranges: Mapping[str, Sequence[float]] = {}  # what a table log held; see serving/feature_ranges.py
+    log_columns: Mapping[str, Sequence[str]] = {}  # that table's names for its `action` and its `propensity`
 
     @property
     def digest(self) -> str:
@@ -57,6 +58,7 @@ def write_policy(file: Path, policy: PolicyFile) -> None:
         "code": dict(policy.code),
         "picked": policy.picked,
         "feature_ranges": dict(policy.feature_ranges),
+        "log_columns": dict(policy.log_columns),
         "weights": list(policy.weights),
     }
     facts_array = np.frombuffer(json.dumps(facts).encode(), np.uint8)
@@ -81,6 +83,7 @@ def read_policy(file: Path) -> PolicyFile:
             code=dict(facts["code"]),
             picked=facts["picked"],
             feature_ranges=dict(facts.get("feature_ranges", {})),
+            log_columns=dict(facts.get("log_columns", {})),
         )
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,9 @@ from hvd_rl import __version__
 from hvd_rl.atomic import require_new, staged
 from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
+from hvd_rl.console import Console
 from hvd_rl.errors import InputError, import_extra
-from hvd_rl.serving.saved_run import SavedRun
+from hvd_rl.serving.saved_run import SavedRun, open_run
 from hvd_rl.serving.waivers import NO_WAIVERS, Waivers
 
 if TYPE_CHECKING:
@@ -31,6 +33,38 @@ _CHECKED_ROWS = 8
 _TOLERANCE = 1e-3
 
 Description = dict[str, Any]  # JSON
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    columns: bool = False,
+    accept: str | Sequence[str] = (),
+    mask_optional: bool = False,
+    best: bool = False,
+    trust_code: bool = False,
+) -> Description:
+    """Writes a run's policy as `hvd-rl export` does, and returns the description of its inputs and outputs.
+
+    The `format` is "savedmodel" or "onnx". By default it is the latter if `out` ends in `.onnx`.
+    """
+    file = Path(out).expanduser()
+    if format is None:
+        format = "onnx" if file.suffix.lower() == ".onnx" else "savedmodel"
+    if format not in ("onnx", "savedmodel"):
+        raise InputError(f"format is {format!r}, and has to be 'savedmodel' or 'onnx'.")
+    saved = open_run(Path(run), best=best, trust_code=trust_code)
+    waivers = Waivers.of(accept, mask_optional)
+    if format == "savedmodel":
+        return export_saved_model(saved, file, waivers, columns=columns)
+    description = export_onnx(saved, file, waivers, columns=columns)
+    if saved.config.agent.precision != "float32":
+        Console().warn(
+            "The run computes in bfloat16 and the ONNX model in float32, so they differ by rounding."
+        )
+    return description
 
 
 def export_saved_model(
@@ -91,7 +125,7 @@ def _serving(run: SavedRun, waivers: Waivers, *, columns: bool, for_onnx: bool) 
     from hvd_rl.serving.graph_checks import GraphChecks
     from hvd_rl.serving.signature import ServingFunction
 
-    feature_checks = run.feature_checks(network, waivers, by_name=columns)
+    feature_checks = run.feature_checks(lambda: network, waivers, by_name=columns)
     return ServingFunction(network, GraphChecks(feature_checks, for_onnx=for_onnx))
 
 

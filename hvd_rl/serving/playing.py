@@ -20,6 +20,7 @@ from hvd_rl.console import Console
 from hvd_rl.datasets.formats.rlds.writer import write_rlds
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
 from hvd_rl.envs.objections import Objection
+from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.errors import InputError
 from hvd_rl.serving.saved_run import SavedRun
 from hvd_rl.specs.episodes import Episode
@@ -32,15 +33,29 @@ _RECORD_STEPS = 1024  # between two looks for finished episodes
 _STEPS_PER_ENV = 2000
 
 
-def score(run: SavedRun) -> dict[str, Any]:
-    """Plays the run's evaluation episodes, and returns their statistics."""
+def score(run: SavedRun, player: SavedRun | None = None) -> dict[str, Any]:
+    """Plays the run's evaluation episodes with its policy or with another run's, and returns their statistics."""
+    player = player or run
+    with _playing(run, run.config.evaluation.episodes, player=player) as (pool, act):
+        statistics = _evaluated(run, pool, act, player.config.evaluation.epsilon)
+    return statistics | {"updates": player.policy.updates}
+
+
+def score_rule(run: SavedRun, make_rule: Callable[[TaskSpec], ActFunction]) -> dict[str, Any]:
+    """Plays the same episodes by a rule, which is made for the env's own task."""
+    with _pool(run, run.recipe(), run.config.evaluation.episodes) as pool:
+        task, _ = pool.describe(threading.Event())
+        pool.prepare(1, 0)
+        return _evaluated(run, pool, make_rule(task), epsilon=0)
+
+
+def _evaluated(run: SavedRun, pool: ActorPool, act: ActFunction, epsilon: float) -> dict[str, Any]:
     config = run.config
     settings = config.evaluation
-    with _playing(run, settings.episodes) as (pool, act):
-        trial = EvaluationDriver(
-            pool, act, range(settings.episodes), settings.epsilon, settings.max_episode_steps, config.seed
-        )
-        pool.run(trial, threading.Event())
+    trial = EvaluationDriver(
+        pool, act, range(settings.episodes), epsilon, settings.max_episode_steps, config.seed
+    )
+    pool.run(trial, threading.Event())
     episodes = sorted(trial.episodes)
     statistics = episode_statistics(episodes, config.env.info_metrics)
     return {
@@ -48,7 +63,6 @@ def score(run: SavedRun) -> dict[str, Any]:
         **statistics,
         "episodes": len(episodes),
         "returns": [episode.score for episode in episodes],
-        "updates": run.policy.updates,
     }
 
 
@@ -62,7 +76,7 @@ def record(
     def constant_epsilon(step_numbers: np.ndarray) -> np.ndarray:
         return np.full(step_numbers.shape, epsilon)
 
-    with _playing(run, max(1, steps // _STEPS_PER_ENV), recording=True) as (pool, act):
+    with _playing(run, max(1, steps // _STEPS_PER_ENV), player=run, recording=True) as (pool, act):
         # Steps go to envs by id modulo their number, and these ids are consecutive.
         env_count = len(pool.ids)
 
@@ -79,31 +93,36 @@ def record(
     return scores
 
 
-@contextlib.contextmanager
-def _playing(run: SavedRun, envs: int, *, recording: bool = False) -> Iterator[tuple[ActorPool, ActFunction]]:
-    """Starts at most this many envs, and yields them with the function that chooses their actions.
-
-    Envs are numbered as in evaluation, after those that a job on this run may be training with.
-    """
+def _pool(run: SavedRun, recipe: EnvRecipe, envs: int) -> contextlib.closing[ActorPool]:
+    """Starts at most this many envs. They are numbered after those that a job on this run may be training with."""
     config = run.config
-    recipe = run.recipe()
-    console = Console()
     env_ids = range(config.actors.envs, config.actors.envs + min(envs, config.actors.envs))
     processes = config.actors.processes or default_processes(recipe, len(env_ids), usable_cores())
     actors = config.actors.model_copy(update={"python": run.revealed(config.actors.python, "actors.python")})
-    with contextlib.closing(ActorPool(recipe, env_ids, processes, config.seed, actors)) as pool:
+    return contextlib.closing(ActorPool(recipe, env_ids, processes, config.seed, actors))
+
+
+@contextlib.contextmanager
+def _playing(
+    run: SavedRun, envs: int, *, player: SavedRun, recording: bool = False
+) -> Iterator[tuple[ActorPool, ActFunction]]:
+    """Starts the run's envs, and yields them with the function by which the `player`'s policy chooses actions."""
+    config = player.config
+    recipe = run.recipe().giving(player.policy.task.observation.features)
+    console = Console()
+    with _pool(run, recipe, envs) as pool:
         placement = run.claim_device()
         # These import TensorFlow, which may happen only once the device is claimed.
         from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
         from hvd_rl.networks.torsos import network_name
 
-        device = acting_device(config, placement, network_name(config.agent, run.policy.task.observation))
+        device = acting_device(config, placement, network_name(config.agent, player.policy.task.observation))
         with import_tensorflow().device(device):
-            network = run.network()
+            network = player.network()
         env_task, _ = pool.describe(threading.Event())
         _heed(pool.objections, run, console)
-        task = _task_in_env(run, EnvFacts(env_task, recipe.name), console)
-        pool.prepare(run.policy.frame_stack, network.state_size)
+        task = _task_in_env(player, EnvFacts(env_task, recipe.name), console)
+        pool.prepare(player.policy.frame_stack, network.state_size)
         if network.recurrent:
             pool.policy_inputs.use_recurrent_state(network.state_size)
 

@@ -13,20 +13,19 @@ import numpy as np
 
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.frames import is_frame
-from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.console import Console
 from hvd_rl.datasets.guards import listing
 from hvd_rl.errors import InputError
 from hvd_rl.networks.distributions import random_action
 from hvd_rl.networks.outputs import ActingKey
 from hvd_rl.serving.saved_run import SavedRun, open_run
-from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.serving.waivers import MASK_OPTIONAL, Waivers
 from hvd_rl.specs.spaces import ActionSpec, Field, TaskSpec
 
 if TYPE_CHECKING:
     import gymnasium
 
+    from hvd_rl.networks.network import Network
     from hvd_rl.serving.table_history import TableHistory
 
 _MAX_BATCH_BYTES = 8 << 20
@@ -46,8 +45,7 @@ def load_policy(
     that `accept` names are served even if they are missing or unlike the log's. With `mask_optional`, a policy that
     was trained with masks takes every action as allowed where it is given none.
     """
-    waivers = Waivers((accept,) if isinstance(accept, str) else tuple(accept), mask_optional)
-    return Policy(open_run(Path(run), best=best, trust_code=trust_code), waivers)
+    return Policy(open_run(Path(run), best=best, trust_code=trust_code), Waivers.of(accept, mask_optional))
 
 
 class _Inputs(NamedTuple):
@@ -75,13 +73,8 @@ class Policy:
         self._config = run.config
         self._network = run.network()
         self._mask_optional = waivers.mask_optional
-        self._vector_checks = run.feature_checks(self._network, waivers, by_name=False)
-        self._table_reader = TableReader(
-            self.task,
-            run.config.dataset.columns,
-            run.feature_checks(self._network, waivers, by_name=True),
-            mask_optional=waivers.mask_optional,
-        )
+        self._vector_checks = run.feature_checks(lambda: self._network, waivers, by_name=False)
+        self._table_reader = run.table_reader(waivers, lambda: self._network)
         self._console = Console()
         self._generator = np.random.default_rng(run.config.seed)
 
@@ -156,7 +149,7 @@ class Policy:
         """Returns the evaluation env, whose observations this policy takes once they have a batch axis."""
         from hvd_rl.envs.stacked_env import make_stacked_env
 
-        recipe = self._run.recipe(kwargs, in_actors=False)
+        recipe = self._run.recipe(kwargs, in_actors=False).giving(self.task.observation.features)
         return make_stacked_env(recipe, self.task.observation, self._network.frame_stack)
 
     # What `hvd-rl predict` needs
@@ -167,14 +160,9 @@ class Policy:
         return self._network.task
 
     @property
-    def table_reader(self) -> TableReader:
-        """Internal. Makes the policy's inputs from a table, and checks them."""
-        return self._table_reader
-
-    @property
-    def reading(self) -> ReadingSettings:
-        """Internal. How the policy's log was read."""
-        return self._config.dataset
+    def network(self) -> Network:
+        """Internal."""
+        return self._network
 
     @property
     def last_step_inputs(self) -> list[str]:
@@ -189,7 +177,7 @@ class Policy:
     def on_rows(
         self, observations: np.ndarray, mask: np.ndarray | None, history: TableHistory | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Internal. Returns the action and Q-values for each row that `table_reader` has read.
+        """Internal. Returns the action and Q-values for each row that a `TableReader` has read.
 
         A recurrent policy needs the `history`, and answers for a row after the earlier rows of its episode.
         """

@@ -1,45 +1,109 @@
-"""Writes a table again, with a policy's action and Q-values for each row."""
+"""`hvd_rl.predict`, which is also what the command `predict` runs: a policy's decision for each row of a table."""
 
-import codecs
-import contextlib
-import csv
-import json
-import re
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from hvd_rl.atomic import staged
-from hvd_rl.config.reading import ColumnSettings, ReadingSettings
-from hvd_rl.datasets.codecs.arrow_arrays import read_table
+from hvd_rl.config.frames import arrow_table, is_frame, with_columns
+from hvd_rl.config.reading import ReadingSettings
+from hvd_rl.console import Console
+from hvd_rl.datasets.command_line import printable
 from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.recognition import Kind, file_kind, is_parquet, is_workbook
-from hvd_rl.datasets.tables.cells import marks_shown
+from hvd_rl.datasets.opening import reading_settings
+from hvd_rl.datasets.recognition import Kind, file_kind
 from hvd_rl.datasets.tables.column_names import name_key
-from hvd_rl.datasets.tables.json_records import is_json, records_of
-from hvd_rl.datasets.tables.loading import load_table, read_text
-from hvd_rl.datasets.tables.nested import with_vectors_spread
+from hvd_rl.datasets.tables.loading import load_table
+from hvd_rl.datasets.tables.nested import from_arrow, with_vectors_spread
 from hvd_rl.datasets.tables.partitions import with_partitions
 from hvd_rl.datasets.tables.table import Table, as_text
 from hvd_rl.errors import InputError
-from hvd_rl.serving.table_history import TableHistory
-from hvd_rl.serving.table_inputs import TableReader
-from hvd_rl.specs.spaces import TaskSpec
+from hvd_rl.serving.exploration import explored
+from hvd_rl.serving.policy import Policy
+from hvd_rl.serving.predictions_file import PredictionsFile, require_usable
+from hvd_rl.serving.saved_run import open_run
+from hvd_rl.serving.table_history import TableHistory, table_history
+from hvd_rl.serving.table_inputs import IN_MEMORY, TableInputs, TableReader
+from hvd_rl.serving.waivers import Waivers
 
 # Takes float32 observations [rows, width], the mask or None, and for a recurrent policy the `TableHistory`.
 # Returns the actions as the log names them, and the Q-values [rows, actions] or None.
 Predict = Callable[..., tuple[np.ndarray, np.ndarray | None]]
+Recall = Callable[[Table], TableHistory]
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-# The columns that some policy added, joined by NUL.
-_EARLIER_PREDICTIONS = re.compile(r"(predicted_)*action(\0(predicted_)*q_[^\0]*)+")
-_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
-_SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%€]?")
+
+class Exploration(NamedTuple):
+    share: float
+    generator: np.random.Generator
+
+
+def predict(
+    run: str | os.PathLike[str],
+    table: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    explore: float | None = None,
+    seed: int | None = None,
+    accept: str | Sequence[str] = (),
+    mask_optional: bool = False,
+    partial_history: bool = False,
+    best: bool = False,
+    trust_code: bool = False,
+    **options: Any,
+) -> Any:
+    """Adds the policy's action and Q-values to each row of a table, as `hvd-rl predict` does.
+
+    A DataFrame comes back as a copy with those columns. A file is written to `out`, and the result is its number of
+    rows. With `explore`, that share of the actions is random, and `propensity` has each one's probability. The
+    `options` say how to read the table, as those of `open_dataset` do.
+    """
+    if is_frame(table) == (out is not None) or not (is_frame(table) or isinstance(table, str | os.PathLike)):
+        raise InputError("predict takes either a DataFrame, or a file and the file `out` to write.")
+    if explore is not None and not 0 < explore <= 1:
+        raise InputError(f"--explore {explore}: is a share, above 0 and at most 1.")
+    settings = reading_settings(options)
+    saved = open_run(Path(run), best=best, trust_code=trust_code)
+    if "strict" not in options:  # It decides how the log's categories were decoded.
+        settings = settings.model_copy(update={"strict": saved.config.dataset.strict})
+    if explore and saved.policy.task.action.counts:
+        raise InputError(f"{saved.path}: --explore needs Discrete or Box actions.")
+    waivers = Waivers.of(accept, mask_optional)
+    # A file is parsed, and its memory freed, before TensorFlow takes its own.
+    policy = functools.cache(lambda: Policy(saved, waivers))
+    reader = saved.table_reader(waivers, lambda: policy().network)
+    notes = Notes()
+    recall = None
+    if saved.may_have_memory and policy().has_memory:
+        inputs = policy().last_step_inputs
+        recall = functools.partial(
+            table_history,
+            reader=reader,
+            given=settings,
+            trained=saved.config.dataset,
+            inputs=inputs,
+            notes=notes,
+            partial=partial_history,
+        )
+
+    def decide(*arguments: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        return policy().on_rows(*arguments)
+
+    exploration = Exploration(explore, np.random.default_rng(seed)) if explore else None
+    if out is None:
+        result = _annotate_frame(table, reader, decide, settings, notes, recall, exploration)
+    else:
+        source = Path(table).expanduser()
+        result = annotate_table(
+            source, Path(out).expanduser(), reader, decide, settings, notes, recall, exploration
+        )
+    for warning in notes.warnings:
+        Console().warn(printable(warning))
+    return result
 
 
 def annotate_table(
@@ -49,7 +113,8 @@ def annotate_table(
     predict: Predict,
     settings: ReadingSettings | None = None,
     notes: Notes | None = None,
-    recall: Callable[[Table], TableHistory] | None = None,
+    recall: Recall | None = None,
+    exploration: Exploration | None = None,
 ) -> int:
     """Writes the table `source` to `out` with the policy's predictions, and returns the number of rows.
 
@@ -57,11 +122,13 @@ def annotate_table(
     `recall` finds the table's episodes.
     """
     settings = settings or ReadingSettings()
-    spec = reader.task
     notes = notes or Notes()
-    _require_usable(source, out)
+    with reading(source):
+        if file_kind(source) not in (Kind.TABLE, Kind.RLLIB):
+            raise Unreadable("is not a table: CSV, TSV, JSON Lines, Parquet or an Excel workbook.")
+    require_usable(out, source)
 
-    features = settings.columns.features or [feature.name for feature in spec.observation.features]
+    features = settings.columns.features or [feature.name for feature in reader.task.observation.features]
     # The feature `obs[0]` may be in a column called `obs`.
     expected = {name_key(spelling) for name in features for spelling in (name, name.split("[")[0])}
     table = load_table(source, settings, expected)
@@ -71,138 +138,94 @@ def annotate_table(
         if not len(table):
             raise Unreadable("has no rows below a header.")
         (expanded,) = with_partitions([with_vectors_spread(table)], expected)
-        observations, mask = reader.of_table(expanded, settings.columns, notes)
+        inputs = reader.of_table(expanded, settings.columns, notes)
         history = recall(expanded) if recall else None
-
-    if history is None:
-        actions, q_values = predict(observations, mask)
-    else:
-        actions, q_values = predict(observations, mask, history)
-
-    added = _added_columns(table, spec, reader.trained, actions, q_values)
-    _require_replaceable(out, table, list(added))
-    with reading(source), staged(out) as draft:
-        match out.suffix.lower():
-            case ".parquet":
-                _write_parquet(draft, table, added, settings)
-            case ".jsonl":
-                _write_records(draft, table, added, settings)
-            case ".tsv":
-                _write_delimited(draft, table, added, "\t")
-            case _:
-                _write_delimited(draft, table, added, table.delimiter.strip() or ",")
-    return len(table)
+    decisions = _Decisions(table, reader, predict, exploration)
+    rows = len(table)
+    with reading(source), PredictionsFile(out, table, settings, decisions.names, decisions.filled) as file:
+        file.set_aside(inputs, whole=history is not None)
+        del table, expanded, inputs
+        file.write(lambda inputs: decisions.columns(inputs, history))
+    return rows
 
 
-def _require_usable(source: Path, out: Path) -> None:
-    with reading(source):
-        if file_kind(source) not in (Kind.TABLE, Kind.RLLIB):
-            raise Unreadable("is not a table: CSV, TSV, JSON Lines, Parquet or an Excel workbook.")
-    with reading(out):
-        if out.exists() and out.samefile(source):
-            raise Unreadable("is the table that is being read. Give the output another name.")
-        if out.suffix.lower() not in _SUFFIXES or out.is_dir():
-            raise Unreadable(f"must be a file whose name ends in one of {', '.join(_SUFFIXES)}.")
+def _annotate_frame(
+    frame: Any,
+    reader: TableReader,
+    predict: Predict,
+    settings: ReadingSettings,
+    notes: Notes,
+    recall: Recall | None,
+    exploration: Exploration | None,
+) -> Any:
+    with reading(IN_MEMORY):
+        table = with_vectors_spread(from_arrow(IN_MEMORY, arrow_table(frame)))
+        if not len(table):
+            raise Unreadable("has no rows.")
+        inputs = reader.of_table(table, settings.columns, notes)
+        history = recall(table) if recall else None
+    return with_columns(frame, _Decisions(table, reader, predict, exploration).columns(inputs, history))
 
 
-def _require_replaceable(out: Path, table: Table, added: list[str]) -> None:
-    """Raises `InputError` if `out` holds anything but earlier predictions: this table's columns, and a policy's."""
-    if not out.exists() or not out.stat().st_size:
-        return
-    names = []
-    with contextlib.suppress(InputError):
-        names = load_table(out, ReadingSettings(), set()).names
-    source_names = {*table.names, *map(inert, table.names)}
-    other_names = [name for name in names if name not in source_names]
-    has_source_columns = len(names) - len(other_names) >= len(table.names)
-    has_predictions = other_names == added or _EARLIER_PREDICTIONS.fullmatch("\0".join(other_names))
-    if not (has_source_columns and has_predictions):
-        raise InputError(
-            f"{out}: already exists, and holds no predictions for such a table. Remove it, or choose another name."
-        )
+class _Decisions:
+    """Makes the columns that are added. The table's own stay, so a name that it already uses gets a prefix."""
 
+    def __init__(
+        self, table: Table, reader: TableReader, predict: Predict, exploration: Exploration | None
+    ) -> None:
+        self._spec = spec = reader.task.action
+        self._predict = predict
+        self._exploration = exploration
+        elements = int(np.prod(spec.field.shape))
+        in_log = list(reader.log_columns.get("action", []))
+        if len(in_log) != elements:
+            in_log = []
+        if elements == 1:
+            actions = ["action"]
+        else:
+            actions = [f"action_{name}" for name in in_log] or [
+                f"action[{index}]" for index in range(elements)
+            ]
+        if any(name.startswith("action[") for name in in_log):
+            actions = list(in_log)
+        propensities = (reader.log_columns.get("propensity") or ["propensity"]) if exploration else []
 
-def _added_columns(
-    table: Table, spec: TaskSpec, trained: ColumnSettings, actions: np.ndarray, q_values: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """Returns the new columns by name. The table's columns stay, so a name that it already has gets a prefix."""
-    elements = np.reshape(actions, (len(table), -1)).T
-    if len(elements) == 1:
-        names = ["action"]
-    elif isinstance(trained.action, list) and len(trained.action) == len(elements):
-        names = [f"action_{name}" for name in trained.action]
-    else:
-        names = [f"action[{index}]" for index in range(len(elements))]
-    columns = dict(zip(names, elements, strict=True))
-    if q_values is not None:
-        for action, column in zip(spec.action.names, np.asarray(q_values).T, strict=True):
-            columns[f"q_{action}"] = column
-    added = {}
-    for name, column in columns.items():
-        while table.has(name):
+        # A column that awaits the decisions is filled in.
+        blank = {
+            name_key(name): name
+            for name in table.names
+            if _is_blank(table, name, [*actions, *in_log, *propensities])
+        }
+        self.filled = list(blank.values())
+        self._taken = set(table.positions) - blank.keys()
+        self._spellings = blank
+        self._action_names = {self._free(name): index for index, name in enumerate(actions)}
+        for index, name in enumerate(in_log):
+            if name_key(name) not in self._taken and name_key(name) not in map(name_key, actions):
+                self._action_names[self._free(name)] = index
+        self._propensity_names = list(map(self._free, propensities))
+        self.names = [*self._action_names, *self._propensity_names]  # which the Q-values follow
+
+    def columns(self, inputs: TableInputs, history: TableHistory | None) -> Mapping[str, np.ndarray]:
+        actions, q_values = self._predict(*inputs) if history is None else self._predict(*inputs, history)
+        propensities = {}
+        if self._exploration:
+            actions, chances = explored(actions, inputs.mask, self._spec, *self._exploration)
+            propensities = dict.fromkeys(self._propensity_names, chances)
+        elements = np.reshape(actions, (len(inputs.observations), -1))
+        columns = {name: elements[:, index] for name, index in self._action_names.items()} | propensities
+        if q_values is not None:
+            for action, column in zip(self._spec.names, np.asarray(q_values).T, strict=True):
+                columns[self._free(f"q_{action}")] = column
+        return columns
+
+    def _free(self, name: str) -> str:
+        while name_key(name) in self._taken:
             name = f"predicted_{name}"
-        added[name] = column
-    return added
+        return self._spellings.get(name_key(name), name)
 
 
-def inert(cell: str) -> str:
-    """Returns the cell with an apostrophe before it if a spreadsheet would otherwise run it as a formula."""
-    is_formula = cell.lstrip().startswith(_FORMULA_SIGNS) and not _SIGNED_NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
-
-
-def _write_delimited(draft: Path, table: Table, added: dict[str, np.ndarray], delimiter: str) -> None:
-    """Writes CSV or TSV, with the source's decimal mark."""
-    marks = [table.decimal] if table.decimal else marks_shown(table.columns)
-    mark = "," if marks == [","] or (not marks and delimiter == ";") else "."
-    columns = [as_text(column).to_pylist() for column in table.columns]
-    for values in added.values():
-        texts = list(map(str, values))
-        columns.append([text.replace(".", mark) for text in texts] if values.dtype.kind == "f" else texts)
-    with draft.open("w", encoding=_output_encoding(table), newline="") as stream:
-        writer = csv.writer(stream, delimiter=delimiter)
-        writer.writerow(map(inert, [*table.names, *added]))
-        writer.writerows(map(inert, row) for row in zip(*columns, strict=True))
-
-
-def _output_encoding(table: Table) -> str:
-    """Returns UTF-8, with a byte-order mark for a program that wrote one or wrote Windows-1252, and so needs it."""
-    with table.file.open("rb") as source:
-        has_mark = source.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
-    return "utf-8-sig" if has_mark or table.guessed_encoding else "utf-8"
-
-
-def _records(table: Table, settings: ReadingSettings) -> list[dict[str, Any]]:
-    """Returns the rows with the types that their file gave them. In a delimited file, all is text."""
-    if is_parquet(table.file):
-        return list(read_table(table.file).to_pylist())
-    if not is_workbook(table.file):
-        text = read_text(table.file, settings.encoding, strict=settings.strict).text
-        if is_json(table.file, text):
-            return [record for _, record in records_of(text)]
-    if len(set(table.names)) < len(table.names):
-        raise Unreadable("has columns that share a name, which only CSV and TSV can hold.")
-    return list(pa.table(table.columns, table.names).to_pylist())
-
-
-def _write_records(
-    draft: Path, table: Table, added: dict[str, np.ndarray], settings: ReadingSettings
-) -> None:
-    with draft.open("w", encoding="utf-8") as stream:
-        for record, predictions in zip(_records(table, settings), pa.table(added).to_pylist(), strict=True):
-            stream.write(json.dumps(record | predictions, ensure_ascii=False, default=str) + "\n")
-
-
-def _write_parquet(
-    draft: Path, table: Table, added: dict[str, np.ndarray], settings: ReadingSettings
-) -> None:
-    if is_parquet(table.file):
-        stored = read_table(table.file)
-    else:
-        try:
-            stored = pa.Table.from_struct_array(pa.array(_records(table, settings)))
-        except pa.ArrowException:  # a key whose values differ in type
-            stored = pa.table(table.columns, table.names)
-    for name, values in added.items():
-        stored = stored.append_column(name, pa.array(values))
-    pq.write_table(stored, draft)
+def _is_blank(table: Table, name: str, wanted: list[str]) -> bool:
+    if name_key(name) not in map(name_key, wanted) or len(table.positions[name_key(name)]) > 1:
+        return False
+    return as_text(table.typed(name)).unique().equals(pa.array([""], pa.large_string()))

@@ -1,6 +1,6 @@
 """A run folder, opened to use its policy. Code that its config names is imported only when trusted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +20,10 @@ from hvd_rl.masking import names_secret
 from hvd_rl.runs.code import CODE_FOLDER, importing_from_copies, read_code, reference_in_copy
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
+from hvd_rl.runs.remote_sync.layout import SEEN_EPISODES
 from hvd_rl.serving.feature_checks import FeatureChecks
 from hvd_rl.serving.feature_ranges import named_elements, ranges_from_moments, stored_ranges
+from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.serving.waivers import Waivers
 from hvd_rl.storage.downloads import Downloads
 from hvd_rl.urls import url_of
@@ -52,6 +54,11 @@ class SavedRun:
         keys = (*_ENV_CODE_KEYS, "env.wrappers", "env.ignore_keys", "env.vectorized")
         return any(_is_from_command_line(self.config, key) for key in keys)
 
+    @property
+    def may_have_memory(self) -> bool:
+        """An agent of the user's tells only once its network is built."""
+        return self.config.agent.recurrent or self.config.agent.is_plug_in
+
     def claim_device(self) -> Placement:
         """Sets up TensorFlow by the run's `cluster` keys, for a command that has its process to itself."""
         cluster = self.config.cluster
@@ -80,9 +87,12 @@ class SavedRun:
         if copies:  # a layer may import when it is called
             network.features = importing_from_copies(copies)(network.features)  # type: ignore[method-assign]
         network.load_state_dict(self.policy.weights_for(network), str(self.path))
+        network.calibration = (self.policy.picked or {}).get("calibration")
         return network
 
-    def feature_checks(self, network: "Network", waivers: Waivers, *, by_name: bool) -> FeatureChecks:
+    def feature_checks(
+        self, network: Callable[[], "Network"], waivers: Waivers, *, by_name: bool
+    ) -> FeatureChecks:
         """Returns the checks of the policy's features, in columns `by_name` or else in vectors.
 
         A policy that keeps no ranges has only its mean and deviation. Those tell a column in another unit, but
@@ -91,10 +101,26 @@ class SavedRun:
         spec = self.policy.task.observation
         ranges = stored_ranges(self.policy.feature_ranges)
         features = named_elements(spec) if ranges else spec.features
-        if by_name and features and not ranges and network.standardizers and network.frame_stack == 1:
-            standardizer = network.standardizers[0]
+        has_numbers = any(not feature.categories for feature in features)
+        if (
+            by_name
+            and has_numbers
+            and not ranges
+            and self.policy.frame_stack == 1
+            and network().standardizers
+        ):
+            standardizer = network().standardizers[0]
             ranges = ranges_from_moments(features, standardizer.shift.numpy(), 1 / standardizer.scale.numpy())
         return FeatureChecks(features, ranges, waivers.accept, of_table=bool(spec.features))
+
+    def table_reader(self, waivers: Waivers, network: Callable[[], "Network"]) -> TableReader:
+        return TableReader(
+            self.policy.task,
+            self.config.dataset.columns,
+            self.feature_checks(network, waivers, by_name=True),
+            mask_optional=waivers.mask_optional,
+            log_columns=self.policy.log_columns,
+        )
 
     def recipe(self, kwargs: Mapping[str, Any] | None = None, *, in_actors: bool = True) -> EnvRecipe:
         """Returns the evaluation env's recipe, with more `kwargs`. If `in_actors`, `actors.python` will run it."""
@@ -187,7 +213,7 @@ def local_run(run: Path, *, best: bool = False) -> Path:
     if url.endswith(("policy.npz", "/config.yaml")):
         raise InputError(f"{url}: is one file of a run. Name the run's folder: {url.rpartition('/')[0]}")
     required = ("config.yaml", policy_path(run, best=best).name)
-    for name in (*required, "summary.json", CODE_FOLDER):
+    for name in (*required, "summary.json", SEEN_EPISODES, CODE_FOLDER):
         exists = downloads.fetch(f"{downloads.name}/{name}".lstrip("/"))
         if not exists and name in required:
             raise InputError(f"{url}: has no {name}. A run's mirror gets the policies with its checkpoints.")

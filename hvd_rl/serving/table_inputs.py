@@ -1,6 +1,6 @@
 """Makes a policy's inputs from the rows of a table, in a file or in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from hvd_rl.datasets.guards import listing, reading
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.allowed import find_allowed_columns
 from hvd_rl.datasets.schema.columns import expand
+from hvd_rl.datasets.schema.evidence import Role
+from hvd_rl.datasets.schema.roles import given_names
 from hvd_rl.datasets.tables.actions import NO_ACTION
 from hvd_rl.datasets.tables.cells import MISSING
 from hvd_rl.datasets.tables.column_names import name_key
@@ -24,7 +26,7 @@ from hvd_rl.serving.feature_checks import FeatureChecks
 from hvd_rl.serving.waivers import MASK_OPTIONAL
 from hvd_rl.specs.spaces import Feature, TaskSpec
 
-_IN_MEMORY = Path("the table")
+IN_MEMORY = Path("the table")
 
 
 class TableInputs(NamedTuple):
@@ -38,10 +40,19 @@ class TableReader:
     """Reads tables for one policy, and refuses what it would have to guess. `trained` describes the policy's log."""
 
     def __init__(
-        self, task: TaskSpec, trained: ColumnSettings, checks: FeatureChecks, *, mask_optional: bool = False
+        self,
+        task: TaskSpec,
+        trained: ColumnSettings,
+        checks: FeatureChecks,
+        *,
+        mask_optional: bool = False,
+        log_columns: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.task = task
         self.trained = trained
+        # The log's names for its `action` and its `propensity`, where they are known.
+        given = {role.value: given_names(trained, role) for role in (Role.ACTION, Role.PROPENSITY)}
+        self.log_columns = log_columns or given
         self._checks = checks
         self._mask_optional = mask_optional
 
@@ -60,8 +71,8 @@ class TableReader:
         """Returns the inputs in a DataFrame or the like. Its column of allowed actions is read only with `masks`."""
         notes = Notes()
         given = ColumnSettings()
-        with reading(_IN_MEMORY):
-            table = with_vectors_spread(from_arrow(_IN_MEMORY, arrow_table(frame)))
+        with reading(IN_MEMORY):
+            table = with_vectors_spread(from_arrow(IN_MEMORY, arrow_table(frame)))
             sheets = Sheets([table])
             columns = self.feature_columns(table, given)
             observations = self._observations(sheets, columns, notes)
@@ -142,7 +153,7 @@ class TableReader:
         names = self._allowed_columns(sheets, given, name_in_log, feature_columns)
         if not names:
             if self.task.masked and not self._mask_optional:
-                renaming = "rename it" if file == _IN_MEMORY else "give that as columns.allowed=NAME"
+                renaming = "rename it" if file == IN_MEMORY else "give that as columns.allowed=NAME"
                 raise InputError(
                     f"{file}: has no column `{name_in_log or 'allowed'}`, and in the policy's training each row "
                     f"said which actions it allowed. If the column has another name, {renaming}. If every action "
@@ -209,7 +220,7 @@ def _require_columns(table: Table, names: list[str]) -> None:
     absent = [name for name in names if not table.has(name)]
     if not absent:
         return
-    if table.file == _IN_MEMORY:
+    if table.file == IN_MEMORY:
         advice = "If it has another name, rename it."
     else:
         template = listing(("NAME" if name in absent else name for name in names), 30).replace(", ", ",")

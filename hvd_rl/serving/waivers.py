@@ -1,6 +1,7 @@
 """What the user vouches for, where serving would otherwise refuse an input rather than guess."""
 
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -9,6 +10,10 @@ class Waivers(NamedTuple):
 
     accept: tuple[str, ...] = ()  # features that are served even if they are missing, or unlike the log's
     mask_optional: bool = False  # a row that does not say which actions it allows, allows all
+
+    @classmethod
+    def of(cls, accept: str | Sequence[str], mask_optional: bool) -> "Waivers":
+        return cls((accept,) if isinstance(accept, str) else tuple(accept), mask_optional)
 
 
 NO_WAIVERS = Waivers()

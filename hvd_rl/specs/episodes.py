@@ -55,6 +55,7 @@ class EpisodeBlock:
     rewards: np.ndarray  # [S]
     masks: np.ndarray | None = None  # [S + E, actions]
     propensities: np.ndarray | None = None  # [S]
+    table_rows: np.ndarray | None = None  # [S]: the row of a table that each step is from
 
     @classmethod
     def of(cls, episode: "Episode | EpisodeBlock") -> "EpisodeBlock":
@@ -117,6 +118,7 @@ class EpisodeBlock:
             rewards=self.rewards[steps],
             masks=None if self.masks is None else self.masks[rows],
             propensities=None if self.propensities is None else self.propensities[steps],
+            table_rows=None if self.table_rows is None else self.table_rows[steps],
         )
 
     @property

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hvd_rl.actors.pool import ActorPool, default_processes
@@ -17,7 +17,7 @@ from hvd_rl.envs.from_config import env_recipe
 from hvd_rl.envs.objections import Objection
 from hvd_rl.errors import InputError
 from hvd_rl.specs.shares import share
-from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
 
 
 class EnvFindings(NamedTuple):
@@ -64,10 +64,12 @@ class Envs(contextlib.ExitStack):
     """Starts this rank's actor pools, and closes them when its `with` block ends.
 
     The actors start in the background, so that they make their envs while TensorFlow loads. `size` is the number
-    of ranks in the job, and `local_size` that on this host.
+    of ranks in the job, and `local_size` that on this host. `features` are those of a policy from a table.
     """
 
-    def __init__(self, config: Config, rank: int, size: int, local_size: int) -> None:
+    def __init__(
+        self, config: Config, rank: int, size: int, local_size: int, features: Sequence[Feature] = ()
+    ) -> None:
         super().__init__()
         total_envs = config.actors.envs
         if config.online and total_envs < size:
@@ -75,6 +77,7 @@ class Envs(contextlib.ExitStack):
                 f"{config.place('actors.envs')}: {total_envs} envs cannot be shared among {size} ranks."
             )
         self._config = config
+        self._features = features
         self._cores = config.cluster.threads or cores_per_rank(local_size)
         self._wanted_processes: int | None = None
         if config.actors.processes:
@@ -95,7 +98,7 @@ class Envs(contextlib.ExitStack):
     def _start_pool(self, ids: range, *, evaluation: bool) -> ActorPool | None:
         if not ids:
             return None
-        recipe = env_recipe(self._config, evaluation=evaluation)
+        recipe = env_recipe(self._config, evaluation=evaluation).giving(self._features)
         processes = self._wanted_processes or default_processes(recipe, len(ids), self._cores)
         pool = ActorPool(recipe, ids, processes, self._config.seed, self._config.actors)
         self.callback(pool.close)

@@ -176,6 +176,7 @@ class Evaluator:
             code=self._code_digests,
             picked=picked,
             feature_ranges=self._feature_ranges,
+            log_columns=self._state.log_columns,
         )
         write_policy(policy_path(self._folder.path, best=best), policy)
 

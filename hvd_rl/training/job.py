@@ -28,6 +28,7 @@ from hvd_rl.runs.remote_sync.sync import RemoteSync
 from hvd_rl.runs.resume.changes import dated_changes, describe_change, write_changes
 from hvd_rl.runs.resume.inputs import Inputs
 from hvd_rl.runs.resume.plan import Spaces
+from hvd_rl.runs.seen_episodes import keep_seen_episodes
 from hvd_rl.runs.summary_file import REACHED, Summary
 from hvd_rl.training.acting import Acting
 from hvd_rl.training.callbacks import Callbacks
@@ -285,6 +286,7 @@ class Job:
             manifests.set_aside_after(self._folder.checkpoints, resumed.number if resumed else 0)
             for code in self._code.values():
                 keep_copy(run, code)
+            keep_seen_episodes(run, self._config, self._state.seen_log, resumes=resumed is not None)
             # A job of this experiment that died before its first checkpoint may have left a best policy.
             if not resumed:
                 policy_path(run, best=True).unlink(missing_ok=True)

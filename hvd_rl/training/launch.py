@@ -38,6 +38,7 @@ from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.resuming import finished_summary, request_of, settled_config
 from hvd_rl.training.shared_process import one_more_job
 from hvd_rl.training.tracking.tracker import Tracker
+from hvd_rl.training.warm_start import table_features
 from hvd_rl.urls import redacted, require_local_run
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def _run_job(config: Config, options: "_Options", requests: StopRequests) -> Sum
         end_set_up = held.enter_context(one_more_job(has_peers=launcher is not None and launcher.tasks > 1))
         held.enter_context(requests.catching_signals())
         inputs = Inputs(config)
-        early_envs = _start_envs_early(config, launcher, held)
+        early_envs = _start_envs_early(config, path, launcher, held)
         timeline = _timeline_file(path) if options.profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
@@ -124,13 +125,18 @@ def _require_one_process_for_replicas(config: Config, launcher: Launcher | None)
         )
 
 
-def _start_envs_early(config: Config, launcher: Launcher | None, held: contextlib.ExitStack) -> Envs | None:
+def _start_envs_early(
+    config: Config, run: Path, launcher: Launcher | None, held: contextlib.ExitStack
+) -> Envs | None:
     """Starts the actors while TensorFlow loads, if the launcher has already said where this rank is."""
+    features = table_features(config, run)
     try:
         if launcher is None:
-            return held.enter_context(Envs(config, rank=0, size=1, local_size=1))
+            return held.enter_context(Envs(config, rank=0, size=1, local_size=1, features=features))
         if launcher.local_tasks:
-            return held.enter_context(Envs(config, launcher.rank, launcher.tasks, launcher.local_tasks))
+            return held.enter_context(
+                Envs(config, launcher.rank, launcher.tasks, launcher.local_tasks, features)
+            )
     except InputError:
         pass  # it is raised again later, on all ranks together
     return None
@@ -302,9 +308,11 @@ class _Launch:
         coordinator = self._coordinator
         ranks = self._ranks
         coordinator.requests.watch_file()
+        features = table_features(config, coordinator.requests.run)
         envs = coordinator.run_here(
             lambda: (
-                early_envs or self._held.enter_context(Envs(config, ranks.rank, ranks.size, ranks.local_size))
+                early_envs
+                or self._held.enter_context(Envs(config, ranks.rank, ranks.size, ranks.local_size, features))
             )
         )
         if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn

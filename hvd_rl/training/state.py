@@ -9,15 +9,20 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import refuse
 from hvd_rl.console import Console, bytes_text
+from hvd_rl.datasets.schema.evidence import Role
+from hvd_rl.datasets.schema.fitting import is_log_propensity
 from hvd_rl.errors import InputError
 from hvd_rl.learner.learner import Learner
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.networks.network import Network
+from hvd_rl.ope.recognition import record_episodes
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.fixed_length import FixedLengthCheck
+from hvd_rl.replay.holdout import hold_out
 from hvd_rl.replay.offline_data import OfflineData
 from hvd_rl.runs.checkpoints.manifests import Manifest
 from hvd_rl.runs.policy_file import PolicyFile
+from hvd_rl.runs.seen_episodes import SeenLog
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import Rows
 from hvd_rl.specs.spaces import TaskSpec
@@ -33,6 +38,7 @@ from hvd_rl.training.warm_start import (
     read_starting_policy,
     require_same_outputs,
     warm_start_warnings,
+    weights_for_task,
     with_named_weights,
 )
 
@@ -84,6 +90,7 @@ class TrainerState:
         # The rows in the ring of each of the job's envs.
         self.capacities = self._agent.sampler.capacities(config, self.frame_stack) if config.online else []
         self.validation: Validation | None = None
+        self.seen_log: SeenLog | None = None  # the episodes that this job trains on or picks by
         self.units = Units(config, self.learner, ranks)
         buffer, self.contents = self._make_buffer(envs.ids, data)
         if self.validation and not resumed:
@@ -95,7 +102,7 @@ class TrainerState:
         if config.online and not resumed and admission.may_need_reward_constant(config, self._agent):
             self._fixed_length_check = FixedLengthCheck(config.actors.envs, ranks)
         # Without its parts, which may hold a whole table.
-        self.dataset = replace(data.dataset, parts=()) if data else None
+        self.dataset = replace(data.dataset, parts=(), table=None) if data else None
         self.loading_seconds = data.loading_seconds if data else 0
 
         period = strategy.chunk_period(schedule.round_updates)
@@ -117,6 +124,20 @@ class TrainerState:
     @property
     def dataset_fingerprint(self) -> str | None:
         return self.dataset.fingerprint if self.dataset else None
+
+    @property
+    def log_columns(self) -> dict[str, list[str]]:
+        """A table's names for its action and its propensity, under which `predict` writes the next log."""
+        if self.dataset is None or self.dataset.format != "table":
+            return {}
+        columns = self.dataset.schemas[0].columns
+        roles = (Role.ACTION, Role.PROPENSITY)
+        names = {role.value: [column.name for column in columns if column.role is role] for role in roles}
+        if isinstance(
+            self._config.dataset.columns.action, list
+        ):  # whose order is that of the action's elements
+            names["action"] = self._config.dataset.columns.action
+        return names | {"propensity": [name for name in names["propensity"] if not is_log_propensity(name)]}
 
     def observe(self, env_ids: np.ndarray, rows: Rows, updates_done: int) -> None:
         """Takes in a round's new rows, and refuses rewards that the agent could not learn from."""
@@ -166,7 +187,7 @@ class TrainerState:
     def _warm_start(self, network: Network) -> None:
         if self._starting_policy:
             place = f"agent.initial_weights: {self._config.agent.initial_weights}"
-            network.agent.warm_start(network, self._starting_policy.weights, place)
+            network.agent.warm_start(network, weights_for_task(self._starting_policy, network), place)
 
     def _make_buffer(self, env_ids: range, data: OfflineData | None) -> tuple[ReplayBuffer, str]:
         """Returns this rank's buffer, and a description of what it holds."""
@@ -180,10 +201,19 @@ class TrainerState:
             buffer.reward_constant = config.agent.reward_constant or 0
             if data:
                 self.units.fit_to_log(buffer)
+                self.seen_log = record_episodes(data, True, coordinator.ranks)
             return buffer, contents
 
         assert data is not None
-        buffer, held_out = data.split(self.frame_stack, config.dataset.validation_fraction, coordinator)
+        holdout = hold_out(data, config.dataset, coordinator.ranks)
+        buffer = data.buffer(self.frame_stack, holdout.training)
+        held_out = None
+        if holdout.validation_start < holdout.verdict_start:
+            held_out = data.buffer(self.frame_stack, holdout.validation)
+            held_out.arrays["place"] = holdout.places  # orders the episodes at any rank count
+        self.seen_log = record_episodes(data, holdout.seen(config.train.pick_policy), coordinator.ranks)
+        if data.dataset.table and data.dataset.table.why_undated:
+            self._console.warn(f"{data.dataset.table.why_undated} So the log counts as one without dates.")
         for part in (buffer, held_out):
             if part is not None:
                 part.reward_constant = config.agent.reward_constant or 0
@@ -197,4 +227,9 @@ class TrainerState:
             self.units.fit_to_log(buffer)
         size = bytes_text(sum(array.nbytes for array in data.shard.arrays.values()))
         where = "memory-mapped" if data.shard.on_disk else "in memory"
-        return buffer, f"{len(buffer):,} transitions and {len(held_out or ()):,} held out, {size} {where}"
+        kept_back = np.count_nonzero(data.shard.arrays["kind"][holdout.places >= holdout.verdict_start])
+        parts = [f"{len(buffer):,} transitions and {len(held_out or ()):,} held out"]
+        if kept_back:
+            parts.append(f"{kept_back:,} kept back for a verdict")
+        contents = ", ".join([*parts, f"{size} {where}"])
+        return buffer, f"{contents}; {holdout.remark}" if holdout.remark else contents

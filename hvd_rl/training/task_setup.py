@@ -1,10 +1,12 @@
 """Gathers what a job's env, dataset and earlier weights say of its task, and has `reconcile` decide it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
+from hvd_rl.datasets.schema.novelties import Novelties
 from hvd_rl.datasets.spaces.reconcile import EnvFacts, PolicyFacts, reconcile
 from hvd_rl.errors import InputError
 from hvd_rl.replay.offline_data import OfflineData, load_and_reconcile
@@ -34,7 +36,9 @@ def settle_task(
     is resumed. Raises an InputError for a new run in an env that it would learn wrongly in.
     """
     policy = PolicyFacts(
-        weights_task=start.task if start else None,
+        weights_task=coordinator.run_here(lambda: _as_labelled(start.task, config)) if start else None,
+        # An env fixes the spaces, and a resumed run has what it began with.
+        novelties=Novelties.NONE if env or resumed else Novelties.ACTIONS | Novelties.CATEGORIES,
         resumed_task=resumed,
         warm_started=bool(config.agent.initial_weights),
         recurrent=config.agent.memory != "none",
@@ -63,6 +67,20 @@ def settle_task(
         )
         usual_stack = max(usual_stack, data.dataset.frame_stack or 1)
     assert task is not None
+    if not task.action.labels and policy.weights_task and policy.weights_task.action.labels:
+        task = replace(task, action=replace(task.action, labels=policy.weights_task.action.labels))
 
     trained_stack = start.frame_stack if start else resumed_stack
     return SettledTask(task, config.env.frame_stack or trained_stack or usual_stack, data)
+
+
+def _as_labelled(trained: TaskSpec, config: Config) -> TaskSpec:
+    """Returns a starting policy's task with the actions in `dataset.action_labels`, which may be in another order."""
+    labels = tuple(config.dataset.action_labels or ())
+    if not (labels and trained.action.labels):
+        return trained
+    if lacking := [label for label in trained.action.labels if label not in labels]:
+        raise InputError(
+            f"{config.place('dataset.action_labels')}: lacks {lacking[0]}, an action of agent.initial_weights."
+        )
+    return replace(trained, action=replace(trained.action, count=len(labels), labels=labels))

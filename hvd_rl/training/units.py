@@ -27,6 +27,7 @@ from hvd_rl.replay.moments import Moments
 from hvd_rl.replay.reward_statistics import returns_to_go, stored_steps
 from hvd_rl.replay.running_rewards import RunningRewards
 from hvd_rl.replay.value_offset import RewardMoments
+from hvd_rl.runs.array_files import gathered_rows
 from hvd_rl.specs.rows import Rows
 
 # The reward unit stays as it is until it is this far off. Values that chased a moving unit would lag behind it.
@@ -36,6 +37,7 @@ _UNIT_TOLERANCE = 2.0
 _MAX_CLIPPED_SHARE = 0.1
 _TARGET_PERIODS_TO_SETTLE = 5
 _MIN_UPDATES_TO_SETTLE = 200
+_SAMPLE_ROWS = 50_000  # from which a table's bins are placed
 
 
 class Units:
@@ -71,6 +73,11 @@ class Units:
         self.forget_copies()
         if self._fits_observations and self._network.standardizers:
             self.observations.observe(buffer.arrays, buffer.usable_slots() - 1)
+        if self._fits_observations and self._network.table_encodings:
+            vectors = self._sample_of_vectors(buffer)
+            for network in self._networks:
+                for encoding in network.table_encodings:
+                    encoding.fit(vectors)
         if not (self._settings.fit_units or self._ranges):
             return
         if self._settings.fit_units and not self._present_unit():
@@ -86,6 +93,16 @@ class Units:
             returns = returns_to_go(rewards, self._settings.gamma * ~is_last)
             self._note_rewards(self._job_extremes(rewards))
             self._cover(self._job_extremes(returns), buffer.reward_scale)
+
+    def _sample_of_vectors(self, buffer: ReplayBuffer) -> np.ndarray:
+        """Returns observations of a table from all ranks. Each is chosen by its bits, so ranks do not matter."""
+        vectors = buffer.arrays["observation"][buffer.usable_slots() - 1]
+        share = _SAMPLE_ROWS / sum(self._ranks.gather(len(vectors)))
+        draws = vectors.view(np.uint32).sum(1, dtype=np.uint32) * np.uint32(2654435761) / 2**32
+        is_chosen = draws < share
+        if not any(self._ranks.gather(bool(is_chosen.any()))):  # as with only a few different rows
+            return gathered_rows(self._ranks, {"vectors": np.unique(vectors, axis=0)})["vectors"]
+        return gathered_rows(self._ranks, {"vectors": vectors[is_chosen]})["vectors"]
 
     def _fit_offset_to_log(self, buffer: ReplayBuffer) -> None:
         gamma = self._settings.gamma

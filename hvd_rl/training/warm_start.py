@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvd_rl.config.comparing import differences, job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
+from hvd_rl.networks.growth import grown_weights
+from hvd_rl.networks.weights import Weights
 from hvd_rl.runs import migrations
 from hvd_rl.runs.code import changed_keys, named_code
 from hvd_rl.runs.config_file import read_config
 from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy
 from hvd_rl.runs.resume.settling import NETWORK_KEYS
+from hvd_rl.specs.spaces import Feature
+
+if TYPE_CHECKING:
+    from hvd_rl.networks.network import Network
 
 _OUTPUT_KEYS = ("agent.head", "agent.value_rescaling")
 
@@ -56,6 +63,22 @@ def with_named_weights(policy: PolicyFile, config: Config) -> PolicyFile:
         policy.weights, policy.task, policy.frame_stack, _source_config(config), config
     )
     return policy._replace(weights=weights)
+
+
+def weights_for_task(policy: PolicyFile, network: Network) -> Weights:
+    """Returns the starting policy's weights with room for the categories and actions that are new in this run."""
+    atoms = getattr(network.heads.get("q"), "outputs_per_action", 1)
+    return grown_weights(policy.weights, policy.task, network.task, network.state_dict(), atoms)
+
+
+def table_features(config: Config, run: Path) -> tuple[Feature, ...]:
+    """Returns the features of a run that began with a policy from a table. The source may be gone by a resume."""
+    for folder in (
+        (config.agent.initial_weights, run) if config.agent.initial_weights and config.env.given else ()
+    ):
+        with contextlib.suppress(InputError):
+            return read_policy(policy_path(Path(folder))).task.observation.features
+    return ()
 
 
 def warm_start_warnings(config: Config, policy: PolicyFile) -> Iterator[str]:

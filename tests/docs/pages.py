@@ -28,6 +28,6 @@ def blocks(text):
 
 
 # What a reader follows in one folder: a page, or one recipe.
-WALKS = {name: blocks(page(name)) for name in ("tutorial", "plugins", "from-sb3")} | {
+WALKS = {name: blocks(page(name)) for name in ("tutorial", "two-months", "plugins", "from-sb3")} | {
     recipe.partition("\n")[0]: blocks(recipe) for recipe in page("recipes").split("\n## ")[1:]
 }

@@ -14,6 +14,7 @@ import pytest
 import hvd_rl
 from hvd_rl.cli.evaluate import command
 from hvd_rl.runs.policy_file import policy_path, read_policy
+from hvd_rl.runs.seen_episodes import SeenEpisodes
 from tests.support.box_envs import HIGH, LOW, TwoKnobs
 from tests.support.jobs import ROOT, run, train, train_each
 from tests.support.logs import write_log
@@ -104,16 +105,13 @@ def test_a_good_policy_is_better_a_blind_one_is_not_and_the_report_shows_both(lo
     assert any(b"&lt;b&gt;run: better" in drawn.files["svg"] for drawn in report.drawn)
 
 
-def test_weights_that_rest_on_a_few_episodes_get_no_interval(loans, capsys):
+def test_weights_that_rest_on_a_few_episodes_give_no_estimate(loans, capsys):
     folder = loans.folder
     write_loans(folder / "few.csv", 2)
     (folder / "few.csv").write_text("".join((folder / "few.csv").read_text().splitlines(True)[:121]))
     result = evaluated(capsys, loans.run, folder / "few.csv", updates=250)
     assert result["effective_sample_size"] < 100
-    with_interval = [
-        name for name, estimate in result["estimates"].items() if estimate["lift_low"] is not None
-    ]
-    assert with_interval == ["fitted_q"]
+    assert list(result["estimates"]) == ["fitted_q"]
 
 
 def test_runs_of_different_discounts_are_not_ranked(loans, tmp_path, capsys):
@@ -132,7 +130,8 @@ def test_q_values_carry_over_to_another_agent(loans, more):
     agent = make_agent(hvd_rl.load_config("offline", [*SMALL, "agent.behaviour_weight=1", *more]).agent)
     network = agent.network(saved.task, 1)
     agent.warm_start(network, saved.weights, "the run")
-    expected = hvd_rl.load_policy(loans.run).q_values(GRADES)
+    shift, slope = saved.picked["calibration"]
+    expected = (hvd_rl.load_policy(loans.run).q_values(GRADES) - shift) / slope
     assert network.in_reward_unit(network(np.eye(2, dtype="f")).q).numpy() == pytest.approx(
         expected, abs=1e-3
     )
@@ -230,7 +229,7 @@ def test_a_box_policy_is_judged_where_the_log_covers_it(tmp_path, capsys):
     result = evaluated(capsys, tmp_path / "run", tmp_path / "later", updates=750)
     assert (result["verdict"], result["estimated_return"]) == ("better", pytest.approx(true, abs=0.15))
     result = evaluated(capsys, tmp_path / "run", tmp_path / "narrow", updates=250)
-    assert (result["verdict"], result["untried_share"]) == ("unknown", 1)
+    assert (result["verdict"], result["untried_share"], result["lift"]) == ("unknown", 1, None)
 
 
 @pytest.mark.slow
@@ -247,16 +246,20 @@ def test_values_far_beyond_the_logs_returns_are_warned_about_though_the_rewards_
 
 @pytest.mark.slow
 @pytest.mark.skipif(not OPEN_BANDIT, reason="needs HVD_RL_OPEN_BANDIT")
-def test_the_uniform_policy_on_the_open_bandit_log_has_its_known_estimates(tmp_path, capsys):
+def test_the_uniform_policy_on_the_open_bandit_log_has_its_known_estimates(tmp_path, capsys, monkeypatch):
     columns = {"action": "item_id", "reward": "click", "propensity": "propensity_score"}
     named = [f"dataset.columns.{role}={name}" for role, name in columns.items()]
-    train(tmp_path, f"dataset.path={OPEN_BANDIT}", "dataset.one_step=true", *named, preset="offline")
+    # The dates are left out, or only the last stretch of this learning logger would count.
+    named += ["dataset.one_step=true", "dataset.columns.ignore=[timestamp]"]
+    train(tmp_path, f"dataset.path={OPEN_BANDIT}", *named, "train.updates=1", preset="offline")
+    nothing_seen = SeenEpisodes([], is_complete=True)  # as is true of the uniform policy
+    monkeypatch.setattr("hvd_rl.ope.judged_log.read_seen_episodes", lambda _: nothing_seen)
     result = evaluated(capsys, tmp_path, OPEN_BANDIT, "evaluation.epsilon=1")
     plain, normalised = (result["estimates"][name] for name in ("importance_sampling", "self_normalized"))
     assert (plain["estimated_return"], normalised["estimated_return"]) == pytest.approx(
         (0.003, 0.0032), abs=5e-5
     )
-    assert (normalised["low"], normalised["high"]) == pytest.approx((0.0018, 0.005), abs=2e-4)
+    assert (normalised["low"], normalised["high"]) == pytest.approx((0.0016, 0.0048), abs=2e-4)
     assert (round(result["largest_weight"]), round(result["effective_sample_size"])) == (178, 656)
     assert result["logged_return"] == pytest.approx(0.0069)
 

@@ -23,6 +23,22 @@ from tests.support.presets import retune
 ANSWER_WITH_CHOICES = ("ppo", "impala", "bc")
 # What the changelog says to set for the defaults of that release.
 AS_IN_CEDD7F0 = ["agent.fit_units=false", "agent.cut_returns=false", "dataset.strict=false"]
+_UNPICKED = ["train.pick_policy=false", "dataset.validation_fraction=0.05", "dataset.verdict_fraction=0"]
+# What gives a new run the values that these presets had then.
+PRESETS_IN_CEDD7F0 = {
+    "offline": [
+        *(
+            "agent.hidden_units=[128,64]",
+            "agent.feature_bins=0",
+            "agent.rewards_by_ending=false",
+            "agent.td_weight=1",
+            "agent.cutoff_rise=5",
+        ),
+        *("optimizer.learning_rate=2e-3", "optimizer.kwargs.weight_decay=0.1", "dataset.verdict_fraction=0"),
+    ],
+    "offline-continuous": [*_UNPICKED, "agent.advantage_weight=3"],
+    "offline-td3-bc": [*_UNPICKED, "agent.q_weight=2.5"],
+}
 
 
 def slow_but(names, *quick):
@@ -81,6 +97,9 @@ def test_a_run_of_cedd7f0_goes_on_as_that_release_went_on(name, released, tmp_pa
 @pytest.mark.parametrize("name", RUNS)
 def test_a_seed_gives_the_policy_that_it_gave_in_cedd7f0(name, released):
     expected = released["runs"][name]
+    expected = expected | {
+        "overrides": [*PRESETS_IN_CEDD7F0.get(expected["preset"], []), *expected["overrides"]]
+    }
     train_as_it_was(name, "again", expected, "checkpoint.mirror=null", *AS_IN_CEDD7F0)
     assert_answers("again", expected, "answers")
     if name in ANSWER_WITH_CHOICES:
@@ -93,7 +112,13 @@ def test_a_seed_gives_the_policy_that_it_gave_in_cedd7f0(name, released):
 def test_a_new_run_starts_from_a_policy_of_cedd7f0_as_it_did_there(name, released):
     expected = released["warm_starts"][name]
     explores = ["exploration.initial_epsilon=1"] if name == "own-layers again" else []
-    train("warm", *expected["overrides"], *explores, preset=expected["preset"])
+    train(
+        "warm",
+        *PRESETS_IN_CEDD7F0.get(expected["preset"], []),
+        *expected["overrides"],
+        *explores,
+        preset=expected["preset"],
+    )
     assert_answers("warm", expected, "answers")
 
 

@@ -210,7 +210,7 @@ def test_fitted_q_evaluation_finds_the_policys_value_and_not_the_best_or_the_log
         )
         assert result["estimated_return"] == pytest.approx(value, rel=0.1)
         assert result["logged_return"] == pytest.approx(0.5 * 0.5 + 0.25 * 1.8, abs=0.1)
-        assert any("same log" in caveat for caveat in result["caveats"]) == (name == "best")
+        assert (result["seen_episodes"] > 0) == (name == "best")
 
 
 def test_an_online_run_starts_from_offline_weights_and_keeps_the_dataset(tmp_path, rooms_log):

@@ -49,13 +49,16 @@ class TD3(ActorWithCritics):
 
     def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
         online = networks.online
-        target = networks.target
-        noise = as_normal(key.uniform_per_sample(online.task.action.count))
+        next_q = self.next_value(networks.target, batch, key)
+        return self.critic_loss(online, online.features(batch.observation), batch, next_q)
+
+    def next_value(self, target: Network, batch: Batch, key: Key) -> tf.Tensor:
+        """Returns the lower target critic's value of the target actor's action, with noise on that."""
+        noise = as_normal(key.uniform_per_sample(target.task.action.count))
         noise = self.settings.target_noise * tf.clip_by_value(noise, -_TARGET_NOISE_CLIP, _TARGET_NOISE_CLIP)
         next_features = target.features(batch.next_observation)
         next_action = target.heads["units"].clip(self.choose(target, next_features) + noise)
-        next_q = self.critics(target).lower(next_features, next_action)
-        return self.critic_loss(online, online.features(batch.observation), batch, next_q)
+        return self.critics(target).lower(next_features, next_action)
 
     def actor_loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
         online = networks.online

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from hvd_rl.agents.agent import Agent, Loss, Networks
+import numpy as np
+from pydantic import Field
+
+from hvd_rl.agents.agent import Agent, Candidate, Loss, Networks
 from hvd_rl.agents.q_learning.dqn import DQN, NO_EXTRA_TERMS
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.config.section import NonNegative
+from hvd_rl.config.section import NonNegative, Positive
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import Problem
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
@@ -36,8 +39,7 @@ _BEHAVIOUR_WEIGHTS = (0.003, 0.03, 0.1, 0.3, 1.0, 10.0)  # the last all but copi
 _CUTOFF_PROBABILITY = 0.01
 _CUTOFF_SHARE_OF_UNIFORM = 0.04
 # The model gives an action that was never possible a small probability too. So the cutoff learns to rise, by up
-# to this factor, until this share of the logged actions lies below it.
-_MAX_CUTOFF_RISE = 5.0
+# to `agent.cutoff_rise`, until this share of the logged actions lies below it.
 _SHARE_BELOW_CUTOFF = 0.004
 _CUTOFF_PACE = 4.0  # speeds that up, since a weight moves by only about the learning rate in each update
 _RULED_OUT = -1e29
@@ -49,16 +51,26 @@ def _initial_log_cutoff(actions: int) -> float:
 
 class BRQ(DQN):
     name = "brq"
+    strength_key = "agent.behaviour_weight"
 
     class Settings(DQN.Settings):
         behaviour_weight: NonNegative | None = None
         """How conservative `brq` is, in reward deviations. Default: it learns several, for `train.pick_policy`."""
+        rewards_by_ending: bool = True
+        """`brq` learns the rewards of steps that end an episode apart from the others', which takes out noise."""
+        td_weight: Positive = 10.0
+        """Weight of `brq`'s temporal-difference loss, beside those of its model of a step."""
+        cutoff_rise: Annotated[float, Field(ge=1, le=25)] = 1.0
+        """By up to this factor `brq` raises the probability below which it rules an action out."""
+        feature_penalty: NonNegative = 0.08
+        """Weight of a lasso on the gates of `agent.feature_bins`, which is divided by the root of the log's steps."""
 
     settings: Settings
     defaults = NO_EXTRA_TERMS | {"agent.double": True}
     # Online these stay open, since an env may pay what its log never did.
     _return_bounds = (-math.inf, math.inf)
     _never_terminates = False
+    _gate_penalty = 0.0
 
     @property
     def behaviour_weights(self) -> tuple[float, ...]:
@@ -95,7 +107,12 @@ class BRQ(DQN):
 
         return {
             "q": QHead(self.settings, widths, action.count, len(self.behaviour_weights)),
-            "step": StepModelHead(widths, action.count, layer_norm=self.settings.layer_norm),
+            "step": StepModelHead(
+                widths,
+                action.count,
+                layer_norm=self.settings.layer_norm,
+                by_ending=self.settings.rewards_by_ending,
+            ),
         }
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
@@ -106,11 +123,21 @@ class BRQ(DQN):
         low, high = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
         self._return_bounds = (low + buffer.value_offset, high + buffer.value_offset)
         self._never_terminates = self.settings.fit_units and not units.terminal_share
+        self._gate_penalty = self.settings.feature_penalty / math.sqrt(sum(ranks.gather(len(buffer))))
         odds_of_continuing = (
             (1.001 - units.terminal_share) / (units.terminal_share + 0.001) if gamma else 0.001
         )
         for network in networks:
             network.heads["step"].means.assign([units.mean_reward, math.log(odds_of_continuing)])
+
+    def candidates(self, network: Network) -> list[Candidate]:
+        weights = network.state_dict()
+        if len(self.behaviour_weights) == 1:
+            return [Candidate(weights, *self.behaviour_weights)]
+        return [
+            Candidate(weights | {"heads/q/choice": np.array(index, np.float32)}, behaviour_weight)
+            for index, behaviour_weight in reversed(list(enumerate(self.behaviour_weights)))
+        ]
 
     def act(
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
@@ -134,7 +161,7 @@ class BRQ(DQN):
         logits = legal_only(step_model.predict(features, unit).behaviour_logits, mask)
         actions = logits.shape[-1]
         log_prob = tf.nn.log_softmax(logits)
-        rise = tf.minimum(tf.nn.relu(_CUTOFF_PACE * step_model.cutoff), math.log(_MAX_CUTOFF_RISE))
+        rise = tf.minimum(tf.nn.relu(_CUTOFF_PACE * step_model.cutoff), math.log(self.settings.cutoff_rise))
         if weights.shape[0] > 1:
             log_prob = log_prob[:, None]
         bonus = tf.where(
@@ -153,9 +180,12 @@ class BRQ(DQN):
         predicted = step_model.predict(features, unit)
         reward = of_action(predicted.rewards, batch.action)
         continuing_logit = of_action(predicted.continuing_logits, batch.action)
+        final_reward = of_action(predicted.final_rewards, batch.action)
+        by_ending = self.settings.rewards_by_ending
+        reward_of_step = tf.where(terminal > 0, final_reward, reward) if by_ending else reward
         model_losses = {
             "imitation_loss": _imitation_loss(predicted.behaviour_logits, step_model.cutoff, batch),
-            "reward_loss": 0.5 * tf.square((reward - batch.reward) / unit),
+            "reward_loss": 0.5 * tf.square((reward_of_step - batch.reward) / unit),
             "ending_loss": tf.nn.sigmoid_cross_entropy_with_logits(1 - terminal, continuing_logit),
         }
 
@@ -164,12 +194,17 @@ class BRQ(DQN):
             continuing = tf.stop_gradient(tf.sigmoid(continuing_logit))
             if self._never_terminates:  # The model's least error would be multiplied by the whole of a value.
                 continuing = tf.ones_like(continuing)
+            if by_ending:
+                reward = continuing * reward + (1 - continuing) * final_reward
             batch = self._in_expectation(batch, reward, continuing)
             step_weight = continuing_weight(terminal, continuing)
 
         td_losses, errors, metrics = self._td_loss_of_each_policy(networks, features, batch, key)
         metrics = {name: online.heads["q"].chosen(values) for name, values in metrics.items()}
+        step_weight *= self.settings.td_weight
         losses = step_weight * self._mean_over_policies(td_losses) + tf.add_n([*model_losses.values()])
+        for encoding in online.table_encodings:
+            losses += self._gate_penalty * tf.reduce_sum(encoding.gates)
         return Loss(losses, self._mean_over_policies(errors), metrics | model_losses)
 
     def _td_loss_of_each_policy(

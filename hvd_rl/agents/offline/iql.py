@@ -10,6 +10,7 @@ from pydantic import Field
 
 from hvd_rl.agents.agent import Agent, Loss, Networks
 from hvd_rl.agents.continuous.actor import ActorWithCritics
+from hvd_rl.agents.offline.candidate_actors import WithCandidateActors
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.section import NonNegative
@@ -28,20 +29,26 @@ if TYPE_CHECKING:
 
 _MAX_IMITATION_WEIGHT = 100
 _PAPERS_EPISODE_STEPS = 1000
+_PAPERS_ADVANTAGE_WEIGHT = 3.0
 
 
-class IQL(ActorWithCritics):
+class IQL(WithCandidateActors):
     name = "iql"
+    strength_key = "agent.advantage_weight"
     imitates_without_rewards = True
 
     class Settings(ActorWithCritics.Settings):
         expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
         """A state is valued at this expectile of the logged actions' values: 0.5 is their mean, near 1 the best."""
-        advantage_weight: NonNegative = 3.0
-        """A logged action is copied with the weight exp(this * advantage) (beta); 0 copies all alike."""
+        advantage_weight: NonNegative | None = None
+        """A logged action is copied with the weight exp(this * advantage) (beta). Default: 3, and a Box's is picked."""
 
     settings: Settings
     defaults = dict(ActorWithCritics.defaults) | {"agent.target_step": 0.02}
+
+    @property
+    def leaves_strength_open(self) -> bool:
+        return self.settings.advantage_weight is None
 
     def takes(self, action: ActionSpec) -> bool:
         return action.discrete or action.continuous
@@ -101,9 +108,9 @@ class IQL(ActorWithCritics):
         scaled_advantage = (
             advantage / self.critics(online).reward_scale * online.heads["advantage_scale"].value
         )
-        log_weight = tf.minimum(
-            self.settings.advantage_weight * scaled_advantage, math.log(_MAX_IMITATION_WEIGHT)
-        )
+        given_weight = self.settings.advantage_weight
+        advantage_weight = _PAPERS_ADVANTAGE_WEIGHT if given_weight is None else given_weight
+        log_weight = tf.minimum(advantage_weight * scaled_advantage, math.log(_MAX_IMITATION_WEIGHT))
         features = tf.stop_gradient(features)
         if online.task.action.discrete:
             imitation_loss = cross_entropy(online.heads["policy"](features, None), action, batch.mask)
@@ -112,4 +119,5 @@ class IQL(ActorWithCritics):
         actor_loss = tf.stop_gradient(tf.exp(log_weight)) * imitation_loss
 
         metrics |= {"value_loss": value_loss, "actor_loss": actor_loss}
-        return Loss(critic_loss + value_loss + actor_loss, errors, metrics)
+        loss = Loss(critic_loss + value_loss + actor_loss, errors, metrics)
+        return self.with_candidates_loss(loss, online, features, batch, key)

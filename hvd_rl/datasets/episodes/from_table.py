@@ -1,5 +1,6 @@
 """Builds the log of a parsed table from its schema."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,13 @@ from hvd_rl.datasets.schema.allowed import (
 from hvd_rl.datasets.schema.evidence import Grouping, Layout, Role
 from hvd_rl.datasets.schema.outcomes import Outcomes, propensity_values
 from hvd_rl.datasets.schema.table_schema import TableSchema
+from hvd_rl.datasets.table_rows import Cells, TableRows, lateness_of
 from hvd_rl.datasets.tables.column_names import list_name
 from hvd_rl.datasets.tables.features import encode, feature_of_element, spec_of
 from hvd_rl.datasets.tables.masks import read_masks
 from hvd_rl.datasets.tables.table import Sheets
+from hvd_rl.datasets.tables.times import read_times
+from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec
 
 
@@ -44,6 +48,32 @@ def build_log(files: list[Path], schema: TableSchema, notes: Notes) -> Log:
         row_order=_row_order(schema),
         schema=schema.report(),
     )
+
+
+def table_rows(schema: TableSchema, time_format: str | None, read_cells: Callable[[], Cells]) -> TableRows:
+    """Returns the rows' dates. Where they do not order the rows, a log is of use without them too."""
+    roles = schema.roles
+    sheets = schema.sheets
+    order = schema.order
+    if Role.TIME not in roles:
+        return TableRows(None, None, "", read_cells)
+    is_step = np.zeros(len(sheets), bool)
+    is_step[order.rows] = ~schema.ends.final_observation  # which may lack a date
+    try:
+        steps = sheets if is_step.all() else sheets.where(is_step)
+        step_dates = read_times(steps, roles[Role.TIME], time_format, roles.column(Role.CLOCK)).dates
+    except InputError as error:
+        return TableRows(None, None, str(error), read_cells)
+    if step_dates is None:
+        return TableRows(None, None, "", read_cells)
+    dates = np.full(len(sheets), np.nan)
+    dates[is_step] = step_dates
+    first_dates = np.fmin.reduceat(dates[order.rows], order.bounds[:-1])
+    last_dates = np.fmax.reduceat(dates[order.rows], order.bounds[:-1])
+    by_episode = lateness_of(*np.nan_to_num([first_dates, last_dates], nan=step_dates.min()))
+    lateness = np.zeros(len(sheets), np.float32)
+    lateness[order.rows] = by_episode.repeat(np.diff(order.bounds))
+    return TableRows(dates, lateness, "", read_cells)
 
 
 def _read_rows(sheets: Sheets, schema: TableSchema, notes: Notes) -> Rows:

@@ -1,6 +1,6 @@
 """A table's rows as arrays in the order of episodes and time, and the transitions that they give."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,7 @@ class Rows:
         goes_on = order.followed[rows] & np.roll(usable, -1)
         spans = spans_of(terminated[usable], self.ends.truncated[rows][usable], ~goes_on[usable])
         episode_of_span = order.episode[rows][usable][spans.starts]
-        return block_of(
+        block = block_of(
             order.ids[episode_of_span],
             steps.rows(usable),
             spans,
@@ -90,6 +90,7 @@ class Rows:
             breaks_are_resets=not self.has_episode_ids,
             chained=self.successors is None,
         )
+        return replace(block, table_rows=order.rows[rows][usable])
 
     def _next_observations(self, rows: slice) -> _NextObservations:
         in_next_row = np.roll(self.observations[rows], -1, axis=0)

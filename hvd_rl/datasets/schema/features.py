@@ -176,7 +176,7 @@ def _describe_features(
             categories = ()
         else:
             _require_plausible_categories(sheets, name, roles.column(Role.TIME))
-            categories = _categories(sheets, name, successors.get(name), notes)
+            categories = categories_in(sheets, name, successors.get(name), notes)
         features.append(Feature(name, categories))
     return features
 
@@ -227,7 +227,7 @@ def _texts(sheets: Sheets, name: str, successor: str | None) -> list[str]:
     return sorted(set(map(composed, cells)) - {""})
 
 
-def _categories(sheets: Sheets, name: str, successor: str | None, notes: Notes) -> tuple[str, ...]:
+def categories_in(sheets: Sheets, name: str, successor: str | None, notes: Notes) -> tuple[str, ...]:
     """Returns a column's texts without those that stand for a missing value."""
     cells, _ = sheets.distinct(name)
     texts = _texts(sheets, name, successor)

@@ -16,6 +16,7 @@ from hvd_rl.datasets.schema.fitting import check_reward_is_no_cost
 from hvd_rl.datasets.schema.flags import Flags, check_missing_flags, read_flags
 from hvd_rl.datasets.schema.future import set_aside_future_columns
 from hvd_rl.datasets.schema.layout import in_step_layout, infer_layout, with_stated_blanks
+from hvd_rl.datasets.schema.novelties import Novelties, with_novelties
 from hvd_rl.datasets.schema.order import RowOrder, check_gaps, infer_order, one_step_order
 from hvd_rl.datasets.schema.outcomes import Outcomes, check_missing_outcomes, check_propensities, infer_action
 from hvd_rl.datasets.schema.roles import Roles
@@ -62,11 +63,15 @@ class TableSchema:
 
 
 def infer_schema(
-    sheets: Sheets, settings: ReadingSettings, task: TaskSpec | None, notes: Notes
+    sheets: Sheets,
+    settings: ReadingSettings,
+    task: TaskSpec | None,
+    notes: Notes,
+    novelties: Novelties = Novelties.NONE,
 ) -> TableSchema:
     """Returns the schema of a parsed table. Raises `InputError` or `Unreadable` where it cannot be told.
 
-    With the `task` of a trained policy, the features and the action labels are that policy's.
+    With the `task` of a trained policy, the features and the action labels are that policy's, and the `novelties`.
     """
     policy_features = list(task.observation.features) if task else []
     file = str(sheets.first.file)
@@ -85,6 +90,9 @@ def infer_schema(
 
     # 2. The actions are labels, whole numbers or quantities.
     sheets = with_stated_blanks(sheets, roles, settings)
+    if task and novelties:
+        task = with_novelties(task, sheets, roles, novelties, notes)
+        policy_features = list(task.observation.features)
     action = infer_action(sheets, roles, settings, task, notes)
     outcomes = Outcomes.read(sheets, roles, action)
     check_reward_is_no_cost(roles, outcomes.rewards, file, notes)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.host import free_memory_bytes
@@ -35,6 +36,13 @@ from hvd_rl.specs.spaces import ActionSpec, ObservationSpec, TaskSpec
 _QUANTILE_PER_GROUP = 2**0.5 - 1
 _QUANTILE_PER_EPISODE = (5**0.5 - 1) / 2
 
+SHARD_COLUMNS = {
+    "quantile": Column((), "float32"),
+    "propensity": Column((), "float32"),
+    "id_hash": Column((), "uint32"),
+    "table_row": Column((), "int32"),
+}
+
 
 class ShardSummary(NamedTuple):
     """What was counted while a shard was read. A cache stores it as JSON, under these names."""
@@ -49,10 +57,11 @@ class ShardSummary(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """One rank's rows, with two columns that a replay buffer lacks. Actions are the log's own values.
+    """One rank's rows, with `SHARD_COLUMNS`, which a replay buffer lacks. Actions are the log's own values.
 
-    `quantile` places an episode in [0, 1), on each of its rows. `propensity` is on the row that the action
-    led to, and loading removes it unless every step has one.
+    `quantile` places an episode in [0, 1), and `id_hash` stands for its id, on each of its rows. `propensity` and
+    a table's `table_row` are on the row that the action led to, and an episode's first row repeats the latter.
+    Loading removes `propensity` unless every step has one.
     """
 
     arrays: Rows
@@ -100,7 +109,9 @@ def load_shard(
 ) -> Shard:
     """Returns this rank's shard, with observations in the form of `spec`, from the cache if it is there."""
     task = _task_of_rows(dataset, spec)
-    columns = row_columns(task) | {"quantile": Column((), "float32"), "propensity": Column((), "float32")}
+    columns = row_columns(task) | SHARD_COLUMNS
+    if dataset.table is None:
+        del columns["table_row"]
     identity = [
         FORMAT_VERSION,
         os.getuid(),
@@ -193,4 +204,9 @@ def _rows_of(block: EpisodeBlock, dataset: Dataset, task: TaskSpec) -> Rows:
         rows["propensity"] = np.zeros_like(rows["reward"])
     else:
         rows["propensity"] = step_column(block.propensities, block.lengths)
+    id_hashes = [xxhash.xxh32_intdigest(str(episode_id).encode()) for episode_id in block.ids.tolist()]
+    rows["id_hash"] = np.array(id_hashes, np.uint32).repeat(block.lengths + 1)
+    if block.table_rows is not None:
+        first_steps = block.lengths.cumsum() - block.lengths
+        rows["table_row"] = np.insert(block.table_rows, first_steps, block.table_rows[first_steps])
     return rows

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvd_rl.datasets.schema.novelties import Novelties
 from hvd_rl.datasets.spaces.action_range import (
     require_supported,
     stray_warning,
@@ -100,6 +101,16 @@ class PolicyFacts:
     only_plays: bool = False  # it is scored or recorded, and not trained further
     # It learned from normalized actions. If it never met the env, its range of [-1, 1] is not the env's units.
     learned_normalized: bool | None = None
+    novelties: Novelties = Novelties.NONE  # what a log may add to `weights_task`
+
+    def grown_to(self, observation: ObservationSpec, action: ActionSpec | None) -> "PolicyFacts":
+        """Returns the facts with the categories and the labels that a table has added."""
+        task = self.weights_task
+        if task and Novelties.CATEGORIES in self.novelties and task.observation.features:
+            task = replace(task, observation=observation)
+        if task and Novelties.ACTIONS in self.novelties and task.action.labels and action:
+            task = replace(task, action=action)
+        return replace(self, weights_task=task)
 
     @property
     def encoding(self) -> TaskSpec | None:
@@ -164,6 +175,8 @@ def reconcile(env: EnvFacts | None, dataset: DatasetFacts | None, policy: Policy
         if not policy.resumed_task:
             doubts += _box_doubts(dataset, measured, action, target)
     else:
+        if target and Novelties.ACTIONS in policy.novelties and not logged_action and not mask_width:
+            target = _with_further_numbers(target, measured.action_counts)
         if target:
             action = _target_actions(dataset, measured.action_counts, target, obey_masks=obey_masks)
         else:
@@ -394,6 +407,17 @@ def _target_actions(
         logged = describe_actions(stated) if stated else taken
         raise InputError(f"{dataset.name} has {logged}, but {target.name} has {describe_actions(wanted)}.")
     return stated if stated and has_labels else wanted
+
+
+def _with_further_numbers(target: _Target, action_counts: Mapping[int, int]) -> _Target:
+    """Returns the target with those of a log's numbered actions that it lacks, if it has learned from a table."""
+    action = target.task.action
+    if not action.discrete or action.labels or not target.task.observation.features:
+        return target
+    if action.includes(np.array(list(action_counts))).all():
+        return target
+    grown = taken_actions(dict.fromkeys(map(int, action.names), 1) | dict(action_counts))
+    return target._replace(task=replace(target.task, action=grown))
 
 
 def _same_numbering(first: ActionSpec, second: ActionSpec) -> bool:

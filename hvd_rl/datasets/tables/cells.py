@@ -107,6 +107,19 @@ def flag_values(sheets: Sheets, name: str) -> np.ndarray:
     return values[cell_of_row]
 
 
+def python_values(sheets: Sheets, name: str) -> np.ndarray:
+    """Returns a column as objects for the user's code: numbers, bools for true and false, or else texts and None."""
+    cells, cell_of_row = sheets.distinct(name)
+    words = {cell.casefold() for cell in cells} - {""}
+    if words <= {"true", "false"}:
+        return np.array([cell.casefold() == "true" if cell else None for cell in cells], object)[cell_of_row]
+    with suppress(InputError):
+        values, is_text = numbers(sheets, name)
+        if not is_text.any() and not words & {"yes", "no"}:
+            return values.astype(int if (values % 1 == 0).all() else float).astype(object)
+    return np.array([cell or None for cell in cells], object)[cell_of_row]
+
+
 def is_plain_number(cell: str) -> bool:
     """Returns whether the cell can be read as a number with either decimal mark."""
     return any(_parse_number(cell, mark) is not None for mark in _DECIMAL_MARKS)

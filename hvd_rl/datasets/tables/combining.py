@@ -14,6 +14,7 @@ from hvd_rl.datasets.tables.margins import is_index_column, without_unlabelled_t
 from hvd_rl.datasets.tables.neighbours import without_analyses, without_copies
 from hvd_rl.datasets.tables.nested import with_vectors_spread
 from hvd_rl.datasets.tables.partitions import with_constants, with_partitions
+from hvd_rl.datasets.tables.predictions import without_predictions
 from hvd_rl.datasets.tables.table import Sheets, Table
 from hvd_rl.errors import InputError
 
@@ -47,6 +48,8 @@ def load_sheets(
             notes.warn(warning)
     tables = [table for table in tables if len(table)]
     if settings.strict:
+        wanted = expected.named | expected.features
+        tables = [without_predictions(table, expected.actions, wanted) for table in tables]
         tables = without_copies(without_analyses(tables, expected.actions | expected.rewards, notes))
     tables = with_partitions(tables, expected.named | expected.features)
     if len(tables) > 1:

@@ -47,6 +47,24 @@ class Times(NamedTuple):
     readings: list[np.ndarray]  # the times as floats; twice, if the day or the month may come first
     dated: bool  # the readings are seconds since 1970
 
+    @property
+    def dates(self) -> np.ndarray | None:
+        """Seconds since 1970, or None for mere numbers or times of day. 202403 stands for its month's or week's start.
+
+        Where 01/02 to 01/12 may be months or days, they are taken for months. The order is the same either way.
+        """
+        if self.dated:
+            seconds = max(self.readings, key=np.ptp)
+            return seconds if np.abs(seconds).max() > 2 * DAY else None
+        years, periods = np.divmod(self.ranks, 100)
+        if years.min() < 1900 or years.max() >= 2100 or periods.min() < 1 or periods.max() > 53:
+            return None
+        new_years = (years.astype(int) - 1970).astype("datetime64[Y]")
+        starts = new_years + (periods.astype(int) - 1).astype(
+            f"timedelta64[{'M' if periods.max() <= 12 else 'W'}]"
+        )
+        return starts.astype("datetime64[s]").astype(float)
+
 
 def looks_like_time(cell: str) -> bool:
     return any(_microseconds(cell, order) is not None for order in (_DAY_FIRST, _MONTH_FIRST, _YEAR_FIRST))

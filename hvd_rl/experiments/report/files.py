@@ -19,14 +19,14 @@ def write_files(files: Sequence[tuple[Path, bytes]]) -> list[Path]:
     for file, count in Counter(file.resolve() for file, _ in files).items():
         if count > 1:
             raise InputError(f"{printable(str(file))}: is named for two outputs. Give each its own name.")
-    replaced = [file for file, _ in files if _replaces_earlier_output(file)]
+    replaced = [file for file, _ in files if require_replaceable(file)]
     for file, data in files:
         with staged(file) as draft:
             draft.write_bytes(data)
     return replaced
 
 
-def _replaces_earlier_output(file: Path) -> bool:
+def require_replaceable(file: Path) -> bool:
     """Returns whether the file exists. Raises InputError if it does, and no report wrote it."""
     try:
         if not file.exists():

@@ -1,16 +1,13 @@
 """Puts a report together: it draws the figures of each section, and fills in `report.html`."""
 
-import base64
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 from matplotlib.figure import Figure
 
 from hvd_rl import __version__
-from hvd_rl.console import clock_text, number_text
 from hvd_rl.experiments.file_names import file_names
 from hvd_rl.experiments.report.aggregate import aggregate
 from hvd_rl.experiments.report.curves import (
@@ -34,6 +31,7 @@ from hvd_rl.experiments.report.grouping import Task, differing_keys, group, labe
 from hvd_rl.experiments.report.run_table import run_rows
 from hvd_rl.experiments.report.runs import read_runs
 from hvd_rl.experiments.report.verdicts import Ranking, draw_lifts, read_verdicts
+from hvd_rl.experiments.templates import template
 from hvd_rl.ope.estimates_file import ESTIMATORS
 
 FIGURE_FORMATS = ("svg", "pdf", "png")
@@ -115,7 +113,7 @@ class Report:
     def page(self) -> bytes:
         """Returns the HTML page, which holds its figures and requests nothing."""
         variants = [(task, variant) for task in self._tasks for variant in task.variants]
-        text = _template().render(
+        text = template(__package__, "report.html").render(
             mark=REPORT_MARK,
             version=__version__,
             title=self._title,
@@ -215,20 +213,3 @@ class Report:
 def _title(paths: Sequence[Path]) -> str:
     names = ", ".join(path.absolute().name for path in paths[:_MAX_PATHS_IN_TITLE])
     return f"{names} and more" if len(paths) > _MAX_PATHS_IN_TITLE else names
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": lambda value: "" if value is None else number_text(value, 4),
-        "count": lambda count: "" if count is None else f"{count:,}",
-        "clock": lambda seconds: "" if seconds is None else clock_text(seconds),
-        "base64": lambda data: base64.b64encode(data).decode(),
-    }
-    return environment.get_template("report.html")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hvd_rl.experiments.report.grouping import Task
 from hvd_rl.experiments.report.runs import AbsentRun, Run
-from hvd_rl.serving.predict import inert
+from hvd_rl.serving.predictions_file import inert
 
 _FORMAT_VERSION = 1
 _REPEAT_NOTE = "Not counted: another run has the same settings and seed."

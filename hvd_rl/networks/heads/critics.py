@@ -44,6 +44,14 @@ class Critics(Head):
         slope = tf.stop_gradient(tape.gradient(value, fixed))
         return tf.stop_gradient(value) + tf.reduce_sum(slope * (action - fixed), axis=-1)
 
+    def slope(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+        """Returns the first critic's derivative by the action, through which no gradient flows."""
+        fixed = tf.stop_gradient(action)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(fixed)
+            value, _ = self(features, fixed)
+        return tf.stop_gradient(tape.gradient(value, fixed))
+
 
 class DiscreteCritics(Critics):
     """Two critics with one output for each Discrete action."""

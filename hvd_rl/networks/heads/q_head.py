@@ -34,10 +34,10 @@ class QHead(Head):
         self._settings = settings
         self._actions = actions
         self.policies = policies
-        self._outputs = 1 if settings.head == "implicit" else settings.atom_count  # for each action
+        self.outputs_per_action = 1 if settings.head == "implicit" else settings.atom_count
 
         def new_stream(rows: int) -> Stream:
-            outputs = policies * rows * self._outputs
+            outputs = policies * rows * self.outputs_per_action
             return Stream([*widths, outputs], layer_norm=settings.layer_norm, noisy=settings.noisy)
 
         self._action_stream = new_stream(actions)
@@ -129,10 +129,12 @@ class QHead(Head):
     def _atoms(self, features: tf.Tensor, key: Key | None) -> tf.Tensor:
         """Returns the streams' outputs as [rows * policies, actions, outputs]."""
         atoms = self._action_stream(features, folded(key, "actions"))
-        atoms = tf.reshape(atoms, [-1, self._actions, self._outputs])
+        atoms = tf.reshape(atoms, [-1, self._actions, self.outputs_per_action])
         if self._state_stream:
             state = self._state_stream(features, folded(key, "state"))
-            atoms += tf.reshape(state, [-1, 1, self._outputs]) - tf.reduce_mean(atoms, axis=1, keepdims=True)
+            atoms += tf.reshape(state, [-1, 1, self.outputs_per_action]) - tf.reduce_mean(
+                atoms, axis=1, keepdims=True
+            )
         if self.units is None:
             return atoms
         return atoms * self.units[_SPREAD] + self.units[_OFFSET]

@@ -15,13 +15,18 @@ class StepPrediction(NamedTuple):
     behaviour_logits: tf.Tensor
     rewards: tf.Tensor
     continuing_logits: tf.Tensor  # of the chance that the episode goes on
+    final_rewards: tf.Tensor  # of a step that ends its episode. `rewards` are then those of the others
 
 
 class StepModelHead(Stream):
     """Predicts the behaviour policy, and each action's reward and chance of continuing."""
 
-    def __init__(self, widths: list[int], actions: int, *, layer_norm: bool) -> None:
-        super().__init__([*widths, 2 + 3 * actions], layer_norm=layer_norm)
+    def __init__(self, widths: list[int], actions: int, *, layer_norm: bool, by_ending: bool) -> None:
+        """Without `by_ending`, it predicts one reward for the steps that end an episode and for the others."""
+        self._actions = actions
+        self._by_ending = by_ending
+        final_outputs = 1 + actions if by_ending else 0
+        super().__init__([*widths, 2 + 3 * actions + final_outputs], layer_norm=layer_norm)
         # The log's mean reward, and the logit of its mean chance of continuing.
         self.means = keras.Variable(np.zeros(2, np.float32), trainable=False)
         # Sets the probability below which the behaviour policy is taken never to have had an action.
@@ -34,6 +39,11 @@ class StepModelHead(Stream):
     def predict(self, features: tf.Tensor, unit: tf.Tensor) -> StepPrediction:
         """Adds each action's part to the state's. `unit` is the rewards' deviation."""
         outputs = self(features, None)  # the state's reward and logit, and then three blocks by action
-        behaviour_logits, action_rewards, action_logits = tf.split(outputs[:, 2:], 3, axis=1)
+        end = 2 + 3 * self._actions
+        behaviour_logits, action_rewards, action_logits = tf.split(outputs[:, 2:end], 3, axis=1)
         rewards = (outputs[:, :1] + action_rewards) * unit + self.means[0]
-        return StepPrediction(behaviour_logits, rewards, outputs[:, 1:2] + action_logits + self.means[1])
+        final_rewards = rewards
+        if self._by_ending:
+            final_rewards = (outputs[:, end : end + 1] + outputs[:, end + 1 :]) * unit + self.means[0]
+        continuing_logits = outputs[:, 1:2] + action_logits + self.means[1]
+        return StepPrediction(behaviour_logits, rewards, continuing_logits, final_rewards)

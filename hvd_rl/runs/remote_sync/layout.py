@@ -17,6 +17,7 @@ SUMMARY = "summary.json"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 TRACKING = "tracking.json"
+SEEN_EPISODES = "seen_episodes.npz"
 POLICY = "policy.npz"
 BEST_POLICY = "best_policy.npz"
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -24,7 +25,7 @@ REPLAY_FOLDER = "checkpoints/replay"
 TENSORBOARD_FOLDER = "tensorboard"
 
 # The common files are all that a run has beside its checkpoints and its summary. They are copied in this order.
-TRAINING_FILES = (METRICS, "changes.jsonl", TRACKING, BEST_POLICY, POLICY)
+TRAINING_FILES = (METRICS, "changes.jsonl", SEEN_EPISODES, TRACKING, BEST_POLICY, POLICY)
 COMMON_FILES = (CONFIG, *TRAINING_FILES)
 COMMON_FOLDERS = (CODE_FOLDER, TENSORBOARD_FOLDER)
 

@@ -37,6 +37,8 @@ _NEVER_KEPT = (
 NETWORK_KEYS = (
     "agent.network",
     "agent.hidden_units",
+    "agent.feature_bins",
+    "agent.rewards_by_ending",
     "agent.layer_norm",
     "agent.standardize",
     "agent.fit_units",
