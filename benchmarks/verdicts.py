@@ -21,7 +21,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,10 +66,8 @@ class Bench(NamedTuple):
 
     def each(self, task: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Returns `task(folder, *case)` for each case, from a file if it has run before."""
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(self.jobs, context, max_tasks_per_child=10) as pool:
-            futures = [pool.submit(_once, task, self.folder, case) for case in cases]
-            return [future.result() for future in futures]
+        with multiprocessing.get_context("spawn").Pool(self.jobs, maxtasksperchild=10) as pool:
+            return pool.starmap(_once, [(task, self.folder, case) for case in cases], chunksize=1)
 
 
 def _once(task: Callable[..., Any], folder: Path, case: tuple[Any, ...]) -> Any:
@@ -216,6 +213,10 @@ def pairs(bench: Bench) -> Iterator[Finding]:
     good = [result["verdict"] for result in results if result["share"] >= 0.5]
     text = f"{good.count('better')} of the {len(good)} that win half of the possible gain are better"
     yield Finding(text, good.count("better") >= len(good) / 2)
+    covered = [
+        result["verdict"] for result in results if result["share"] >= 0.5 and result["kind"] != "rigid"
+    ]
+    yield Finding(f"without the rigid logs, {covered.count('better')} of {len(covered)}")
     mistaken = {
         (r["problem"], r["kind"]) for r in results if bool(r["logger_changed"]) != (r["kind"] == "changed")
     }

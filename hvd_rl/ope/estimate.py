@@ -3,7 +3,7 @@
 So any two estimates from one log can be compared in pairs, and any group of episodes has an estimate of its own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,18 +30,24 @@ class Estimate:
     # Independent errors that the scores do not show, each as its signed standard deviation. Estimates that are
     # combined list the same sources in the same order, or none.
     doubts: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    # [episodes]: how the influences would grow with the true value, for an estimate that is in effect a ratio
+    tilts: np.ndarray = field(default_factory=lambda: np.zeros(()))
 
     def __add__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.scores + other.scores, self.doubts + other.doubts)
+        """The sum's error is mostly that of the less certain one, whose tilts it takes."""
+        tilts = max(self, other, key=lambda estimate: estimate.standard_error).tilts
+        return Estimate(self.scores + other.scores, self.doubts + other.doubts, tilts)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.scores - other.scores, self.doubts - other.doubts)
+        return self + Estimate(-other.scores, -other.doubts, other.tilts)
 
     def with_doubt(self, deviation: float) -> "Estimate":
-        return Estimate(self.scores, np.append(self.doubts, deviation))
+        return replace(self, doubts=np.append(self.doubts, deviation))
 
     def widened(self, factor: float) -> "Estimate":
-        return Estimate(self.value + factor * (self.scores - self.value), factor * self.doubts)
+        return replace(
+            self, scores=self.value + factor * (self.scores - self.value), doubts=factor * self.doubts
+        )
 
     def of(self, episodes: np.ndarray) -> "Estimate":
         """Returns the estimate for some of the episodes."""
@@ -59,6 +65,17 @@ class Estimate:
         return float(np.sqrt(self.scores.var(ddof=1) / count + np.square(self.doubts).sum()))
 
     def interval(self) -> Interval:
-        """Returns the 95% interval."""
-        margin = float(special.stdtrit(max(1, len(self.scores) - 1), 0.975)) * self.standard_error
-        return Interval(self.value, self.value - margin, self.value + margin)
+        """Returns the 95% interval of Fieller (1954), which has no ends if the log leaves a ratio's divisor open.
+
+        Without tilts, that is Student's.
+        """
+        count = len(self.scores)
+        squared_quantile = float(special.stdtrit(max(1, count - 1), 0.975)) ** 2
+        tilts = self.tilts - self.tilts.mean()
+        # An error e is plausible where e^2 <= quantile^2 * (the variance of the mean of scores + e * tilts).
+        curvature = 1 - squared_quantile * np.mean(np.square(tilts)) / count
+        if curvature <= 0:
+            return Interval(self.value, -np.inf, np.inf)
+        shift = squared_quantile * np.mean(tilts * (self.scores - self.value)) / count / curvature
+        margin = np.sqrt(shift**2 + squared_quantile * self.standard_error**2 / curvature)
+        return Interval(self.value, float(self.value + shift - margin), float(self.value + shift + margin))

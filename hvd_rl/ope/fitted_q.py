@@ -9,6 +9,7 @@ is minus the discounted sum of its advantages along the logged episodes (Kakade 
 0 for a policy that does what the log did, and only the actions in which the two differ add noise.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,14 @@ _WIDE_MODIFIERS = 3  # the first ones, whose coefficients have a wide prior
 # vary more under a policy that makes use of them than under the behaviour policy, from which it is found.
 _LIKELIHOOD_SLACK = 1.0
 _PRIOR_WIDENING = 10
-_BASIS_ERROR = 0.05  # the deviation of what the bases cannot express, as a share of the lift
+_ERROR_MARGIN = 1.15  # by which errors exceed the linearised ones, on the problems in benchmarks/problems
+# The deviation of what the bases cannot express, as a share of the policy's gains and losses.
+_BASIS_ERROR = 0.06
+# A lift is also found with smoother values if its standard error is this many times the logged return's. That one
+# is widened, and then taken if it still has less than this share of the first one's error.
+_UNSTABLE = 5
+_STIFF_WIDENING = 1.3
+_STIFF_GAIN = 0.7
 _BLOCK_ROWS = 8192
 
 
@@ -51,8 +59,10 @@ class PolicyFit(NamedTuple):
 class FittedQ:
     """Holds all of the linear system that does not depend on the policy."""
 
-    def __init__(self, steps: LoggedSteps, behaviour: Behaviour) -> None:
+    def __init__(self, steps: LoggedSteps, behaviour: Behaviour, *, stiff: bool = False) -> None:
+        """A `stiff` system keeps values smoother."""
         self._steps = steps
+        self._is_stiff = stiff
         self._behaviour = behaviour
         count = len(steps.reward)
         size = max(_MIN_FUNCTIONS, min(_MAX_FUNCTIONS, count // _STEPS_PER_FUNCTION, _MAX_CELLS // count))
@@ -63,7 +73,7 @@ class FittedQ:
         self._differences = (
             self._acted - self._discounts[:, None].astype(np.float32) * basis.values[steps.state + 1]
         )
-        ridge = _VALUE_RIDGE * count + _value_prior(steps) / basis.variances
+        ridge = _VALUE_RIDGE * count + _value_prior(steps, stiff) / basis.variances
         ridge[0] = 1e-9 * count
         self._value_system = linalg.lu_factor(_gram(self._acted, self._differences) + np.diag(ridge))
 
@@ -92,6 +102,24 @@ class FittedQ:
 
     def fit(self, policy: np.ndarray) -> PolicyFit:
         """`policy` has its action at each step, in the form of the logged ones."""
+        fit = self._solve(policy)
+        error = fit.lift.standard_error
+        if (
+            self._is_stiff
+            or self._steps.horizon == 1
+            or error < _UNSTABLE * self.logged_return.standard_error
+        ):
+            return fit
+        # For some policies the system is nearly singular. Smoother values cure that, at the price of some bias.
+        stiff_fit = self._stiff_twin.fit(policy)
+        lift = stiff_fit.lift.widened(_STIFF_WIDENING)
+        return stiff_fit._replace(lift=lift) if lift.standard_error < _STIFF_GAIN * error else fit
+
+    @functools.cached_property
+    def _stiff_twin(self) -> "FittedQ":
+        return FittedQ(self._steps, self._behaviour, stiff=True)
+
+    def _solve(self, policy: np.ndarray) -> PolicyFit:
         steps = self._steps
         stakes = self._noise[:, None]
         logged_resemblance = policy_terms(steps.action, policy, self._behaviour) * stakes
@@ -112,11 +140,20 @@ class FittedQ:
         dual = linalg.lu_solve(system, -_gram(regressors, self._occupancy), trans=1)
         reward_weights = instruments @ dual.astype(np.float32)
         influences = steps.episode_sums(reward_weights * td_errors) * steps.episode_count
-        influences /= np.sqrt(max(0.5, 1 - self._acted.shape[1] / len(td_errors)))
+        influences *= _ERROR_MARGIN / np.sqrt(max(0.5, 1 - self._acted.shape[1] / len(td_errors)))
         scores = self._return_scores(-advantages) + influences - influences.mean()
         # What the log does not pin down keeps the prior's variance.
         doubts = dual * np.sqrt(precisions) * self._noise_unit
-        lift = Estimate(scores, doubts).with_doubt(_BASIS_ERROR * scores.mean())
+        # A policy that makes episodes last adds noise in proportion to its lift, so a low estimate looks too sure.
+        gross = np.copysign(
+            max(abs(scores.mean()), np.abs(self._occupancy) @ np.abs(advantages)), scores.mean()
+        )
+        tilts = (
+            steps.episode_sums(reward_weights * (td_errors - logged_td_errors))
+            * steps.episode_count
+            / (gross or 1)
+        )
+        lift = Estimate(scores, doubts, tilts).with_doubt(_BASIS_ERROR * gross)
         return PolicyFit(lift, state_values, advantages, td_errors)
 
     def first_order_lift(self, policy: np.ndarray) -> Estimate:
@@ -235,12 +272,12 @@ class FittedQ:
         return np.where(is_mean, wide_precision, max(wide_precision, varying_precision / _PRIOR_WIDENING))
 
 
-def _value_prior(steps: LoggedSteps) -> float:
+def _value_prior(steps: LoggedSteps, stiff: bool) -> float:
     """Returns how many steps the prior of the smoothest value function is worth.
 
     Where the values of rare states are left to chance, that feeds back into the advantages and multiplies.
     """
-    return 10.0 if steps.discrete else 1.0
+    return (10.0 if steps.discrete else 1.0) * (15 if stiff else 1)
 
 
 def _crossed(terms: np.ndarray, modifiers: np.ndarray) -> np.ndarray:

@@ -248,7 +248,8 @@ class _Panel:
         if comparison.lift is None:
             return
         for name, lift in comparison.lifts.items():
-            value, low, high = (logged + appraisal.lifts[name]).interval()
+            own_return = logged + appraisal.lifts[name]
+            value, low, high = Estimate(own_return.scores, own_return.doubts).interval()
             result["estimates"][name] = {"estimated_return": value, "low": low, "high": high, **lift_of(lift)}
         headline = result["estimates"][comparison.estimator]
         result["estimated_return"] = headline["estimated_return"]

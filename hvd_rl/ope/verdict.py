@@ -16,6 +16,7 @@ from hvd_rl.replay.reward_statistics import MAX_HORIZON
 MAX_UNTRIED_SHARE = 0.1
 # Importance weights say nothing of what follows a cut, so they decide only if that counts for at most this much.
 _MAX_WEIGHT_AFTER_CUT = 0.05
+_MAX_WIDTH = 6  # of an interval about 0 that still says something, in deviations of the logged returns
 
 Verdict = Literal["better", "unknown", "worse"]
 
@@ -104,7 +105,8 @@ class Judge:
             untried["baseline"] = baseline.untried_share
         # Reliable weights need no model to be right, so they are preferred. Otherwise they can still contradict it.
         if "doubly_robust" in lifts and self._weights_may_decide:
-            return decide(lifts, "doubly_robust")
+            bounded = {name: lift for name, lift in lifts.items() if np.isfinite(lift.interval()).all()}
+            return decide(bounded | {"doubly_robust": lifts["doubly_robust"]}, "doubly_robust")
         for whose, share in untried.items():
             if share > MAX_UNTRIED_SHARE:
                 reason = (
@@ -112,6 +114,9 @@ class Judge:
                     f"the {whose}'s action."
                 )
                 return Comparison("unknown", reason)
+        lift = lifts["fitted_q"].interval()
+        if not lift.sign and lift.high - lift.low > _MAX_WIDTH * self.steps.units.spread:
+            return Comparison("unknown", "The log says too little of the states that the policy leads to.")
         return decide(lifts, "fitted_q")
 
     def of_group(self, lift: Estimate, episodes: np.ndarray) -> Estimate | None:

@@ -21,7 +21,7 @@ from hvd_rl.runs.remote_sync.layout import SEEN_EPISODES
 
 
 class SeenLog(NamedTuple):
-    """The *anchors* of the episodes in a log that was learned from: each one's first step, and its last if it has more."""
+    """The *anchors* of the episodes in a log that was learned from: each one's first step and its last."""
 
     fingerprint: str  # of the log
     # A step's signature is (its values - mean) @ projection. `elements` names those values.

@@ -72,6 +72,18 @@ def test_an_interval_is_students_and_takes_in_further_doubts():
     )
 
 
+def test_a_ratios_interval_is_fiellers():
+    generator = np.random.default_rng(0)
+    held = 0
+    for _ in range(1000):  # The true ratio is 2, and the divisor's mean is 3 standard errors from 0.
+        above, below = generator.normal([[2], [1]], [[0.1], [3.3]], (2, 100))
+        ratio = above.mean() / below.mean()
+        scores = ratio + (above - ratio * below) / below.mean()
+        _, low, high = Estimate(scores, tilts=-below / below.mean()).interval()
+        held += low < 2 < high
+    assert held == pytest.approx(960, abs=20)
+
+
 def around(value, standard_error):
     """Returns an estimate from 100 episodes."""
     return Estimate(value + np.resize([1, -1], 100) * standard_error * 99**0.5)
