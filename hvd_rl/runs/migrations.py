@@ -11,7 +11,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,8 +48,8 @@ def config_data(file: Path, data: Json) -> Json:
     agent = data.get("agent")
     if isinstance(agent, dict) and _shared_its_torso(agent.get("name"), agent.get("network")):
         data = data | {"agent": {"shared_torso": True} | agent}
-    if isinstance(agent, dict) and "fit_units" not in agent:
-        data = data | {"agent": _earlier_agent_values(agent.get("name")) | data["agent"]}
+    if isinstance(agent, dict):
+        data = data | {"agent": _earlier_agent_values(agent.get("name"), agent) | data["agent"]}
     dataset = data.get("dataset")
     if isinstance(dataset, dict) and "strict" not in dataset:
         data = data | {"dataset": _dataset_values(dataset, has_log=bool(dataset.get("path")))}
@@ -62,8 +62,9 @@ def config_data(file: Path, data: Json) -> Json:
     return data
 
 
-def _earlier_agent_values(agent: object) -> Json:
-    return _EARLIER_AGENT_VALUES | (_EARLIER_BRQ_VALUES if agent == "brq" else {})
+def _earlier_agent_values(agent: object, stored_keys: Container[str]) -> Json:
+    values: Json = {} if "fit_units" in stored_keys else _EARLIER_AGENT_VALUES
+    return values | _EARLIER_BRQ_VALUES if agent == "brq" else values
 
 
 def _dataset_values(stored: Json, *, has_log: bool) -> Json:
@@ -158,10 +159,9 @@ def manifest(data: Json) -> Json:
 
 
 def _manifest_settings(settings: Json, *, has_log: bool) -> Json:
-    if "agent.fit_units" not in settings:
-        settings = {
-            f"agent.{key}": value for key, value in _earlier_agent_values(settings["agent.name"]).items()
-        } | settings
+    agent_keys = {key.removeprefix("agent.") for key in settings}
+    earlier = _earlier_agent_values(settings.get("agent.name"), agent_keys)
+    settings = {f"agent.{key}": value for key, value in earlier.items()} | settings
     if "dataset.strict" in settings:
         return settings
     dataset = {key.removeprefix("dataset."): settings[key] for key in settings if key.startswith("dataset.")}

@@ -31,6 +31,8 @@ def test_every_command_has_flags_and_settings_that_exist(walk, folder):
             (folder / block.file).write_text(block.text)
         for line in block.text.replace("\\\n", "").splitlines() if block.language == "sh" else ():
             words = shlex.split(line, comments=True)
+            if "hvd-rl" not in words:
+                continue
             name, *arguments = words[words.index("hvd-rl") + 1 :]
             given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
             if name in ("train", "check-env", "sweep"):
@@ -60,3 +62,7 @@ def test_the_commands_and_code_run(walk, folder):
         assert (rule, learned) == (int(said[1]), pytest.approx(int(said[2]), rel=0.05))
         assert learned > rule
         assert "resumed from" in shown
+    if walk == "two-months":
+        assert shown.count("verdict: better") == 4
+        lift = float(re.search(r"this policy, over the baseline +[\d.]+ +\+([\d.]+)", shown)[1])
+        assert lift == pytest.approx(int(re.search(r"by about (\d+) a customer", page(walk))[1]), abs=0.7)

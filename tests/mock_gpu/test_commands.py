@@ -165,7 +165,10 @@ def test_every_command_takes_one_gpu_or_none_and_little_of_its_memory(tmp_path):
     commands = [
         (["evaluate", "pole"], "over 2 episodes", 1),
         (["evaluate", "pong", "--episodes", "2"], "over 2 episodes", 1),
-        (["evaluate", "pole", "--dataset", "log", "--updates", "300"], "starts of 5 episodes", 1),
+        (["evaluate", "pole", "--dataset", "log", "--updates", "300"], "on 5 episodes", 1),
+        (["evaluate", "table", "--dataset", "log.csv"], "verdict: ", 1),
+        (["explain", "table", "--dataset", "log.csv", "--out", "page.html"], "verdict: ", 1),
+        (["train", "offline", "dataset.path=log.csv", "train.updates=2000", "--run", "picked"], "", 1),
         (["record", "pole", "recorded", "--steps", "100"], "100 transitions", 1),
         (["predict", "table", "log.csv", "out.csv"], "Wrote 200 rows", 1),
         (["export", "pole", "model"], "q_values", 0),

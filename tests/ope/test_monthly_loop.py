@@ -174,7 +174,10 @@ def test_the_page_compares_with_last_months_run_and_users_text_stays_text(januar
     text = " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
     for words in ("It is better than the baseline", "New action: visit", f"New in plan: {GOLD}", "<i>march"):
         assert words in text
-    lifts = {plan: float(re.search(rf"{plan} [\d,]+ 100% \+([\d.]+)", text)[1]) for plan in ("basic", "plus")}
+    lifts = {
+        plan: float(re.search(rf"{plan} [\d,]+ episodes, 100% of decisions changed \+([\d.]+)", text)[1])
+        for plan in ("basic", "plus")
+    }
     assert lifts == pytest.approx({"basic": 8 - 0.5, "plus": 8 - 3}, abs=0.4)
 
 

@@ -62,7 +62,7 @@ def explanation_page(judgement: Judgement, baseline: Baseline | None) -> bytes:
         mark=REPORT_MARK,
         version=__version__,
         run=judgement.run.path.absolute().name,
-        log=log.data.dataset.name,
+        log=log.data.dataset.name.rpartition("/")[2],
         result=result,
         estimator=ESTIMATORS[result["estimator"]],
         steps=len(steps.reward),
