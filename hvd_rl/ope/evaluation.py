@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -110,7 +111,14 @@ def _as_paths(dataset: Any) -> Iterator[list[str] | None]:
             f"A dataset is a path, a DataFrame, a dict of arrays or a list of those, not {dataset!r:.200}."
         )
     with TemporaryDirectory() as folder:
-        yield [
-            saved_frame(part, Path(folder)) if is_frame(part) else url_of(part) or os.fspath(part)
-            for part in given
-        ]
+        paths = []
+        for number, part in enumerate(given, 1):
+            if is_frame(part):
+                name = f"DataFrame {number}" if len(given) > 1 else "DataFrame"
+                part = Path(saved_frame(part, Path(folder))).rename(Path(folder, f"{name}.parquet"))
+            paths.append(url_of(part) or os.fspath(part))
+        try:
+            yield paths
+        except InputError as error:
+            message = re.sub(rf"{re.escape(folder)}/(DataFrame[ \d]*)\.parquet", r"the \1", str(error))
+            raise InputError(message) from None

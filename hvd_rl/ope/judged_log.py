@@ -252,7 +252,10 @@ class JudgedLog:
         features = ("features", "next_features", "categorical", "known_before")
         its_features = run.config.dataset.columns.model_dump(include=set(features))
         columns = self._settings.columns.model_copy(update=its_features)
-        data = _load(run, self._settings.model_copy(update={"columns": columns}), self._console)
+        data = _load(run, self._settings.model_copy(update={"columns": columns}), Console(speaks=False))
+        for warning in data.dataset.warnings:
+            if warning not in self.data.dataset.warnings:
+                self._console.warn(f"--baseline {run.path}: {warning}")
         if not np.array_equal(data.shard.arrays["kind"], self.data.shard.arrays["kind"]):
             raise InputError(
                 f"--baseline {run.path}: its features make other steps of the log than the policy's do."

@@ -331,7 +331,10 @@ class _Panel:
         if not self._judge:
             return
         if log.in_force.propensity is None:
-            yield "The log has no propensities, so nothing checks that it holds all that the behaviour policy acted on."
+            yield (
+                "The log has no propensities (each action's probability from 0 to 1, or its density), so nothing "
+                "checks that it holds all that the behaviour policy acted on."
+            )
         if self._judge.share_beyond_the_log > _NOTABLE_SHARE:
             yield (
                 f"{self._judge.share_beyond_the_log:.0%} of the episodes go on to states in which the log has no step, "

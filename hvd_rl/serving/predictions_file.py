@@ -22,6 +22,7 @@ from hvd_rl.datasets.recognition import is_parquet, is_workbook
 from hvd_rl.datasets.tables.cells import marks_shown
 from hvd_rl.datasets.tables.json_records import is_json, records_of
 from hvd_rl.datasets.tables.loading import load_table, read_text
+from hvd_rl.datasets.tables.predictions import FORMULA_SIGNS
 from hvd_rl.datasets.tables.table import TEXT, Table, as_text
 from hvd_rl.errors import InputError
 from hvd_rl.serving.table_inputs import TableInputs
@@ -31,7 +32,6 @@ _BATCH_CELLS = 200_000
 # The columns that some policy added, joined by NUL.
 _EARLIER_PREDICTIONS = re.compile(r"(predicted_)*action(\0(predicted_)*q_[^\0]*)+")
 _Q_COLUMN = re.compile(r"(predicted_)*q_.*")
-_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _SIGNED_NUMBER = re.compile(r"[-+][$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?[%€]?")
 
 Columns = Mapping[str, np.ndarray]
@@ -48,7 +48,7 @@ def require_usable(out: Path, source: Path) -> None:
 
 def inert(cell: str) -> str:
     """Returns the cell with an apostrophe before it if a spreadsheet would otherwise run it as a formula."""
-    is_formula = cell.lstrip().startswith(_FORMULA_SIGNS) and not _SIGNED_NUMBER.fullmatch(cell)
+    is_formula = cell.lstrip().startswith(tuple(FORMULA_SIGNS)) and not _SIGNED_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
 
 
@@ -130,7 +130,7 @@ def _require_replaceable(out: Path, source_names: list[str], decisions: list[str
     names = []
     with contextlib.suppress(InputError):
         names = load_table(out, ReadingSettings(), set()).names
-    known = {*source_names, *map(inert, source_names)}
+    known = set(source_names)
     other_names = [name for name in names if name not in known]
     has_source_columns = len(names) - len(other_names) >= len(source_names)
     its_decisions = [name for name in other_names if not _Q_COLUMN.fullmatch(name)]

@@ -17,9 +17,9 @@ class Waivers(NamedTuple):
 
 
 NO_WAIVERS = Waivers()
-MASK_OPTIONAL = "pass --mask-optional (in Python, load_policy(..., mask_optional=True))"
+MASK_OPTIONAL = "pass --mask-optional (in Python, mask_optional=True to load_policy or predict)"
 
 
 def accepting(feature: str) -> str:
     """Returns the end of a sentence that says how to accept a feature."""
-    return f"pass --accept {shlex.quote(feature)} (in Python, load_policy(..., accept=[{feature!r}]))"
+    return f"pass --accept {shlex.quote(feature)} (in Python, accept=[{feature!r}] to load_policy or predict)"

@@ -98,7 +98,7 @@ def test_a_baseline_gets_its_paired_lift(january, baseline, worth):
             {"baseline": "action=fax"},
             "--baseline action=fax: 'fax' is not among the actions call, mail, none",
         ),
-        ({"baseline": "column=plan"}, "row 1: `plan` is .*, which is not among the actions"),
+        ({"baseline": "column=plan"}, "^the DataFrame: row 1: `plan` is .*, which is not among the actions"),
         ({"baseline": "column=rul"}, "has no column `rul`"),
         ({"baseline": lambda row: row["aeg"]}, "row 1: it raised KeyError: 'aeg'"),
         ({"baseline": "runs/absent"}, "is no run folder"),

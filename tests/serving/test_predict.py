@@ -116,3 +116,21 @@ def test_a_refusal_leaves_the_folder_as_it_was(tmp_path, text, out, message):
     with pytest.raises(hvd_rl.InputError, match=message):
         annotate_table(tmp_path / "in.csv", tmp_path / out, reader_of(TASK), policy)
     assert [file.read_text() for file in tmp_path.iterdir()] == [text]
+
+
+@pytest.mark.parametrize("brought_in", [[], ["gift"]])
+def test_predictions_with_their_rewards_are_a_log_of_the_same_features_and_actions(tmp_path, brought_in):
+    stock = np.random.default_rng(0).uniform(0, 5, 200).round(2)
+    rows = [f"{level},{'ab'[row % 2]}" for row, level in enumerate(stock)]
+    (tmp_path / "in.csv").write_text("\n".join(["stock,shop", *rows, "0,b"]))
+    annotate_table(
+        tmp_path / "in.csv", tmp_path / "out.csv", reader_of(TASK), lambda x, _: policy(x - [2, 0, 0])
+    )
+    header, *lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert "'=order" in lines[-1]
+    lines += [f"1,a,{action},0,0" for action in brought_in]
+    rewarded = [f"{line},{row % 7}" for row, line in enumerate(lines)]
+    (tmp_path / "log.csv").write_text("\n".join([f"{header},reward", *rewarded]))
+    log = hvd_rl.open_dataset(tmp_path / "log.csv", one_step=True)
+    assert [feature.name for feature in log.observation_spec.features] == ["stock", "shop"]
+    assert log.action_spec.labels == ("=order", *brought_in, "hold")

@@ -17,6 +17,7 @@ from hvd_rl.datasets.tables.delimited import line_at, read_delimited
 from hvd_rl.datasets.tables.json_records import is_json, read_json_records
 from hvd_rl.datasets.tables.margins import require_header, without_margins
 from hvd_rl.datasets.tables.nested import from_arrow
+from hvd_rl.datasets.tables.predictions import without_formula_guards
 from hvd_rl.datasets.tables.table import Table, require_width
 from hvd_rl.datasets.tables.workbooks import read_workbook
 
@@ -47,6 +48,8 @@ def load_table(file: Path, settings: ReadingSettings, expected: set[str]) -> Tab
                 return read_json_records(file, text)
             table = read_delimited(file, text, expected)
             table = replace(table, decimal=settings.decimal, guessed_encoding=guessed_encoding)
+            if settings.strict and "'" in text:
+                table = without_formula_guards(table)
         require_header(table, expected)
         return without_margins(table)
 

@@ -9,6 +9,7 @@ from hvd_rl.console import number_text
 from hvd_rl.datasets.tables.cells import python_values
 from hvd_rl.datasets.tables.features import first_elements
 from hvd_rl.experiments.explanation.decisions import is_changed
+from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.ope.log_evaluation import Judgement
 from hvd_rl.ope.verdict import Lift, lift_of
 from hvd_rl.specs.spaces import ObservationSpec
@@ -50,18 +51,25 @@ def importances(judgement: Judgement) -> list[tuple[Input, float]]:
     if "mask" in arrays:
         mask = arrays["mask"][rows][:, [log.action.names.index(name) for name in network.task.action.names]]
 
-    def decisions(leaves: list[np.ndarray]) -> np.ndarray:
-        actions = np.asarray(network.act(spec.nest(leaves), mask).action)
+    changed = list(leaves)
+    infer = BatchedInference(
+        network,
+        lambda observation, mask: {"action": network.act(observation, mask).action},
+        lambda slots: [leaf[slots] for leaf in changed],
+    )
+
+    def decisions() -> np.ndarray:
+        actions = infer(np.arange(len(rows))[:, None], mask)["action"]
         return actions if log.action.discrete else log.in_force.scaled(actions)
 
-    usual = decisions(leaves)
+    usual = decisions()
     results = []
     for each in _inputs(spec):
         shuffled = leaves[each.field].reshape(len(rows), -1).copy()
         shuffled[:, each.elements] = shuffled[generator.permutation(len(rows)), each.elements]
-        changed = list(leaves)
+        changed[:] = leaves
         changed[each.field] = shuffled.reshape(leaves[each.field].shape)
-        other = decisions(changed)
+        other = decisions()
         differs = other != usual if log.action.discrete else is_changed(usual, other, discrete=False)
         results.append((each, float(differs.mean())))
     return sorted(results, key=lambda result: -result[1])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hvd_rl import __version__
+from hvd_rl.agents.unused_settings import unused_keys
 from hvd_rl.config.comparing import changed_values, job_settings
 from hvd_rl.config.secrets import masked
 from hvd_rl.experiments.explanation.decisions import SAME_QUANTITY, differences, is_changed
@@ -101,5 +102,8 @@ def _novelties(run: SavedRun, earlier: SavedRun) -> list[str]:
         ]
     used = {feature.name for feature in task.observation.features}
     lines += [f"No longer used: {name}" for name in known if name not in used]
-    then, now = (job_settings(masked(read_config(each.path))) for each in (earlier, run))
-    return lines + [f"{key}: from {then.get(key)} to {now.get(key)}" for key in changed_values(then, now)]
+    configs = [read_config(each.path) for each in (earlier, run)]
+    then, now = (job_settings(masked(config)) for config in configs)
+    unused = set() if configs[1].agent.is_plug_in else unused_keys(configs[1])  # which would run its code
+    keys = [key for key in changed_values(then, now) if key not in unused]
+    return lines + [f"{key}: from {then.get(key)} to {now.get(key)}" for key in keys]
