@@ -37,7 +37,11 @@ _FOUR_FRAMES = ("agent.memory=none", "env.frame_stack=4")
 _POPGYM = ("env.id=popgym:popgym-RepeatPreviousEasy-v0", "actors.processes=1", "evaluation.episodes=100")
 _POPGYM += ("agent.gamma=0.5", *_AT_THE_END)
 _CQL_ON_CUE = (*_CUE[:2], "agent.hidden_units=[32,64]", "train.updates=2000", "evaluation.every_updates=null")
-_CQL_ON_CUE += ("optimizer.learning_rate=2e-3", "agent.target_period_updates=25")
+_CQL_ON_CUE += (
+    "optimizer.learning_rate=2e-3",
+    "agent.target_period_updates=25",
+    "dataset.validation_fraction=0.05",
+)
 EXPERIMENTS = {
     "cartpole": Experiment("cartpole", seeds=5),
     "cartpole-one-rank": Experiment("cartpole", ranks=1, seeds=5),

@@ -115,6 +115,7 @@ def cql(options: Options) -> Comparison:
     }
     np.savez(log, **columns, rewards=np.ones(steps, np.float32), terminals=np.arange(steps) % 200 == 199)
     job = "offline-cql", f"dataset.path={log}", "train.batch_size=64", "evaluation.every_updates=null"
+    job += "train.pick_policy=false", "dataset.validation_fraction=0.05", "dataset.verdict_fraction=0"
     job += ("agent.fit_units=false", "dataset.episode_end=terminated")  # as d3rlpy takes the log
     d3rlpy = options.peer(
         "d3rlpy", "d3rlpy_cql.py", log, steps=options.size(1000, 20), trial_steps=100, torch=True

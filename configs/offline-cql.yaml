@@ -7,9 +7,13 @@ agent:
   target_period_updates: 100
 optimizer:
   learning_rate: 3e-4
+dataset:
+  validation_fraction: 0.15
+  verdict_fraction: 0.15
 train:
   updates: 10_000
   batch_size: 256
+  pick_policy: true
 evaluation:
   episodes: 20
   every_updates: 2500

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.layers import Encode
-from hvd_rl.networks.masking import legal_only
+from hvd_rl.networks.masking import legal_only, of_action
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import sees_images
 from hvd_rl.replay.buffer import ReplayBuffer
@@ -58,7 +58,7 @@ class LogView:
         return self.decisions(slots)["action"]
 
     def decisions(self, slots: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns the `action` as `actions` does and, if the network has them, the Q-values as `q`."""
+        """Returns the `action` as `actions` does and, where the network has them, its `value` and all `q`."""
         masks = self._buffer.masks(slots)[:, self._own_actions]
         return self._infer_actions(self._frame_slots(slots), masks | ~masks.any(axis=1, keepdims=True))
 
@@ -92,7 +92,12 @@ class LogView:
         action_spec = self._network.task.action
         decision = self._network.act(observation, mask)
         if not action_spec.discrete:
-            return {"action": decision.action}
+            outputs = {"action": decision.action}
+            if "critics" in self._network.heads and hasattr(self._network.agent, "action_value"):
+                outputs["value"] = self._network.agent.action_value(
+                    self._network, observation, decision.action
+                )
+            return outputs
         if self._sample:
             probabilities = tf.nn.softmax(legal_only(decision.values.policy, mask))
         else:
@@ -101,4 +106,5 @@ class LogView:
         outputs = {"action": (1 - self._epsilon) * probabilities + self._epsilon * uniform}
         if self._network.has_q_values:
             outputs["q"] = decision.values.q
+            outputs["value"] = of_action(decision.values.q, decision.action)
         return outputs

@@ -36,6 +36,7 @@ _MAX_STEPS = 50_000
 _MAX_CELLS = 5_000_000  # steps * actions
 # Fewer episodes than this are cut into about as many pieces, since a standard error needs some.
 _MIN_EPISODES = 40
+_MAX_UNTRIED = 0.25
 # In standard errors: the gain that counts as evidence against the most cautious candidate, that by which a milder
 # candidate then has to beat a bolder one, and that by which an earlier pick has to beat a later one.
 _EVIDENCE_OVER_CAUTIOUS = 1.28
@@ -233,6 +234,9 @@ class PolicySelector:
         rows = {name: buffer.arrays[name][slots] for name in names if name in buffer.arrays}
         rows["reward"] = rows["reward"].astype(np.float64) - buffer.reward_constant
         rows["features"] = self._view.features(slots)
+        if "value" in decisions[0]:
+            # Few held-out steps could not fit values well. The network's are from other episodes, and so may help.
+            rows["features"] = np.c_[rows["features"], decisions[0]["value"]]
         rows["policies"] = np.stack([decision["action"] for decision in decisions], axis=1)
         if self._network.has_q_values:
             rows["q"] = np.stack([decision["q"] for decision in decisions], axis=1)
@@ -245,7 +249,8 @@ class PolicySelector:
         episodes = steps.episode_count
         if episodes < _MIN_EPISODES:
             steps = replace(steps, max_length=math.ceil(len(steps.reward) / _MIN_EPISODES))
-        fitted_q = FittedQ(steps, fit_behaviour(steps))
+        behaviour = fit_behaviour(steps)
+        fitted_q = FittedQ(steps, behaviour)
         policies = steps.scaled(rows["policies"][steps.state]).swapaxes(0, 1)
         fits = []
         for policy in policies:
@@ -253,9 +258,17 @@ class PolicySelector:
                 raise InterruptedError
             fits.append(fitted_q.fit(policy))
 
-        boldness = np.abs(policies[:count] - policies[0]).mean(axis=(1, 2)).tolist()
-        first_order_lifts = [fitted_q.first_order_lift(policy) for policy in policies[:count]]
-        index = preferred([fit.lift for fit in fits[:count]], first_order_lifts, boldness)
+        # A quantity far from the logged ones cannot be judged, so such a candidate is out.
+        judged = [
+            index
+            for index in range(count)
+            if not index
+            or steps.discrete
+            or behaviour.untried_share(policies[index], steps.action) <= _MAX_UNTRIED
+        ]
+        boldness = np.abs(policies[judged] - policies[0]).mean(axis=(1, 2)).tolist()
+        first_order_lifts = [fitted_q.first_order_lift(policy) for policy in policies[judged]]
+        index = judged[preferred([fits[index].lift for index in judged], first_order_lifts, boldness)]
         findings: dict[str, Any] = {"episodes": episodes, "evidence": index > 0}
         if "q" in rows and not settings.reward_clip:  # which the Q-values would be of
             level_error = (fitted_q.logged_return + fits[index].lift).standard_error

@@ -105,6 +105,20 @@ def return_bounds(rewards: np.ndarray, gamma: float, ranks: Ranks | None = None)
     return float(extremes.min()) / (1 - gamma), float(extremes.max()) / (1 - gamma)
 
 
+def return_bounds_by_ending(
+    rewards: np.ndarray, terminal: np.ndarray, gamma: float, ranks: Ranks | None = None
+) -> tuple[float, float]:
+    """Returns tighter bounds than `return_bounds`, since an episode has only one terminal step."""
+    here = [
+        [float(part.min(initial=0)), float(part.max(initial=0))]
+        for part in (rewards[terminal], rewards[~terminal])
+    ]
+    of_last, of_others = np.array(ranks.gather(here) if ranks else [here]).swapaxes(0, 1)
+    horizon = 1 / (1 - gamma) if gamma < 1 else np.inf
+    ends = [*of_last.ravel(), *(reward * horizon for reward in of_others.ravel() if reward)]
+    return float(min(ends)), float(max(ends))
+
+
 def reward_scale(buffer: ReplayBuffer, ranks: Ranks, gamma: float, clip: float | None) -> float:
     """Returns the length of the longest episode over the range of returns, as IQL's authors scale D4RL.
 

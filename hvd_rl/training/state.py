@@ -205,7 +205,10 @@ class TrainerState:
             return buffer, contents
 
         assert data is not None
-        holdout = hold_out(data, config.dataset, coordinator.ranks)
+        shares = config.dataset
+        if config.agent.recurrent or self.task.action.counts:  # No log can judge such a policy.
+            shares = shares.model_copy(update={"verdict_fraction": 0})
+        holdout = hold_out(data, shares, coordinator.ranks)
         buffer = data.buffer(self.frame_stack, holdout.training)
         held_out = None
         if holdout.validation_start < holdout.verdict_start:

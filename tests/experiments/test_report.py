@@ -295,7 +295,7 @@ def test_no_secret_that_a_runs_files_hold_is_in_the_report(tmp_path):
             tmp_path / str(seed),
             None,
             f"seed={seed}",
-            "env.kwargs.api_key=none",
+            "env.kwargs.api_key=replaced-below",
             lines=0,
             status="failed",
             error=f"{key} was refused",

@@ -15,7 +15,7 @@ from hvd_rl.ope.logger_change import present_behaviour
 from hvd_rl.ope.periods import parse_since, period_names
 from hvd_rl.ope.policy_selection import preferred
 from hvd_rl.ope.verdict import Judge, decide, obstacle_to_judging
-from hvd_rl.replay.reward_statistics import return_bounds, returns_to_go
+from hvd_rl.replay.reward_statistics import return_bounds, return_bounds_by_ending, returns_to_go
 from hvd_rl.specs.spaces import ActionSpec
 
 
@@ -260,3 +260,9 @@ def test_returns_lie_between_the_worst_and_the_best_reward_for_ever():
     assert return_bounds(np.array([-3.0, 1.0]), 0.5) == (-6, 2)
     assert return_bounds(np.array([1.0, 2.0]), 0.5) == (0, 4)  # an episode may end at once
     assert return_bounds(np.array([1.0]), 1) == (-np.inf, np.inf)
+
+
+def test_a_reward_that_ends_an_episode_counts_once():
+    terminal = np.array([False, True, True])
+    assert return_bounds_by_ending(np.array([0.0, 0, 1]), terminal, 1) == (0, 1)
+    assert return_bounds_by_ending(np.array([-1.0, -1.5, 3]), terminal, 0.5) == (-2, 3)

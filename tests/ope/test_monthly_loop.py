@@ -255,7 +255,9 @@ def test_a_box_policy_goes_all_the_way_to_the_best_price(tmp_path, preset):
         "train.updates": 3000,
     }
     hvd_rl.train(hvd_rl.load_config(preset, settings), tmp_path)
-    assert hvd_rl.load_policy(tmp_path).act({"x": np.linspace(-1, 1, 9)}) == pytest.approx(8, abs=0.3)
+    prices = hvd_rl.load_policy(tmp_path).act({"x": np.linspace(-1, 1, 9)})
+    assert prices.mean() == pytest.approx(8, abs=0.15)
+    assert prices == pytest.approx(8, abs=0.5)
 
 
 @pytest.mark.slow

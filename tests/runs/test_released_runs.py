@@ -36,6 +36,7 @@ PRESETS_IN_CEDD7F0 = {
         ),
         *("optimizer.learning_rate=2e-3", "optimizer.kwargs.weight_decay=0.1", "dataset.verdict_fraction=0"),
     ],
+    "offline-cql": _UNPICKED,
     "offline-continuous": [*_UNPICKED, "agent.advantage_weight=3"],
     "offline-td3-bc": [*_UNPICKED, "agent.q_weight=2.5"],
 }

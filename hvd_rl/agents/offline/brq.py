@@ -25,7 +25,7 @@ from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import Target, continuing_weight
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_statistics import buffer_units, return_bounds, stored_steps
+from hvd_rl.replay.reward_statistics import buffer_units, return_bounds, return_bounds_by_ending, stored_steps
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -119,8 +119,11 @@ class BRQ(DQN):
         super().fit_to_data(networks, buffer, ranks)
         gamma = self.settings.gamma
         units = buffer_units(buffer, gamma, self.settings.reward_clip, ranks)
-        rewards, _, _ = stored_steps(buffer, gamma, self.settings.reward_clip)
-        low, high = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
+        rewards, terminal, _ = stored_steps(buffer, gamma, self.settings.reward_clip)
+        if self.settings.rewards_by_ending:
+            low, high = return_bounds_by_ending(rewards / buffer.reward_scale, terminal, gamma, ranks)
+        else:
+            low, high = return_bounds(rewards / buffer.reward_scale, gamma, ranks)
         self._return_bounds = (low + buffer.value_offset, high + buffer.value_offset)
         self._never_terminates = self.settings.fit_units and not units.terminal_share
         self._gate_penalty = self.settings.feature_penalty / math.sqrt(sum(ranks.gather(len(buffer))))
