@@ -39,7 +39,7 @@ _MIN_EPISODES = 40
 _MAX_UNTRIED = 0.25
 # In standard errors: the gain that counts as evidence against the most cautious candidate, that by which a milder
 # candidate then has to beat a bolder one, and that by which an earlier pick has to beat a later one.
-_EVIDENCE_OVER_CAUTIOUS = 1.28
+_EVIDENCE_OVER_CAUTIOUS = 2.0
 _EVIDENCE_OVER_BOLDER = 1.64
 _EVIDENCE_OVER_LATER = 2.0
 
