@@ -24,6 +24,7 @@ The estimators:
 
     estimate.py             a score for each episode, from which intervals and paired differences follow
     behaviour_model.py      what the log tends to do in each state
+    coverage.py             whether the log shows a policy's actions in the states that it leads to
     fitted_q.py             fitted Q evaluation (FQE), on the functions of state_basis.py and action_basis.py
     importance_sampling.py  plain, self-normalised and doubly robust, for a log with propensities
 

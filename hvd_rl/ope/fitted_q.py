@@ -163,11 +163,13 @@ class FittedQ:
         regressed on, so it needs far fewer episodes than `fit` to show whether the policy's choices pay.
         """
         steps = self._steps
-        stakes = self._noise[:, None]
-        regressor = (policy_terms(steps.action, policy, self._behaviour) * stakes)[:, :1]
-        at_policy = (policy_terms(policy, policy, self._behaviour) * stakes)[:, 0]
-        instrument = (regressor / stakes**2)[:, 0]
-        information = instrument @ regressor[:, 0] + self._prior_precisions[0]
+        terms = policy_terms(steps.action, policy, self._behaviour)
+        regressor = terms[:, 0] * self._noise
+        at_policy = policy_terms(policy, policy, self._behaviour)[:, 0] * self._noise
+        # Steps at which the policy takes the usual action would show that this beats exploring, and no more. So with
+        # Discrete actions a step counts as far as the policy's action is unusual there.
+        instrument = terms[:, 1 if steps.discrete else 0] / self._noise
+        information = instrument @ regressor + self._prior_precisions[0]
         reward_weights = instrument * (self._occupancy @ at_policy) / information
         td_errors = self._td_errors(steps.reward, self.logged_values)
         return Estimate(steps.episode_sums(reward_weights * td_errors) * steps.episode_count)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 
 from hvd_rl.ope.behaviour_model import Behaviour
+from hvd_rl.ope.coverage import Coverage
 from hvd_rl.ope.estimate import Estimate, Interval
 from hvd_rl.ope.fitted_q import FittedQ
 from hvd_rl.ope.importance_sampling import WeightedEstimates, probabilities_of_logged, weighted_estimates
@@ -14,6 +15,7 @@ from hvd_rl.replay.holdout import MIN_VERDICT_EPISODES
 from hvd_rl.replay.reward_statistics import MAX_HORIZON
 
 MAX_UNTRIED_SHARE = 0.1
+_MAX_THIN_SHARE = 0.25
 # Importance weights say nothing of what follows a cut, so they decide only if that counts for at most this much.
 _MAX_WEIGHT_AFTER_CUT = 0.05
 _MAX_WIDTH = 6  # of an interval about 0 that still says something, in deviations of the logged returns
@@ -43,7 +45,8 @@ class Appraisal(NamedTuple):
         str, Estimate
     ]  # over the behaviour policy, by each estimator that is sound for it on this log
     weighted: WeightedEstimates | None  # None without propensities
-    untried_share: float
+    untried_share: float  # of the logged states, in which its action is all but never taken
+    thin_share: float  # of its own time, in states where the log hardly has its action
 
 
 class Comparison(NamedTuple):
@@ -65,6 +68,7 @@ class Judge:
         self._behaviour = behaviour
         self._widening = widening
         self.fitted_q = FittedQ(steps, behaviour)
+        self._coverage = Coverage(steps, behaviour)
         self.logged_return = self.fitted_q.logged_return.widened(widening)
         self._weights_may_decide = steps.start_weights @ steps.discounts_after_cut <= _MAX_WEIGHT_AFTER_CUT
 
@@ -81,7 +85,9 @@ class Judge:
         steps = self.steps
         fit = self.fitted_q.fit(policy)
         # What happens beyond the log is a guess, which may be off by as much as the lift that the log shows.
-        lifts = {"fitted_q": fit.lift.with_doubt(self.share_beyond_the_log * fit.lift.value / 2)}
+        thin_share = self._coverage.thin_share(policy)
+        guessed_share = self.share_beyond_the_log + thin_share
+        lifts = {"fitted_q": fit.lift.with_doubt(guessed_share * fit.lift.value / 2)}
         weighted = None
         if steps.propensity is not None:
             probabilities = probabilities_of_logged(steps, policy, self._behaviour)
@@ -92,27 +98,23 @@ class Judge:
                     name: value - self.fitted_q.logged_return for name, value in weighted.returns.items()
                 }
         lifts = {name: lift.widened(self._widening) for name, lift in lifts.items()}
-        return Appraisal(lifts, weighted, self._behaviour.untried_share(policy, steps.action))
+        return Appraisal(lifts, weighted, self._behaviour.untried_share(policy, steps.action), thin_share)
 
     def compare(self, policy: Appraisal, baseline: Appraisal | None = None) -> Comparison:
         """Returns the verdict on a policy against a baseline, or by default against the behaviour policy."""
         lifts = policy.lifts
-        untried = {"policy": policy.untried_share}
+        appraisals = {"policy": policy}
         if baseline:
             lifts = {
                 name: lift - baseline.lifts[name] for name, lift in lifts.items() if name in baseline.lifts
             }
-            untried["baseline"] = baseline.untried_share
+            appraisals["baseline"] = baseline
         # Reliable weights need no model to be right, so they are preferred. Otherwise they can still contradict it.
         if "doubly_robust" in lifts and self._weights_may_decide:
             bounded = {name: lift for name, lift in lifts.items() if np.isfinite(lift.interval()).all()}
             return decide(bounded | {"doubly_robust": lifts["doubly_robust"]}, "doubly_robust")
-        for whose, share in untried.items():
-            if share > MAX_UNTRIED_SHARE:
-                reason = (
-                    f"In {share:.0%} of the logged states, the behaviour policy all but never takes "
-                    f"the {whose}'s action."
-                )
+        for whose, appraisal in appraisals.items():
+            if reason := _lack_of_coverage(appraisal, whose):
                 return Comparison("unknown", reason)
         lift = lifts["fitted_q"].interval()
         if not lift.sign and lift.high - lift.low > _MAX_WIDTH * self.steps.units.spread:
@@ -127,6 +129,21 @@ class Judge:
         return Estimate(lift.value + (lift.scores - lift.value) * is_start.mean(), lift.doubts).of(
             episodes & is_start
         )
+
+
+def _lack_of_coverage(appraisal: Appraisal, whose: str) -> str:
+    """Returns why a regression on the log cannot speak for a policy, or an empty text."""
+    if appraisal.untried_share > MAX_UNTRIED_SHARE:
+        return (
+            f"In {appraisal.untried_share:.0%} of the logged states, the behaviour policy all but never takes "
+            f"the {whose}'s action."
+        )
+    if appraisal.thin_share > _MAX_THIN_SHARE:
+        return (
+            f"The {whose} would spend about {appraisal.thin_share:.0%} of its time in states that the log seldom "
+            "comes to, and in which it has hardly a step with the same action."
+        )
+    return ""
 
 
 def obstacle_to_judging(steps: LoggedSteps) -> str:

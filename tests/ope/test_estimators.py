@@ -266,3 +266,52 @@ def test_a_reward_that_ends_an_episode_counts_once():
     terminal = np.array([False, True, True])
     assert return_bounds_by_ending(np.array([0.0, 0, 1]), terminal, 1) == (0, 1)
     assert return_bounds_by_ending(np.array([-1.0, -1.5, 3]), terminal, 0.5) == (-2, 3)
+
+
+def test_agreeing_with_a_good_logger_is_no_evidence_for_a_policys_other_choices():
+    # The usual action 0 pays 1 more than exploring. The policy keeps it, but for a fifth of the states.
+    generator = np.random.default_rng(0)
+    level = generator.random((20_000, 1))
+    explores = generator.random(20_000) < 0.03
+    steps = one_step_log(level, explores.astype(int), generator.normal(~explores), ActionSpec(2))
+    fitted_q = FittedQ(steps, Behaviour(np.tile(np.float32([0.97, 0.03]), (20_000, 1)), None))
+    policy = np.eye(2, dtype=np.float32)[(level[:, 0] < 0.2).astype(int)]
+    assert fitted_q.first_order_lift(policy).value == pytest.approx(0.03 - 0.2, abs=0.06)
+
+
+def wear_log(repairs, seed=0):
+    """Wear rises by 1 in half of the steps, up to 6, and action 1 takes it back to 0 at a cost of 1.
+
+    The log repairs with the probability `repairs`. A step at a wear of 6 costs 20.
+    """
+    generator = np.random.default_rng(seed)
+    wear = np.zeros(300, int)
+    rows = [(wear, wear, wear, wear)]
+    for _ in range(40):
+        action = generator.random(300) < repairs
+        reward = generator.normal(-1.0 * action - 20 * (wear == 6))
+        wear = np.minimum(wear + (generator.random(300) < 0.5), 6) * ~action
+        rows.append((wear, action, reward, np.ones(300)))
+    wear, action, reward, kind = np.transpose(rows, (1, 2, 0)).reshape(4, -1)
+    features = np.c_[wear, generator.normal(size=(len(wear), 5))]
+    columns = {"features": features, "action": action, "reward": reward, "kind": kind}
+    steps = LoggedSteps.from_rows(columns, ActionSpec(2), gamma=0.95)
+    return steps, Behaviour(np.tile(np.float32([1 - repairs, repairs]), (12_000, 1)), None)
+
+
+def test_a_policy_that_drifts_to_states_which_the_log_hardly_shows_gets_no_figure():
+    # Never repairing saves a cost in every logged state, and ends at a wear that this log never came to.
+    steps, behaviour = wear_log(repairs=0.7)
+    judge = Judge(steps, behaviour)
+    comparison = judge.compare(judge.appraise(always(0, steps)))
+    assert (comparison.verdict, comparison.lift) == ("unknown", None)
+    assert "states that the log seldom comes to" in comparison.reason
+    repairing = judge.appraise(always(1, steps))
+    assert judge.compare(repairing).lift.value == pytest.approx(-0.3 / 0.05, abs=1)
+    assert "The baseline would" in judge.compare(repairing, judge.appraise(always(0, steps))).reason
+
+
+def test_a_log_that_follows_the_drift_shows_what_it_costs():
+    steps, behaviour = wear_log(repairs=0.1)
+    judge = Judge(steps, behaviour)
+    assert judge.compare(judge.appraise(always(0, steps))).verdict == "worse"
