@@ -55,7 +55,7 @@ setup(
     package_dir={"hvd_rl": "hvd_rl", "hvd_rl.presets": "configs"},
     package_data={
         "hvd_rl": ["py.typed"],
-        "hvd_rl.cluster.horovod": ["direct/*.h", "direct/*.cc", "launching/*.h"],
+        "hvd_rl.cluster.horovod": ["*/*.h", "*/*.cc"],
         "hvd_rl.experiments.explanation": ["*.html"],
         "hvd_rl.experiments.report": ["*.html"],
         "hvd_rl.presets": ["*.yaml"],

@@ -51,33 +51,6 @@ _REPAIRS = (
         "name resolves to. If it does not resolve, they crash.",
     ),
     Edit(
-        "horovod/common/tensor_queue.h",
-        "protected:\n",
-        "  void WaitForWork(std::chrono::steady_clock::duration limit) {\n"
-        "    std::unique_lock<std::mutex> lock(mutex_);\n"
-        "    added_.wait_for(lock, limit, [this] { return !tensor_table_.empty(); });\n"
-        "  }\n\nprotected:\n  std::condition_variable added_;\n",
-        "Horovod polls on a fixed cycle, which delays every collective and takes CPU time from training ...",
-    ),
-    Edit(
-        "horovod/common/tensor_queue.h",
-        "#include <mutex>\n",
-        "#include <chrono>\n#include <condition_variable>\n#include <mutex>\n",
-        "... so, with these headers, ...",
-    ),
-    Edit(
-        "horovod/common/tensor_queue.cc",
-        "message_queue_.push(std::move(messages[i]));",
-        "message_queue_.push(std::move(messages[i]));\n    added_.notify_one();",
-        "... a tensor to reduce or gather wakes its thread, ...",
-    ),
-    Edit(
-        "horovod/common/operations.cc",
-        "std::this_thread::sleep_for(sleep_duration);",
-        "state.process_set_table.Get(0).tensor_queue.WaitForWork(sleep_duration);",
-        "... which only sleeps while this rank has no collective in flight.",
-    ),
-    Edit(
         "horovod/runner/launch.py",
         "def _run(args):\n",
         "def _run(args):\n    args.use_gloo = not (args.use_mpi or args.use_jsrun)\n",
@@ -328,6 +301,7 @@ _AUTHENTICATION = (
         "A traceback would bury ssh's own explanation.",
     ),
 )
+_OPERATIONS = "horovod/common/operations.cc"
 _DIRECT_SUM = (
     Edit(
         "horovod/tensorflow/CMakeLists.txt",
@@ -337,21 +311,95 @@ _DIRECT_SUM = (
         "The direct sum, whose files `added_files` lists, is a part of Horovod's library ...",
     ),
     Edit(
-        "horovod/common/operations.cc",
+        _OPERATIONS,
         "void BackgroundThreadLoop(HorovodGlobalState& state) {\n",
         'extern "C" void horovod_direct_stop();\n\nvoid BackgroundThreadLoop(HorovodGlobalState& state) {\n',
         "... and Horovod's thread, which notices a lost rank on any host, ...",
     ),
     Edit(
-        "horovod/common/operations.cc",
+        _OPERATIONS,
         "\nshutdown:\n",
         "\nshutdown:\n  horovod_direct_stop();\n",
         "... ends the direct sum's waiting when it does.",
     ),
 )
-EDITS = _REPAIRS + _EXIT_STATUS + _PRIVATE_ENVIRONMENT + _AUTHENTICATION + _DIRECT_SUM
+_QUEUE = "horovod/common/tensor_queue.cc"
+_BACKGROUND_THREAD = (
+    Edit(
+        _OPERATIONS,
+        '#include "common.h"\n',
+        '#include "../background/turns.h"\n#include "common.h"\n',
+        "Horovod polls on a fixed cycle, which delays every collective and takes CPU time from training ...",
+    ),
+    Edit(
+        _OPERATIONS,
+        "std::this_thread::sleep_for(sleep_duration);",
+        "background::Sleep(state, sleep_duration);",
+        "... so its thread now sleeps only ...",
+    ),
+    Edit(
+        "horovod/common/tensor_queue.h",
+        "protected:\n",
+        "  bool HasWork() {\n    std::lock_guard<std::mutex> lock(mutex_);\n    return !tensor_table_.empty();\n  }\n"
+        "\nprotected:\n",
+        "... while this rank has no collective in flight, ...",
+    ),
+    Edit(
+        _QUEUE,
+        '#include "tensor_queue.h"\n',
+        '#include "tensor_queue.h"\n#include "../background/wakeup.h"\n',
+        "... and is woken ...",
+    ),
+    Edit(
+        _QUEUE,
+        "message_queue_.push(std::move(messages[i]));",
+        "message_queue_.push(std::move(messages[i]));\n    background::wakeup.Ring();",
+        "... by a tensor to reduce or gather, ...",
+    ),
+    Edit(
+        _QUEUE,
+        "  message_queue_.push(std::move(message));\n  return Status::OK();",
+        "  message_queue_.push(std::move(message));\n  background::wakeup.Ring();\n  return Status::OK();",
+        "... or to broadcast or scatter.",
+    ),
+    Edit(
+        _OPERATIONS,
+        "    if (!process_set.initialization_done) {\n      continue;",
+        "    if (!process_set.initialization_done || background::turns.Skips(process_set_id)) {\n      continue;",
+        "Learners negotiate with the whole job only at its turns, ...",
+    ),
+    Edit(
+        _OPERATIONS,
+        "this_process_requested_shutdown, state, process_set)\n            : ResponseList();\n",
+        "this_process_requested_shutdown && process_set_id == 0, state, process_set)\n            : ResponseList();\n"
+        "    background::turns.Negotiated(state, process_set_id, !response_list.responses().empty());\n",
+        "... on which they vote. They also shut down at one, so that the acting ranks hear of it.",
+    ),
+    Edit(
+        "horovod/common/process_set.cc",
+        """    MarkProcessSetForRemoval(id);
+    // Block until all processes have been able to finalize and deregister
+    // this process set.
+    while (true) {
+      InitializeRegisteredAndRemoveMarkedIfReady_(context, status);
+      if (ProcessSetHasJustBeenRemoved()) {
+        break;
+      } else {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
+""",
+        "    Get(id).Finalize(status);\n    DeregisterProcessSet(id);\n",
+        "Giving up a process set at the end would take all ranks, and abort the process if one is lost.",
+    ),
+)
+EDITS = _REPAIRS + _EXIT_STATUS + _PRIVATE_ENVIRONMENT + _AUTHENTICATION + _DIRECT_SUM + _BACKGROUND_THREAD
 # The folders beside this file, and their places in Horovod's source.
-_ADDED_FOLDERS = {"direct": "horovod/tensorflow/direct", "launching": "horovod/launching"}
+_ADDED_FOLDERS = {
+    "direct": "horovod/tensorflow/direct",
+    "background": "horovod/background",
+    "launching": "horovod/launching",
+}
 
 
 def added_files() -> dict[str, str]:
