@@ -66,10 +66,10 @@ def main() -> None:
         measure(floats)
         return
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from tests.cluster.hosts import two_hosts
+    from tests.cluster.hosts import some_hosts
 
     print(machine(), flush=True)
-    with tempfile.TemporaryDirectory(prefix="hvd-rl-") as name, two_hosts(Path(name)) as (first, _):
+    with tempfile.TemporaryDirectory(prefix="hvd-rl-") as name, some_hosts(Path(name)) as (first, _):
         program = [sys.executable, Path(__file__).resolve(), "--floats", floats]
         with first.start("horovodrun", "-np", 2, "-H", "alpha:1,beta:1", *program) as job:
             job.finish()

@@ -37,6 +37,11 @@ def bytes_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
+def count_text(number: int, noun: str) -> str:
+    """Returns a count in the form `1 rank` or `2 ranks`."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def number_text(value: float, digits: int = 5) -> str:
     """Returns a score or the like: `25,169` from a thousand on, as steps are shown, and else to so many digits."""
     rounded = float(f"{value:.{digits}g}")

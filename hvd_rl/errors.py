@@ -18,6 +18,8 @@ class ReportedError(Exception):
     shown_elsewhere = False
     # Set when the other ranks do not know of it, so this rank has to show it and leave at once.
     only_on_this_rank = False
+    # This rank's number in the job, once that is known. With acting ranks it need not be the launcher's.
+    rank: int | None = None
 
     def __str__(self) -> str:
         """An env's or a client's own error may quote a secret that it was given."""

@@ -1,10 +1,16 @@
 # Trains on two Kubernetes nodes with four GPUs each, under Kubeflow's MPI operator. See docs/clusters.md.
+#
+# For one GPU and many CPU nodes that only act, the launcher's pod learns, since all workers have to be alike:
+#   - set `runLauncherAsWorker: true`, `slotsPerWorker: 1`, and the workers' `replicas` to the number of CPU nodes;
+#   - copy the workers' `resources`, `volumeMounts` and `volumes` to the launcher, with `nvidia.com/gpu: "1"`;
+#   - remove `nvidia.com/gpu` from the workers, and give the job `actors.envs` for all of their cores.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
   name: breakout
 spec:
   slotsPerWorker: 4
+  runLauncherAsWorker: false
   runPolicy:
     backoffLimit: 6 # for crashes, for nodes that vanish without notice, and for workers that stay away
     cleanPodPolicy: Running
@@ -35,6 +41,7 @@ spec:
                   while [[ ! $leaving ]]; do
                     SECONDS=0
                     while read -r worker _; do
+                      [[ ${worker%%.*} == "$HOSTNAME" ]] && continue
                       until ssh -n -o ConnectTimeout=5 "$worker" true || [[ $leaving ]]; do
                         if [[ $SECONDS -ge $WAIT_SECONDS ]]; then
                           echo "error: $worker did not answer within WAIT_SECONDS, which is $WAIT_SECONDS." >&2

@@ -28,6 +28,14 @@ class FinishedEpisode(NamedTuple):
     info: list[float]  # the values of `env.info_metrics`
 
 
+class Collected(NamedTuple):
+    """A round's steps, as the replay buffer takes them."""
+
+    env_ids: np.ndarray  # of each row
+    rows: Rows  # sorted by env and then by time
+    episodes: list[FinishedEpisode]
+
+
 class Collector:
     """A driver for `ActorPool.run` that takes the pool's share of the job's `steps`.
 

@@ -34,7 +34,7 @@ def exit_on_error() -> Iterator[None]:
 
 def _report_and_exit(error: ReportedError) -> NoReturn:
     launcher = detect_launcher()
-    is_other_rank = launcher is not None and launcher.rank != 0
+    is_other_rank = launcher is not None and (launcher.rank if error.rank is None else error.rank) != 0
     must_be_shown_here = error.only_on_this_rank and not error.shown_elsewhere
     if is_other_rank and not must_be_shown_here:
         time.sleep(_HOLD_SECONDS)

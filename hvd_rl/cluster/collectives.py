@@ -5,12 +5,14 @@ wrappers for tapes and variables fail on Keras 3. Exactly one collective is in f
 """
 
 import contextlib
+import copy
 import functools
 import json
 import os
 import re
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +31,9 @@ from hvd_rl.errors import InputError, JobError, PeerLostError
 
 # A process joins Horovod once, however many jobs it runs. The same goes for the direct sum, or its failure.
 _direct: DirectExchange | UnavailableError | None = None
+_learners_set: Any = (
+    None  # Horovod's process set of the latest job that had acting ranks and several learners
+)
 # The causes that mean a lost rank. A library's name is not enough: every failed op's message has its node's name.
 _LOST_PEER = re.compile(
     r"Horovod has been shut down|is not a member of the provided process set"  # Horovod's thread has ended
@@ -41,7 +46,8 @@ _NCCL_FAULT = re.compile(r"(nccl\w+ failed|NCCL async error): [^\n[]*")
 class Ranks:
     """This process's place in the job. Without a launcher it is the only rank, and needs no Horovod.
 
-    `gather` and `broadcast` are collectives: every rank has to call them, in the same order.
+    `gather` and `broadcast` are collectives: every rank has to call them, in the same order. After `divide`, another
+    such object stands for the learners alone.
     """
 
     def __init__(
@@ -56,8 +62,9 @@ class Ranks:
         self.size = 1
         self.local_rank = 0  # among the ranks of this host
         self.local_size = 1
-        self.may_wait = False  # whether this rank may be waiting for the others at this moment
         self.why_not_direct = ""  # what keeps the job from the direct sum that it asked for
+        self._waiting = threading.Event()  # shared with the learners' group
+        self._horovod_ranks = [0]  # Horovod's number for each of ours
         self._timeout_seconds = timeout_seconds
         self._wants_direct_sum = direct_sum
         if launcher is not None and launcher.tasks != 1:
@@ -73,16 +80,61 @@ class Ranks:
         self.size = self._hvd.size()
         self.local_rank = self._hvd.local_rank()
         self.local_size = self._hvd.local_size()
+        self._horovod_ranks = list(range(self.size))
+        self._process_set = self._hvd.global_process_set
         if self.size != launcher.tasks:
             raise _refusal(launcher, f"Horovod joined {self.size} of them. {_how_to_launch(launcher)}")
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether this rank may be waiting for others at this moment."""
+        return self._waiting.is_set()
+
+    def divide(self, learners: Sequence[int]) -> "Ranks | None":
+        """Returns the group of these ranks, or None on any other. All ranks of the job call this together.
+
+        The job is numbered anew with the learners first, so that rank 0 learns and no rank has two numbers.
+        """
+        group = copy.copy(self)
+        group.size = len(learners)
+        group._horovod_ranks = list(learners)
+        if group.size > 1:
+            group._process_set = self._process_set_of(learners)
+        group.direct = self._connect_direct(learners)
+        group.why_not_direct = self.why_not_direct
+        self.direct = None
+        self._horovod_ranks = [*learners, *(rank for rank in range(self.size) if rank not in learners)]
+        self.rank = group.rank = self._horovod_ranks.index(self._hvd.rank())
+        return group if self.rank < group.size else None
+
+    def _process_set_of(self, learners: Sequence[int]) -> Any:
+        global _learners_set
+        if _learners_set is None or _learners_set.ranks != list(learners):
+            self._allow_changes_of_process_sets(True)
+            try:
+                if _learners_set is not None:
+                    self._hvd.remove_process_set(_learners_set)
+                _learners_set = self._hvd.add_process_set(list(learners))
+            except ValueError as error:
+                raise PeerLostError("Another rank died or stopped answering.") from error
+            self._allow_changes_of_process_sets(False)
+        return _learners_set
+
+    def _allow_changes_of_process_sets(self, allowed: bool) -> None:
+        """See `horovod/background/turns.h`."""
+        self._hvd.mpi_ops._basics.MPI_LIB_CTYPES.horovod_allow_changes_of_process_sets(allowed)
+        self.gather_by_horovod(None)
 
     @functools.cached_property
     def direct(self) -> DirectExchange | None:
         """The direct sum, if the job can have it. The first collective connects it, after devices are claimed."""
+        return self._connect_direct(range(self.size))
+
+    def _connect_direct(self, members: Sequence[int]) -> DirectExchange | None:
         global _direct
-        if self.size == 1:
+        if len(members) == 1:
             return None
-        answers = self._gather_by_horovod([self._wants_direct_sum, is_up_to_date()])
+        answers = self.gather_by_horovod([self._wants_direct_sum, is_up_to_date()])
         wants_direct_sum, has_our_build = zip(*answers, strict=True)
         if not all(wants_direct_sum):
             return None
@@ -92,17 +144,20 @@ class Ranks:
             return None
         if _direct is None:
             try:
-                _direct = DirectExchange(self._hvd, self._gather_by_horovod, self._timeout_seconds)
+                _direct = DirectExchange(self._hvd, self.gather_by_horovod, members, self._timeout_seconds)
             except UnavailableError as error:
                 _direct = error
         if isinstance(_direct, UnavailableError):
             self.why_not_direct = str(_direct)
             return None
+        if _direct.members != list(members):
+            self.why_not_direct = "an earlier job of this process had other learners"
+            return None
         return _direct
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, by rank. Values travel as JSON, so a tuple arrives as a list."""
-        return _from_json_lines(self._concatenate(_to_json_line(value)))
+        return self._in_our_order(_from_json_lines(self._concatenate(_to_json_line(value))))
 
     def broadcast(self, data: bytes, root: int = 0) -> bytes:
         """Returns the bytes of rank `root`, on every rank."""
@@ -117,18 +172,45 @@ class Ranks:
                 return self.direct.join_bytes(data)
         return self._concatenate_by_horovod(data)
 
-    def _gather_by_horovod(self, value: Any) -> list[Any]:
-        return _from_json_lines(self._concatenate_by_horovod(_to_json_line(value)))
+    def gather_by_horovod(self, value: Any) -> list[Any]:
+        """Works like `gather`, but never connects the direct sum."""
+        return self._in_our_order(_from_json_lines(self._concatenate_by_horovod(_to_json_line(value))))
 
     def _concatenate_by_horovod(self, data: bytes) -> bytes:
         with self._tf.device("/CPU:0"), self.naming_lost_peers():
-            return self._hvd.allgather(np.frombuffer(data, np.uint8), name="gather").numpy().tobytes()
+            tensor = np.frombuffer(data, np.uint8)
+            return self._hvd.allgather(tensor, "gather", process_set=self._process_set).numpy().tobytes()
+
+    def _in_our_order(self, values: list[Any]) -> list[Any]:
+        """Takes one value for each rank, in the order of Horovod's numbers."""
+        by_horovod_rank = dict(zip(sorted(self._horovod_ranks), values, strict=True))
+        return [by_horovod_rank[rank] for rank in self._horovod_ranks]
+
+    # Between the learners and the acting ranks of a divided job
+
+    def send_from_first(self, data: bytes) -> bytes:
+        """Returns the bytes of rank 0 on every rank. They spread along a tree, where `broadcast` takes a ring."""
+        root = self._horovod_ranks[0]
+        with self._tf.device("/CPU:0"), self.naming_lost_peers():
+            length = int(self._hvd.broadcast(self._tf.constant([len(data)], "int64"), root, "length")[0])
+            array = np.frombuffer(data, np.uint8) if self.rank == 0 else np.zeros(length, np.uint8)
+            return self._hvd.broadcast(self._tf.constant(array), root, "bytes").numpy().tobytes()
+
+    def scatter(self, messages: Sequence[bytes]) -> list[bytes]:
+        """Sends each rank its message, and returns each rank's message to this one."""
+        outgoing = [messages[rank] for rank in np.argsort(self._horovod_ranks)]
+        with self._tf.device("/CPU:0"), self.naming_lost_peers():
+            joined = self._tf.constant(np.frombuffer(b"".join(outgoing), np.uint8))
+            received, lengths = self._hvd.alltoall(joined, list(map(len, outgoing)), "scatter")
+            parts = np.split(received.numpy(), lengths.numpy().cumsum()[:-1])
+        return self._in_our_order([part.tobytes() for part in parts])
 
     @contextlib.contextmanager
     def naming_lost_peers(self) -> Iterator[None]:
         """Surrounds code that runs collectives, and raises PeerLostError if one fails because a rank is lost."""
         was_waiting = self.may_wait
-        self.may_wait = self.size > 1
+        if self.size > 1:
+            self._waiting.set()
         try:
             yield
         except self._tf.errors.OpError as error:
@@ -143,7 +225,8 @@ class Ranks:
                 ) from error
             raise
         finally:
-            self.may_wait = was_waiting
+            if not was_waiting:
+                self._waiting.clear()
 
 
 def _to_json_line(value: Any) -> bytes:
@@ -162,6 +245,7 @@ class Allreduce:
 
     def __init__(self, ranks: Ranks, placement: Placement) -> None:
         self._hvd = ranks._hvd
+        self._process_set = ranks._process_set
         local_resources = RankResources(
             nccl_built=bool(self._hvd.nccl_built()),
             gpu=placement.gpu,
@@ -196,7 +280,7 @@ class Allreduce:
         with tf.device(self._device):
             if self.direct:
                 return self.direct.sum(tensor)
-            return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum)
+            return self._hvd.mpi_ops._allreduce(tensor, op=self._hvd.Sum, process_set=self._process_set)
 
 
 def _start_horovod(launcher: Launcher, timeout_seconds: float) -> ModuleType:

@@ -110,6 +110,15 @@ class Coordinator:
             future.set_exception(error)
         return self.wait(future, stoppable=stoppable)
 
+    def follow(self, *, stoppable: bool = False) -> None:
+        """Waits as `wait` does, on a rank that has no part in the work."""
+        self.run_here(lambda: None, stoppable=stoppable)
+
+    def share_signal(self) -> None:
+        """Makes a signal to one rank count for all, so that none goes on to a further job alone."""
+        signals = self.ranks.gather(self.requests.signal)
+        self.requests.signal = next(filter(None, signals), self.requests.signal)
+
     def fail(self, error: ReportedError) -> None:
         """Raises an error that every rank raises at this point. Only rank 0 will show it."""
         self.cancel.set()

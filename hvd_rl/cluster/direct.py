@@ -41,14 +41,19 @@ class _SharedFile(NamedTuple):
 class DirectExchange:
     """This process's connection to the other ranks. Making it is a collective, and a process can make only one."""
 
-    def __init__(self, hvd: ModuleType, gather: Gather, timeout_seconds: float) -> None:
+    def __init__(
+        self, hvd: ModuleType, gather: Gather, members: Sequence[int], timeout_seconds: float
+    ) -> None:
+        """All ranks of the job call this, and the `members` among them are connected."""
         # Horovod's library holds the direct sum both as a TensorFlow op and as plain C functions.
         self._operations = hvd.mpi_ops.MPI_LIB
         self._library = hvd.mpi_ops._basics.MPI_LIB_CTYPES
         _declare_result_types(self._library)
         self.transport = "MPI" if hvd.mpi_enabled() else "Gloo"
-        self.hosts = _ranks_by_host(gather(host_identity()))
-        self.host = next(ranks for ranks in self.hosts if hvd.rank() in ranks)  # the ranks of this host
+        self.members = list(members)
+        self.hosts = _ranks_by_host(gather(host_identity()), members)
+        # The members on this host. Any other rank counts as alone on its own.
+        self.host = next((ranks for ranks in self.hosts if hvd.rank() in ranks), [hvd.rank()])
         self.index = self.host.index(hvd.rank())  # of this rank, among those
         if len(self.hosts) > 1 and hvd.mpi_enabled() and not all(gather(hvd.mpi_threads_supported())):
             raise UnavailableError("this MPI allows only one thread")
@@ -65,7 +70,7 @@ class DirectExchange:
         descriptor = self._open_shared_memory(gather)
         failure = None
         if len(self.host) > 1:
-            ranks = _c_array(ctypes.c_int, self.host)
+            ranks = _c_array(ctypes.c_int, [self.members.index(rank) for rank in self.host])  # for messages
             failure = self._library.horovod_direct_join_host(
                 descriptor, ranks, len(ranks), self.index, ctypes.c_double(timeout_seconds)
             )
@@ -184,10 +189,10 @@ class DirectExchange:
         return result
 
 
-def _ranks_by_host(host_of_each_rank: list[str]) -> list[list[int]]:
+def _ranks_by_host(host_of_each_rank: list[str], members: Sequence[int]) -> list[list[int]]:
     ranks_by_host: dict[str, list[int]] = {}
-    for rank, host in enumerate(host_of_each_rank):
-        ranks_by_host.setdefault(host, []).append(rank)
+    for rank in members:
+        ranks_by_host.setdefault(host_of_each_rank[rank], []).append(rank)
     return list(ranks_by_host.values())
 
 

@@ -1,5 +1,6 @@
 """The cores, memory and cache folder that this job really has on this host."""
 
+import contextlib
 import math
 import os
 import re
@@ -7,6 +8,7 @@ import resource
 import shutil
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ import psutil
 _PROCESS_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 SHARED_MEMORY = Path("/dev/shm")
+_ACTING_RANK_MARK = "hvd_rl-acting-rank"
 
 
 def host_identity() -> str:
@@ -132,3 +135,17 @@ def _read_or_empty(file: Path) -> str:
         return file.read_text()
     except OSError:
         return ""
+
+
+@contextlib.contextmanager
+def marked_as_acting_rank() -> Iterator[None]:
+    """Lets `is_acting_rank` know this process while the block runs. The mark is a file in memory, which has no path."""
+    with os.fdopen(os.memfd_create(_ACTING_RANK_MARK)):
+        yield
+
+
+def is_acting_rank(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        descriptors = Path(f"/proc/{pid}/fd").iterdir()
+        return any(f"memfd:{_ACTING_RANK_MARK}" in os.path.realpath(link) for link in descriptors)
+    return False

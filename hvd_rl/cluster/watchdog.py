@@ -37,7 +37,9 @@ class Watchdog:
         A rank that is busy, as with compiling, would hear of a killed peer only after the launcher's few seconds
         of grace. So the watchdog asks for a `killed_rank` in its place.
         """
-        self._coordinator = coordinator
+        self.coordinator = coordinator
+        # Set on a rank that only acts. It may wait any time for the learners, whose own watchdogs watch them.
+        self.may_idle = False
         self._limit = limit
         self._pulse = pulse
         self._killed_rank = killed_rank
@@ -73,19 +75,22 @@ class Watchdog:
             self._fail(cause)
 
     def _is_stalled(self) -> bool:
+        worker = self.coordinator.worker
+        if self.may_idle and self.coordinator.ranks.may_wait and not (worker and worker.is_alive()):
+            self.heartbeat()
         allowed_seconds = self._limit
-        if self._coordinator.ranks.may_wait:
+        if self.coordinator.ranks.may_wait:
             allowed_seconds = self._limit * _WAITING_GRACE + 1
         return self._ticks_since_heartbeat * _TICK_SECONDS > allowed_seconds
 
     def _end_process(self) -> None:
         threads = [self._watched_thread]
-        worker = self._coordinator.worker
+        worker = self.coordinator.worker
         if worker and worker.is_alive():
             threads.append(worker)
         stacks = "\n".join(_format_stack(thread) for thread in threads)
         self._fail(
-            f"Rank {self._coordinator.ranks.rank} made no progress within cluster.stall_seconds, which is "
+            f"Rank {self.coordinator.ranks.rank} made no progress within cluster.stall_seconds, which is "
             f"{self._limit:g}. It was at:\n{stacks}"
         )
         time.sleep(0.1)

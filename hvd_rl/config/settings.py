@@ -144,6 +144,8 @@ class CheckpointSettings(Section):
 
 
 class ClusterSettings(Section):
+    learners: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Ranks that learn; [the rest only act](clusters.md#acting-ranks). Default: all, unless only some have GPUs."""
     replicas: Annotated[int, Field(ge=1, le=256)] = 1
     """GPUs, TPU cores or logical CPUs that [share each batch in one process](scaling.md#ranks-or-replicas)."""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None

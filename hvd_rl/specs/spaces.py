@@ -126,6 +126,10 @@ class Feature:
     nullable: bool = False  # the log lacked some values, so the network is told when one is missing
     unit: str = ""  # what stood beside the number in each of the log's cells, such as kg
 
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Feature":
+        return cls(**_with_tuples(data))
+
     @property
     def width(self) -> int:
         """The number of its elements in the observation."""
@@ -190,7 +194,7 @@ class ObservationSpec:
     def from_json(cls, data: dict[str, Any]) -> "ObservationSpec":
         return cls(
             tuple(Field(**_with_tuples(field)) for field in data["fields"]),
-            tuple(Feature(**_with_tuples(feature)) for feature in data["features"]),
+            tuple(map(Feature.from_json, data["features"])),
         )
 
 

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import tensorflow as tf
 
-from hvd_rl.actors.collector import MAX_STEPS_AHEAD, Collector
+from hvd_rl.actors.collector import MAX_STEPS_AHEAD, Collected, Collector
 from hvd_rl.actors.evaluation import EvaluationDriver, PlayedEpisode
 from hvd_rl.actors.pool import ActorPool, Driver
 from hvd_rl.cluster.coordinator import Coordinator
@@ -14,7 +15,8 @@ from hvd_rl.errors import ReportedError
 from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
 from hvd_rl.networks.network import Network
 from hvd_rl.training.device_plan import DevicePlan
-from hvd_rl.training.envs import Envs, takes_turns
+from hvd_rl.training.envs import Envs
+from hvd_rl.training.reporting import Reporter
 
 
 class Acting:
@@ -32,7 +34,6 @@ class Acting:
         self._agent = network.agent
         self.envs = envs
         self.failed = False  # an env or an actor has failed
-        self.takes_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
         if network.recurrent:
             for pool in envs.pools:
                 pool.policy_inputs.use_recurrent_state(network.state_size)
@@ -42,7 +43,7 @@ class Acting:
             frozen_network = network.twin()
         self._standardizers = frozen_network.standardizers
         copy_weights = tf.function(lambda: frozen_network.copy_from(network), autograph=False)
-        self.refresh: Callable[[], None] = copy_weights.get_concrete_function()
+        self._copy_weights: Callable[[], None] = copy_weights.get_concrete_function()
 
         make_policy = functools.partial(
             ActingPolicy,
@@ -57,13 +58,15 @@ class Acting:
             explore=samples_in_evaluation(config, network), share_program_with=self._behaviour_policy
         )
 
-    def ignore_observations(self) -> None:
-        """Until the next `refresh`, the policy takes every number in an observation for its mean."""
-        for layer in self._standardizers:
-            layer.scale.assign(tf.zeros_like(layer.scale))
+    def refresh(self, *, ignores_observations: bool = False) -> None:
+        """Copies the weights. A policy that `ignores_observations` takes every number in one for its mean."""
+        self._copy_weights()
+        if ignores_observations:
+            for layer in self._standardizers:
+                layer.scale.assign(tf.zeros_like(layer.scale))
 
-    def collect(self, steps: range) -> Collector:
-        """Takes this rank's share of the job's env steps `steps`, and returns the collector that holds them."""
+    def collect(self, steps: range) -> Collected:
+        """Takes this rank's share of the job's env steps `steps`."""
         config = self._config
         pool = self.envs.training
         assert pool is not None
@@ -80,19 +83,10 @@ class Acting:
             max(steps_per_env, fewest_steps_ahead),
         )
         self._run(pool, collector)
-        return collector
+        return Collected(*collector.rows(), collector.episodes)
 
-    def play(self) -> list[PlayedEpisode]:
-        """Plays the job's evaluation episodes with the learner's present weights, and returns them in order.
-
-        All ranks call this together, and each plays a share. Every evaluation of a run plays the same seeds.
-        """
-        self.refresh()
-        local_episodes = self._coordinator.run_in_background(self._play_local_share, supervised=False)
-        by_rank = self._coordinator.ranks.gather(local_episodes)
-        return sorted(PlayedEpisode(*fields) for episodes in by_rank for fields in episodes)
-
-    def _play_local_share(self) -> list[PlayedEpisode]:
+    def play_share(self) -> list[PlayedEpisode]:
+        """Plays this rank's share of the job's evaluation episodes. Every evaluation of a run plays the same seeds."""
         pool = self.envs.evaluation
         if pool is None:
             return []
@@ -114,3 +108,46 @@ class Acting:
         except ReportedError:
             self.failed = True
             raise
+
+
+class ActingBesideLearning:
+    """Fits `Acting` into the rounds of a rank that also learns. All ranks make every call together."""
+
+    def __init__(
+        self, acting: Acting, reporter: Reporter, coordinator: Coordinator, *, takes_turns: bool
+    ) -> None:
+        """A rank that `takes_turns` collects after its updates, and not during them."""
+        self._acting = acting
+        self._reporter = reporter
+        self._coordinator = coordinator
+        self._takes_turns = takes_turns
+        self._steps = range(0)
+        self._collecting: Future[Collected | None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self._acting.failed
+
+    def start_round(self, steps: range, *, ignores_observations: bool) -> None:
+        """Has the actors take these steps, with the weights as they are now."""
+        self._steps = steps
+        if steps:
+            self._acting.refresh(ignores_observations=ignores_observations)
+        self._collecting = None if self._takes_turns else self._coordinator.start(self._collect)
+
+    def finish_round(self) -> Collected | None:
+        """Waits for all ranks' steps, and returns this rank's."""
+        collecting = self._collecting or self._coordinator.start(self._collect)
+        with self._reporter.timing("waiting"):
+            return self._coordinator.wait(collecting, supervised=False)
+
+    def _collect(self) -> Collected | None:
+        with self._reporter.timing("acting"):
+            return self._acting.collect(self._steps) if self._steps else None
+
+    def play(self) -> list[PlayedEpisode]:
+        """Plays the job's evaluation episodes with the learner's present weights, and returns them in order."""
+        self._acting.refresh()
+        local_episodes = self._coordinator.run_in_background(self._acting.play_share, supervised=False)
+        by_rank = self._coordinator.ranks.gather(local_episodes)
+        return sorted(PlayedEpisode(*fields) for episodes in by_rank for fields in episodes)

@@ -51,11 +51,15 @@ class DevicePlan:
     def device(self) -> str:
         return self.placement.device
 
-    def require_wanted_devices(self, config: Config) -> None:
-        """Raises InputError if the config asks for something that this rank's devices cannot give."""
-        for key in ("actors.policy_device", "replay.device"):
-            if config.value(key) == "gpu" and not self.placement.on_gpu:
-                raise InputError(f"{config.place(key)}: this rank has no GPU.")
+    def require_wanted_gpu(self, config: Config, key: str) -> None:
+        if config.value(key) == "gpu" and not self.placement.on_gpu:
+            raise InputError(f"{config.place(key)}: this rank has no GPU.")
+
+    def require_wanted_devices(self, config: Config, *, acts: bool = True) -> None:
+        """Raises InputError if the config asks a learner for something that its devices cannot give."""
+        if acts:
+            self.require_wanted_gpu(config, "actors.policy_device")
+        self.require_wanted_gpu(config, "replay.device")
         if 0 < len(self.placement.replicas) < config.cluster.replicas:
             raise self._too_few_devices(config)
         if self.placement.on_tpu and config.train.eager:

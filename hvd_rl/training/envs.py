@@ -63,8 +63,8 @@ def takes_turns(config: Config, local_ranks: int) -> bool:
 class Envs(contextlib.ExitStack):
     """Starts this rank's actor pools, and closes them when its `with` block ends.
 
-    The actors start in the background, so that they make their envs while TensorFlow loads. `size` is the number
-    of ranks in the job, and `local_size` that on this host. `features` are those of a policy from a table.
+    The actors start in the background, so that they make their envs while TensorFlow loads. `rank` and `size` count
+    the ranks that have envs, and `local_size` all on this host. `features` are those of a policy from a table.
     """
 
     def __init__(
@@ -105,40 +105,11 @@ class Envs(contextlib.ExitStack):
         return pool
 
     def describe(self, coordinator: Coordinator) -> tuple[TaskSpec, EnvFindings] | None:
-        """Waits for the envs, and returns their task and what else is known of them, or None if the job has no env.
-
-        All ranks call this together, so one that has no env itself learns the task too.
-        """
-        local_description = coordinator.run_in_background(lambda: self._describe_local_envs(coordinator))
-        descriptions = set(coordinator.ranks.gather(local_description)) - {None}
-        if not descriptions:
-            return None
-        if len(descriptions) > 1:
-            coordinator.fail(
-                InputError(f"The envs of {env_recipe(self._config).name} differ in their spaces by rank.")
-            )
-        task_json, frame_stack = json.loads(descriptions.pop())
-        local_objections = list(
-            dict.fromkeys(objection for pool in self.pools for objection in pool.objections)
-        )
-        by_rank = coordinator.ranks.gather(local_objections)
-        objections = dict.fromkeys(Objection(*fields) for of_rank in by_rank for fields in of_rank)
-        return TaskSpec.from_json(task_json), EnvFindings(frame_stack, list(objections))
-
-    def _describe_local_envs(self, coordinator: Coordinator) -> str | None:
-        """Returns the task and the frame stack as a JSON text. Raises InputError if evaluation has other spaces."""
-        if not self.pools:
-            return None
-        task, frame_stack = self.pools[0].describe(coordinator.cancel)
-        if self.training and self.evaluation:
-            evaluation_task, _ = self.evaluation.describe(coordinator.cancel)
-            require_same_task(task, evaluation_task, ("The env", "with evaluation.env_kwargs it"))
-        return json.dumps([task.to_json(), frame_stack])
+        return describe_envs(self._config, self.pools, coordinator)
 
     def pass_on_warnings(self, coordinator: Coordinator, console: Console) -> None:
         """Says what the actors have noticed about their envs, once for the job. All ranks call this together."""
-        local_warnings = list(dict.fromkeys(warning for pool in self.pools for warning in pool.warnings))
-        for warnings in coordinator.ranks.gather(local_warnings):
+        for warnings in coordinator.ranks.gather(self.warnings):
             for warning in warnings:
                 console.warn(warning)
 
@@ -154,3 +125,63 @@ class Envs(contextlib.ExitStack):
     @property
     def restarts(self) -> int:
         return sum(pool.restarts for pool in self.pools)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the actors have noticed about their envs."""
+        return list(dict.fromkeys(warning for pool in self.pools for warning in pool.warnings))
+
+
+class EnvStarter:
+    """Starts a rank's envs on a guess of their settings, and again only if that was wrong."""
+
+    def __init__(self, held: contextlib.ExitStack) -> None:
+        held.callback(self.close)
+        self._envs: Envs | None = None
+        self._arguments: tuple[object, ...] = ()
+
+    def start(
+        self, config: Config, rank: int, size: int, local_size: int, features: Sequence[Feature]
+    ) -> Envs:
+        arguments = (config, rank, size, local_size, tuple(features))
+        if self._envs is None or arguments != self._arguments:
+            self.close()
+            self._envs = Envs(*arguments)
+            self._arguments = arguments
+        return self._envs
+
+    def close(self) -> None:
+        if self._envs:
+            self._envs.close()
+            self._envs = None
+
+
+def describe_envs(
+    config: Config, pools: Sequence[ActorPool], coordinator: Coordinator
+) -> tuple[TaskSpec, EnvFindings] | None:
+    """Waits for the envs, and returns their task and what else is known of them, or None if the job has no env.
+
+    All ranks call this together, so one that has no pool itself learns the task too.
+    """
+    local_description = coordinator.run_in_background(lambda: _describe_pools(pools, coordinator))
+    descriptions = set(coordinator.ranks.gather(local_description)) - {None}
+    if not descriptions:
+        return None
+    if len(descriptions) > 1:
+        coordinator.fail(InputError(f"The envs of {env_recipe(config).name} differ in their spaces by rank."))
+    task_json, frame_stack = json.loads(descriptions.pop())
+    local_objections = list(dict.fromkeys(objection for pool in pools for objection in pool.objections))
+    by_rank = coordinator.ranks.gather(local_objections)
+    objections = dict.fromkeys(Objection(*fields) for of_rank in by_rank for fields in of_rank)
+    return TaskSpec.from_json(task_json), EnvFindings(frame_stack, list(objections))
+
+
+def _describe_pools(pools: Sequence[ActorPool], coordinator: Coordinator) -> str | None:
+    """Returns the task and the frame stack as a JSON text. Raises InputError if evaluation has other spaces."""
+    if not pools:
+        return None
+    task, frame_stack = pools[0].describe(coordinator.cancel)
+    for evaluation_pool in pools[1:]:
+        evaluation_task, _ = evaluation_pool.describe(coordinator.cancel)
+        require_same_task(task, evaluation_task, ("The env", "with evaluation.env_kwargs it"))
+    return json.dumps([task.to_json(), frame_stack])

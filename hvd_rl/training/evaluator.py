@@ -16,7 +16,8 @@ from hvd_rl.runs.policy_file import PolicyFile, policy_path, read_policy, write_
 from hvd_rl.runs.resume.changes import env_changed_since
 from hvd_rl.runs.summary_file import Summary, read_summary
 from hvd_rl.serving.feature_ranges import ranges_to_keep
-from hvd_rl.training.acting import Acting
+from hvd_rl.training.acting import ActingBesideLearning
+from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.state import TrainerState
@@ -29,7 +30,7 @@ class Evaluator:
         self,
         config: Config,
         state: TrainerState,
-        acting: Acting,
+        acting: ActingBesideLearning | ActingRanks,
         folder: RunFolder,
         reporter: Reporter,
         coordinator: Coordinator,

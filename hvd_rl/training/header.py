@@ -8,7 +8,7 @@ from hvd_rl.agents.unused_settings import setting_warnings
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import UNUSED_GPU, UNUSED_GPU_CURE, Placement, arithmetic_threads, misses_a_gpu
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console
+from hvd_rl.console import Console, count_text
 from hvd_rl.learner.strategy import Strategy
 from hvd_rl.training.device_plan import unmet_wishes
 from hvd_rl.training.schedule import Schedule
@@ -22,20 +22,24 @@ def say_header(
     placement: Placement,
     strategy: Strategy,
     ranks: Ranks,
+    acting_lines: list[str],
     console: Console,
 ) -> None:
-    """All ranks call this together."""
+    """All learners call this together. `acting_lines` describe the ranks that only act."""
+    layout = count_text(ranks.size, "rank")
+    if acting_lines:
+        layout = f"{count_text(ranks.size, 'learner')} and {count_text(len(acting_lines), 'acting rank')}"
     subject = (config.env.factory or config.env.id) if config.online else ", ".join(config.dataset.paths)
     console.say(
-        f"hvd_rl {__version__}: {config.agent.name} on {subject}, {_count(ranks.size, 'rank')}, into {run}\n"
+        f"hvd_rl {__version__}: {config.agent.name} on {subject}, {layout}, into {run}\n"
         f"{_describe_work(config, state)}"
     )
     batch = len(state.update_loop.samples) * state.sampler.sample_steps(config)
     rank_line = (
         f"rank {ranks.rank} on {socket.gethostname()}: {placement.description}, "
-        f"{_count(arithmetic_threads(), 'thread')}, batch {batch}, {state.contents}"
+        f"{count_text(arithmetic_threads(), 'thread')}, batch {batch}, {state.contents}"
     )
-    console.say("\n".join([*ranks.gather(rank_line), strategy.description]).rstrip())
+    console.say("\n".join([*ranks.gather(rank_line), *acting_lines, strategy.description]).rstrip())
 
     for host in ranks.gather(socket.gethostname() if misses_a_gpu() else None):
         if host:
@@ -61,7 +65,3 @@ def _describe_work(config: Config, state: TrainerState) -> str:
         steps = state.sampler.sample_steps(config)
         text += f", its {config.agent.memory.upper()} included, in sequences of {steps:,} steps"
     return text
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -30,10 +30,11 @@ from hvd_rl.runs.resume.inputs import Inputs
 from hvd_rl.runs.resume.plan import Spaces
 from hvd_rl.runs.seen_episodes import keep_seen_episodes
 from hvd_rl.runs.summary_file import REACHED, Summary
-from hvd_rl.training.acting import Acting
+from hvd_rl.training.acting import Acting, ActingBesideLearning
+from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.device_plan import DevicePlan
-from hvd_rl.training.envs import Envs
+from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.evaluator import Evaluator
 from hvd_rl.training.header import say_header
 from hvd_rl.training.profiling import Profiler
@@ -54,14 +55,14 @@ class Stateful(Protocol):
 
 
 class Job:
-    """All ranks make every call together. Until `train` is called, nothing in the run folder has changed."""
+    """All learners make every call together. Until `train` is called, nothing in the run folder has changed."""
 
     def __init__(
         self,
         config: Config,
         inputs: Inputs,
         folder: RunFolder,
-        envs: Envs,
+        envs: Envs | ActingRanks,
         placement: Placement,
         coordinator: Coordinator,
         console: Console,
@@ -96,10 +97,10 @@ class Job:
             config, envs, plan, strategy, coordinator, console, recovery.newest()
         )
         require_agreement(coordinator, {"the dataset's fingerprint": state.dataset_fingerprint})
-        self._acting = coordinator.run_here(
-            lambda: Acting(config, state.learner.network, envs, plan, coordinator)
-        )
+        acting_ranks = envs if isinstance(envs, ActingRanks) else None
         self._reporter = Reporter(config, self._progress, state.learner, coordinator, console, callbacks)
+        self._reporter.has_acting_ranks = acting_ranks is not None
+        self._acting = self._make_acting(plan)
         self._evaluator = Evaluator(
             config, state, self._acting, folder, self._reporter, coordinator, console, self._code_digests
         )
@@ -108,7 +109,8 @@ class Job:
         )
         uploader = remote_sync.uploader if remote_sync else None
         self._checkpoints = Checkpoints(config, folder, coordinator, replay_files, state.capacities, uploader)
-        say_header(config, folder.path, state, placement, strategy, ranks, console)
+        acting_lines = acting_ranks.descriptions if acting_ranks else []
+        say_header(config, folder.path, state, placement, strategy, ranks, acting_lines, console)
 
         self._resumed: Manifest | None = None
         self._changes: list[Change] = []
@@ -119,6 +121,17 @@ class Job:
             state.learner.load_state_dict(unpack(ranks.broadcast(pack(state.learner.state_dict()))), "rank 0")
         if remote_sync:
             self._checkpoints.run_id = remote_sync.begin(config, self._resumed)
+
+    def _make_acting(self, plan: DevicePlan) -> ActingBesideLearning | ActingRanks:
+        config = self._config
+        envs = self._envs
+        coordinator = self._coordinator
+        network = self._state.learner.network
+        if isinstance(envs, ActingRanks):
+            return envs.build(network, self._reporter)
+        acting = coordinator.run_here(lambda: Acting(config, network, envs, plan, coordinator))
+        in_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
+        return ActingBesideLearning(acting, self._reporter, coordinator, takes_turns=in_turns)
 
     # Checkpoints. One holds the learner's arrays, the replay buffer's rows and priorities, and a `Snapshot`.
 

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from hvd_rl.cluster.agreement import require_agreement
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator, StoppedError, describe_failure
 from hvd_rl.cluster.devices import Placement, claim_for_training
-from hvd_rl.cluster.host import cores_per_rank
+from hvd_rl.cluster.host import cores_per_rank, marked_as_acting_rank
 from hvd_rl.cluster.launcher import Launcher, detect_launcher
 from hvd_rl.cluster.scheduling import batch_scheduling
 from hvd_rl.cluster.stopping import StopRequests
@@ -30,12 +31,15 @@ from hvd_rl.runs.format_version import FORMAT_VERSION
 from hvd_rl.runs.remote_sync.held_back import held_back, release_summary
 from hvd_rl.runs.remote_sync.sync import RemoteSync, open_mirror
 from hvd_rl.runs.resume.inputs import Inputs
-from hvd_rl.runs.resume.settling import describe_kept
+from hvd_rl.runs.resume.settling import describe_kept, settle_config
 from hvd_rl.runs.resume.stored import config_of_begun_run
 from hvd_rl.runs.summary_file import REACHED, Summary, reached_its_return, versions
+from hvd_rl.specs.spaces import Feature
+from hvd_rl.training.acting_ranks.layout import acting_place, agree_on_learners
+from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.callbacks import Callbacks, checked_callbacks
-from hvd_rl.training.envs import Envs, takes_turns
-from hvd_rl.training.resuming import finished_summary, request_of, settled_config
+from hvd_rl.training.envs import Envs, EnvStarter, takes_turns
+from hvd_rl.training.resuming import earlier_configs, finished_summary, request_of
 from hvd_rl.training.shared_process import one_more_job
 from hvd_rl.training.tracking.tracker import Tracker
 from hvd_rl.training.warm_start import table_features
@@ -43,6 +47,8 @@ from hvd_rl.urls import redacted, require_local_run
 
 if TYPE_CHECKING:
     from hvd_rl.training.job import Job
+
+_LEARNERS_WORD_SECONDS = 4
 
 
 def train(
@@ -99,15 +105,19 @@ def _run_job(config: Config, options: "_Options", requests: StopRequests) -> Sum
         end_set_up = held.enter_context(one_more_job(has_peers=launcher is not None and launcher.tasks > 1))
         held.enter_context(requests.catching_signals())
         inputs = Inputs(config)
-        early_envs = _start_envs_early(config, path, launcher, held)
+        env_starter = EnvStarter(held)
+        _start_envs_early(config, path, launcher, env_starter)
         timeline = _timeline_file(path) if options.profile else None
         ranks = Ranks(
             launcher, config.cluster.timeout_seconds, timeline, direct_sum=config.cluster.direct_sum
         )
-        launch = _Launch(
-            config, inputs, options, RunFolder(path), Coordinator(ranks, requests), held, end_set_up
-        )
-        return launch.run(early_envs) | {"rank": ranks.rank}
+        coordinator = Coordinator(ranks, requests)
+        launch = _Launch(config, inputs, options, RunFolder(path), coordinator, env_starter, held, end_set_up)
+        try:
+            return launch.run() | {"rank": ranks.rank}
+        except ReportedError as error:
+            error.rank = ranks.rank
+            raise
 
 
 @dataclass(frozen=True)
@@ -125,21 +135,16 @@ def _require_one_process_for_replicas(config: Config, launcher: Launcher | None)
         )
 
 
-def _start_envs_early(
-    config: Config, run: Path, launcher: Launcher | None, held: contextlib.ExitStack
-) -> Envs | None:
-    """Starts the actors while TensorFlow loads, if the launcher has already said where this rank is."""
-    features = table_features(config, run)
-    try:
-        if launcher is None:
-            return held.enter_context(Envs(config, rank=0, size=1, local_size=1, features=features))
-        if launcher.local_tasks:
-            return held.enter_context(
-                Envs(config, launcher.rank, launcher.tasks, launcher.local_tasks, features)
-            )
-    except InputError:
-        pass  # it is raised again later, on all ranks together
-    return None
+def _start_envs_early(config: Config, run: Path, launcher: Launcher | None, env_starter: EnvStarter) -> None:
+    """Starts the actors while TensorFlow loads, if the launcher has already said where this rank is.
+
+    Who has a GPU is not known yet, so the first ranks are taken for the learners.
+    """
+    launcher = launcher or Launcher("", rank=0, tasks=1, local_tasks=1)
+    place = acting_place(launcher.rank, launcher.tasks, config.cluster.learners)
+    if place and launcher.local_tasks:
+        with contextlib.suppress(InputError):  # it is raised again later, on all ranks together
+            env_starter.start(config, *place, launcher.local_tasks, table_features(config, run))
 
 
 def _timeline_file(run: Path) -> Path:
@@ -159,6 +164,7 @@ class _Launch:
         options: _Options,
         folder: RunFolder,
         coordinator: Coordinator,
+        env_starter: EnvStarter,
         held: contextlib.ExitStack,
         end_set_up: Callable[[], None],
     ) -> None:
@@ -166,8 +172,14 @@ class _Launch:
         self._inputs = inputs
         self._options = options
         self._folder = folder
+        self._world_size = coordinator.ranks.size
+        # These two are the whole job's at first, and then the learners'.
         self._coordinator = coordinator
         self._ranks = coordinator.ranks
+        self._acting_ranks: ActingRanks | None = None  # on a learner of a job that has some
+        self._acts_only = False
+        self._first_acting_rank = self._world_size
+        self._env_starter = env_starter
         self._held = held
         self._end_set_up = end_set_up
         self._console = Console(speaks=coordinator.ranks.rank == 0)
@@ -178,13 +190,20 @@ class _Launch:
         self._not_mirrored: JobError | None = None  # why the mirror lacks the job's end
         self._is_training = False  # meanwhile the folder is this job's, and a failure belongs in its summary
 
-    def run(self, early_envs: Envs | None) -> Summary:
+    def run(self) -> Summary:
         self._start_watchdog()
         try:
-            summary = self._run(early_envs)
-            self._share_signal()
+            placement = self._claim_devices()
+            learners = agree_on_learners(self._config, self._folder.path, placement, self._coordinator)
+            self._take_role(learners)
+            if self._acts_only:
+                return self._act_only(placement, len(learners))
+            summary = self._run(placement)
+            self._coordinator.share_signal()
+            if self._acting_ranks:
+                self._acting_ranks.dismiss(summary, self._not_mirrored)
         except Exception as error:
-            failure = self._agree_on_failure(error)
+            failure = self._fail_as_acting_rank(error) if self._acts_only else self._agree_on_failure(error)
             if self._tracker:
                 self._tracker.close("failed")
             cause = self._callbacks.error if self._callbacks else None
@@ -195,25 +214,54 @@ class _Launch:
             self._coordinator.fail(self._not_mirrored)
         return summary
 
-    def _run(self, early_envs: Envs | None) -> Summary:
+    def _take_role(self, learners: list[int]) -> None:
+        """In a job with acting ranks, a learner goes on as if the learners were all of it."""
+        job = self._coordinator
+        if len(learners) == job.ranks.size:
+            return
+        group = job.ranks.divide(learners)
+        self._console = Console(speaks=job.ranks.rank == 0)
+        if group is None:
+            self._acts_only = self._watchdog.may_idle = True
+            return
+        self._env_starter.close()
+        self._ranks = group
+        self._coordinator = self._watchdog.coordinator = Coordinator(group, job.requests)
+        self._coordinator.heartbeat = job.heartbeat
+        self._held.callback(self._coordinator.cancel.set)
+        self._acting_ranks = ActingRanks(job, self._coordinator)
+        self._inputs.of_acting_ranks = self._acting_ranks.inputs
+
+    def _act_only(self, placement: Placement, learner_count: int) -> Summary:
+        from hvd_rl.training.acting_ranks.acting_side import ActingRank  # imports TensorFlow
+
+        ranks = self._ranks
+        self._first_acting_rank = learner_count
+
+        def start_envs(config: Config, features: Sequence[Feature]) -> Envs:
+            place = ranks.rank - learner_count, ranks.size - learner_count
+            return self._env_starter.start(config, *place, ranks.local_size, features)
+
+        self._held.enter_context(marked_as_acting_rank())
+        return ActingRank(
+            self._config, self._inputs, placement, self._coordinator, learner_count, start_envs, self._held
+        ).serve()
+
+    def _run(self, placement: Placement) -> Summary:
         given = self._config
-        placement = self._claim_devices()
         try:
             self._remote_sync = open_mirror(given, self._folder, self._coordinator, self._console, self._held)
         except StoppedError as reason:
             return self._end("stopped", {"stop_reason": str(reason)})
 
         self._config = config = self._settle_config(given)
-        if early_envs and config != given:
-            early_envs.close()
-            early_envs = None
         require_agreement(self._coordinator, {"the version of hvd_rl": __version__} | job_settings(config))
 
         summary = self._claim_folder()
         if summary:
             return summary
         try:
-            self._train(placement, early_envs)
+            self._train(placement)
         except StoppedError as reason:
             return self._end("stopped", {"stop_reason": str(reason)})
         return self._end("finished", {})
@@ -224,7 +272,7 @@ class _Launch:
         stall_seconds = (
             math.inf if config.train.eager else config.cluster.stall_seconds
         )  # a breakpoint is no stall
-        watchdog = Watchdog(
+        self._watchdog = watchdog = Watchdog(
             self._coordinator, stall_seconds, folder.pulse, folder.killed_rank, self._report_at_once
         )
         self._coordinator.heartbeat = watchdog.heartbeat
@@ -252,7 +300,8 @@ class _Launch:
         if self._remote_sync:
             stored.append(self._remote_sync.restorer.stored_config)
         begun = next((config_file.from_data(data, "the run's config.yaml") for data in stored if data), None)
-        config = settled_config(given, begun)
+        self._earlier_configs = earlier_configs(given, begun)
+        config = settle_config(given, *self._earlier_configs)
         if kept := describe_kept(given, config):
             whose = "this run began with" if begun else "agent.initial_weights was trained with"
             self._console.say(f"keeping what {whose}, in place of today's preset and defaults: {kept}")
@@ -301,7 +350,7 @@ class _Launch:
         self._console.say(f"{self._folder.path} is already finished. Raise {key} to continue it.")
         self._close_tracker("finished")
 
-    def _train(self, placement: Placement, early_envs: Envs | None) -> None:
+    def _train(self, placement: Placement) -> None:
         from hvd_rl.training.job import Job  # imports TensorFlow, which has now been set up
 
         config = self._config
@@ -309,12 +358,13 @@ class _Launch:
         ranks = self._ranks
         coordinator.requests.watch_file()
         features = table_features(config, coordinator.requests.run)
-        envs = coordinator.run_here(
-            lambda: (
-                early_envs
-                or self._held.enter_context(Envs(config, ranks.rank, ranks.size, ranks.local_size, features))
+        envs: Envs | ActingRanks
+        if self._acting_ranks:
+            envs = self._acting_ranks.start(config, self._earlier_configs, features)
+        else:
+            envs = coordinator.run_here(
+                lambda: self._env_starter.start(config, ranks.rank, ranks.size, ranks.local_size, features)
             )
-        )
         if not placement.on_gpu:  # a GPU would stand idle while the thread that feeds it waits its turn
             self._held.enter_context(batch_scheduling(envs.pids))
         self._callbacks = Callbacks(self._options.callbacks, coordinator)
@@ -382,12 +432,6 @@ class _Launch:
             self._close_tracker("stopped")
         return summary
 
-    def _share_signal(self) -> None:
-        """Makes a signal to one rank count for all, so that none goes on to a further job alone."""
-        requests = self._coordinator.requests
-        signals = self._ranks.gather(requests.signal)
-        requests.signal = next(filter(None, signals), requests.signal)
-
     def _last_words(self, summary: Summary) -> str:
         if summary["status"] == "finished":
             return f"finished in {clock_text(summary['seconds'])}: {self._folder.path}"
@@ -402,7 +446,8 @@ class _Launch:
             "format_version": FORMAT_VERSION,
             "rank": 0,
             "status": status,
-            "world_size": self._ranks.size,
+            "world_size": self._world_size,
+            "learners": self._ranks.size,
             "replicas": self._config.cluster.replicas,
             # These stand for a job that ended before it was built.
             "env_steps": 0,
@@ -451,12 +496,31 @@ class _Launch:
             self._ranks.gather(None)  # waits for the summary to be written
             if self._remote_sync and (not_mirrored := self._remote_sync.finish()):
                 failure.args = (f"{failure}\n{not_mirrored}",)
-            self._share_signal()
+            self._coordinator.share_signal()
+            if self._acting_ranks:
+                self._acting_ranks.dismiss(None, failure)
+        return failure
+
+    def _fail_as_acting_rank(self, error: Exception) -> ReportedError:
+        """Returns the error to raise. It has no run folder in which to see whether another rank shows the cause."""
+        if error is self._coordinator.failure:
+            return self._coordinator.failure
+        failure: ReportedError
+        if isinstance(error, PeerLostError):
+            failure = error
+            # A learner that is alive says so and exits, upon which the launcher signals this rank.
+            is_spokesman = self._ranks.rank == self._first_acting_rank
+            if is_spokesman:
+                time.sleep(_LEARNERS_WORD_SECONDS)
+            failure.shown_elsewhere = not is_spokesman or self._coordinator.requests.signal is not None
+        else:
+            failure = JobError(describe_failure(error, self._ranks))
+        failure.only_on_this_rank = True
         return failure
 
     def _report_at_once(self, cause: str) -> None:
         """The watchdog calls this, and then ends the process."""
-        if self._folder.first_to_fail():
+        if self._acts_only or self._folder.first_to_fail():
             self._record_failure(cause)
             Console().say(f"error: {cause}")
 

@@ -24,8 +24,18 @@ from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.envs import takes_turns
 from hvd_rl.training.schedule import Schedule
 
-# Acting overlaps sampling and learning, and `allreduce` is a part of learning.
-PHASES = ("acting", "sampling", "learning", "allreduce", "waiting", "evaluating", "checkpointing")
+# Acting overlaps sampling and learning, and `allreduce` is a part of learning. With acting ranks, `acting` is the
+# slowest one's time in each round, and `exchanging` is that of sending them weights and taking their rows.
+PHASES = (
+    "acting",
+    "sampling",
+    "learning",
+    "allreduce",
+    "waiting",
+    "exchanging",
+    "evaluating",
+    "checkpointing",
+)
 _RECENT_EPISODES = 100
 _ADVICE_AFTER_SECONDS = 20
 _ESTIMATE_AFTER_SECONDS = 2
@@ -64,6 +74,9 @@ class Reporter:
         self._seconds_before = 0.0  # spent training before the clock was last started, in all jobs of the run
         self.spent: dict[str, float] = dict.fromkeys(PHASES, 0.0)  # seconds, by phase
 
+        self.has_acting_ranks = False
+        self.exchanged_bytes: Counter[str] = Counter()  # with those, in this job
+
         self._clock_started: float | None = None
         self._metric_sums: Counter[str] = Counter()  # over the updates since the last line
         self._new_episodes: list[FinishedEpisode] = []
@@ -95,6 +108,7 @@ class Reporter:
             else None,
             "seconds": round(self._seconds(), 3),
             "phase_seconds": {phase: round(seconds, 3) for phase, seconds in self.spent.items()},
+            **({"exchanged_bytes": dict(self.exchanged_bytes)} if self.has_acting_ranks else {}),
         }
 
     def start(self, log: MetricsLog | None) -> None:
@@ -230,11 +244,11 @@ class Reporter:
         self._callbacks.note("on_metrics" if is_training else "on_evaluation", line)
 
     def _advise(self) -> None:
-        """Warns once if most of the time since learning began goes to the allreduce, or to waiting for the envs."""
+        """Warns once if the learners or the acting ranks have spent much of their time on waiting or exchanging."""
         if self._spent_before_learning is None:
             return
         spent = {phase: self.spent[phase] - self._spent_before_learning[phase] for phase in PHASES}
-        total = spent["sampling"] + spent["learning"] + spent["waiting"]
+        total = spent["sampling"] + spent["learning"] + spent["waiting"] + spent["exchanging"]
         if total < _ADVICE_AFTER_SECONDS:
             return
         if spent["allreduce"] > total / 2:
@@ -246,6 +260,18 @@ class Reporter:
             self._console.warn(
                 f"The learner waits for the envs {spent['waiting'] / total:.0%} of the time. {self._waiting_cure()}",
                 once_for="waiting",
+            )
+        if spent["exchanging"] > total / 3:
+            self._console.warn(
+                f"{spent['exchanging'] / total:.0%} of the time goes to the exchange with the acting ranks. A new run "
+                "with a larger train.round_env_steps would send the weights less often.",
+                once_for="exchanging",
+            )
+        elif self.has_acting_ranks and 0 < spent["acting"] < total / 2:
+            self._console.warn(
+                f"The acting ranks wait for the learners {1 - spent['acting'] / total:.0%} of the time, so more of "
+                "them would not help. Raise cluster.learners, or add a GPU.",
+                once_for="idle",
             )
 
     def _allreduce_cure(self) -> str:
@@ -259,9 +285,14 @@ class Reporter:
         )
 
     def _waiting_cure(self) -> str:
+        if self.has_acting_ranks:
+            return (
+                "More learners would not help. Add acting ranks, or in a new run raise actors.envs if the envs "
+                "mostly wait."
+            )
         if takes_turns(self._config, self._coordinator.ranks.local_size):
             return "They share this rank's one core with it, so only more cores would help."
         return (
             "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "
-            "`hvd-rl check-env` suggests values."
+            "`hvd-rl check-env` suggests values. With cluster.learners, further hosts can act without learning."
         )

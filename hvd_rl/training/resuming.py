@@ -35,11 +35,15 @@ from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.warm_start import starting_digest
 
 
-def settled_config(given: Config, begun: Config | None) -> Config:
-    """Returns the config to run with. `begun` is the stored config of the run, if it goes on."""
+def earlier_configs(given: Config, begun: Config | None) -> tuple[Config | None, Config | None]:
+    """Returns what `settle_config` takes besides `given`. `begun` is the stored config of the run, if it goes on."""
     source = given.agent.initial_weights
-    warm_start = config_of_begun_run(Path(source)) if source and not begun else None
-    return settle_config(given, begun, warm_start)
+    return begun, config_of_begun_run(Path(source)) if source and not begun else None
+
+
+def settled_config(given: Config, begun: Config | None) -> Config:
+    """Returns the config to run with."""
+    return settle_config(given, *earlier_configs(given, begun))
 
 
 def request_of(config: Config, allow_changes: bool | None) -> Request:

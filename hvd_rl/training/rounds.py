@@ -5,17 +5,17 @@ import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future
 
 import numpy as np
 
-from hvd_rl.actors.collector import Collector
+from hvd_rl.actors.collector import Collected
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.errors import JobError
 from hvd_rl.replay.buffer import Transitions
 from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.specs.rows import GREEDY
-from hvd_rl.training.acting import Acting
+from hvd_rl.training.acting import ActingBesideLearning
+from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.reporting import Reporter
 from hvd_rl.training.schedule import Schedule
 from hvd_rl.training.state import TrainerState
@@ -28,7 +28,7 @@ class Rounds:
     schedule: Schedule
     progress: Progress
     state: TrainerState
-    acting: Acting
+    acting: ActingBesideLearning | ActingRanks
     reporter: Reporter
     coordinator: Coordinator
 
@@ -43,41 +43,22 @@ class Rounds:
             steps = self.schedule.next_steps(self.progress)
             updates = self.schedule.next_updates(self.progress)
             units.before_round(buffer, self.progress.updates, will_learn=bool(updates))
-            collecting = self._act_and_learn(steps, updates)
-            with self.reporter.timing("waiting"):
-                collected = self.coordinator.wait(collecting, supervised=False)
-            if collected:
+            self.acting.start_round(steps, ignores_observations=units.lacks_statistics())
+            self._learn(updates)
+            if collected := self.acting.finish_round():
                 self._add_to_buffer(collected)
                 self.progress.env_steps = steps.stop
             yield len(steps)
 
-    def _act_and_learn(self, steps: range, updates: range) -> Future[Collector | None]:
-        """Runs the updates, and has the actors take the steps with the weights as they were before those."""
-
-        def collect() -> Collector | None:
-            with self.reporter.timing("acting"):
-                return self.acting.collect(steps) if steps else None
-
-        if steps:
-            self.acting.refresh()
-            if self.state.units.lacks_statistics():
-                self.acting.ignore_observations()
-        if self.acting.takes_turns:
-            self._learn(updates)
-            return self.coordinator.start(collect)
-        collecting = self.coordinator.start(collect)
-        self._learn(updates)
-        return collecting
-
-    def _add_to_buffer(self, collected: Collector) -> None:
+    def _add_to_buffer(self, collected: Collected) -> None:
         state = self.state
         with self.reporter.timing("sampling"):
-            env_ids, rows = collected.rows()
+            env_ids, rows, episodes = collected
             if GREEDY in rows and self._policy_is_untrained():
                 rows[GREEDY] = np.zeros_like(rows[GREEDY])
-            state.sampler.add(env_ids - self.acting.envs.ids.start, rows)
+            state.sampler.add(env_ids - state.env_ids.start, rows)
             state.observe(env_ids, rows, self.progress.updates)
-        self.reporter.collected(collected.episodes)
+        self.reporter.collected(episodes)
 
     def _policy_is_untrained(self) -> bool:
         """An untrained network's best actions are as good as random, so an n-step return has to end before them too."""

@@ -27,6 +27,7 @@ from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import Rows
 from hvd_rl.specs.spaces import TaskSpec
 from hvd_rl.training import admission
+from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.online_buffer import online_buffer
@@ -49,7 +50,7 @@ class TrainerState:
     def __init__(
         self,
         config: Config,
-        envs: Envs,
+        envs: Envs | ActingRanks,
         plan: DevicePlan,
         strategy: Strategy,
         coordinator: Coordinator,
@@ -61,9 +62,10 @@ class TrainerState:
         self._coordinator = coordinator
         self._console = console
         self._agent = make_agent(config.agent)
+        self.env_ids = envs.ids  # whose rows this rank holds
         ranks = coordinator.ranks
         schedule = Schedule(config)
-        coordinator.run_here(lambda: plan.require_wanted_devices(config))
+        coordinator.run_here(lambda: plan.require_wanted_devices(config, acts=isinstance(envs, Envs)))
         coordinator.run_here(lambda: admission.require_data_and_batch(config, ranks.size))
         if not resumed:
             coordinator.run_here(lambda: refuse(config, self._agent.open_questions(config)))
@@ -147,7 +149,9 @@ class TrainerState:
             if problem := self._fixed_length_check.problem_after(env_ids, rows, rewards):
                 self._coordinator.fail(InputError(problem))
 
-    def _settle_task(self, envs: Envs, resumed: Manifest | None) -> tuple[TaskSpec, int, OfflineData | None]:
+    def _settle_task(
+        self, envs: Envs | ActingRanks, resumed: Manifest | None
+    ) -> tuple[TaskSpec, int, OfflineData | None]:
         """Returns the job's task, its frame stack and this rank's data. Refuses actions that the agent lacks."""
         config = self._config
         coordinator = self._coordinator

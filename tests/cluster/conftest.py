@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hvd_rl.config.cache_folder import cache_folder
-from tests.cluster.hosts import two_hosts
+from tests.cluster.hosts import some_hosts
 from tests.cluster.programs import SYSTEM_PATH, call, has_cuda_12, require
 from tests.support.jobs import BIN
 
@@ -24,7 +24,7 @@ def folder():
 @pytest.fixture
 def hosts(folder):
     require("ip", "ss", "sshd", "ssh", "nsenter", "unshare", root=True)
-    with two_hosts(folder) as pair:
+    with some_hosts(folder) as pair:
         yield pair
 
 

@@ -1,14 +1,17 @@
-"""Two hosts on one machine: network namespaces on one link, each with its own name, sshd and disk."""
+"""Hosts on one machine: network namespaces on one switch, each with its own name, sshd and disk."""
 
 import contextlib
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 import uuid
 
 from tests.cluster.programs import SYSTEM_PATH, call
 from tests.support.jobs import BIN, QUICK, Job, factory, wait_for
 
+NAMES = ("alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta")
 # A run that takes ten seconds on two ranks however fast the machine is, and little of its time.
 SLEEPY = [
     *QUICK,
@@ -20,7 +23,7 @@ SLEEPY = [
 
 
 class Host:
-    """One of the two hosts. Both see `folder`, and at the path `local` each sees its own `disk`."""
+    """One of the hosts. All see `folder`, and at the path `local` each sees its own `disk`."""
 
     def __init__(self, folder, name, address):
         self.folder = folder
@@ -40,6 +43,12 @@ class Host:
 
     def set_link(self, state):
         call("ip", "-n", self.namespace, "link", "set", "eth0", state)
+
+    def kill_all_but_sshd(self):
+        for pid in map(int, call("ip", "netns", "pids", self.namespace).split()):
+            if pid != self._sshd_pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
     @contextlib.contextmanager
     def booted(self):
@@ -76,6 +85,7 @@ class Host:
             try:
                 wait_for(lambda: "listening" in log.read_text() or server.poll() is not None)
                 assert server.poll() is None, log.read_text()
+                self._sshd_pid = server.pid
                 self._inside = ["--target", server.pid, "--net", "--mount", "--uts", f"--wd={self.folder}"]
                 yield
             finally:
@@ -85,11 +95,10 @@ class Host:
 
 
 @contextlib.contextmanager
-def two_hosts(folder):
-    """Yields the hosts alpha and beta, which are joined by one link and can reach each other by ssh."""
-    first = Host(folder, "alpha", "192.0.2.1")
-    second = Host(folder, "beta", "192.0.2.2")
-    hosts = (first, second)
+def some_hosts(folder, count=2):
+    """Yields the hosts alpha, beta and so on, which can reach each other by ssh."""
+    hosts = [Host(folder, name, f"192.0.2.{number}") for number, name in enumerate(NAMES[:count], 1)]
+    switch = f"hvd-rl-{uuid.uuid4().hex[:8]}"
     for name in ("local", "bin"):
         (folder / name).mkdir()
     for key in ("key", "host-key"):
@@ -103,11 +112,14 @@ def two_hosts(folder):
     (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/ssh_config "$@"\n')
     (folder / "bin/ssh").chmod(0o755)
     with contextlib.ExitStack() as cleanup:
+        for namespace in (switch, *(host.namespace for host in hosts)):
+            call("ip", "netns", "add", namespace)
+            cleanup.callback(call, "ip", "netns", "delete", namespace)
+        call("ip", "-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for host in hosts:
-            call("ip", "netns", "add", host.namespace)
-            cleanup.callback(call, "ip", "netns", "delete", host.namespace)
-        peer = ["peer", "name", "eth0", "netns", second.namespace]
-        call("ip", "-n", first.namespace, "link", "add", "eth0", "type", "veth", *peer)
+            peer = ["peer", "name", "eth0", "netns", host.namespace]
+            call("ip", "-n", switch, "link", "add", f"to-{host.name}", "type", "veth", *peer)
+            call("ip", "-n", switch, "link", "set", f"to-{host.name}", "master", "bridge0", "up")
         for host in hosts:
             cleanup.enter_context(host.booted())
         yield hosts

@@ -43,6 +43,29 @@ def test_every_launcher_trains_the_same_weights(flavoured, hosts, folder):
     assert weights == weights[:1] * 8
 
 
+def test_acting_ranks_under_mpirun_give_the_weights_that_they_do_under_horovodrun(flavoured, hosts, folder):
+    launchers = {
+        "horovodrun": ["horovodrun", "-np", 3, "-H", "alpha:1,beta:2"],
+        "mpirun": [*MPIRUN[:-1], 3, "-H", "alpha:1,beta:2", "-x", "PATH"],
+    }
+    for learners in (1, 2):
+        weights = []
+        for name, launcher in launchers.items():
+            run = folder / f"{name}-{learners}"
+            train = [
+                "hvd-rl",
+                "train",
+                "cartpole",
+                *QUICK,
+                "cluster.threads=1",
+                f"cluster.learners={learners}",
+            ]
+            with hosts[0].start(*launcher, *train, "--run", run, programs=flavoured) as job:
+                assert job.finish(600).status == 0, (name, job.out, job.err)
+            weights += summary_of(run)["weights_sha256"]
+        assert weights == weights[:1] * 2 * learners
+
+
 def test_doctor_reduces_with_mpi_under_mpirun(flavoured, hosts):
     with hosts[0].start(*MPIRUN, "hvd-rl", "doctor", "--json", programs=flavoured) as job:
         assert job.finish(600).status == 0, job.err

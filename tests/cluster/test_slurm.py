@@ -1,4 +1,4 @@
-"""The sbatch template under a real one-node Slurm, which lives inside one of the test's own hosts."""
+"""The sbatch template under a real Slurm, which lives inside the test's own two hosts."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster.hosts import SLEEPY
 from tests.cluster.programs import SYSTEM_PATH, require
-from tests.support.jobs import ROOT, summary_of, wait_for
+from tests.support.jobs import QUICK, ROOT, summary_of, wait_for
 
 pytestmark = pytest.mark.slow
 CONFIG = """
@@ -19,11 +19,11 @@ SlurmctldHost=alpha
 SlurmUser=root
 AuthInfo=socket={state}/munge.socket,cred_expire=10
 StateSaveLocation={state}
-SlurmdSpoolDir={state}/spool
+SlurmdSpoolDir={state}/spool-%n
 SlurmctldPidFile={state}/slurmctld.pid
-SlurmdPidFile={state}/slurmd.pid
+SlurmdPidFile={state}/slurmd-%n.pid
 SlurmctldLogFile={state}/slurmctld.log
-SlurmdLogFile={state}/slurmd.log
+SlurmdLogFile={state}/slurmd-%n.log
 TmpFS={state}
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
@@ -32,8 +32,9 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=alpha CPUs=2
-PartitionName=all Nodes=alpha Default=YES State=UP
+SchedulerParameters=bf_interval=2
+NodeName=alpha,beta CPUs=2
+PartitionName=all Nodes=alpha,beta Default=YES State=UP
 """
 
 
@@ -69,7 +70,8 @@ class Slurm:
 def slurm(flavoured, hosts, folder):
     require("slurmctld", "slurmd", "munged", "sbatch")
     state = folder / "slurm"
-    (state / "spool").mkdir(parents=True)
+    for host in hosts:
+        (state / f"spool-{host.name}").mkdir(parents=True)
     (state / "slurm.conf").write_text(CONFIG.format(state=state))
     (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but the host has none to detect
     (state / "munge.key").touch(0o600)
@@ -84,8 +86,8 @@ def slurm(flavoured, hosts, folder):
         wait_for((state / "munge.socket").exists)
         log = state / "daemons.log"
         daemons = [
-            running.enter_context(cluster.start("sh", "-c", f"exec {name} -D >>{log} 2>&1"))
-            for name in ("slurmctld", "slurmd")
+            running.enter_context(host.start("sh", "-c", f"exec {name} -D >>{log} 2>&1", env=env))
+            for host, name in [(hosts[0], "slurmctld"), (hosts[0], "slurmd"), (hosts[1], "slurmd")]
         ]
 
         def ready():
@@ -114,6 +116,19 @@ def test_template_stops_for_time_requeues_and_finishes(slurm, folder):
     assert (finished["status"], finished["env_steps"]) == ("finished", 20480)
     assert finished["replay_restored"] >= stopped["env_steps"] / 2 > 0
     assert finished["weights_sha256"][0] == finished["weights_sha256"][1]
+
+
+def test_template_joins_two_groups_of_hosts_of_which_the_second_only_acts(slurm, folder):
+    run = folder / "run"
+    log = folder / "job.log"
+    groups = ["--ntasks-per-node=1", "--cpus-per-task=2", ":", "--ntasks-per-node=2", "--cpus-per-task=1"]
+    template = [ROOT / "scripts/slurm.sbatch", run, "cartpole", *QUICK, "cluster.learners=1"]
+    with slurm.start("sbatch", "--wait", f"--output={log}", *groups, *template) as job:
+        assert job.finish(600).status == 0, (job.err, log.read_text())
+    summary = summary_of(run)
+    assert (summary["status"], summary["world_size"], summary["learners"]) == ("finished", 3, 1)
+    assert re.findall(r"rank \d on (\w+): .* acts in", log.read_text()) == ["beta", "beta"]
+    assert "max_seconds: " in (run / "config.yaml").read_text()
 
 
 def test_srun_without_a_process_manager_is_refused(slurm, folder):

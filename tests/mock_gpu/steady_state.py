@@ -20,9 +20,9 @@ from tests.programs.result import hand_over
 from tests.support.jobs import run_script
 
 
-def steady_state(counts, *runs, **settings):
-    """Runs this file on the mock."""
-    return run_script(Path(__file__), json.dumps(runs), ranks=1, env=environment(counts, **settings))
+def steady_state(counts, *runs, ranks=1, **settings):
+    """Runs this file on the mock. Of several ranks, only the last sees a GPU."""
+    return run_script(Path(__file__), json.dumps(runs), ranks=ranks, env=environment(counts, **settings))
 
 
 def measure(preset, overrides):
@@ -40,7 +40,8 @@ def measure(preset, overrides):
 
     config = hvd_rl.load_config(preset, [*overrides, "evaluation.episodes=0"])
     with tempfile.TemporaryDirectory() as run, mock.patch.object(Reporter, "show", mark):
-        hvd_rl.train(config, run)
+        if hvd_rl.train(config, run)["rank"]:
+            return None
     updates, *totals = np.subtract(marks[-1], marks[len(marks) // 4 + 1])
     names = ["seconds", "learner_seconds", *Counts._fields]
     peak = {"peak_bytes": tf.config.experimental.get_memory_info("GPU:0")["peak"]}
@@ -48,4 +49,7 @@ def measure(preset, overrides):
 
 
 if __name__ == "__main__":
-    hand_over([measure(*run) for run in json.loads(sys.argv[1])])
+    if int(os.environ.get("HOROVOD_RANK", 0)) < int(os.environ.get("HOROVOD_SIZE", 1)) - 1:
+        os.environ["MOCK_GPUS"] = "0"
+    results = [measure(*run) for run in json.loads(sys.argv[1])]
+    hand_over(results, speaks=results[0] is not None)

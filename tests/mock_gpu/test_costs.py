@@ -59,3 +59,15 @@ def test_between_two_ranks_updates_only_the_gradient_that_gloo_sums_is_fetched(t
         Path(__file__).with_name("chunk_downloads.py"), ranks=2, env=environment(tmp_path / "n")
     )
     assert three - one == 2
+
+
+@pytest.mark.slow
+def test_by_default_only_the_rank_with_a_gpu_learns_and_it_uploads_no_more_than_alone(tmp_path):
+    settings = ("atari", [*BRIEF, "train.env_steps=1536", "replay.capacity=4000"])
+    (alone,) = steady_state(tmp_path / "alone", settings)
+    (learner,) = steady_state(tmp_path / "learner", settings, ranks=3)
+    print(alone, learner)
+    assert learner["uploads"] <= alone["uploads"]
+    assert learner["bytes_up"] <= alone["bytes_up"]
+    assert learner["downloads"] <= alone["downloads"]
+    assert learner["launches"] > 30

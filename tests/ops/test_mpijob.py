@@ -34,6 +34,7 @@ SPEC = record(
     "mpiReplicaSpecs",
     mpiReplicaSpecs=record("Launcher", Launcher=REPLICAS, Worker=REPLICAS),
     slotsPerWorker=COUNT,
+    runLauncherAsWorker={"type": "boolean"},
     sshAuthMountPath=TEXT,
     runPolicy=POLICY,
 )
@@ -76,7 +77,7 @@ def launch(folder, env, *, ssh, mpirun):
     """Runs the launcher's script with stand-ins for its two programs."""
     write_program(folder / "ssh", ssh)
     write_program(folder / "mpirun", mpirun)
-    (folder / "hostfile").write_text("worker-0 slots=4\nworker-1 slots=4\n")
+    (folder / "hostfile").write_text("worker-0 slots=4\nworker-1.job.svc slots=4\n")
     (container,) = MANIFEST["spec"]["mpiReplicaSpecs"]["Launcher"]["template"]["spec"]["containers"]
     variables = {variable["name"]: variable["value"] for variable in container["env"]}
     variables["PATH"] = f"{folder}:{os.environ['PATH']}"
@@ -90,7 +91,13 @@ def test_a_failed_worker_is_restarted_and_one_that_stays_away_fails_the_attempt(
     assert MANIFEST["spec"]["mpiReplicaSpecs"]["Worker"]["restartPolicy"] == "OnFailure"
     attempt = launch(tmp_path, {"WAIT_SECONDS": "0"}, ssh='[ "$4" = worker-0 ]', mpirun="echo started")
     assert (attempt.returncode, attempt.stdout) == (1, "")
-    assert "worker-1 did not answer" in attempt.stderr
+    assert "worker-1.job.svc did not answer" in attempt.stderr
+
+
+def test_a_launcher_that_is_a_worker_does_not_wait_for_its_own_sshd(tmp_path):
+    env = {"WAIT_SECONDS": "0", "HOSTNAME": "worker-1"}
+    attempt = launch(tmp_path, env, ssh='[ "$4" = worker-0 ]', mpirun="echo started")
+    assert (attempt.returncode, attempt.stdout) == (0, "started\n")
 
 
 def test_the_ranks_get_every_variable_of_the_secret_and_the_command_line_only_its_name(tmp_path):

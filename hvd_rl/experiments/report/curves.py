@@ -20,7 +20,16 @@ MAIN_METRICS = {
 }
 _ALWAYS_PLOTTED = ("*loss", "*/info/*")
 # Acting is no phase: it overlaps these, and holds the learner up only while that is waiting.
-PHASES = ("learning", "allreduce", "sampling", "waiting", "evaluating", "checkpointing", "other")
+PHASES = (
+    "learning",
+    "allreduce",
+    "sampling",
+    "waiting",
+    "exchanging",
+    "evaluating",
+    "checkpointing",
+    "other",
+)
 _MAX_POINTS = 300
 
 

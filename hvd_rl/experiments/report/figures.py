@@ -195,7 +195,7 @@ def draw_time_shares(title: str, variants: Mapping[str, dict[str, float]]) -> Fi
     """Draws a bar for each variant, split by the seconds that it spent in each phase."""
     labels = [f"{label} ({clock_text(sum(seconds.values()))} a run)" for label, seconds in variants.items()]
     figure, axes, row_positions = labelled_rows(title, labels, legend_inches=0.6)
-    phase_colours = mpl.colormaps["Set2"]([2, 1, 0, 5, 3, 4, 7])
+    phase_colours = mpl.colormaps["Set2"]([2, 1, 0, 5, 6, 3, 4, 7])
     for y, seconds in zip(row_positions, variants.values(), strict=True):
         shares = np.array([seconds[phase] for phase in PHASES]) / sum(seconds.values())
         bars = axes.barh(y, shares, height=1.0, left=np.cumsum(shares) - shares, color=phase_colours)

@@ -12,7 +12,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -55,6 +55,9 @@ class Inputs:
                     self._note_argument(names, str(leaf))
         self._states_at_start = {name: _file_states(path) for name, path in self._paths.items()}
         self._digests: dict[str, list[str]] = {}
+        self._stored: Digests = {}
+        # A learner sets this to what returns `here` of each acting rank, after `continue_from` there.
+        self.of_acting_ranks: Callable[[Digests], list[Digests]] = lambda stored: []
 
     def _note_argument(self, names: Names, text: str) -> None:
         words = name_words(own_name(names)).split("_")
@@ -86,6 +89,7 @@ class Inputs:
 
     def continue_from(self, stored: Digests) -> None:
         """Learns from an earlier job which paths are the run's own output."""
+        self._stored = stored
         self._digests |= {name: [] for name in self._paths if stored.get(name) == []}
 
     def here(self) -> dict[str, list[str]]:
@@ -97,7 +101,7 @@ class Inputs:
 
     def of_job(self, ranks: Ranks) -> dict[str, list[str]]:
         """Returns the digests of all ranks, which call this together."""
-        by_rank = ranks.gather(self.here())
+        by_rank = ranks.gather(self.here()) + self.of_acting_ranks(self._stored)
         names = sorted({name for digests in by_rank for name in digests})
         return {name: sorted({one for digests in by_rank for one in digests.get(name, [])}) for name in names}
 

@@ -84,9 +84,10 @@ def main(speaks: bool) -> int:
         print(f"warning: {note}", file=sys.stderr)
     source = arguments.prices if arguments.prices in SHAPES else str(store(prices.closes, run))
     config = hvd_rl.load_config(CONFIG, [*overrides, f"env.kwargs.prices={json.dumps(source)}"])
-    if hvd_rl.train(config, run)["status"] == "stopped":
+    summary = hvd_rl.train(config, run)
+    if summary["status"] == "stopped":
         return STOPPED_STATUS
-    if speaks:
+    if summary["rank"] == 0:  # the first learner, which has the metrics
         report(prices, periods["held_out"], run)
     return 0
 
