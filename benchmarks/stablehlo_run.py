@@ -1,6 +1,9 @@
 """Checks and times what stablehlo_write.py wrote, on JAX's first device. It needs only JAX.
 
-python benchmarks/stablehlo_run.py FOLDER
+    python benchmarks/stablehlo_run.py FOLDER [FOLDER ...]
+
+XLA_FLAGS=--xla_gpu_deterministic_ops=true is what `cluster.deterministic` asks of XLA, and NVIDIA_TF32_OVERRIDE=0
+makes a GPU multiply with all of a float's digits.
 """
 
 import sys
@@ -13,25 +16,52 @@ import numpy as np
 CALLS = 20
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
-    device = jax.devices()[0]
+def relative_error(values: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(values - expected) / np.linalg.norm(expected))
+
+
+def check_and_time(folder: Path, device: jax.Device) -> str:
+    began = time.perf_counter()
     program = device.client.compile_and_load((folder / "update.mlir").read_text(), [device])
+    compiling = time.perf_counter() - began
     arrays = list(np.load(folder / "inputs.npz").values())
-    updates = len(arrays[0])
+    expected = np.load(folder / "expected.npz")
     seconds = []
-    jax.config.update("jax_enable_x64", True)  # the counters are int64
+    results = set()
     for _ in range(CALLS):
         # A call uses its weights up, so each gets new copies.
         inputs = jax.block_until_ready(jax.device_put(arrays, device, may_alias=False))
         began = time.perf_counter()
-        result = jax.block_until_ready(program.execute(inputs))[0]
+        result, *variables = jax.block_until_ready(program.execute(inputs))
         seconds.append(time.perf_counter() - began)
-    # The losses, gradient norms and priorities of all updates, each of which depends on those before.
-    expected = np.load(folder / "expected.npy")
-    error = np.abs(result - expected).max() / np.abs(expected).max()
-    milliseconds = np.median(seconds) / updates * 1e3
-    print(f"{device.device_kind}: {milliseconds:.3g} ms an update, off by {error:.2g} at most")
+        results.add(hash(tuple(np.asarray(output).tobytes() for output in [result, *variables])))
+
+    # Weights move little, so it is their changes that are compared, and those of the optimizer's state.
+    change_errors = []
+    for place, variable in zip(expected["assigned"], variables, strict=True):
+        places = expected[f"places_{place}"]
+        before = arrays[place].ravel()[places].astype(float)
+        change = np.asarray(variable).ravel()[places] - before
+        expected_change = expected[f"values_{place}"] - before
+        if expected_change.any():
+            change_errors.append(relative_error(change, expected_change))
+        elif change.any():
+            change_errors.append(np.inf)
+    milliseconds = np.median(seconds) / expected["updates"] * 1e3
+    return (
+        f"{folder.name}: {milliseconds:.3g} ms an update, in chunks of {expected['updates']}; "
+        f"losses and priorities off by {relative_error(np.asarray(result), expected['result']):.1e}; "
+        f"a variable's change by {np.median(change_errors):.1e}, at most {max(change_errors):.1e}; "
+        f"distinct results in {CALLS} calls: {len(results)}; compiled in {compiling:.0f} s"
+    )
+
+
+def main() -> None:
+    jax.config.update("jax_enable_x64", True)  # the counters are int64
+    device = jax.devices()[0]
+    print(f"{device.device_kind}, JAX {jax.__version__}")
+    for folder in sys.argv[1:]:
+        print(check_and_time(Path(folder), device), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,69 +1,85 @@
-"""Writes the chunk of updates that a GPU runs for `atari` as StableHLO, with inputs and the CPU's result.
+"""Writes a preset's first updates as StableHLO, in the form that a GPU runs, with their inputs and the CPU's result.
 
-    python benchmarks/stablehlo_write.py FOLDER [KEY=VALUE ...]
+    python benchmarks/stablehlo_write.py FOLDER PRESET [KEY=VALUE ...]
 
-stablehlo_run.py then checks and times it on a machine that has only JAX.
+It starts a real job, so the batches come from the preset's env. stablehlo_run.py then checks and times the program on
+a machine that has only JAX.
 """
 
+import re
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import hvd_rl
-from hvd_rl.agents.registry import make_agent
-from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
+from hvd_rl.learner.stats import ChunkRequest
+from hvd_rl.learner.update_loop import Chunk, UpdateLoop
+from hvd_rl.learner.xla_plan import Execution
 
-TASK = TaskSpec(ObservationSpec((Field((), (84, 84), "uint8"),)), ActionSpec(6))
-UPDATES = 4
-
-
-def random_chunk(size: int) -> dict:
-    """Returns the columns of `UPDATES` batches of this size."""
-    generator = np.random.default_rng(0)
-    frames, next_frames = generator.integers(0, 256, (2, UPDATES, size, 4, 84, 84), np.uint8)
-    reward, discount = generator.random((2, UPDATES, size), np.float32)
-    legal = np.ones((UPDATES, size, 6), bool)
-    return {
-        "observation": (frames,),
-        "next_observation": (next_frames,),
-        "reward": reward,
-        "discount": discount,
-        "action": generator.integers(0, 6, reward.shape, np.int32),
-        "mask": legal,
-        "next_mask": legal,
-        "weight": np.full((UPDATES, size), 1 / size, np.float32),
-    }
+CHUNK_BYTES = 8 << 20
+COMPARED_VALUES = 2000  # of each variable
 
 
-def main() -> None:
-    folder = Path(sys.argv[1])
-    config = hvd_rl.load_config("atari", sys.argv[2:])
-    placement = claim_device(None)
-    from hvd_rl.learner.allreduce import NoSum
-    from hvd_rl.learner.stats import ChunkRequest
-    from hvd_rl.learner.strategy import Strategy
-    from hvd_rl.learner.xla_plan import Execution
+class WrittenError(BaseException):
+    """Ends the job once its first chunk is written."""
 
-    size = config.train.batch_size
-    chunk = tf.nest.map_structure(tf.constant, random_chunk(size))
-    inputs = chunk, tf.constant(UPDATES), ChunkRequest(UPDATES, stop=False).pack()
-    strategy = Strategy(Execution(placement, masked=True), NoSum())
-    learner = strategy.learner(lambda: make_agent(config.agent).network(TASK, 4), config.optimizer, 1000)
-    loop = strategy.update_loop(learner, range(size), size)
+
+def first_updates(chunk: Chunk, count: int) -> Chunk:
+    """Returns as many of the chunk's batches as fit in CHUNK_BYTES. Two at least, so that one depends on another."""
+    batch_bytes = sum(column[0].numpy().nbytes for column in tf.nest.flatten(chunk))
+    updates = min(count, max(2, CHUNK_BYTES // batch_bytes))
+    return tf.nest.map_structure(lambda column: column[:updates], chunk)
+
+
+def write(folder: Path, loop: UpdateLoop, chunk: Chunk) -> None:
+    updates = len(chunk["weight"])
+    inputs = chunk, tf.constant(updates), ChunkRequest(updates, stop=False).pack()
     with mock.patch("hvd_rl.learner.xla_plan.suits_xla", return_value=True):  # as on a GPU
-        loop.run(chunk, UPDATES, False)
+        loop._compile(*inputs)
     function = tf.function(loop.loop, autograph=False, jit_compile=True)
     graph = function.get_concrete_function(*inputs)
     variables = {id(variable.handle): variable for variable in graph.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in graph.captured_inputs]
+    arguments = [*tf.nest.flatten(inputs), *captured]
+    program = function.experimental_get_compiler_ir(*inputs)
+    (folder / "update.mlir").write_text(program("stablehlo"))
+    np.savez(folder / "inputs.npz", *(argument.numpy() for argument in arguments))
+
+    # The program returns its result, and then the new value of each variable that it assigns to.
+    assigned = [int(place) for place in re.findall(r"\{\d+\}: \((\d+), \{\}", program("hlo").split("\n")[0])]
+    expected = {"updates": updates, "assigned": assigned, "result": graph(*inputs).numpy()}
+    for place in assigned:
+        values = arguments[place].numpy().ravel()
+        places = np.unique(np.linspace(0, len(values) - 1, COMPARED_VALUES).astype(int))
+        expected[f"places_{place}"] = places
+        expected[f"values_{place}"] = values[places]
+    np.savez(folder / "expected.npz", **expected)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
     folder.mkdir(parents=True)
-    (folder / "update.mlir").write_text(function.experimental_get_compiler_ir(*inputs)("stablehlo"))
-    np.savez(folder / "inputs.npz", *(value.numpy() for value in [*tf.nest.flatten(inputs), *captured]))
-    np.save(folder / "expected.npy", graph(*inputs).numpy())
+
+    def write_and_end(loop: UpdateLoop, chunk: Chunk, count: int, stop: bool) -> None:
+        write(folder, loop, first_updates(chunk, count))
+        raise WrittenError
+
+    def masked_execution(placement: object, masked: bool, eager: bool) -> Execution:
+        return Execution(placement, masked=True)
+
+    with (
+        tempfile.TemporaryDirectory() as run,
+        mock.patch.object(UpdateLoop, "run", write_and_end),
+        mock.patch("hvd_rl.training.strategy_choice.Execution", masked_execution),
+    ):
+        try:
+            hvd_rl.train(hvd_rl.load_config(sys.argv[2], sys.argv[3:]), run)
+        except WrittenError:
+            print(f"wrote {folder}")
 
 
 if __name__ == "__main__":
