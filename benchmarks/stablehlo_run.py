@@ -10,27 +10,37 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 
-CALLS = 20
+CALLS = 10
+
+
+def drawn(recipe: np.ndarray) -> np.ndarray:
+    """Returns the same uniform draws on every machine. The recipe is their two bounds, and then their shape."""
+    low, high, *shape = recipe
+    return np.random.default_rng(0).uniform(low, high, list(map(int, shape))).astype(np.float32)
 
 
 def relative_error(values: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(values - expected) / np.linalg.norm(expected))
 
 
-def check_and_time(folder: Path, device: jax.Device) -> str:
+def check_and_time(folder: Path) -> str:
+    import jax
+
+    device = jax.devices()[0]
     began = time.perf_counter()
     program = device.client.compile_and_load((folder / "update.mlir").read_text(), [device])
     compiling = time.perf_counter() - began
-    arrays = list(np.load(folder / "inputs.npz").values())
+    stored = np.load(folder / "inputs.npz").items()
+    arrays = [drawn(array) if name.startswith("drawn") else array for name, array in stored]
     expected = np.load(folder / "expected.npz")
     seconds = []
     results = set()
+    on_device = jax.device_put(arrays, device)
     for _ in range(CALLS):
         # A call uses its weights up, so each gets new copies.
-        inputs = jax.block_until_ready(jax.device_put(arrays, device, may_alias=False))
+        inputs = jax.block_until_ready(jax.device_put(on_device, device, may_alias=False))
         began = time.perf_counter()
         result, *variables = jax.block_until_ready(program.execute(inputs))
         seconds.append(time.perf_counter() - began)
@@ -57,11 +67,13 @@ def check_and_time(folder: Path, device: jax.Device) -> str:
 
 
 def main() -> None:
+    import jax  # not at the top, since stablehlo_write.py imports this file and has no JAX
+
     jax.config.update("jax_enable_x64", True)  # the counters are int64
     device = jax.devices()[0]
     print(f"{device.device_kind}, JAX {jax.__version__}")
     for folder in sys.argv[1:]:
-        print(check_and_time(Path(folder), device), flush=True)
+        print(check_and_time(Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

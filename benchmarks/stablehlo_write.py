@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from stablehlo_run import drawn
 
 import hvd_rl
 from hvd_rl.cluster.tensorflow_import import tf
@@ -21,6 +22,7 @@ from hvd_rl.learner.update_loop import Chunk, UpdateLoop
 from hvd_rl.learner.xla_plan import Execution
 
 CHUNK_BYTES = 8 << 20
+LARGE_WEIGHTS = 100_000
 COMPARED_VALUES = 2000  # of each variable
 
 
@@ -35,6 +37,20 @@ def first_updates(chunk: Chunk, count: int) -> Chunk:
     return tf.nest.map_structure(lambda column: column[:updates], chunk)
 
 
+def save_inputs(file: Path, arguments: list[tf.Tensor | tf.Variable]) -> None:
+    """Large weights are drawn anew within their own bounds, which then stand for them. That keeps the file small."""
+    arrays = {}
+    for place, argument in enumerate(arguments):
+        values = argument.numpy()
+        if isinstance(argument, tf.Variable) and values.size > LARGE_WEIGHTS:
+            recipe = np.array([values.min(), values.max(), *values.shape], float)
+            argument.assign(drawn(recipe))
+            arrays[f"drawn_{place}"] = recipe
+        else:
+            arrays[f"given_{place}"] = values
+    np.savez_compressed(file, **arrays)
+
+
 def write(folder: Path, loop: UpdateLoop, chunk: Chunk) -> None:
     updates = len(chunk["weight"])
     inputs = chunk, tf.constant(updates), ChunkRequest(updates, stop=False).pack()
@@ -47,7 +63,7 @@ def write(folder: Path, loop: UpdateLoop, chunk: Chunk) -> None:
     arguments = [*tf.nest.flatten(inputs), *captured]
     program = function.experimental_get_compiler_ir(*inputs)
     (folder / "update.mlir").write_text(program("stablehlo"))
-    np.savez(folder / "inputs.npz", *(argument.numpy() for argument in arguments))
+    save_inputs(folder / "inputs.npz", arguments)
 
     # The program returns its result, and then the new value of each variable that it assigns to.
     assigned = [int(place) for place in re.findall(r"\{\d+\}: \((\d+), \{\}", program("hlo").split("\n")[0])]
@@ -75,6 +91,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as run,
         mock.patch.object(UpdateLoop, "run", write_and_end),
         mock.patch("hvd_rl.training.strategy_choice.Execution", masked_execution),
+        mock.patch("hvd_rl.networks.pooling.pools_by_slices", return_value=True),
     ):
         try:
             hvd_rl.train(hvd_rl.load_config(sys.argv[2], sys.argv[3:]), run)

@@ -7,7 +7,7 @@ start while TensorFlow loads, such a file takes `tf` from `tensorflow_import` an
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from hvd_rl.config.agent_settings import AgentSettings, OffPolicySettings, Targe
 from hvd_rl.config.settings import Config, OptimizerSettings
 from hvd_rl.config.validation import Problem
 from hvd_rl.networks.distributions import distribution
-from hvd_rl.networks.outputs import ActingKey, Decision
+from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.weights import Weights, head_names, with_head_renamed
 from hvd_rl.replay.buffer import ReplayBuffer
@@ -37,17 +37,25 @@ _SHORT_SEQUENCE_STEPS = 16
 _ATARI_FRAME_STACK = 4
 
 
+def _no_optimizer_here(weights: Sequence[keras.Variable]) -> None:
+    raise RuntimeError("networks.reset_optimizer is for after_update, and not for a loss")
+
+
 @dataclass(frozen=True)
 class Networks:
-    """The first argument of a loss."""
+    """The first argument of a loss, and of `Agent.after_update`."""
 
-    online: Network  # in training mode
+    online: Network  # in training mode, for a loss
     target: Network
     settings: AgentSettings
     # For `agent.loss`: the agent's own loss, as a function of the batch and the key.
     agent_loss: Callable[[Any, Key], Loss] | None = None
     # For a recurrent agent: the weight of each step of the batch in its sequence, and 0 for padding.
     step_weights: tf.Tensor | None = None
+    updates: tf.Tensor = field(default_factory=lambda: tf.zeros((), tf.int64))  # that the job has finished
+    total_updates: int = 1  # of the whole run
+    # For `Agent.after_update`: sets the optimizers' moments of these weights back to their first values.
+    reset_optimizer: Callable[[Sequence[keras.Variable]], None] = _no_optimizer_here
 
     def batch_mean(self, values: tf.Tensor) -> tf.Tensor:
         """Returns the mean over the first axis and the job's whole batch, whichever ranks hold it.
@@ -92,6 +100,7 @@ class Candidate(NamedTuple):
 
     weights: Weights  # under which the network acts by it
     behaviour_weight: float | None = None  # how near it stays to the log, if the agent has such a scale
+    settings: Mapping[str, float] = {}  # that would give this policy, if it has no such scale
 
 
 class ReplayAgentSettings(OffPolicySettings, TargetSettings):
@@ -123,12 +132,19 @@ class Agent:
     max_kl: float | None = None  # a round's updates end once the metric `kl` exceeds this
     columns: Mapping[str, Column] = {}  # that `act` returns; they are stored, and join the batch
     state_size = 0  # of the state that `act` carries through an episode
+    acts_with_target = False  # whether, online, the target network acts and is the run's policy
+    future_steps = 0  # that each sample of a batch looks ahead; see `replay/lookahead.py`
+    needs_next_action = False  # whether a batch has `next_action` and `has_next_action`
     round_metrics: Mapping[str, float] = {}  # of the latest round as a whole, logged as they are
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
         if settings.recurrent and self.sampler is ReplaySampler:
             self.sampler = SequenceReplay
+
+    def defines(self, method: str) -> bool:
+        """Returns whether it overrides one of the methods that nothing calls otherwise."""
+        return getattr(type(self), method) is not getattr(Agent, method)
 
     # Settings
 
@@ -163,6 +179,8 @@ class Agent:
     def _recurrence_problems(self, config: Config) -> Iterator[Problem]:
         if self.state_size:
             yield Problem("agent.memory", f"{self.settings.name} already keeps a state of its own.")
+        if self.future_steps or self.defines("return_schedule") or self.defines("q_values"):
+            yield Problem("agent.memory", f"{self.settings.name} has no recurrent form. Use env.frame_stack.")
         for column in self.columns.keys() & {*SequenceBatch._fields, "successor"}:
             yield Problem("agent.name", f"its column {column} has the name of one that agent.memory needs.")
         steps = self.sampler.sample_steps(config)
@@ -217,6 +235,14 @@ class Agent:
         """
         raise NotImplementedError
 
+    def grid_heads(self, grid: tuple[int, int, int], widths: list[int], action: ActionSpec) -> dict[str, Any]:
+        """Returns `heads`, for an agent that has to know which height, width and channels the features had."""
+        return self.heads(widths, action)
+
+    def q_values(self, network: Network, features: tf.Tensor, key: Key | None) -> tf.Tensor | Values:
+        """Returns the Q-values, for an agent in which they are not just what the head `q` makes of the features."""
+        raise NotImplementedError
+
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
         """Sets the weights that follow from a dataset alone. Before an offline run, every rank calls it."""
 
@@ -268,16 +294,17 @@ class Agent:
             envs = config.actors.envs
             rates = 0.4 ** (1 + 7 * (steps % envs) / max(envs - 1, 1))
         elif exploration.decay_env_steps:
-            decayed = np.clip(since_warmup / exploration.decay_env_steps, 0, 1)
+            elapsed = np.maximum(since_warmup / exploration.decay_env_steps, 0)
+            decayed = np.minimum(elapsed, 1) if exploration.decay == "linear" else -np.expm1(-elapsed)
             rates = exploration.initial_epsilon + decayed * (
                 exploration.final_epsilon - exploration.initial_epsilon
             )
         else:
             rates = np.full(steps.shape, exploration.final_epsilon)
-        if (
-            self.settings.initial_weights is not None
-        ):  # a trained policy has better to offer than a random warm-up
-            return rates
+        if exploration.until_fraction < 1:
+            rates = np.where(steps < exploration.until_fraction * (config.train.env_steps or 0), rates, 0.0)
+        if self.settings.initial_weights is not None:
+            return rates  # a trained policy has better to offer than a random warm-up
         return np.where(since_warmup < 0, 1.0, rates)
 
     # Learning
@@ -296,9 +323,15 @@ class Agent:
 
         `frames_at` fetches observations by their slots in the buffer.
         """
+        buffer.gives_next_action = self.needs_next_action
         if target.recurrent:
             return SequenceReplay(buffer, config, updates, ranks, target.recurrent.size)
-        return ReplaySampler(buffer, config, updates, ranks)
+        schedule = self.return_schedule if self.defines("return_schedule") else None
+        return ReplaySampler(buffer, config, updates, ranks, schedule, self.future_steps)
+
+    def return_schedule(self, update: int, total_updates: int) -> tuple[float, int]:
+        """Returns the discount and the n of an update's n-step returns, for an agent in which they change."""
+        raise NotImplementedError
 
     def objectives(self, network: Network, optimizer: OptimizerSettings) -> list[Objective]:
         return [Objective(self.loss, network.trainable_weights, optimizer)]
@@ -309,3 +342,6 @@ class Agent:
 
     def loss(self, networks: Networks, batch: Any, key: Key) -> Loss:
         raise NotImplementedError
+
+    def after_update(self, networks: Networks, key: Key) -> None:
+        """May assign to the weights of both networks. It is compiled, and its key is the same on all ranks."""

@@ -8,15 +8,17 @@ from hvd_rl.agents.configuring import settings_like
 from hvd_rl.config.keys import KEYS, keys_of
 from hvd_rl.config.settings import Config
 
-# In these lists, a name that ends in a dot stands for its whole section.
+# In these lists, a name stands for every key that begins with it.
 # `exploration.final_epsilon` is not part of the decay, because a saved policy explores at that rate.
-_EPSILON_DECAY = ("exploration.initial_epsilon", "exploration.decay_env_steps")
+_EPSILON_DECAY = ("exploration.initial_epsilon", "exploration.decay")
 _PRIORITIES = ("replay.priority_exponent", "replay.initial_beta", "replay.final_beta")
 _REPLAY_CADENCE = ("replay.capacity", "train.updates_per_env_step", "train.warmup_env_steps")
 _ONLINE = (
     *_EPSILON_DECAY,
     *_REPLAY_CADENCE,
     "exploration.ladder",
+    "exploration.until_fraction",
+    "replay.dataset_share",
     "train.round_env_steps",
     "train.overlap_acting",
     "evaluation.every_env_steps",
@@ -108,7 +110,7 @@ def _unused_by_agent(config: Config, agent: Agent) -> Iterator[_Unused]:
         for key, condition in agent.unused_keys().items():
             yield (key,), f"{reason} {condition}".rstrip()
     if agent.sampler.on_policy:
-        yield (*_REPLAY_CADENCE, *_PRIORITIES, "replay.prioritized"), reason
+        yield (*_REPLAY_CADENCE, *_PRIORITIES, "replay.prioritized", "replay.dataset_share"), reason
     else:
         yield ("train.epochs",), reason
     if not agent.epsilon_greedy:
@@ -143,5 +145,7 @@ def _unused_by_circumstances(config: Config) -> Iterator[_Unused]:
         yield _EPSILON_DECAY, "exploration.ladder replaces the decay"
     if not config.replay.prioritized:
         yield _PRIORITIES, "replay.prioritized is false"
+    if not (config.optimizer.kwargs.get("weight_decay") or config.optimizer.name.lower() == "adamw"):
+        yield ("optimizer.decays_biases",), "there is no weight decay"
     if config.optimizer.schedule == "constant":
         yield ("optimizer.final_learning_rate", "optimizer.decay_updates"), "optimizer.schedule is constant"

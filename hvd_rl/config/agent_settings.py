@@ -3,14 +3,15 @@
 An agent's `Settings` class, in its own file, derives from the groups that it needs and adds its own keys.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, FiniteFloat, JsonValue
 
 from hvd_rl.config.section import Count, Fraction, Positive, Section
 
 _Width = Annotated[int, Field(ge=1, le=65_536)]
-_DEFAULT_ATOMS = {"categorical": 51, "quantile": 200, "implicit": 64, "ensemble": 200}
+BINNED_HEADS = ("categorical", "hl_gauss")
+_DEFAULT_ATOMS = {"categorical": 51, "hl_gauss": 51, "quantile": 200, "implicit": 64, "ensemble": 200}
 
 
 class AgentSettings(Section):
@@ -19,6 +20,7 @@ class AgentSettings(Section):
     # The user's loss or agent may read any agent's keys, so it gets the others as extras. The registry, which
     # knows them all, is what refuses an unknown key.
     model_config = ConfigDict(extra="allow", defer_build=True)
+    image_network: ClassVar[str] = "nature"  # what `auto` means for a large image
 
     name: str = "dqn"
     """The algorithm; see [agents](agents.md)."""
@@ -39,7 +41,7 @@ class AgentSettings(Section):
     loss_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for that function or class."""
     network: str = "auto"
-    """`auto`, `mlp`, `minatar`, `nature`, `small_cnn`, `impala`, `module:callable` or `file.py:callable`."""
+    """`auto`, one of the [built-in networks](agents.md#networks), `module:callable` or `file.py:callable`."""
     network_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for a network of your own."""
     hidden_units: Annotated[list[_Width], Field(max_length=32)] | None = None
@@ -123,12 +125,12 @@ class DuelingSettings(AgentSettings):
 class QHeadSettings(DuelingSettings, HuberSettings):
     """The keys that shape a `QHead` and its temporal-difference loss."""
 
-    head: Literal["scalar", "categorical", "quantile", "implicit", "ensemble"] = "scalar"
+    head: Literal["scalar", "categorical", "hl_gauss", "quantile", "implicit", "ensemble"] = "scalar"
     """How an action's value is represented."""
     atoms: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Atoms (default 51), quantiles (200), sampled fractions (64) or ensemble members (200)."""
+    """Atoms or bins (default 51), quantiles (200), sampled fractions (64) or ensemble members (200)."""
     value_min: float | None = None
-    """The lowest return that the categorical head can represent. Default: its range is fitted to the returns."""
+    """The lowest return that a categorical or HL-Gauss head represents. Default: its range is fitted to the returns."""
     value_max: float | None = None
     """The highest such return. With `fit_units`, a range that is given still grows to hold the returns."""
     noisy: bool = False
@@ -139,9 +141,14 @@ class QHeadSettings(DuelingSettings, HuberSettings):
     """Q-learning learns about the square root of returns, so rewards need no clipping. Q-values keep their unit."""
 
     @property
+    def has_bins(self) -> bool:
+        """Whether the head gives logits over a fixed range of returns."""
+        return self.head in BINNED_HEADS
+
+    @property
     def fits_range(self) -> bool:
-        """Whether the categorical head's range follows the returns."""
-        return self.head == "categorical" and (self.fit_units or None in (self.value_min, self.value_max))
+        """Whether that range follows the returns."""
+        return self.has_bins and (self.fit_units or None in (self.value_min, self.value_max))
 
     @property
     def atom_count(self) -> int:

@@ -18,16 +18,22 @@ class ExplorationSettings(Section):
     final_epsilon: Fraction = 0.05
     """Chance of a random action after the decay."""
     decay_env_steps: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 10_000
-    """Length of the linear decay."""
+    """Length of a linear decay, or the steps in which an exponential one falls by a factor of e."""
+    decay: Literal["linear", "exponential"] = "linear"
+    """How the chance falls from the initial to the final one."""
+    until_fraction: Fraction = 1.0
+    """After this share of the run, no action is random."""
     ladder: bool = False
     """Ape-X's fixed rates in place of the decay: env i of N uses 0.4 ** (1 + 7 i / (N - 1))."""
 
 
 class OptimizerSettings(Section):
     name: str = "adam"
-    """`adam`, `adamw`, `rmsprop`, `rmsprop_torch`, a Keras class such as `Lion`, or `file.py:class`."""
+    """`adam`, `adamw`, `radam`, `rmsprop`, `rmsprop_torch`, a Keras class such as `Lion`, or `file.py:class`."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Further keyword arguments for it, such as `weight_decay` or `beta_1`."""
+    decays_biases: bool = True
+    """Whether a `weight_decay` among those also applies to biases."""
     learning_rate: Positive = 1e-4
     """Step size at the first update. It is never scaled by the number of ranks."""
     epsilon: Positive = 1e-8
@@ -55,6 +61,8 @@ class ReplaySettings(Section):
     """Exponent of the importance weights at the first update."""
     final_beta: Fraction = 1.0
     """The same at the last update."""
+    dataset_share: Fraction | None = None
+    """Online, this share of each batch comes from `dataset.path`. Default: its steps count like any others."""
 
 
 class DatasetSettings(ReadingSettings):

@@ -12,7 +12,19 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.masking import scrubbed
 
-NETWORKS = ("auto", "mlp", "minatar", "nature", "small_cnn", "impala")
+NETWORKS = (
+    "auto",
+    "mlp",
+    "minatar",
+    "nature",
+    "small_cnn",
+    "impala",
+    "btr",
+    "bbf",
+    "pqn_nature",
+    "pqn_minatar",
+    "hadamax",
+)
 _REFERENCE = re.compile(r".+:[^\W\d]\w*")
 _REFERENCE_FORM = "module:callable or file.py:callable"
 SectionT = TypeVar("SectionT", bound=Section)
@@ -72,6 +84,8 @@ def general_problems(config: Config) -> Iterator[Problem]:
     yield from _code_problems(config)
     yield from _length_problems(config)
     yield from _replica_problems(config)
+    if config.online and config.replay.dataset_share is not None and not config.dataset.paths:
+        yield Problem("replay.dataset_share", "there is no log to draw from. Set dataset.path.")
 
 
 def _code_problems(config: Config) -> Iterator[Problem]:

@@ -27,12 +27,13 @@ _DEFAULT_OPTIONS = {
     "noop_max": 0,
     "use_fire_reset": False,
     "full_action_space": False,
+    "episodic_life": False,
 }
 _MAX_FRAMES = 108_000
 _UNLIMITED_FRAMES = 2**31 - 1
-# The replay buffer stacks frames, the learner clips rewards, and scores are for whole games.
-_FIXED_OPTIONS = {"stack_num": 1, "reward_clipping": False, "episodic_life": False, "num_threads": 1}
-# These would end an episode with a life, or replace its last frame with the next one's first.
+# The replay buffer stacks frames, and the learner clips rewards.
+_FIXED_OPTIONS = {"stack_num": 1, "reward_clipping": False, "num_threads": 1}
+# The first is for `episodic_life` to set. The second would replace an episode's last frame with the next one's first.
 _IGNORED_OPTIONS = ("life_loss_info", "autoreset_mode")
 
 
@@ -58,6 +59,8 @@ class AtariGames(gym.vector.VectorWrapper):
             **{name: value for name, value in kwargs.items() if name not in _IGNORED_OPTIONS},
             **_FIXED_OPTIONS,
         }
+        # The name has its usual meaning: the game goes on. ale-py's option of that name would begin a new one.
+        self.episodes_are_lives = options["life_loss_info"] = bool(options.pop("episodic_life"))
         keep_rows = options.pop("keep_rows", None)
         super().__init__(AtariVectorEnv(spec.kwargs["game"], count, **options))
 
@@ -82,7 +85,9 @@ class AtariGames(gym.vector.VectorWrapper):
 class AtariGame(VectorAsSingleEnv):
     """One game with a vector env to itself, so that it can be reset, seeded or left idle on its own."""
 
-    may_have_lives = False
+    def may_have_lives(self) -> bool:
+        games = find_games(self.vector)
+        return games is not None and games.episodes_are_lives
 
     def render(self) -> None:
         return None
@@ -118,7 +123,7 @@ def _check_kwargs(spec: EnvSpec, kwargs: dict[str, Any], known: set[str]) -> Non
     if fixed := _FIXED_OPTIONS.keys() & kwargs.keys():
         raise InputError(
             f"env.kwargs.{min(fixed)}: cannot be set. Use env.frame_stack for stacks and "
-            "agent.reward_clip for clipping; an episode is always a whole game."
+            "agent.reward_clip for clipping."
         )
     if unknown := kwargs.keys() - known:
         name = min(unknown)
@@ -134,8 +139,8 @@ def _unmet_options(spec: EnvSpec, kwargs: dict[str, Any]) -> Iterator[str]:
     """Yields the ways in which the games differ from those that were asked for."""
     if kwargs.get("life_loss_info"):
         yield (
-            "env.kwargs.life_loss_info has no effect, since an Atari episode is a whole game here. Leave it out; "
-            "a wrapper in env.wrappers can end an episode with each life."
+            "env.kwargs.life_loss_info has no effect here. Leave it out; env.kwargs.episodic_life=true ends an "
+            "episode with each life."
         )
     id_skips_at_random = not isinstance(spec.kwargs.get("frameskip", 4), int)
     if id_skips_at_random and "frameskip" not in kwargs:

@@ -223,8 +223,6 @@ class VectorAsSingleEnv(gym.Env):
     A mask that a method gives goes into the info. `mask_name` is that method's name, if it is not the usual one.
     """
 
-    may_have_lives = True
-
     def __init__(self, vector: VectorEnv, mask_name: str | None = None) -> None:
         self.vector = vector
         self._same_step = autoreset_mode(vector) == SAME_STEP
@@ -238,8 +236,11 @@ class VectorAsSingleEnv(gym.Env):
         self._pending_start: tuple[Any, dict[str, Any]] | None = None
         # Where episodes are lives, these go on to the next only by a step: `reset` begins a new game.
         is_atari = is_from("envpool.atari", vector) or is_from("ale_py", vector)
-        self._autoresets_lives = self.may_have_lives and is_atari and autoreset_mode(vector) == NEXT_STEP
+        self._autoresets_lives = self.may_have_lives() and is_atari and autoreset_mode(vector) == NEXT_STEP
         self._awaits_next_life = False
+
+    def may_have_lives(self) -> bool:
+        return True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         pending_start = self._pending_start

@@ -6,7 +6,7 @@ It is the same on every device and at every rank count. `update.py` puts the ste
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -18,13 +18,13 @@ from hvd_rl.agents.sequence_loss import over_sequences
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.config.settings import OptimizerSettings
 from hvd_rl.errors import InputError
-from hvd_rl.learner.optimizers import MakeOptimizer, Optimizer, optimizer_of
+from hvd_rl.learner.optimizers import FirstMoments, MakeOptimizer, Optimizer, optimizer_of
 from hvd_rl.learner.target import TargetNetwork
 from hvd_rl.networks.agent_protocol import named_batch
 from hvd_rl.networks.batch_parts import Samples
 from hvd_rl.networks.compiling import traced
 from hvd_rl.networks.network import Network
-from hvd_rl.networks.random_key import Key
+from hvd_rl.networks.random_key import Key, PortableKey
 from hvd_rl.networks.training_mode import SumOverReplicas, TrainingMode, running_in
 from hvd_rl.networks.user_layers import moving_weights
 from hvd_rl.networks.weights import (
@@ -41,6 +41,7 @@ from hvd_rl.plugins.checks import review
 from hvd_rl.plugins.loose_weights import LooseWeightCheck
 from hvd_rl.plugins.losses import build_loss_layer, with_user_losses
 from hvd_rl.specs.randomness import seeds
+from hvd_rl.user_code import describe_exception
 
 Columns = dict[str, Any]  # nested tensors of [samples, ...]
 
@@ -81,6 +82,7 @@ class Learner:
         self.network = network
         self.settings = network.settings
         self._seed = seed
+        self._total_updates = total_updates
         self.target_network = TargetNetwork(network)
         self.target = self.target_network.network
         self._loss_layer = build_loss_layer(self._agent, network, int(seeds(seed, "loss weights")[0]))
@@ -100,6 +102,8 @@ class Learner:
             for objective in self.objectives
         ]
         self._updates_done = self.optimizers[0].rule.iterations
+        self.has_after_update = self._agent.defines("after_update")
+        self._first_moments = FirstMoments(self.optimizers if self.has_after_update else [])
         self.metric_names: dict[int, list[str]] = {}  # known once an objective's gradient has been traced
 
     def _build_objectives(self, optimizer: OptimizerSettings) -> list[Objective]:
@@ -119,7 +123,7 @@ class Learner:
 
         `sharing` has the ranks among whose replicas each batch is split, if it is.
         """
-        networks = Networks(self.network, self.target, self.settings)
+        networks = Networks(self.network, self.target, self.settings, total_updates=self._total_updates)
         self.objectives, warnings = review(self.objectives, networks, self._loss_layer, sharing)
         return warnings
 
@@ -131,10 +135,11 @@ class Learner:
         sample_weights = columns["weight"]
         variables = [weight.value for weight in objective.weights]
         key = self._key(objective.name, part)
+        updates = self.job_updates() - min(index, 1)  # the first objective's step has counted this update
 
         def call_loss(sum_over_replicas: SumOverReplicas | None) -> tuple[Loss, TrainingMode]:
             mode = TrainingMode(key, part.samples, part.batch_size, sample_weights, sum_over_replicas)
-            networks = Networks(self.network.in_training(mode), self.target, self.settings)
+            networks = self._networks(self.network.in_training(mode), updates)
             with running_in(mode):
                 return objective.loss(networks, named_batch(self._agent, columns), key), mode
 
@@ -157,6 +162,11 @@ class Learner:
         self.metric_names[index] = list(metric_sums)
         is_finite = tf.math.is_finite(loss + tf.reduce_sum(result.priorities))
         return Gradient(gradients, list(metric_sums.values()), result.priorities, is_finite, mode.collectives)
+
+    def _networks(self, online: Network, updates: tf.Tensor) -> Networks:
+        return Networks(
+            online, self.target, self.settings, updates=updates, total_updates=self._total_updates
+        )
 
     def _key(self, objective_name: str, part: BatchPart) -> Key:
         """Returns the key of this update. `Key.fold` adds to the seed's lower 32 bits, so streams use the upper."""
@@ -205,7 +215,24 @@ class Learner:
     def target_due(self) -> tf.Tensor:
         return (self._updates_done + self._updates_elsewhere) % self.target_network.period == 0
 
+    def after_update(self, updates: tf.Tensor) -> None:
+        """Calls the agent's `after_update`, once the job has finished this many."""
+        networks = replace(self._networks(self.network, updates), reset_optimizer=self._first_moments.restore)
+        key = PortableKey(tf.stack([tf.constant(seeds(self._seed, "after update")[0], tf.int64), updates]))
+        try:
+            self._agent.after_update(networks, key)
+        except Exception as error:
+            if not self.settings.is_plug_in:
+                raise
+            raise InputError(
+                f"agent.name: {self.settings.name}: after_update raised {describe_exception(error)}"
+            ) from None
+
     # Counts and schedules
+
+    def job_updates(self) -> tf.Tensor:
+        """Returns the count that schedules follow. It includes other ranks' updates, and those that were skipped."""
+        return tf.cast(self._updates_done, tf.int64) + self._schedule_offset
 
     @property
     def target_copies(self) -> int:
@@ -240,6 +267,10 @@ class Learner:
         optimizer_state = [variable for optimizer in self.optimizers for variable in optimizer.variables]
         by_id = {id(weight): weight for weight in [*weights, *self.moving_weights, *optimizer_state]}
         return list(by_id.values())
+
+    def policy_network(self, *, online: bool) -> Network:
+        """Returns the network that acts, is evaluated and is saved as the policy, in an `online` run or another."""
+        return self.target if online and self._agent.acts_with_target else self.network
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.network.state_dict())

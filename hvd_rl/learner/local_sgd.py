@@ -28,7 +28,7 @@ _FAULTS = (None, "the gradient", "the loss")  # what a lone learner may find not
 
 
 class LocalSgdStrategy(Strategy):
-    """Within a period each rank is a lone replica, which leaves stopping and the target network to `LocalSgd`."""
+    """Within a period each rank is a lone replica, which leaves stopping and what follows an update to `LocalSgd`."""
 
     def __init__(self, execution: Execution, ranks: Ranks, sync_period: int, round_updates: int) -> None:
         super().__init__(execution, NoSum())
@@ -96,6 +96,7 @@ class LocalSgd:
         self.samples = loop.samples
         self._average: Callable[..., tf.Tensor] | None = None
         self._update_target: Callable[..., None] | None = None
+        self._after_update: Callable[..., None] | None = None
         # The current round, from the current period on.
         self._shares = np.zeros(0)  # this rank's share of the job's data, in each of its batches
         self._updates_done = 0  # by the job
@@ -225,6 +226,17 @@ class LocalSgd:
                 if self._update_target is None:
                     self._update_target = traced(target.update, [times], xla=False)
                 self._update_target(times)
+        if self._learner.has_after_update:
+            self._call_after_updates(updates)
+
+    def _call_after_updates(self, updates: int) -> None:
+        """Calls the agent's `after_update` for each of the period's updates, now that the ranks' weights are equal."""
+        with tf.device(self._device):
+            last = self._learner.job_updates()
+            if self._after_update is None:
+                self._after_update = traced(self._learner.after_update, [last], xla=False)
+            for earlier in reversed(range(updates)):
+                self._after_update(last - earlier)
 
     def _learned_variables(self) -> list[tf.Variable]:
         return [weight.value for weight in self._learner.learned_weights()]

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -47,6 +48,31 @@ class _CentredRMSprop(keras.optimizers.RMSprop):
         self.assign_sub(variable, learning_rate * gradient / scale)
 
 
+class _RAdam(keras.optimizers.Adam):
+    """Rectified Adam (Liu et al., 2020), which takes plain momentum steps until it can trust its mean squares."""
+
+    def __init__(self, *, epsilon: float, **options: Any) -> None:
+        if options.get("amsgrad"):
+            raise ValueError("it has no amsgrad")
+        super().__init__(name="radam", epsilon=epsilon, **options)
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        index = self._get_variable_index(variable)
+        mean = self._momentums[index]
+        square = self._velocities[index]
+        self.assign_add(mean, (1 - self.beta_1) * (gradient - mean))
+        self.assign_add(square, (1 - self.beta_2) * (tf.square(gradient) - square))
+
+        step = tf.cast(self.iterations + 1, tf.float32)
+        unbiased_mean = mean / (1 - self.beta_1**step)
+        square_share = -tf.math.expm1(step * math.log(self.beta_2))  # 1 - beta_2 ** step, with all its digits
+        longest = 2 / (1 - self.beta_2) - 1
+        length = longest - 2 * step * (1 - square_share) / square_share  # of the equivalent plain average
+        rectifier_squared = (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)
+        scale = tf.sqrt(tf.maximum(rectifier_squared, 0.0)) / (tf.sqrt(square / square_share) + self.epsilon)
+        self.assign_sub(variable, learning_rate * unbiased_mean * tf.where(length > 5, scale, 1.0))
+
+
 class _ByJobUpdates(LearningRateSchedule):
     """Reads a schedule at the job's count of updates, which may be ahead of the optimizer's count of steps."""
 
@@ -88,6 +114,37 @@ class Optimizer:
         """Returns what a checkpoint holds of it. `weight_names` has each weight's name, by the weight's `id`."""
         names = [weight_names[id(weight)] for weight in self.weights]
         return name_variables(self.rule, self.weights, names)
+
+    def moments(self) -> Iterator[tuple[keras.Variable, keras.Variable]]:
+        """Yields each variable that this rank keeps for a weight, after that weight."""
+        return moments_of(self.rule, self.weights, self.weights)
+
+
+class FirstMoments:
+    """Remembers what the moments of new optimizers are filled with, which is 0 in all but a few."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._by_weight = defaultdict(list)
+        for optimizer in optimizers:
+            for weight, moment in optimizer.moments():
+                self._by_weight[id(weight)].append((moment, moment.numpy().flat[0]))
+
+    def restore(self, weights: Sequence[keras.Variable]) -> None:
+        """The optimizers' counts of steps go on."""
+        for weight in weights:
+            for moment, first_value in self._by_weight[id(weight)]:
+                moment.assign(tf.fill(moment.shape, first_value))
+
+
+def moments_of(
+    rule: keras.optimizers.Optimizer, weights: Sequence[keras.Variable], stepped: Sequence[keras.Variable]
+) -> Iterator[tuple[keras.Variable, keras.Variable]]:
+    """Yields `Optimizer.moments`, for a rule that was built for `stepped` in place of `weights`."""
+    places = [str(place) for place in range(len(weights))]
+    for name, variable in name_variables(rule, stepped, places).items():
+        place, _, moment_name = name.partition("/")
+        if moment_name:
+            yield weights[int(place)], variable
 
 
 def name_variables(
@@ -148,6 +205,10 @@ class _TwoRates(Optimizer):
         undecayed = under("undecayed", self._constant.saved_variables(weight_names))
         return self._scheduled.saved_variables(weight_names) | undecayed
 
+    def moments(self) -> Iterator[tuple[keras.Variable, keras.Variable]]:
+        yield from self._scheduled.moments()
+        yield from self._constant.moments()
+
 
 def _split(values: Sequence[T], marks: Sequence[bool]) -> tuple[list[T], list[T]]:
     """Returns the values without a mark, and those with one."""
@@ -177,7 +238,7 @@ def optimizer_of(
 
 def is_elementwise(rule: keras.optimizers.Optimizer) -> bool:
     """Returns whether a weight's step is known to depend on nothing but that weight's own gradients."""
-    kinds = keras.optimizers.Adam, keras.optimizers.AdamW, keras.optimizers.RMSprop, _CentredRMSprop
+    kinds = keras.optimizers.Adam, keras.optimizers.AdamW, keras.optimizers.RMSprop, _CentredRMSprop, _RAdam
     return type(rule) in kinds and not (rule.clipnorm or rule.global_clipnorm or rule.use_ema)
 
 
@@ -202,6 +263,8 @@ def build_optimizer(
         )
     if optimizer.gradient_accumulation_steps:
         raise InputError("optimizer.kwargs: in place of gradient_accumulation_steps, raise train.batch_size.")
+    if not settings.decays_biases:
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
     return optimizer
 
 
@@ -223,12 +286,14 @@ def _optimizer_factory(name: str) -> Callable[..., object]:
         return load_callable(name, "optimizer.name")
     if name in ("rmsprop", "rmsprop_torch"):
         return functools.partial(_CentredRMSprop, epsilon_inside_root=name == "rmsprop")
+    if name.lower() == "radam":
+        return _RAdam
     known = {
         class_name.lower(): member
         for class_name, member in vars(keras.optimizers).items()
         if isinstance(member, type) and "learning_rate" in inspect.signature(member).parameters
     }
     if name.lower() not in known:
-        names = ", ".join(sorted([*known, "rmsprop_torch"]))
+        names = ", ".join(sorted([*known, "radam", "rmsprop_torch"]))
         raise InputError(f"optimizer.name: {name!r} is none of {names}.{suggestion(name.lower(), known)}")
     return known[name.lower()]

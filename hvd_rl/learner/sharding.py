@@ -5,7 +5,7 @@ for them alone. The ranks then exchange the new rows in shared memory. A checkpo
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvd_rl.cluster.direct import DirectExchange
 from hvd_rl.learner.allreduce import DirectSum
-from hvd_rl.learner.optimizers import Optimizer, is_elementwise, name_variables
+from hvd_rl.learner.optimizers import Optimizer, is_elementwise, moments_of, name_variables
 from hvd_rl.networks.weights import SavedVariable
 
 _LARGE_FLOATS = 1 << 18  # below this, exchanging the rows costs as much as it saves
@@ -92,6 +92,9 @@ class _ShardedOptimizer(Optimizer):
             for name in moments:
                 saved[name] = _WholeMoment(variables[name], self.weights[place].shape, self._exchange)
         return saved
+
+    def moments(self) -> Iterator[tuple[keras.Variable, keras.Variable]]:
+        return moments_of(self.rule, self.weights, self._stepped)
 
 
 class _WholeMoment:

@@ -7,8 +7,8 @@ For each of the agent's objectives:
    already hold the 1 / batch size.
 3. `_after_sum` clips that sum, in `_clip_and_apply`, and the optimizer takes its step.
 
-Then the target network follows, if it is due. Steps 1 and 3 are functions of their own so that XLA can compile them
-where it cannot compile the sum.
+Then the target network follows, if it is due, and the agent's `after_update`. Steps 1 and 3 are functions of their own
+so that XLA can compile them where it cannot compile the sum.
 
 An objective may not be due, and a chunk may have halted. `BranchingUpdate` then leaves the work out, and
 `MaskedUpdate` does it and reverts it.
@@ -74,6 +74,7 @@ class Update(abc.ABC):
         self._part = part
         self._plan = plan
         self._with_target = with_target and learner.target_network.exists
+        self._with_after_update = with_target and learner.has_after_update
 
     @abc.abstractmethod
     def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState: ...
@@ -150,6 +151,9 @@ class Update(abc.ABC):
         halts = UpdateStats.unpack(tf.add_n(state.stats)).halts()
         return state._replace(running=tf.where((remaining > 0) & ~halts, state.running, 0.0))
 
+    def _after_update(self) -> None:
+        self._learner.after_update(self._learner.job_updates())
+
     def _due(self, index: int, state: LoopState) -> tf.Tensor:
         return (state.running > 0) & self._learner.objective_due(index)
 
@@ -174,6 +178,8 @@ class BranchingUpdate(Update):
             state = step() if objective.period == 1 else tf.cond(self._due(index, state), step, skip)
         if self._with_target:
             tf.cond(self._learner.target_due(), self._learner.target_network.update, lambda: None)
+        if self._with_after_update:
+            self._after_update()
         return state
 
     def _only_if(
@@ -194,8 +200,13 @@ class MaskedUpdate(Update):
     """
 
     def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState:
+        was_running = state.running > 0
         for index in range(len(self._learner.objectives)):
             state = self._step(index, columns, state, request)
+        if (
+            self._with_after_update
+        ):  # It may change any weight, and saving them all would cost more than a branch.
+            tf.cond(was_running, self._after_update, lambda: None)
         return state
 
     def _finish(self, state: LoopState) -> LoopState:

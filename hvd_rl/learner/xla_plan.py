@@ -11,6 +11,7 @@ from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
 from hvd_rl.networks.compiling import compiled, suits_xla
 from hvd_rl.networks.network import Network
+from hvd_rl.replay.lookahead import FUTURE_OBSERVATION
 
 _FRAMES = ("observation", "next_observation")
 
@@ -51,7 +52,7 @@ def plan_xla(
     probes = [_Probe(learner, index, part) for index in range(len(learner.objectives))]
     if not all(suits_xla(learner.network, placement.device, probe.gradient, [example]) for probe in probes):
         return XlaPlan(small_steps=True)
-    if gradient_sum.fits_in_xla:
+    if gradient_sum.fits_in_xla and _after_update_suits_xla(learner, placement.device):
         return XlaPlan(loop=True)
     gradients = set()
     for index, probe in enumerate(probes):
@@ -59,6 +60,12 @@ def plan_xla(
         if on_each_device(variables) and not probe.sums_over_batch:
             gradients.add(index)
     return XlaPlan(gradients=frozenset(gradients), small_steps=True)
+
+
+def _after_update_suits_xla(learner: Learner, device: str) -> bool:
+    if not learner.has_after_update:
+        return True
+    return suits_xla(learner.network, device, learner.after_update, [learner.job_updates()])
 
 
 def with_stacked_frames(network: Network, columns: Columns, *, xla: bool = False) -> Columns:
@@ -70,8 +77,17 @@ def with_stacked_frames(network: Network, columns: Columns, *, xla: bool = False
     def stack(frames: tuple[tf.Tensor, ...]) -> tf.Tensor:
         return network.task.observation.join_frames(frames, library=tf)
 
+    def stack_each_step(frames: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        steps = frames[0].shape[1]
+        stacks = stack(tuple(tf.reshape(leaf, [-1, *leaf.shape[2:]]) for leaf in frames))
+        return tf.nest.map_structure(lambda leaf: tf.reshape(leaf, [-1, steps, *leaf.shape[1:]]), stacks)
+
     run_stack = compiled(stack, xla=True) if xla else stack
-    return columns | {name: run_stack(columns[name]) for name in _FRAMES if name in columns}
+    stacked = {name: run_stack(columns[name]) for name in _FRAMES if name in columns}
+    if FUTURE_OBSERVATION in columns:
+        run_stack = compiled(stack_each_step, xla=True) if xla else stack_each_step
+        stacked[FUTURE_OBSERVATION] = run_stack(columns[FUTURE_OBSERVATION])
+    return columns | stacked
 
 
 class _Probe:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from hvd_rl.config.agent_settings import AgentSettings
     from hvd_rl.config.settings import Config
     from hvd_rl.networks.network import Network
-    from hvd_rl.networks.outputs import ActingKey, Decision
+    from hvd_rl.networks.outputs import ActingKey, Decision, Values
+    from hvd_rl.networks.random_key import Key
     from hvd_rl.networks.weights import Weights
     from hvd_rl.replay.buffer import ReplayBuffer
     from hvd_rl.replay.sampler import Sampler
@@ -37,13 +38,22 @@ class NetworkAgent(Protocol):
     max_kl: float | None
     columns: Mapping[str, Column]
     state_size: int
+    acts_with_target: bool
+    future_steps: int
+    needs_next_action: bool
     round_metrics: Mapping[str, float]
 
     def shared_layers(self, torso: str, hidden: int) -> int: ...
 
     def heads_apart(self, images: bool) -> Sequence[str]: ...
 
-    def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]: ...
+    def grid_heads(
+        self, grid: tuple[int, int, int], widths: list[int], action: ActionSpec
+    ) -> dict[str, Any]: ...
+
+    def defines(self, method: str) -> bool: ...
+
+    def q_values(self, network: Network, features: tf.Tensor, key: Key | None) -> tf.Tensor | Values: ...
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None: ...
 

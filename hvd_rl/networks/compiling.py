@@ -10,15 +10,13 @@ import tensorflow as tf
 
 from hvd_rl.cluster.host import has_avx512
 from hvd_rl.config.agent_settings import AgentSettings, QHeadSettings
+from hvd_rl.networks.architectures import ARCHITECTURES
 from hvd_rl.networks.network import Network
 from hvd_rl.networks.torsos import hidden_units, network_name
 from hvd_rl.networks.xla_cache import behind_a_call
 from hvd_rl.specs.spaces import ObservationSpec
 
-# XLA's convolutions are slower than oneDNN's, and these networks have none.
-_QUICK_ON_A_CPU = ("mlp", "minatar", "small_cnn")
-# Here one dense layer has most of the weights, and the convolutions most of the arithmetic.
-_CONVOLUTIONAL = ("nature", "impala")
+_QUICK_ON_A_CPU = [name for name, architecture in ARCHITECTURES.items() if architecture.is_light]
 # The sizes of small updates: an MLP's largest matrix product in multiplications, and a batch of images in pixels.
 # With two layers of 256, a second thread makes a batch of 256 a third faster. It makes one of 64 a twentieth
 # faster with AVX2, and a quarter slower with AVX-512, which takes half as long over each product.
@@ -31,8 +29,8 @@ _TYPICAL_ACTIONS = 8
 def suits_xla(network: Network, device: str, function: Callable[..., Any], inputs: Sequence[Any]) -> bool:
     """Returns whether XLA should compile a function of the network.
 
-    On a GPU that holds for whatever it can compile. It may fail on a user's code, and does on max pooling, which has
-    no deterministic gradient.
+    On a GPU that holds for whatever it can compile. It may fail on a user's code, and does on Keras' max pooling,
+    which has no deterministic gradient.
     """
     if "GPU" not in device:
         # XLA reaches no weights on another device.
@@ -66,7 +64,8 @@ def useful_threads(
 
 
 def has_long_backward_pass(network: Network) -> bool:
-    return network.name in _CONVOLUTIONAL
+    """Returns whether a dense layer has most of the weights, and the convolutions most of the arithmetic."""
+    return network.name in ARCHITECTURES and network.name not in _QUICK_ON_A_CPU
 
 
 def compiled(function: Callable[..., Any], *, xla: bool, eager: bool = False) -> Any:

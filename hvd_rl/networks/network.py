@@ -18,8 +18,16 @@ from hvd_rl.networks.outputs import ActingKey, Decision, Recalled, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.recurrent.core import RecurrentCore
 from hvd_rl.networks.seeding import seeded
+from hvd_rl.networks.spectral_norm import SpectralConv
 from hvd_rl.networks.table_encoding import TableEncoding
-from hvd_rl.networks.torsos import build_torso, hidden_units, network_name, sees_images
+from hvd_rl.networks.torsos import (
+    build_torso,
+    feature_grid,
+    has_own_dense_layers,
+    hidden_units,
+    network_name,
+    sees_images,
+)
 from hvd_rl.networks.training_mode import TrainingMode
 from hvd_rl.networks.user_layers import adapt_layers, moving_weights
 from hvd_rl.networks.weights import Weights, assign_variables, layer_weights, read_variables, under
@@ -78,6 +86,9 @@ class Network:
             layer for torso in self._torsos for layer in torso.layers if isinstance(layer, TableEncoding)
         ]
         self.moving_weights: list[keras.Variable] = []  # a call in training mode changes these by itself
+        for layer in [layer for torso in self._torsos for layer in torso.layers]:
+            if isinstance(layer, SpectralConv):
+                self.moving_weights += moving_weights(layer)
         user_torsos = self._torsos if self._has_user_torso else []
         for root in [*user_torsos, *self.layer_heads.values()]:
             adapt_layers(root)
@@ -97,6 +108,8 @@ class Network:
         hidden = hidden_units(settings, self.name)
         heads_apart = self.agent.heads_apart(sees_images(self.name, task.observation))
         shared_count = 0 if heads_apart else self.agent.shared_layers(self.name, len(hidden))
+        if has_own_dense_layers(self.name):
+            shared_count = len(hidden)
 
         def new_torso() -> keras.Model:
             return build_torso(settings, task.observation, self.frame_stack, hidden[:shared_count])
@@ -111,7 +124,8 @@ class Network:
             self.recurrent = RecurrentCore(settings, task.action, width, cell_count=2 if heads_apart else 1)
             width = settings.memory_units
 
-        self.heads = self.agent.heads([width, *hidden[shared_count:]], task.action)
+        grid = (1, 1, width) if self.recurrent else feature_grid(self._torsos[0])
+        self.heads = self.agent.grid_heads(grid, [width, *hidden[shared_count:]], task.action)
         self.layer_heads = {
             name: head for name, head in self.heads.items() if isinstance(head, keras.layers.Layer)
         }
@@ -157,7 +171,7 @@ class Network:
 
     @property
     def has_q_values(self) -> bool:
-        return "q" in self.heads
+        return "q" in self.heads or self.agent.defines("q_values")
 
     def settings_of(self, group: type[SettingsGroup]) -> SettingsGroup:
         """Returns its settings as a group of keys that not every agent has. A missing key has its default.
@@ -248,7 +262,12 @@ class Network:
             head_inputs = [self._run_torso(torso, observation) for torso in self._torsos]
         main = head_inputs[0]
         values = Values()
-        for name, head in self.heads.items():
+        heads = dict(self.heads)
+        if self.agent.defines("q_values"):
+            heads.pop("q", None)
+            q = self.agent.q_values(self, main.features, key)
+            values = q if isinstance(q, Values) else Values(q, atoms=q[:, :, None])
+        for name, head in heads.items():
             features = head_inputs[1].features if name in self._heads_apart else main.features
             if hasattr(head, "add_to"):
                 values = head.add_to(values, features, key)
@@ -277,6 +296,7 @@ class Network:
         Given a `state`, a recurrent network first takes the observation in.
         """
         decision = self._decide(observation, mask, state, key)
+        decision = decision._replace(action=tf.cast(decision.action, self.task.action.field.dtype))
         if getattr(decision.values, "q", None) is None:
             return decision
         q = self.as_return(decision.values.q)

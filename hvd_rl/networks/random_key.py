@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -65,12 +66,31 @@ class Key:
             return self.normal([count])
         env_bits = _mix(tf.cast(self.seed()[0], tf.uint64)) ^ tf.cast(self._env_steps, tf.uint64)
         bits = _mix(_mix(env_bits)[:, None] ^ np.arange(count, dtype=np.uint64))
-        uniform = (tf.cast(_shifted(bits, 41), tf.float32) + 0.5) * 2.0**-23  # from the top 23 of 64 bits
-        return tf.math.ndtri(uniform)
+        return tf.math.ndtri(_as_uniform(bits))
 
     def seed(self) -> tf.Tensor:
         """Returns a seed for TensorFlow's stateless generators."""
         return self._seed + tf.constant([zlib.crc32(self._path.encode()), 0], tf.int64)
+
+
+class PortableKey(Key):
+    """A key whose uniform draws have the same bits on every device, compiled or not, as weights of ranks must.
+
+    TensorFlow's generators choose their algorithm by the device.
+    """
+
+    def uniform(self, shape: Sequence[int]) -> tf.Tensor:
+        stream, update = tf.unstack(tf.cast(self.seed(), tf.uint64))
+        places = tf.cast(tf.range(math.prod(shape), dtype=tf.int64), tf.uint64)
+        return tf.reshape(_as_uniform(_mix(_mix(_mix(stream) ^ update) ^ places)), shape)
+
+    def normal(self, shape: Sequence[int]) -> tf.Tensor:
+        return tf.math.ndtri(self.uniform(shape))
+
+
+def _as_uniform(bits: tf.Tensor) -> tf.Tensor:
+    """Returns numbers strictly between 0 and 1, from the top 23 of 64 bits."""
+    return (tf.cast(_shifted(bits, 41), tf.float32) + 0.5) * 2.0**-23
 
 
 def _mix(state: tf.Tensor) -> tf.Tensor:

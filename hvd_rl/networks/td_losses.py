@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from hvd_rl.cluster.tensorflow_import import tf
@@ -10,6 +11,10 @@ from hvd_rl.networks.masking import of_action
 from hvd_rl.networks.outputs import Values
 
 _SLOPE = 1e-3  # keeps the inverse of the rescaling from growing faster than linearly
+_BIN_DEVIATION = 0.75  # of HL-Gauss' labels, in bins
+# HL-Gauss has this many bins beyond each end of its range. Without them, the label of a return at the very end would
+# lose a tail, and its mean would be too near the middle.
+SPARE_BINS = 2
 
 
 class Target(NamedTuple):
@@ -87,10 +92,37 @@ def _target_support(support: tf.Tensor, target: Target, settings: QHeadSettings)
     return rescaled(target.reward[:, None] + target.discount[:, None] * unscaled(support, settings), settings)
 
 
+def hl_gauss_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
+    """Returns the cross-entropy to a Gaussian around the scalar target, cut into bins (Farebrother et al., 2024).
+
+    The priority is the size of the TD error.
+    """
+    centres = values.support
+    width = (centres[-1] - centres[0]) / (settings.atom_count - 1)
+    returns = tf.clip_by_value(
+        _scalar_target(target, settings), centres[SPARE_BINS], centres[-1 - SPARE_BINS]
+    )
+    edges = tf.concat([centres - width / 2, centres[-1:] + width / 2], 0)
+    cumulative = tf.math.erf((edges - returns[:, None]) / (math.sqrt(2) * _BIN_DEVIATION * width))
+    label = (cumulative[:, 1:] - cumulative[:, :-1]) / (cumulative[:, -1:] - cumulative[:, :1])
+    losses = -tf.reduce_sum(label * tf.nn.log_softmax(of_action(values.atoms, action)), axis=-1)
+    return TdLoss(losses, tf.abs(returns - rescaled(of_action(values.q, action), settings)))
+
+
+def _scalar_target(target: Target, settings: QHeadSettings) -> tf.Tensor:
+    next_q = tf.reduce_sum(target.values.q * target.policy, axis=1)
+    return tf.stop_gradient(rescaled(target.reward + target.discount * next_q, settings))
+
+
 def shares_outside_range(support: tf.Tensor, target: Target, settings: QHeadSettings) -> dict[str, tf.Tensor]:
-    """Returns the shares of each target distribution that `categorical_td` clips, at either end."""
-    moved = _target_support(support, target, settings)
-    probabilities = _expected(tf.nn.softmax(target.values.atoms), target.policy)
+    """Returns the shares of each target distribution that a head with bins clips, at either end."""
+    if settings.head == "hl_gauss":
+        moved = _scalar_target(target, settings)[:, None]
+        probabilities = tf.ones_like(moved)
+        support = support[SPARE_BINS:-SPARE_BINS]
+    else:
+        moved = _target_support(support, target, settings)
+        probabilities = _expected(tf.nn.softmax(target.values.atoms), target.policy)
     rounding = 1e-5 * (support[-1] - support[0])
     return {
         "below_range": tf.reduce_sum(tf.where(moved < support[0] - rounding, probabilities, 0.0), axis=1),
@@ -98,10 +130,14 @@ def shares_outside_range(support: tf.Tensor, target: Target, settings: QHeadSett
     }
 
 
+def quantile_errors(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> tf.Tensor:
+    """Returns each target minus each quantile, [batch, quantiles, targets]."""
+    return _target_atoms(target, settings)[:, None, :] - of_action(values.atoms, action)[:, :, None]
+
+
 def quantile_td(values: Values, action: tf.Tensor, target: Target, settings: QHeadSettings) -> TdLoss:
     """Returns the quantile regression loss, summed over quantiles and averaged over targets (Dabney et al., 2018)."""
-    # [batch, quantiles, targets]
-    error = _target_atoms(target, settings)[:, None, :] - of_action(values.atoms, action)[:, :, None]
+    error = quantile_errors(values, action, target, settings)
     asymmetry = tf.abs(values.fractions[:, :, None] - tf.cast(error < 0, tf.float32))
     delta = settings.huber_delta
     distance = tf.abs(error) if delta is None else huber(error, delta) / delta
@@ -114,6 +150,7 @@ TD_LOSSES = {
     "scalar": scalar_td,
     "ensemble": scalar_td,
     "categorical": categorical_td,
+    "hl_gauss": hl_gauss_td,
     "quantile": quantile_td,
     "implicit": quantile_td,
 }

@@ -1,7 +1,7 @@
 """The part of a network that turns observations into features: a built-in one, or the user's."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,10 +10,10 @@ from keras import KerasTensor
 from hvd_rl.arguments import as_declared
 from hvd_rl.config.agent_settings import AgentSettings
 from hvd_rl.errors import InputError
+from hvd_rl.networks.architectures import ARCHITECTURES, NATURE_SIDE
 from hvd_rl.networks.layers import (
     Encode,
     FillMissing,
-    PatchConv,
     Standardize,
     is_picture,
     is_wide,
@@ -23,59 +23,6 @@ from hvd_rl.networks.layers import (
 from hvd_rl.networks.table_encoding import TableEncoding
 from hvd_rl.specs.spaces import Field, ObservationSpec
 from hvd_rl.user_code import describe_exception, load_callable
-
-_NATURE_SIDE = 36  # the smallest image that the Nature CNN's strides leave a pixel of
-# The built-in torsos, each with its default `agent.hidden_units`.
-_HIDDEN_UNITS = {"mlp": [256, 256], "minatar": [128], "nature": [512], "small_cnn": [128], "impala": [256]}
-_SMALLEST_SIDE = {"minatar": 3, "nature": _NATURE_SIDE, "small_cnn": 12, "impala": 1}
-
-
-def _conv(image: KerasTensor, filters: int, size: int, stride: int, **options: Any) -> KerasTensor:
-    start = uniform_start(size * size * image.shape[-1])
-    return keras.layers.Conv2D(filters, size, stride, **start, **options)(image)
-
-
-def _patch_conv(image: KerasTensor, filters: int, size: int, stride: int) -> KerasTensor:
-    start = uniform_start(size * size * image.shape[-1])
-    return PatchConv(filters, size, stride, activation="relu", **start)(image)
-
-
-def _minatar(image: KerasTensor) -> KerasTensor:
-    """Applies the convolution of Young and Tian (2019)."""
-    return _patch_conv(image, 16, 3, 1)
-
-
-def _nature(image: KerasTensor) -> KerasTensor:
-    """Applies the convolutions of Mnih et al. (2015)."""
-    for filters, size, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)]:
-        image = _conv(image, filters, size, stride, activation="relu")
-    return image
-
-
-def _small_cnn(image: KerasTensor) -> KerasTensor:
-    """Applies convolutions for CPUs, at about 42 pixels a side and a sixteenth of the Nature CNN's arithmetic."""
-    shrink = min(image.shape[1:3]) // 42
-    if shrink > 1:
-        image = keras.layers.AveragePooling2D(shrink)(image)
-    return _patch_conv(_patch_conv(image, 16, 3, 3), 32, 4, 2)
-
-
-def _impala(image: KerasTensor) -> KerasTensor:
-    """Applies the residual network of Espeholt et al. (2018)."""
-    for filters in (16, 32, 32):
-        image = keras.layers.MaxPooling2D(3, 2, padding="same")(_conv(image, filters, 3, 1, padding="same"))
-        for _ in range(2):
-            inner = _conv(keras.ops.relu(image), filters, 3, 1, padding="same", activation="relu")
-            image = image + _conv(inner, filters, 3, 1, padding="same")
-    return keras.ops.relu(image)
-
-
-_CONVOLUTIONS: dict[str, Callable[[KerasTensor], KerasTensor]] = {
-    "minatar": _minatar,
-    "nature": _nature,
-    "small_cnn": _small_cnn,
-    "impala": _impala,
-}
 
 
 def _image_side(field: Field) -> int:
@@ -96,12 +43,15 @@ def _channels_last(field: Field, values: KerasTensor) -> KerasTensor:
 
 def network_name(settings: AgentSettings, spec: ObservationSpec) -> str:
     """Returns `agent.network`, with `auto` resolved."""
-    return _automatic_network(spec) if settings.network == "auto" else settings.network
+    if settings.network != "auto":
+        return settings.network
+    name = _automatic_network(spec)
+    return settings.image_network if name == "nature" else name
 
 
 def sees_images(name: str, spec: ObservationSpec) -> bool:
     """Returns whether the torso is convolutional. One of the user's is taken to be so wherever `auto` would be."""
-    built_in_name = name if name in _HIDDEN_UNITS else _automatic_network(spec)
+    built_in_name = name if name in ARCHITECTURES else _automatic_network(spec)
     return built_in_name != "mlp"
 
 
@@ -110,17 +60,37 @@ def _automatic_network(spec: ObservationSpec) -> str:
     sides = [
         _image_side(field)
         for field in spec.fields
-        if len(field.shape) > 2 or (field.dtype == "uint8" and _image_side(field) >= _NATURE_SIDE)
+        if len(field.shape) > 2 or (field.dtype == "uint8" and _image_side(field) >= NATURE_SIDE)
     ]
     largest_side = max(sides, default=0)
     for name in ("nature", "minatar"):
-        if largest_side >= _SMALLEST_SIDE[name]:
+        if largest_side >= ARCHITECTURES[name].smallest_side:
             return name
     return "mlp"
 
 
 def hidden_units(settings: AgentSettings, name: str) -> list[int]:
-    return _HIDDEN_UNITS.get(name, []) if settings.hidden_units is None else settings.hidden_units
+    if settings.hidden_units is not None:
+        return settings.hidden_units
+    return ARCHITECTURES[name].hidden_units if name in ARCHITECTURES else []
+
+
+def has_own_dense_layers(name: str) -> bool:
+    """Returns whether the torso's dense layers are of a kind that no head has."""
+    return name in ARCHITECTURES and ARCHITECTURES[name].dense is not None
+
+
+def feature_grid(torso: keras.Model) -> tuple[int, int, int]:
+    """Returns the height, width and channels that the features are flattened from. Other features are one pixel."""
+    width = torso.output[0].shape[-1]
+    last = torso.layers[-1]
+    if (
+        isinstance(last, keras.layers.Flatten)
+        and len(last.input.shape) == 4
+        and last.output.shape[-1] == width
+    ):
+        return last.input.shape[1:]
+    return 1, 1, width
 
 
 def standardized_fields(settings: AgentSettings, spec: ObservationSpec) -> list[Field]:
@@ -148,19 +118,25 @@ def build_torso(
     encoded = _encode(settings, spec, frame_stack, inputs)
     with _dtype_policy("mixed_bfloat16" if settings.precision == "bfloat16" else "float32"):
         extras: dict[str, KerasTensor] = {}
-        if name in _HIDDEN_UNITS:
+        if name in ARCHITECTURES:
             features = _built_in_features(name, spec, encoded)
         else:
             features, extras = _user_outputs(settings, spec.nest(encoded))
         for width in widths:
-            features = keras.layers.Dense(width, **uniform_start(features.shape[-1]))(features)
-            if settings.layer_norm:
-                features = layer_normalization()(features)
-            features = keras.ops.relu(features)
+            features = _dense(settings, name, features, width)
         outputs = keras.tree.map_structure(
             lambda output: keras.ops.cast(output, "float32"), (features, extras)
         )
         return keras.Model(inputs, outputs)
+
+
+def _dense(settings: AgentSettings, name: str, features: KerasTensor, width: int) -> KerasTensor:
+    if name in ARCHITECTURES and (own_dense := ARCHITECTURES[name].dense):
+        return own_dense(features, width)
+    features = keras.layers.Dense(width, **uniform_start(features.shape[-1]))(features)
+    if settings.layer_norm:
+        features = layer_normalization()(features)
+    return keras.ops.relu(features)
 
 
 @contextlib.contextmanager
@@ -195,16 +171,18 @@ def _encode(
 
 def _built_in_features(name: str, spec: ObservationSpec, encoded: list[KerasTensor]) -> KerasTensor:
     """Returns all fields flattened and side by side, after the named convolutions on those that are images."""
-    are_images = [name != "mlp" and _image_side(field) >= _SMALLEST_SIDE[name] for field in spec.fields]
-    if name != "mlp" and not any(are_images):
+    convolutions = ARCHITECTURES[name].convolutions
+    smallest_side = ARCHITECTURES[name].smallest_side
+    are_images = [_image_side(field) >= smallest_side for field in spec.fields]
+    if convolutions and not any(are_images):
         raise InputError(
-            f"agent.network: {name} needs an image of at least {_SMALLEST_SIDE[name]} pixels a side, "
+            f"agent.network: {name} needs an image of at least {smallest_side} pixels a side, "
             f"and the observation is {spec.describe()}. Use auto or mlp."
         )
     parts = []
     for field, values, is_image in zip(spec.fields, encoded, are_images, strict=True):
-        if is_image:
-            values = _CONVOLUTIONS[name](_channels_last(field, values))
+        if convolutions and is_image:
+            values = convolutions(_channels_last(field, values))
         parts.append(keras.layers.Flatten()(values))
     return parts[0] if len(parts) == 1 else keras.layers.Concatenate()(parts)
 

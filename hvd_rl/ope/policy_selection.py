@@ -48,8 +48,8 @@ class Pick(NamedTuple):
     """A policy that can be picked."""
 
     weights: dict[str, np.ndarray]
-    # What policy files and summaries store under `picked`: its `updates`, its `behaviour_weight`, the number of
-    # held-out `episodes` that it was picked on, whether they gave `evidence` for it, and its `calibration`.
+    # What policy files and summaries store under `picked`: its `updates`, its `behaviour_weight` or `settings`, the
+    # number of held-out `episodes` that it was picked on, whether they gave `evidence`, and its `calibration`.
     record: dict[str, Any]
 
 
@@ -145,10 +145,12 @@ class PolicySelector:
         self._obstacle = self._find_obstacle(updates)
         if self._obstacle:
             return None
-        candidates = [
-            Pick(dict(weights), {"updates": updates, "behaviour_weight": behaviour_weight})
-            for weights, behaviour_weight in self._agent.candidates(self._network)
-        ]
+        candidates = []
+        for weights, behaviour_weight, settings in self._agent.candidates(self._network):
+            record: dict[str, Any] = {"updates": updates, "behaviour_weight": behaviour_weight}
+            if settings:
+                record["settings"] = dict(settings)
+            candidates.append(Pick(dict(weights), record))
         self._has_choice = len(candidates) > 1
         choice = _Choice(0, {"episodes": 0, "evidence": False}, earlier_is_better=False)
         if self._held_out is not None:
@@ -181,6 +183,8 @@ class PolicySelector:
             return f"{text} that stays nearest to the log, because {cause}. To be bolder all the same, set {setting}."
         if self._has_choice and picked["behaviour_weight"] is not None:
             text += f" with behaviour weight {picked['behaviour_weight']:g}"
+        if self._has_choice and "settings" in picked:
+            text += " with " + " and ".join(f"{key}={value:g}" for key, value in picked["settings"].items())
         return f"{text}, on {episodes:,} held-out episodes. For a verdict: hvd-rl evaluate RUN --dataset LOG"
 
     def _find_obstacle(self, updates: int) -> str:

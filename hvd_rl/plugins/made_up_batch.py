@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hvd_rl.config.agent_settings import OffPolicySettings
 from hvd_rl.networks.network import Network
+from hvd_rl.replay.lookahead import FUTURE_ACTION, FUTURE_OBSERVATION, FUTURE_VALID
 from hvd_rl.specs.rows import Batch, Column, RolloutBatch, last_steps
 from hvd_rl.specs.spaces import Field
 
@@ -20,7 +21,12 @@ def made_up_columns(network: Network, size: int) -> dict[str, Any]:
     if network.recurrent:
         return maker.one_step_sequences(network.recurrent.size)
     agent = network.agent
-    return {name: maker.column(name) for name in (*agent.sampler.batch._fields, *agent.columns)}
+    columns = {name: maker.column(name) for name in (*agent.sampler.batch._fields, *agent.columns)}
+    if agent.needs_next_action:
+        columns |= maker.next_action()
+    if agent.future_steps:
+        columns |= maker.future(agent.future_steps)
+    return columns
 
 
 class _ColumnMaker:
@@ -45,6 +51,21 @@ class _ColumnMaker:
             values *= task.action.counts or task.action.count
         return tf.constant(values.astype(form.dtype))
 
+    def next_action(self) -> dict[str, tf.Tensor]:
+        return {"next_action": self.column("action"), "has_next_action": tf.ones(self._size, bool)}
+
+    def future(self, steps: int) -> dict[str, Any]:
+        def for_each_step(name: str) -> Any:
+            return tf.nest.map_structure(
+                lambda *leaves: tf.stack(leaves, 1), *(self.column(name) for _ in range(steps))
+            )
+
+        return {
+            FUTURE_OBSERVATION: for_each_step("observation"),
+            FUTURE_ACTION: for_each_step("action"),
+            FUTURE_VALID: tf.ones((self._size, steps), bool),
+        }
+
     def one_step_sequences(self, state_size: int) -> dict[str, Any]:
         """Returns the columns of a `SequenceBatch`, followed by those of its steps."""
         network, size = self._network, self._size
@@ -67,6 +88,8 @@ class _ColumnMaker:
         step_fields = Batch._fields if from_replay else RolloutBatch._fields
         names = [name for name in step_fields if name not in _OBSERVATIONS]
         steps = {name: self.column(name)[:, None] for name in (*names, *network.agent.columns)}
+        if network.agent.needs_next_action:
+            steps |= {name: column[:, None] for name, column in self.next_action().items()}
         return steps | tf.nest.map_structure(tf.constant, sequences)
 
     def _frames(self, field: Field) -> np.ndarray:

@@ -58,6 +58,7 @@ class ReplayBuffer:
         self.reward_constant = 0.0  # is subtracted from them first
         self.value_offset = 0.0  # is taken out of their values; see `value_offset.py`
         self.clips_scaled_rewards = False  # otherwise a `reward_clip` is in the unit of the stored rewards
+        self.gives_next_action = False  # whether transitions have the action that was taken at their end
         self._action_count = action_count
         self._first_slots = 1 + np.cumsum(self.capacities) - self.capacities  # of each stream's ring
         self._first_positions = self.heads.copy()  # above 0 where a restored stream's older rows were lost
@@ -237,7 +238,18 @@ class ReplayBuffer:
             "mask": self.masks(frames[..., -1]),
             "next_mask": self.masks(next_frames[..., -1]),
         }
+        if self.gives_next_action:
+            following = positions + step_counts
+            slots = self.slots(streams, following)
+            is_known = (
+                (following < self.heads[streams]) & (self.arrays["kind"][slots] != NO_STEP) & ~terminated
+            )
+            columns |= self._next_action_columns(np.where(is_known, slots, 0))
         return Transitions(columns, {"observation": frames, "next_observation": next_frames})
+
+    def _next_action_columns(self, slots: np.ndarray) -> Rows:
+        """Slot 0 stands for an action that is not known, because the episode or the data ends before it."""
+        return {"next_action": self.arrays["action"][slots], "has_next_action": slots > 0}
 
     def blank_transitions(self, shape: tuple[int, ...]) -> Transitions:
         """Returns harmless filler that is made of the zero row, for a rank that has nothing to sample."""
@@ -251,6 +263,8 @@ class ReplayBuffer:
             "mask": all_legal,
             "next_mask": all_legal,
         }
+        if self.gives_next_action:
+            columns |= self._next_action_columns(frames[..., 0])
         return Transitions(columns, {"observation": frames, "next_observation": frames})
 
     def _agent_columns(self, slots: np.ndarray) -> Rows:

@@ -29,6 +29,14 @@ class SumTree:
     def total(self) -> float:
         return float(self._levels[-1].sum(dtype=np.float64))
 
+    def totals_around(self, index: int) -> tuple[float, float]:
+        """Returns the sum of the weights before the index, and that of the others."""
+        before = 0.0
+        for level in self._levels:
+            index, child = divmod(index, _CHILDREN)
+            before += level[index, :child].sum(dtype=np.float64)
+        return before, self.total - before
+
     def set(self, indices: np.ndarray, weights: np.ndarray | float) -> None:
         """Sets weights. The sums above are recomputed, not adjusted, so they never drift or depend on history."""
         self.weights[indices] = weights

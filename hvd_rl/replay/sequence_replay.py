@@ -235,7 +235,7 @@ class SequenceReplay(ReplaySampler):
     def _new_priorities(self, exponent: float) -> Priorities:
         return SequencePriorities(self.windows, exponent)
 
-    def _cut(self, streams: np.ndarray, positions: np.ndarray) -> Transitions:
+    def _cut(self, streams: np.ndarray, positions: np.ndarray, updates: range) -> Transitions:
         return self.windows.cut(streams, positions)
 
     def _blank(self, shape: tuple[int, ...]) -> Transitions:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hvd_rl.agents.agent import Agent
 from hvd_rl.cluster.collectives import Ranks
+from hvd_rl.config.agent_settings import BINNED_HEADS
 from hvd_rl.config.settings import Config
 from hvd_rl.console import number_text
 from hvd_rl.datasets.spaces.box_actions import box_action
@@ -97,7 +98,8 @@ def constant_reward_problem(config: Config, agent: Agent, log: ReplayBuffer, ran
     span = highest.max() - lowest.min()
     constant = (highest.max() + lowest.min()) / 2
     centres_values = config.agent.fit_units or (
-        getattr(config.agent, "scale_rewards", False) and getattr(config.agent, "head", "") != "categorical"
+        getattr(config.agent, "scale_rewards", False)
+        and getattr(config.agent, "head", "") not in BINNED_HEADS
     )
     limit = _MAX_CONSTANT_IN_FLOAT32 if centres_values else _MAX_CONSTANT
     learns_values = agent.has_target and config.agent.gamma and not config.agent.has_user_loss

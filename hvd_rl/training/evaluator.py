@@ -171,7 +171,7 @@ class Evaluator:
         policy = PolicyFile(
             task=self._state.task,
             frame_stack=self._state.frame_stack,
-            weights=self._state.learner.network.state_dict(),
+            weights=self._state.learner.policy_network(online=self._config.online).state_dict(),
             updates=picked["updates"] if picked else self._progress.updates,
             score=self._best_score if best else None,
             code=self._code_digests,

@@ -126,7 +126,7 @@ class Job:
         config = self._config
         envs = self._envs
         coordinator = self._coordinator
-        network = self._state.learner.network
+        network = self._state.learner.policy_network(online=config.online)
         if isinstance(envs, ActingRanks):
             return envs.build(network, self._reporter)
         acting = coordinator.run_here(lambda: Acting(config, network, envs, plan, coordinator))

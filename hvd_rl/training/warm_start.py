@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hvd_rl.config.agent_settings import BINNED_HEADS
 from hvd_rl.config.comparing import differences, job_settings
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
@@ -104,7 +105,7 @@ def warm_start_warnings(config: Config, policy: PolicyFile) -> Iterator[str]:
 def _shapes_both_networks(key: str, there: dict[str, Any], now: dict[str, Any]) -> bool:
     if key.startswith("agent.network_kwargs"):
         return True
-    is_support = key in ("agent.value_min", "agent.value_max") and now.get("agent.head") == "categorical"
+    is_support = key in ("agent.value_min", "agent.value_max") and now.get("agent.head") in BINNED_HEADS
     return (key in NETWORK_KEYS or is_support) and key in there and key in now
 
 

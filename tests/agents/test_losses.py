@@ -1,12 +1,14 @@
 """Each loss on one sample, worked by hand. Observation 0 is the present and 1 the next."""
 
 import math
+from statistics import NormalDist
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import hvd_rl
 from hvd_rl.agents.agent import Networks
 from hvd_rl.agents.registry import make_agent
 from hvd_rl.networks.heads.q_head import QHead
@@ -44,10 +46,14 @@ def scalar(q, **more):
     return outputs(q=q, atoms=[[value] for value in q], **more)
 
 
-def loss_of(agent, online, target, batch, action=None, **settings):
+def whole_loss(agent, online, target, batch, action=None, **settings):
     settings, action = agent_settings(**{"name": agent} | settings), action or ActionSpec(2)
     networks = Networks(Table(settings, online, action), Table(settings, target, action), settings)
-    return float(make_agent(settings).loss(networks, batch, KEY).losses[0])
+    return make_agent(settings).loss(networks, batch, KEY)
+
+
+def loss_of(*arguments, **settings):
+    return float(whole_loss(*arguments, **settings).losses[0])
 
 
 def step(reward=1.0, discount=0.5, mask=(True, True), next_mask=(True, True)):
@@ -176,3 +182,39 @@ def test_a_gaussian_policy_scores_an_action_by_its_density():
     online, box = [outputs(policy=[1, LOG2], state_value=3)], ActionSpec(1, low=(-9,), high=(9,))
     loss = loss_of("impala", online, [], rollout(1.0, action=[5.0]), box, entropy_weight=0)
     assert loss == pytest.approx(2 + LOG2 + 0.5 * np.log(2 * np.pi))
+
+
+def test_btr_takes_its_bonus_from_the_online_network_and_its_priority_from_the_errors():
+    # The online policy is uniform, and the target's would be certain. The next state's is certain of 2 and 6.
+    online = [outputs(q=[2, 2], atoms=[[0, 4], [2, 2]], fractions=[0.25, 0.75])]
+    target = [scalar([90, 0]), outputs(q=[-90, 4], atoms=[[-90, -90], [2, 6]])]
+    settings = {"head": "implicit", "huber_delta": None, "munchausen_scale": 1, "munchausen_temperature": 1}
+    loss = whole_loss("btr", online, target, step(reward=1 + LOG2), **settings)
+    # The bonus of -log 2 leaves targets of 2 and 4, so the errors are 2, 4 and -2, 0.
+    assert float(loss.losses[0]) == pytest.approx(0.25 * 3 + 0.25 * 1)
+    assert float(loss.priorities[0]) == pytest.approx(3 + 1)
+
+
+@pytest.mark.parametrize(("reward", "centre", "above_range"), [(0.25, 1.25, 0), (50.0, 2, 1)])
+def test_hl_gauss_is_the_cross_entropy_to_a_gaussian_around_the_clipped_target(reward, centre, above_range):
+    # The range is 0 to 2. With two spare bins on each side, the bins' centres are -2 to 4.
+    predicted = np.arange(1, 8) / 28
+    online = [outputs(q=[0.5, 0], atoms=[np.log(predicted), np.zeros(7)])._replace(support=tf.range(-2.0, 5))]
+    loss = whole_loss("dqn", online, [None, scalar([-1, 2])], step(reward), head="hl_gauss", atoms=7)
+    masses = np.diff([NormalDist(centre, 0.75).cdf(edge - 2.5) for edge in range(8)])
+    assert float(loss.losses[0]) == pytest.approx(-masses @ np.log(predicted) / masses.sum(), rel=1e-5)
+    assert float(loss.priorities[0]) == pytest.approx(centre - 0.5)
+    assert (float(loss.metrics["below_range"][0]), float(loss.metrics["above_range"][0])) == (0, above_range)
+
+
+def test_hl_gauss_has_two_spare_bins_beyond_each_end_of_its_range():
+    head = QHead(agent_settings(head="hl_gauss", atoms=7, value_min=0, value_max=2), [1], 1)
+    assert head(tf.zeros((1, 1)), None).support.numpy() == pytest.approx(np.arange(-2, 5), abs=1e-6)
+
+
+def test_btrs_epsilon_decays_exponentially_and_is_zero_in_the_second_half():
+    config = hvd_rl.load_config("atari-btr")
+    epsilon = make_agent(config.agent).epsilon(
+        config, np.array([0, 200_000, 2_200_000, 24_999_999, 25_000_000])
+    )
+    assert epsilon == pytest.approx([1, 1, 0.01 + 0.99 / math.e, 0.01, 0], abs=1e-5)

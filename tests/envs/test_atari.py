@@ -18,6 +18,13 @@ def test_an_atari_game_stays_whole_under_life_loss_info():
     assert "life_loss_info has no effect" in stepper.objections[0].text
 
 
+@pytest.mark.parametrize("in_lockstep", [False, True])
+def test_with_episodic_life_each_life_is_an_episode_and_the_score_is_the_games(in_lockstep):
+    stepper = stepper_of("ALE/Breakout-v5", kwargs={"episodic_life": True}, in_lockstep=in_lockstep)
+    rows = rows_of(stepper, 400, action=1)
+    assert (rows["kind"] == TERMINAL).cumsum()[rows["ended"]][:2].tolist() == [5, 10]
+
+
 @pytest.mark.parametrize(
     ("name", "kwargs", "words"),
     [

@@ -64,3 +64,25 @@ def test_get_variable_index_velocities_and_average_gradients_reach_the_moments_o
     assert moments["second_velocity"] == pytest.approx(0.05 * 4)
     assert moments["second_average_gradient"] == pytest.approx(0.05 * 2)
     assert moments["first_velocity"] == moments["first_average_gradient"] == 0
+
+
+def test_momentums_and_velocities_give_radam_five_plain_steps_and_then_a_rectified_one():
+    rule = build_optimizer(OptimizerSettings(name="radam", learning_rate=0.1), 10)
+    weight = keras.Variable(0.0)
+    for _ in range(5):
+        rule.apply([tf.constant(2.0)], [weight])
+    assert float(weight) == pytest.approx(-5 * 0.1 * 2)
+    rule.apply([tf.constant(2.0)], [weight])
+    length = 1999 - 2 * 6 * 0.999**6 / (1 - 0.999**6)
+    rectifier = ((length - 4) * (length - 2) * 1999 / (1995 * 1997 * length)) ** 0.5
+    assert float(weight) + 1 == pytest.approx(-0.1 * rectifier, rel=1e-3)
+
+
+@pytest.mark.parametrize(("decays_biases", "bias"), [(True, 0.95), (False, 1)])
+def test_weight_decay_can_spare_the_biases(decays_biases, bias):
+    settings = OptimizerSettings(
+        name="adamw", learning_rate=0.1, kwargs={"weight_decay": 0.5}, decays_biases=decays_biases
+    )
+    weights = [keras.Variable(1.0, name="kernel"), keras.Variable(1.0, name="bias")]
+    build_optimizer(settings, 10).apply([tf.constant(0.0)] * 2, weights)
+    assert list(map(float, weights)) == pytest.approx([0.95, bias])

@@ -69,6 +69,7 @@ OWN_CODE = {
     "a frozen teacher": dqn(*own("loss", "taught", frozen=True)),
     "an agent's head": dqn(*own("name", "NormalizedHead"), EAGER),
     "weight decay": dqn(*optimizer("adamw", weight_decay=0.1, use_ema=True)),
+    "radam": dqn(*optimizer("radam"), EAGER),
     "nadam": dqn(*optimizer("nadam"), EAGER),
     "rmsprop": dqn(*optimizer("rmsprop"), EAGER),
 }

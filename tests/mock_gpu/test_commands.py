@@ -108,6 +108,14 @@ def test_every_network_and_way_of_running_does_too(ranks, tmp_path):
     cases = [
         *(("atari", [*PONG, f"agent.network={name}"], 32) for name in ("nature", "small_cnn", "impala")),
         ("atari", [*PONG, "agent.name=rainbow", "replay.device=cpu", "agent.precision=bfloat16"], 32),
+        ("atari", [*PONG, "agent.head=hl_gauss", "agent.network=small_cnn"], 32),
+        ("atari-btr", [*PONG, "actors.envs=4", "train.batch_size=8"], 2),
+        (
+            "atari-bbf",
+            [*PONG, "train.env_steps=264", "train.batch_size=4", "agent.reset_period_updates=4"],
+            16,
+        ),
+        *((name, [*rollouts, "evaluation.episodes=0"], 8) for name in ("atari-hadamax", "minatar-pqn")),
         ("minatar", [*PONG, "train.updates_per_env_step=0.25"], 32),
         ("atari-ppo", [*rollouts, "evaluation.episodes=0"], 8),
         ("pendulum-ppo", [*rollouts, "evaluation.episodes=2", "agent.max_kl=0.1", "replay.device=cpu"], 8),

@@ -23,6 +23,11 @@ TASK = TaskSpec(ObservationSpec((Field((), (4,), "float32"),)), ActionSpec(3))
 # Its dense layer is large enough to be sharded, or to travel alone.
 CNN = "nature"
 CNN_AGENT = "cartpole", [*AGENTS["dqn"][1], "agent.network=nature", "agent.hidden_units=[1024]"]
+ON_IMAGES = {
+    CNN: CNN_AGENT,
+    "btr on images": ("cartpole", [*AGENTS["btr"][1], "agent.network=btr"]),
+    "hadamax": ("cartpole-pqn", [*AGENTS["pqn"][1], "agent.network=hadamax"]),
+}
 CNN_TASK = TaskSpec(ObservationSpec((Field((), (44, 44, 1), "float32"),)), ActionSpec(3))
 
 
@@ -55,6 +60,21 @@ def batches(replay_free, shape=(4,)):
     }
 
 
+def batches_for(agent, shape=(4,)):
+    """Returns `batches`, with the further columns that this agent asks for."""
+    columns = batches(agent.sampler.on_policy, shape)
+    generator = np.random.default_rng(2)
+    ahead = (UPDATES, BATCH, agent.future_steps)
+    if agent.future_steps:
+        columns["future_observation"] = (generator.normal(size=(*ahead, 1, *shape)).astype(np.float32),)
+        columns["future_action"] = generator.integers(0, 3, ahead, np.int32)
+        columns["future_valid"] = generator.random(ahead) < 0.8
+    if agent.needs_next_action:
+        columns["next_action"] = generator.random((UPDATES, BATCH, 3), np.float32)
+        columns["has_next_action"] = generator.random((UPDATES, BATCH)) < 0.8
+    return columns
+
+
 def chunk_of(columns, samples):
     """Returns these samples of every batch, as tensors."""
     tf = import_tensorflow()
@@ -79,14 +99,19 @@ def updated(name, ranks, eager, masked=False):
     """Returns the change in all weights, the mean gradient norm, and each rank's digest of the weights."""
     # With this epsilon the step is proportional to the gradient; Adam's usual one would hide its scale.
     optimizer = [f"optimizer.max_gradient_norm={CLIP}", "optimizer.epsilon=1", "optimizer.learning_rate=1"]
-    preset, overrides = CNN_AGENT if name == CNN else AGENTS[name]
-    task = CNN_TASK if name == CNN else TASK
-    more = ["agent.target_period_updates=2", "optimizer.name=rmsprop", f"train.eager={eager}"]
+    preset, overrides = (ON_IMAGES | AGENTS)[name]
+    task = CNN_TASK if name in ON_IMAGES else TASK
+    more = [
+        "agent.target_period_updates=2",
+        "agent.reset_period_updates=2",
+        "optimizer.name=rmsprop",
+        f"train.eager={eager}",
+    ]
     config = hvd_rl.load_config(preset, [*overrides, *optimizer, *more])
     samples = share(BATCH, ranks.size, ranks.rank)
     learner, loop = learner_of(config, task, strategy_of(config, ranks, masked), samples)
     before = arrays_of(learner.network)
-    chunk = chunk_of(batches(name in ("pqn", "ppo", "impala"), task.observation.fields[0].shape), samples)
+    chunk = chunk_of(batches_for(learner.network.agent, task.observation.fields[0].shape), samples)
     outcome = loop.run(chunk, UPDATES, False)
     if ranks.direct:
         assert bool(getattr(learner.optimizers[0], "sharded_places", ())) == (name == CNN)

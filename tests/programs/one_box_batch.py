@@ -11,7 +11,7 @@ from hvd_rl.cluster.devices import claim_device
 from hvd_rl.cluster.launcher import detect_launcher
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
-from tests.programs.one_batch import BATCH, TASK, UPDATES, batches, chunk_of, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, TASK, UPDATES, batches_for, chunk_of, learner_of, strategy_of
 from tests.programs.result import hand_over
 from tests.support.agents import BOX_AGENTS
 from tests.support.networks import arrays_of
@@ -48,7 +48,7 @@ def updated(name, ranks, eager, *settings):
     before = arrays_of(learner.network)
     learner.network.agent.fit_to_data([learner.network, learner.target], log_of(samples), ranks)
     generator = np.random.default_rng(1)
-    columns = batches(False) | {
+    columns = batches_for(learner.network.agent) | {
         "action": generator.random((UPDATES, BATCH, 3), np.float32),
         "weight": np.tile(np.repeat(np.float32([0.8 / 5, 0.2 / 11]), [5, 11]), (UPDATES, 1)),
     }

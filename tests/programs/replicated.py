@@ -13,7 +13,7 @@ from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.devices import claim_replicas
 from tests.programs import halting
-from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches, chunk_of, learner_of, strategy_of
+from tests.programs.one_batch import BATCH, CPU, TASK, UPDATES, batches_for, chunk_of, learner_of, strategy_of
 from tests.programs.one_box_batch import BOX_TASK
 from tests.programs.result import hand_over
 
@@ -39,7 +39,7 @@ def chunk_for(config, size):
     Samples weigh differently, except for the user's layers, whose activity penalties take no weights.
     """
     generator = np.random.default_rng(1)
-    columns = batches(make_agent(config.agent).sampler.on_policy)
+    columns = batches_for(make_agent(config.agent))
     box = "box_envs" in (config.env.factory or "")
     if box:
         columns["action"] = generator.random((UPDATES, BATCH, 3), np.float32)

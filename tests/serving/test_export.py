@@ -39,11 +39,12 @@ CASES = {name: (name, MASKED if name in ("rainbow", "bcq", "ppo") else PLAIN, 1,
     "dials": ("impala", task_of(VECTOR, Dials.action_space), 1, []),
     "table": ("cql", TABLE, 1, []),
     "atari": ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, []),
+    "hl_gauss": ("dqn", PLAIN, 1, ["agent.head=hl_gauss"]),
     "minatar": ("dqn", task_of(GRID, FROM_MINUS_2), 1, []),
 }
 CASES |= {
     f"{name} network": ("dqn", task_of(SCREEN, FROM_MINUS_2), 4, [f"agent.network={name}"])
-    for name in ("small_cnn", "impala")
+    for name in ("small_cnn", "impala", "btr", "bbf", "pqn_nature", "pqn_minatar", "hadamax")
 }
 CASES |= {f"box {name}": (name, task_of(VECTOR, BOX), 1, []) for name in BOX_AGENTS}
 ALWAYS = ("box sac", "rainbow", "iqn", "bcq", "ppo", "nested", "odd keys", "box", "table", "minatar")

@@ -22,8 +22,9 @@ _ROLLOUTS = ["train.env_steps=3600", "train.round_env_steps=120", "train.batch_s
 ONLINE = {
     **{
         name: ("cartpole", [*_COMMON, *_REPLAY])
-        for name in ("dqn", "c51", "qr_dqn", "iqn", "rem", "munchausen", "rainbow")
+        for name in ("dqn", "c51", "qr_dqn", "iqn", "rem", "munchausen", "rainbow", "btr")
     },
+    "bbf": ("cartpole", [*_COMMON, *_REPLAY, "agent.reset_period_updates=200", "agent.prediction_steps=2"]),
     "pqn": ("cartpole-pqn", [*_COMMON, *_ROLLOUTS, "agent.trace_lambda=0"]),
     "ppo": ("cartpole-ppo", [*_COMMON, *_ROLLOUTS]),
     "impala": ("cartpole-impala", [*_COMMON, *_ROLLOUTS]),
@@ -73,6 +74,7 @@ BOX_OFFLINE = {
     for name, more in [
         ("td3_bc", ["agent.q_weight=100", "agent.target_noise=0.05"]),
         ("iql", ["agent.expectile=0.95"]),
+        ("rebrac", ["agent.actor_penalty=0.01", "agent.critic_penalty=0", "agent.target_noise=0.05"]),
         ("bc", []),
     ]
 }

@@ -79,7 +79,7 @@ def test_every_online_agent_learns_the_known_answer(tmp_path, ranks, learners, d
     for name, summary in zip(agents, train_each(runs, ranks), strict=True):
         assert summary["eval_return"] == 2, name
         assert len(summary["weights_sha256"]) == learners
-        if name not in ("ppo", "impala", "munchausen"):
+        if name not in ("ppo", "impala", "munchausen", "btr"):
             q_values = hvd_rl.load_policy(tmp_path / name).q_values(np.arange(2))
             assert q_values == pytest.approx(TWO_ROOMS_Q, abs=0.1), name
 

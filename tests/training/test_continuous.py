@@ -45,11 +45,11 @@ def expectile_of_the_last_reward(level):
     return value
 
 
-@pytest.mark.parametrize("name", ["sac", *map(slow, ["td3", "td3_bc", "iql", "bc"])])
+@pytest.mark.parametrize("name", ["sac", *map(slow, ["td3", "td3_bc", "iql", "bc", "rebrac"])])
 def test_finds_the_best_action_and_its_value(name, tmp_path):
     data = [logged(tmp_path, spread=0.1 if name == "bc" else 1)] if name in BOX_OFFLINE else []
     # TD3 and TD3+BC stop on a corner of their critic, and with 32 units those may be 0.15 apart.
-    wider = ["agent.hidden_units=[64,64]"] if name in ("td3", "td3_bc") else []
+    wider = ["agent.hidden_units=[64,64]"] if name in ("td3", "td3_bc", "rebrac") else []
     summary = trained(name, tmp_path / "run", *data, *wider)
     assert miss(tmp_path / "run") < 0.15
     assert summary["eval_return"] > 1.95
@@ -61,6 +61,15 @@ def test_finds_the_best_action_and_its_value(name, tmp_path):
         values = policy._network.agent.action_value(policy._network, ROOMS, np.float32(BEST[:, :, 0]))
         following = expectile_of_the_last_reward(0.95) if name == "iql" else 1
         assert values.numpy() == pytest.approx([1 + following / 2, 1], abs=0.15)
+
+
+@pytest.mark.slow
+def test_rebrac_picks_penalties_that_let_it_leave_a_uniform_log(tmp_path, capsys):
+    open_penalties = "agent.actor_penalty=null", "agent.critic_penalty=null", "train.updates=2000"
+    summary = trained("rebrac", tmp_path / "run", logged(tmp_path), *open_penalties)
+    assert summary["eval_return"] > 1.9
+    assert summary["picked"]["settings"]["agent.actor_penalty"] <= 0.1
+    assert "and agent.critic_penalty=" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from tests.support.marks import slow
 
 ONE_OF_EACH_KIND = ("dqn", "ppo", "cql")
 # These learn only in the long tests. Their losses are worked by hand in tests/agents/test_losses.py.
-VARIANTS_OF_DQN = ("c51", "qr_dqn", "iqn", "rem", "munchausen", "bcq")
+VARIANTS_OF_DQN = ("c51", "qr_dqn", "iqn", "rem", "munchausen", "bcq", "btr", "bbf")
 
 
 def latest_state(run):
@@ -45,7 +45,7 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
     if name in ("bc", "ppo", "impala"):
         with pytest.raises(hvd_rl.InputError, match="learns no Q-values"):
             policy.q_values(rooms)
-    elif name != "munchausen":
+    elif name not in ("munchausen", "btr"):
         assert policy.q_values(rooms) == pytest.approx(TWO_ROOMS_Q, abs=0.1)
     if not resumes:
         return
@@ -76,6 +76,7 @@ def test_learns_the_known_answer_and_resumes_to_the_same_bits(name, resumes, tmp
         # Compiling takes far longer than three updates.
         (2, {name: name not in ("dqn", CNN) for name in [*ONE_OF_EACH_KIND, CNN]}, "direct"),
         slow(2, dict.fromkeys(AGENTS, False), "direct"),
+        slow(2, {"btr on images": False, "hadamax": False}, "direct"),
         slow(3, {"dqn": False, "iqn": False, CNN: False}, "direct"),
         slow(2, {"ppo": False, CNN: False}, "negotiated"),
     ],
@@ -90,3 +91,20 @@ def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager, way
         assert change == pytest.approx(alone, abs=1e-6), name
         assert norm == pytest.approx(norm_alone, rel=1e-5)
         assert digests == [digests[0]] * ranks
+
+
+@pytest.mark.parametrize("name", ["dqn", *map(slow, ["cql", "brq"])])
+def test_hl_gauss_learns_the_known_values_in_a_range_that_fits_itself(name, tmp_path):
+    preset, overrides = AGENTS[name]
+    overrides = [
+        *overrides,
+        "agent.head=hl_gauss",
+        "agent.atoms=21",
+        "agent.value_min=null",
+        "agent.value_max=null",
+    ]
+    if name in OFFLINE:
+        write_log(tmp_path / "log", TwoRooms(), 300, lambda room, episode, draw: int(draw.random() < 0.7))
+        overrides.append(f"dataset.path={tmp_path / 'log'}")
+    train(tmp_path / "run", *overrides, preset=preset)
+    assert hvd_rl.load_policy(tmp_path / "run").q_values(np.arange(2)) == pytest.approx(TWO_ROOMS_Q, abs=0.1)

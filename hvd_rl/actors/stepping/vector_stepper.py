@@ -69,7 +69,8 @@ class VectorStepper(Stepper):
         self._calls = 0
         self._games = VectorGames(len(env_ids))
         self._has_seen_lives = False
-        self._may_have_lives = find_games(vector_env) is None  # an Atari id's episodes are whole games
+        games = find_games(vector_env)
+        self._may_have_lives = games is None or games.episodes_are_lives
         self._all_envs = np.arange(len(env_ids))
         self._autoresetting = _NO_ENVS  # the envs that will spend the next step on their reset
         self._lengths = np.zeros(len(env_ids), np.int64)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -75,11 +75,11 @@ class Actor(Agent):
             network.heads["units"].fit(extremes.min(0), extremes.max(0))
 
     def warm_start(self, network: Network, weights: Weights, place: str) -> None:
-        """Takes another agent's torso and actor, and its critics if both have them. The rest starts afresh."""
-        source_heads = head_names(weights)
-        if "units" in network.heads and source_heads != list(network.heads):
+        """Takes another agent's torso and actor, and its critics if they are of one kind. The rest starts afresh."""
+        same_critics = _critic_names(weights) == _critic_names(network.named_weights)
+        if "units" in network.heads and not (same_critics and head_names(weights) == list(network.heads)):
             taken_heads = [None, "units", "policy"]  # None stands for the torso
-            if "critics" in network.heads and "critics" in source_heads:
+            if same_critics:
                 taken_heads.append("critics")
             fresh = network.state_dict()
             taken = {name: array for name, array in weights.items() if head_of(name) in taken_heads}
@@ -109,6 +109,10 @@ class Actor(Agent):
         mean = heads["units"].squash(heads["policy"](features, None))
         log_deviation = tf.clip_by_value(heads["log_deviation"].value, *LOG_DEVIATION_RANGE)
         return Gaussian(tf.concat([mean, tf.zeros_like(mean) + log_deviation], -1))
+
+
+def _critic_names(names: Iterable[str]) -> set[str]:
+    return {name for name in names if head_of(name) == "critics"}
 
 
 def _with_policy_outputs(array: np.ndarray, outputs: int) -> np.ndarray:
@@ -176,14 +180,18 @@ class ActorWithCritics(Actor):
         return network.heads["units"].from_env(action) if "units" in network.heads else action
 
     def within_reach(self, network: Network, features: tf.Tensor, batch: Batch) -> tf.Tensor | float:
-        """Returns 1 for each sample, but 0 where the actor is further from the stored action than bounds could be.
+        """Returns `reaches` for the actor's best action."""
+        return self.reaches(network, self.choose(network, features), self.in_units(network, batch.action))
+
+    def reaches(self, network: Network, action: tf.Tensor, stored_action: tf.Tensor) -> tf.Tensor | float:
+        """Returns 1 for each sample, but 0 where the action is further from the stored one than bounds could be.
 
         Beyond their data critics may rise without end, and an actor that nothing bounds would follow them.
         """
         if not network.task.action.open_sides.any():
             return 1.0
-        distance = tf.abs(self.choose(network, features) - self.in_units(network, batch.action))
-        return tf.cast(tf.reduce_all(distance <= _WIDTH_OF_BOUNDS, axis=-1), tf.float32)
+        is_near = tf.abs(action - stored_action) <= _WIDTH_OF_BOUNDS
+        return tf.cast(tf.reduce_all(is_near, axis=-1), tf.float32)
 
     def action_value(self, network: Network, observation: Any, action: tf.Tensor) -> tf.Tensor:
         """Returns the lower critic's value of stored actions, in the rewards' own unit."""
@@ -193,9 +201,13 @@ class ActorWithCritics(Actor):
 
     def critic_loss(self, network: Network, features: tf.Tensor, batch: Batch, next_value: tf.Tensor) -> Loss:
         """Returns the loss by which both critics learn reward + discount * next_value."""
+        q = tf.stack(self.critics(network)(features, self.in_units(network, batch.action)))
+        return self.regression_loss(network, q, batch, next_value)
+
+    def regression_loss(self, network: Network, q: tf.Tensor, batch: Batch, next_value: tf.Tensor) -> Loss:
+        """Returns `critic_loss`, given the critics' values of the batch's actions, [2, batch]."""
         critics = self.critics(network)
         target = tf.stop_gradient(critics.reward_scale * batch.reward + batch.discount * next_value)
-        q = tf.stack(critics(features, self.in_units(network, batch.action)))  # [2, batch]
         losses = tf.reduce_sum(huber(target - q, self.settings.huber_delta), axis=0)
         q_mean = network.as_return(tf.reduce_mean(q, axis=0) / critics.reward_scale)
         metrics = {"td_loss": losses, "q_mean": q_mean}

@@ -226,7 +226,7 @@ class BRQ(DQN):
         weights = tf.constant(self.behaviour_weights)[:, None]
         scores += self._behaviour_bonus(online, next_features, batch.next_mask, weights)
         next_policy = tf.one_hot(best_action(scores, for_each_policy(batch.next_mask)), scores.shape[-1])
-        if settings.head != "categorical":  # whose support bounds it already
+        if not settings.has_bins:  # whose support bounds it already
             offset = online.as_return(0.0)
             low, high = ((bound - offset) / online.in_reward_unit(1.0) for bound in self._return_bounds)
             next_values = next_values._replace(atoms=tf.clip_by_value(next_values.atoms, low, high))

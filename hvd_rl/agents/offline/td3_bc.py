@@ -13,7 +13,6 @@ from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.section import NonNegative
 from hvd_rl.networks.random_key import Key
 from hvd_rl.replay.buffer import ReplayBuffer
-from hvd_rl.replay.reward_statistics import return_bounds, stored_steps
 from hvd_rl.specs.rows import Batch
 
 if TYPE_CHECKING:
@@ -33,7 +32,6 @@ class TD3BC(WithCandidateActors, TD3):
     settings: Settings
     defaults = TD3.defaults | {"agent.target_step": 0.04}
     offline_alternatives = None
-    _return_bounds: tuple[float, float] | None = None
 
     @property
     def leaves_strength_open(self) -> bool:
@@ -43,15 +41,7 @@ class TD3BC(WithCandidateActors, TD3):
         """Unless it runs as in the paper, its targets stay within what the logged rewards can add up to."""
         super().fit_to_data(networks, buffer, ranks)
         if self.leaves_strength_open:
-            steps = stored_steps(buffer, self.settings.gamma, self.settings.reward_clip)
-            self._return_bounds = return_bounds(steps.rewards, self.settings.gamma, ranks)
-
-    def next_value(self, target: Network, batch: Batch, key: Key) -> tf.Tensor:
-        value = super().next_value(target, batch, key)
-        if self._return_bounds is None:
-            return value
-        low, high = (bound * self.critics(target).reward_scale for bound in self._return_bounds)
-        return tf.clip_by_value(value, low, high)
+            self.bound_targets(buffer, ranks)
 
     def loss(self, networks: Networks, batch: Batch, key: Key) -> Loss:
         online = networks.online

@@ -16,7 +16,7 @@ from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.td_losses import TD_LOSSES, Target, shares_outside_range
+from hvd_rl.networks.td_losses import SPARE_BINS, TD_LOSSES, Target, TdLoss, shares_outside_range
 from hvd_rl.networks.weights import Weights
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.reward_statistics import buffer_units
@@ -66,10 +66,11 @@ class DQN(Agent):
                 "Use agent.name=dqn for another.",
             )
         low, high = settings.value_min, settings.value_max
-        if settings.head == "categorical" and low is not None and high is not None and low >= high:
+        if settings.has_bins and low is not None and high is not None and low >= high:
             yield Problem("agent.value_max", f"must exceed agent.value_min, which is {low:g}.")
-        if settings.head == "categorical" and settings.atom_count < 2:
-            yield Problem("agent.atoms", "the categorical head needs at least 2 atoms.")
+        fewest_atoms = {"categorical": 2, "hl_gauss": 2 + 2 * SPARE_BINS}.get(settings.head, 1)
+        if settings.atom_count < fewest_atoms:
+            yield Problem("agent.atoms", f"the {settings.head} head needs at least {fewest_atoms} atoms.")
         if settings.munchausen_scale and settings.double:
             yield Problem(
                 "agent.double", "Munchausen averages over next actions, so there is no choice to decouple."
@@ -83,7 +84,7 @@ class DQN(Agent):
 
     def unused_keys(self) -> dict[str, str]:
         head = self.settings.head
-        if head == "categorical":
+        if self.settings.has_bins:
             keys = ["agent.huber_delta", "agent.scale_rewards"]
         else:
             keys = ["agent.value_min", "agent.value_max"]
@@ -100,7 +101,7 @@ class DQN(Agent):
         return {"q": QHead(self.settings, widths, action.count)}
 
     def fit_to_data(self, networks: Sequence[Network], buffer: ReplayBuffer, ranks: Ranks) -> None:
-        if getattr(networks[0].heads["q"], "units", None) is not None:
+        if getattr(networks[0].heads.get("q"), "units", None) is not None:
             units = buffer_units(buffer, self.settings.gamma, self.settings.reward_clip, ranks)
             for network in networks:
                 network.heads["q"].units.assign([units.reward, units.offset, units.spread])
@@ -126,7 +127,7 @@ class DQN(Agent):
     def loss_of(self, values: Values, networks: Networks, batch: Batch, key: Key) -> Loss:
         """Returns the loss, given the online network's `values` at the batch's observations."""
         if self.settings.munchausen_scale:
-            target = self._munchausen_target(networks, batch, key)
+            target = self._munchausen_target(values, networks, batch, key)
         else:
             target = self._greedy_target(networks, batch, key)
         return self.td_loss(networks, values, batch.action, batch.mask, target)
@@ -142,7 +143,7 @@ class DQN(Agent):
             values = _divided(values, unit)
             next_values = _divided(target.values, unit)
             target = target._replace(reward=target.reward / unit, values=next_values)
-        losses, priorities = TD_LOSSES[settings.head](values, action, target, settings)
+        losses, priorities = self.head_loss(values, action, target)
         metrics = {"td_loss": losses, "q_mean": q_mean}
         if settings.fits_range:
             metrics |= shares_outside_range(values.support, target, settings)
@@ -151,6 +152,13 @@ class DQN(Agent):
             metrics["cql_penalty"] = cross_entropy(values.q, action, mask)
             losses += settings.cql_weight * metrics["cql_penalty"]
         return Loss(losses, priorities, metrics)
+
+    def head_loss(self, values: Values, action: tf.Tensor, target: Target) -> TdLoss:
+        return TD_LOSSES[self.settings.head](values, action, target, self.settings)
+
+    def bonus_q(self, values: Values, networks: Networks, batch: Batch, key: Key) -> tf.Tensor:
+        """Returns the Q-values of the policy whose log-probability is Munchausen's bonus."""
+        return networks.target(batch.observation, key.fold("bonus")).q
 
     def _greedy_target(self, networks: Networks, batch: Batch, key: Key) -> Target:
         next_values = networks.target(batch.next_observation, key.fold("target"))
@@ -162,14 +170,14 @@ class DQN(Agent):
             batch.reward, batch.discount, next_values, tf.one_hot(next_action, next_values.q.shape[-1])
         )
 
-    def _munchausen_target(self, networks: Networks, batch: Batch, key: Key) -> Target:
+    def _munchausen_target(self, values: Values, networks: Networks, batch: Batch, key: Key) -> Target:
         """Returns the target of soft Q-learning, with the action's log-probability added to the reward."""
         unit = _unit_of_errors(networks)
         temperature = self.settings.munchausen_temperature * unit
         action_spec = networks.online.task.action
 
-        values = networks.target(batch.observation, key.fold("bonus"))
-        log_prob = distribution(values.q / temperature, batch.mask, action_spec).log_prob(batch.action)
+        q = self.bonus_q(values, networks, batch, key)
+        log_prob = distribution(q / temperature, batch.mask, action_spec).log_prob(batch.action)
         bonus = tf.maximum(temperature * log_prob, _LOWEST_MUNCHAUSEN_BONUS * unit)
 
         next_values = networks.target(batch.next_observation, key.fold("target"))

@@ -131,9 +131,7 @@ class ActingPolicy:
         explores = (exploration[:, 1] < epsilon) | (epsilon >= 1)
         if not spec.discrete:
             explores = explores[:, None]
-        action = tf.where(
-            explores, random_action(mask, draws, spec), tf.cast(decision.action, spec.field.dtype)
-        )
+        action = tf.where(explores, random_action(mask, draws, spec), decision.action)
 
         results = self._agent_columns(decision) | {"action": action}
         if self._marks_greedy:

@@ -14,22 +14,22 @@ from hvd_rl.networks.weights import under
 class Critics(Head):
     """Two critics of Box actions in `ActionUnits`. They learn the values of rewards times `reward_scale`."""
 
-    def __init__(self, widths: list[int], *, layer_norm: bool) -> None:
-        self._streams = [Stream(widths, layer_norm=layer_norm) for _ in range(2)]
+    def __init__(self, widths: list[int], *, layer_norm: bool, norm_last: bool = False) -> None:
+        self.streams = [Stream(widths, layer_norm=layer_norm, norm_last=norm_last) for _ in range(2)]
         self.reward_scale = keras.Variable(np.float32(1), trainable=False)
         self.named_weights = {
-            **under("first", self._streams[0].named_weights),
-            **under("second", self._streams[1].named_weights),
+            **under("first", self.streams[0].named_weights),
+            **under("second", self.streams[1].named_weights),
             "reward_scale": self.reward_scale,
         }
 
     def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
         """Returns both estimates, each [batch]. One that is not used is not computed, since graphs are pruned."""
         inputs = tf.concat([features, action], axis=-1)
-        return [stream(inputs, None)[:, 0] for stream in self._streams]
+        return [stream(inputs, None)[:, 0] for stream in self.streams]
 
     def rescale_values(self, factor: float) -> None:
-        for stream in self._streams:
+        for stream in self.streams:
             stream.scale_outputs(factor)
 
     def lower(self, features: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
@@ -57,10 +57,10 @@ class DiscreteCritics(Critics):
     """Two critics with one output for each Discrete action."""
 
     def __call__(self, features: tf.Tensor, action: tf.Tensor) -> list[tf.Tensor]:
-        return [of_action(stream(features, None), action) for stream in self._streams]
+        return [of_action(stream(features, None), action) for stream in self.streams]
 
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        q = tf.minimum(*(stream(features, None) for stream in self._streams)) / self.reward_scale
+        q = tf.minimum(*(stream(features, None) for stream in self.streams)) / self.reward_scale
         return values._replace(q=q, atoms=q[:, :, None])
 
 

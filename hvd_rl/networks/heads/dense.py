@@ -76,8 +76,13 @@ class Stream(Head):
         layer_norm: bool = False,
         noisy: bool = False,
         output_gain: float | None = None,
+        norm_last: bool = False,
     ) -> None:
-        """An `output_gain` asks for the tanh and the orthogonal initialisation of PPO."""
+        """An `output_gain` asks for the tanh and the orthogonal initialisation of PPO.
+
+        With `norm_last`, LayerNorm comes after each activation, and not before it.
+        """
+        self._norm_last = norm_last
         hidden_widths = widths[1:-1]
         hidden_gain = math.sqrt(2) if output_gain else None
         self._activation = tf.tanh if output_gain else tf.nn.relu
@@ -85,32 +90,44 @@ class Stream(Head):
             HeadDense(inputs, units, noisy=noisy, gain=hidden_gain)
             for inputs, units in itertools.pairwise(widths[:-1])
         ]
-        self._output = HeadDense(widths[-2], widths[-1], noisy=noisy, gain=output_gain)
+        self.output = HeadDense(widths[-2], widths[-1], noisy=noisy, gain=output_gain)
         self._norms = [_built_layer_normalization(width) for width in hidden_widths] if layer_norm else []
         self.named_weights = {}
-        for index, dense in enumerate([*self._hidden, self._output]):
+        for index, dense in enumerate([*self._hidden, self.output]):
             self.named_weights |= under(f"dense_{index}", dense.named_weights)
         for index, norm in enumerate(self._norms):
-            self.named_weights |= under(
-                f"layer_normalization_{index}", {"gamma": norm.gamma, "beta": norm.beta}
-            )
+            name = f"last_normalization_{index}" if norm_last else f"layer_normalization_{index}"
+            self.named_weights |= under(name, {"gamma": norm.gamma, "beta": norm.beta})
 
     @property
     def output_names(self) -> list[str]:
         """The names of the last layer's weights: its kernel, its bias, and any of its noise."""
-        return list(under(f"dense_{len(self._hidden)}", self._output.named_weights))
+        return list(under(f"dense_{len(self._hidden)}", self.output.named_weights))
 
     def scale_outputs(self, factor: float) -> None:
-        for weight in self._output.weights:
+        for weight in self.output.weights:
             weight.assign(weight * factor)
 
-    def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
+    def start_near_zero(self, hidden_bias: float, output_bound: float) -> None:
+        """Changes the initial weights, so that the last layer's are uniform within `output_bound`."""
+        for dense in self._hidden:
+            dense.bias.assign(tf.fill(dense.bias.shape, hidden_bias))
+        self.scale_outputs(output_bound * math.sqrt(self.output.kernel.shape[0]))
+
+    def hidden(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
+        """Returns what the last layer starts from."""
         for index, dense in enumerate(self._hidden):
             values = dense.apply(values, folded(key, str(index)))
-            if self._norms:
-                values = self._norms[index](values)
-            values = self._activation(values)
-        return self._output.apply(values, folded(key, str(len(self._hidden))))
+            if not self._norms:
+                values = self._activation(values)
+            elif self._norm_last:
+                values = self._norms[index](self._activation(values))
+            else:
+                values = self._activation(self._norms[index](values))
+        return values
+
+    def __call__(self, values: tf.Tensor, key: Key | None) -> tf.Tensor:
+        return self.output.apply(self.hidden(values, key), folded(key, str(len(self._hidden))))
 
 
 def folded(key: Key | None, name: str) -> Key | None:

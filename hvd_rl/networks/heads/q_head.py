@@ -11,7 +11,7 @@ from hvd_rl.networks.heads.dense import Head, HeadDense, Stream, folded
 from hvd_rl.networks.heads.return_range import ReturnRange
 from hvd_rl.networks.outputs import Values
 from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.td_losses import unscaled
+from hvd_rl.networks.td_losses import SPARE_BINS, unscaled
 from hvd_rl.networks.weights import under
 
 _COSINES = 64  # in IQN's embedding of a fraction
@@ -50,7 +50,7 @@ class QHead(Head):
             self.named_weights |= under("embedding", self._embedding.named_weights)
         # The rewards' deviation, and the offset and spread that turn the layers' outputs into values.
         self.units = None
-        if settings.scale_rewards and settings.head != "categorical":
+        if settings.scale_rewards and not settings.has_bins:
             self.units = keras.Variable(np.array([1, 0, 1], np.float32), trainable=False)
             self.named_weights["units"] = self.units
         self.return_range = ReturnRange(settings) if settings.fits_range else None
@@ -79,10 +79,10 @@ class QHead(Head):
         return biases[-1]
 
     def rescale_values(self, factor: float) -> None:
-        """A categorical head's `ReturnRange` does this for it. Rescaled values are not linear, and are learned anew."""
+        """With bins, the `ReturnRange` does this. Rescaled values are not linear, and are learned anew."""
         if self.units is not None:
             self.units.assign(self.units * factor)
-        elif self._settings.head != "categorical" and not self._settings.value_rescaling:
+        elif not self._settings.has_bins and not self._settings.value_rescaling:
             self._action_stream.scale_outputs(factor)
             if self._state_stream:
                 self._state_stream.scale_outputs(factor)
@@ -114,6 +114,10 @@ class QHead(Head):
             support = self._support()
             q = tf.reduce_sum(tf.nn.softmax(atoms) * unscaled(support, settings), axis=-1)
             return Values(q, atoms, support=support)
+        if settings.head == "hl_gauss":
+            centres = self._bin_centres()
+            q = unscaled(tf.reduce_sum(tf.nn.softmax(atoms) * centres, axis=-1), settings)
+            return Values(q, atoms, support=centres)
         if settings.head == "ensemble" and key and key.learning:
             # REM (Agarwal et al., 2020): one random mixture per update, the same in both networks.
             mixture = key.unfolded().fold("mixture").uniform([settings.atom_count]) + 1e-6
@@ -125,6 +129,13 @@ class QHead(Head):
         if self.return_range:
             return self.return_range.support()
         return tf.linspace(self._settings.value_min, self._settings.value_max, self._settings.atom_count)
+
+    def _bin_centres(self) -> tf.Tensor:
+        """Returns even steps through the range, and on through the spare bins beyond it."""
+        support = self._support()
+        count = self._settings.atom_count
+        fractions = (np.arange(count, dtype=np.float32) - SPARE_BINS) / (count - 1 - 2 * SPARE_BINS)
+        return support[0] + (support[-1] - support[0]) * fractions
 
     def _atoms(self, features: tf.Tensor, key: Key | None) -> tf.Tensor:
         """Returns the streams' outputs as [rows * policies, actions, outputs]."""

@@ -18,7 +18,7 @@ def with_same_q_values(network: Network, source: Weights) -> Weights:
     if head_names(source) == ["policy"]:  # a cloned policy's logits rank the actions as Q-values would
         source = with_head_renamed(source, "policy", "q")
     fresh = network.state_dict()
-    head = network.heads["q"]
+    head = network.heads.get("q")
     if not isinstance(head, QHead) or _shapes(source) == _shapes(fresh):
         return source
 
