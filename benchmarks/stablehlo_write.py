@@ -20,6 +20,7 @@ from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.learner.stats import ChunkRequest
 from hvd_rl.learner.update_loop import Chunk, UpdateLoop
 from hvd_rl.learner.xla_plan import Execution
+from hvd_rl.networks.random_key import Key, PortableKey
 
 CHUNK_BYTES = 8 << 20
 LARGE_WEIGHTS = 100_000
@@ -67,7 +68,8 @@ def write(folder: Path, loop: UpdateLoop, chunk: Chunk) -> None:
 
     # The program returns its result, and then the new value of each variable that it assigns to.
     assigned = [int(place) for place in re.findall(r"\{\d+\}: \((\d+), \{\}", program("hlo").split("\n")[0])]
-    expected = {"updates": updates, "assigned": assigned, "result": graph(*inputs).numpy()}
+    result = tf.function(loop.loop, autograph=False)(*inputs)  # by TensorFlow's own kernels, without XLA
+    expected = {"updates": updates, "assigned": assigned, "result": result.numpy()}
     for place in assigned:
         values = arguments[place].numpy().ravel()
         places = np.unique(np.linspace(0, len(values) - 1, COMPARED_VALUES).astype(int))
@@ -92,6 +94,8 @@ def main() -> None:
         mock.patch.object(UpdateLoop, "run", write_and_end),
         mock.patch("hvd_rl.training.strategy_choice.Execution", masked_execution),
         mock.patch("hvd_rl.networks.pooling.pools_by_slices", return_value=True),
+        # TensorFlow's generators give other numbers under XLA, so the results would not compare.
+        mock.patch.multiple(Key, uniform=PortableKey.uniform, normal=PortableKey.normal),
     ):
         try:
             hvd_rl.train(hvd_rl.load_config(sys.argv[2], sys.argv[3:]), run)

@@ -81,8 +81,11 @@ class PortableKey(Key):
 
     def uniform(self, shape: Sequence[int]) -> tf.Tensor:
         stream, update = tf.unstack(tf.cast(self.seed(), tf.uint64))
-        places = tf.cast(tf.range(math.prod(shape), dtype=tf.int64), tf.uint64)
-        return tf.reshape(_as_uniform(_mix(_mix(_mix(stream) ^ update) ^ places)), shape)
+        # Rows and columns are hashed in turn, since a number for each element would be a huge constant of the graph.
+        rows = np.arange(math.prod(shape[:-1]), dtype=np.uint64)
+        columns = np.arange(math.prod(shape[-1:]), dtype=np.uint64)
+        row_bits = _mix(_mix(_mix(stream) ^ update) ^ rows)
+        return tf.reshape(_as_uniform(_mix(row_bits[:, None] ^ columns)), shape)
 
     def normal(self, shape: Sequence[int]) -> tf.Tensor:
         return tf.math.ndtri(self.uniform(shape))
