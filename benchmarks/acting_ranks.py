@@ -10,6 +10,7 @@ The hosts are network namespaces of this machine, so it needs root, iproute2 and
 if a target is missed.
 """
 
+import itertools
 import json
 import sys
 import tempfile
@@ -24,9 +25,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.cluster.hosts import Host, some_hosts
 
 _ENVS_PER_RANK = 16
-_STEPS_PER_ENV_IN_A_ROUND = 16
+_STEPS_PER_ENV_IN_A_ROUND = 64
 _LEAST_SHARE = 0.8
-_SLOW_ENV = f"env.factory={Path(__file__).resolve().with_name('slow_env.py')}:SlowCartPole"
+_ENV_FILE = Path(__file__).resolve().with_name("slow_env.py")
+_SLOW_ENVS = {"a process for each env": "SlowCartPole", "a vector env": "slow_cartpoles"}
+# Rank 0 gets the first core and the others the second, since real hosts take no arithmetic from each other.
+_APART = ["sh", "-c", 'exec taskset -c $((HOROVOD_RANK > 0)) "$@"', "sh"]
 _SLOW_NETWORK = """
 import os
 import keras
@@ -42,7 +46,12 @@ def torso(observation):
 
 
 def train_on(
-    hosts: Sequence[Host], preset: str, settings: Sequence[str], name: str, **environment: str
+    hosts: Sequence[Host],
+    preset: str,
+    settings: Sequence[str],
+    name: str,
+    pinning: Sequence[str] = (),
+    **environment: str,
 ) -> tuple[Path, dict[str, Any]]:
     """Trains with a rank on each host. Returns the run's folder and its summary."""
     run = hosts[0].folder / name
@@ -58,7 +67,7 @@ def train_on(
         "--run",
         run,
     ]
-    with hosts[0].start(*launcher, *command, env=environment) as job:
+    with hosts[0].start(*launcher, *pinning, *command, env=environment) as job:
         if job.finish(1800).status:
             sys.exit(job.err)
     return run, json.loads((run / "summary.json").read_text())
@@ -66,22 +75,25 @@ def train_on(
 
 def speed(hosts: Sequence[Host]) -> bool:
     all_are_met = True
-    for count in (1, 3, 7):
+    for (kind, factory), count in itertools.product(_SLOW_ENVS.items(), (1, 3, 7)):
         envs = _ENVS_PER_RANK * count
-        experiment = [f"actors.envs={envs}", f"train.round_env_steps={_STEPS_PER_ENV_IN_A_ROUND * envs}"]
-        # The hosts share two cores, which would not also do for the preset's updates at 5,600 steps a second.
-        experiment += [f"train.env_steps={20_480 * count}", f"train.updates_per_env_step={0.5 / count}"]
-        settings = [*experiment, _SLOW_ENV, "cluster.learners=1"]
-        run, summary = train_on(hosts[: 1 + count], "cartpole", settings, f"speed-{count}")
-        alone = train(
-            "cartpole", [*experiment, "evaluation.episodes=0", "cluster.threads=1"], run.with_suffix(".alone")
+        experiment = [f"env.factory={_ENV_FILE}:{factory}", f"actors.envs={envs}", "evaluation.episodes=0"]
+        experiment += [
+            f"train.round_env_steps={_STEPS_PER_ENV_IN_A_ROUND * envs}",
+            f"train.env_steps={16_384 * count}",
+        ]
+        run, summary = train_on(
+            hosts[: 1 + count], "cartpole", [*experiment, "cluster.learners=1"], f"{factory}-{count}"
         )
+        quickly = ["env.kwargs.seconds=0", f"actors.processes={count}", "cluster.threads=1"]
+        alone = train("cartpole", [*experiment, *quickly], run.with_suffix(".alone"))
         rate = steady_rate(run, "env_steps")
         share = rate * STEP_SECONDS / envs
         same = "the same" if summary["weights_sha256"] == alone["weights_sha256"] else "other"
         print(
-            f"{count} acting: {rate:,.0f} steps/s, {share:.0%} of the ideal; return {summary['train_return']:.1f} "
-            f"at {summary['env_steps']:,} steps, where one rank has {alone['train_return']:.1f} and {same} weights",
+            f"{kind}, {count} acting: {rate:,.0f} steps/s, {share:.0%} of the ideal; "
+            f"return {summary['train_return']:.1f} at {summary['env_steps']:,} steps, "
+            f"where one rank has {alone['train_return']:.1f} and {same} weights",
             flush=True,
         )
         all_are_met &= share >= _LEAST_SHARE and summary["train_return"] >= 0.8 * alone["train_return"]
@@ -91,13 +103,20 @@ def speed(hosts: Sequence[Host]) -> bool:
 def slow_host(hosts: Sequence[Host]) -> bool:
     network = hosts[0].folder / "network.py"
     network.write_text(_SLOW_NETWORK)
-    settings = [_SLOW_ENV, f"agent.network={network}:torso", "actors.envs=32", "train.round_env_steps=512"]
+    settings = [
+        f"env.factory={_ENV_FILE}:slow_cartpoles",
+        f"agent.network={network}:torso",
+        "actors.envs=32",
+        "train.round_env_steps=512",
+    ]
     settings += ["train.env_steps=10_240"]
     milliseconds = {}
     for learners in (1, 3):
         for slow in ("none", hosts[2].name):
             layout = [*settings, f"cluster.learners={learners}"]
-            run, _ = train_on(hosts[:3], "cartpole", layout, f"slow-{learners}-{slow}", SLOW_HOST=slow)
+            run, _ = train_on(
+                hosts[:3], "cartpole", layout, f"slow-{learners}-{slow}", _APART, SLOW_HOST=slow
+            )
             milliseconds[learners, slow != "none"] = 1e3 * _steady(run, "time/learning_seconds", "updates")
         usual, slowed = milliseconds[learners, False], milliseconds[learners, True]
         print(

@@ -22,6 +22,7 @@ PEERS = {
         [TORCH, "stable-baselines3", "sb3-contrib", "sbx-rl"],
         ["ale-py", "opencv-python-headless", "gymnasium[mujoco]"],
     ],
+    "torch": [[TORCH, "numpy"]],
     "d3rlpy": [[TORCH, "d3rlpy"]],
     "dopamine": [
         ["jax==0.5.3", "flax", "optax", "gin-config", "tensorflow-cpu", "tensorboard", "tf-keras", "tf-slim"],

@@ -24,12 +24,24 @@ MOST_ACTOR_MB = 100
 
 
 class SlowCartPole(gym.Wrapper):
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = STEP_SECONDS) -> None:
         super().__init__(gym.make("CartPole-v1"))
+        self._seconds = seconds
 
     def step(self, action: int) -> Any:
-        time.sleep(STEP_SECONDS)
+        time.sleep(self._seconds)
         return super().step(action)
+
+
+def slow_cartpoles(num_envs: int, seconds: float = STEP_SECONDS) -> gym.vector.VectorEnv:
+    """Returns the same simulator as a vector env, whose copies all take their step in that time."""
+
+    class Slow(gym.vector.VectorWrapper):
+        def step(self, actions: Any) -> Any:
+            time.sleep(seconds)
+            return super().step(actions)
+
+    return Slow(gym.make_vec("CartPole-v1", num_envs))
 
 
 def train(run: Path, overrides: list[str]) -> dict[int, int]:

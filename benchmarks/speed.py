@@ -104,6 +104,21 @@ def atari(options: Options) -> Comparison:
     )
 
 
+def _small_btr(options: Options) -> tuple[str, ...]:
+    """A batch of 32, with 8 env steps for each update, as the preset has for each 32 samples."""
+    job = "atari-btr", *ATARI, "train.batch_size=32", "train.updates_per_env_step=0.125", "actors.envs=8"
+    return *job, "train.round_env_steps=32", f"train.env_steps={options.size(640, 416)}"
+
+
+def btr(options: Options) -> Comparison:
+    torch = options.peer("torch", "torch_btr.py", steps=options.size(256, 16), trial_steps=32, torch=True)
+    return Comparison({"hvd_rl": ours(*_small_btr(options)), "PyTorch": torch})
+
+
+def scaling_btr(options: Options) -> Comparison:
+    return _scaling(*_small_btr(options))
+
+
 def cql(options: Options) -> Comparison:
     generator = np.random.default_rng(0)
     steps = 50_000
@@ -202,11 +217,13 @@ COMPARISONS = {
         recurrent_ppo,
         recurrent_ppo_wide,
         atari,
+        btr,
         cql,
         vector,
         scaling_cartpole,
         scaling_pong,
         scaling_atari,
+        scaling_btr,
         averaging_cartpole,
         averaging_pong,
         ranks,

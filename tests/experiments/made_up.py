@@ -14,7 +14,7 @@ from hvd_rl.runs.policy_file import PolicyFile, policy_path, write_policy
 from hvd_rl.serving.feature_checks import FeatureChecks
 from hvd_rl.serving.table_inputs import TableReader
 from hvd_rl.specs.spaces import TaskSpec
-from tests.support.networks import arrays_of, network_of
+from tests.support.networks import network_of
 
 
 def command(*words):
@@ -38,7 +38,12 @@ def policy_run(run, task, *overrides, preset="cartpole", frames=1, best=False, r
     config = hvd_rl.load_config(preset, overrides)
     generator = np.random.default_rng(int(best))
     network = network_of(config.agent, task, frames)
-    weights = [_random_weight(initial, generator) for initial in arrays_of(network)]
+    weights = [
+        initial
+        if "spectral_conv" in name
+        else _random_weight(initial, generator)  # its vectors fit its kernel
+        for name, initial in network.state_dict().items()
+    ]
     run.mkdir(parents=True, exist_ok=True)
     write_config(run, config)
     named = dict(zip(network.named_weights, map(np.float32, weights), strict=True))

@@ -24,7 +24,16 @@ ONLINE = {
         name: ("cartpole", [*_COMMON, *_REPLAY])
         for name in ("dqn", "c51", "qr_dqn", "iqn", "rem", "munchausen", "rainbow", "btr")
     },
-    "bbf": ("cartpole", [*_COMMON, *_REPLAY, "agent.reset_period_updates=200", "agent.prediction_steps=2"]),
+    "bbf": (
+        "cartpole",
+        [
+            *_COMMON,
+            *_REPLAY,
+            "agent.reset_period_updates=200",
+            "agent.target_step=1",
+            "agent.prediction_steps=2",
+        ],
+    ),
     "pqn": ("cartpole-pqn", [*_COMMON, *_ROLLOUTS, "agent.trace_lambda=0"]),
     "ppo": ("cartpole-ppo", [*_COMMON, *_ROLLOUTS]),
     "impala": ("cartpole-impala", [*_COMMON, *_ROLLOUTS]),
