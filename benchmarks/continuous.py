@@ -4,7 +4,7 @@
 
 `sac` and `iql` compare speed, and end the benchmark unless weights, batches and updates are equal. `sac-score` and
 `iql-score` compare returns over --repeats seeds; the second learns from a recording of a small SAC's sampled actions.
-Runs that are finished are not repeated, and ours resume.
+`rebrac-score` compares our ReBRAC and IQL on that log. Runs that are finished are not repeated, and ours resume.
 """
 
 import argparse
@@ -153,7 +153,19 @@ def iql_score(arguments: argparse.Namespace, seed: int) -> dict[str, float]:
     return {"hvd_rl": played(hvd_rl.load_policy(run).act), "d3rlpy": played(actor_of(actor))}
 
 
-SPEEDS, SCORES = {"sac": sac, "iql": iql}, {"sac-score": sac_score, "iql-score": iql_score}
+def rebrac_score(arguments: argparse.Namespace, seed: int) -> dict[str, float]:
+    """Both presets run with their defaults, which pick a policy on held-out episodes."""
+    job = [f"env.id={ENV}", NO_EVALUATION, f"dataset.path={recorded(arguments.runs)}", f"seed={seed}"]
+    scores = {}
+    for name, preset in [("ReBRAC", "offline-rebrac"), ("IQL", "offline-continuous")]:
+        run = arguments.runs / f"{preset}-{seed}"
+        train(preset, [*job, "cluster.threads=1"], run)
+        scores[name] = played(hvd_rl.load_policy(run).act)
+    return scores
+
+
+SPEEDS = {"sac": sac, "iql": iql}
+SCORES = {"sac-score": sac_score, "iql-score": iql_score, "rebrac-score": rebrac_score}
 
 
 def main() -> None:

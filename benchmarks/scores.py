@@ -25,6 +25,7 @@ class Experiment(NamedTuple):
 
 _AT_THE_END = ("evaluation.every_env_steps=null",)  # which changes nothing that is learned
 _MILLION = ("train.env_steps=1_000_000", *_AT_THE_END)
+_INVADERS = "env.id=MinAtar/SpaceInvaders-v0"
 _CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
 _ON_CARTPOLE = ("env.id=CartPole-v1",)
 _PONG_BY_PQN = (
@@ -72,6 +73,13 @@ EXPERIMENTS = {
     "breakout": Experiment("minatar", _MILLION, 1, 1),
     "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
     "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
+    "breakout-btr": Experiment("minatar-btr", _MILLION, 1, 1),
+    "invaders-rainbow": Experiment("minatar-rainbow", (*_MILLION, _INVADERS), 1, 1),
+    "invaders-btr": Experiment("minatar-btr", (*_MILLION, _INVADERS), 1, 1),
+    # The first 2 million of the preset's 10 million steps, with their schedules: 64 updates for each 4,096 steps.
+    "asterix-pqn": Experiment(
+        "minatar-pqn", ("train.env_steps=2_000_000", "optimizer.decay_updates=156_250", *_AT_THE_END), 1, 2
+    ),
     "pong-cpu": Experiment("pong-cpu", ranks=1, seeds=2),
     "pong-quick": Experiment("pong-quick"),
     "pong-pqn": Experiment("pong-cpu", _PONG_BY_PQN, ranks=1, seeds=1),
