@@ -6,6 +6,7 @@ XLA_FLAGS=--xla_gpu_deterministic_ops=true is what `cluster.deterministic` asks 
 makes a GPU multiply with all of a float's digits.
 """
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -30,7 +31,10 @@ def check_and_time(folder: Path) -> str:
 
     device = jax.devices()[0]
     began = time.perf_counter()
-    program = device.client.compile_and_load((folder / "update.mlir").read_text(), [device])
+    # TensorFlow leaves two operations in XLA's own dialect, which JAX cannot hand to a GPU.
+    text = (folder / "update.mlir").read_text().replace("mhlo.copy", "stablehlo.convert")
+    text = re.sub(r"mhlo\.erf (\S+) : (\S+)", r"chlo.erf \1 : \2 -> \2", text)
+    program = device.client.compile_and_load(text, [device])
     compiling = time.perf_counter() - began
     stored = np.load(folder / "inputs.npz").items()
     arrays = [drawn(array) if name.startswith("drawn") else array for name, array in stored]

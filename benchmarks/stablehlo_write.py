@@ -31,10 +31,10 @@ class WrittenError(BaseException):
     """Ends the job once its first chunk is written."""
 
 
-def first_updates(chunk: Chunk, count: int) -> Chunk:
-    """Returns as many of the chunk's batches as fit in CHUNK_BYTES. Two at least, so that one depends on another."""
+def first_updates(chunk: Chunk) -> Chunk:
+    """Returns as many of the chunk's batches as fit in CHUNK_BYTES, but two if it has them."""
     batch_bytes = sum(column[0].numpy().nbytes for column in tf.nest.flatten(chunk))
-    updates = min(count, max(2, CHUNK_BYTES // batch_bytes))
+    updates = max(2, CHUNK_BYTES // batch_bytes)
     return tf.nest.map_structure(lambda column: column[:updates], chunk)
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     folder.mkdir(parents=True)
 
     def write_and_end(loop: UpdateLoop, chunk: Chunk, count: int, stop: bool) -> None:
-        write(folder, loop, first_updates(chunk, count))
+        write(folder, loop, first_updates(chunk))
         raise WrittenError
 
     def masked_execution(placement: object, masked: bool, eager: bool) -> Execution:

@@ -27,7 +27,9 @@ def verdict_text(result: Result) -> str:
                 f"and reach {number_text(result['largest_weight'], 3)}"
             )
         elif result["largest_weight"] is not None:
-            estimator += "; the importance weights rest on too few episodes to be of use"
+            estimator += (
+                "; importance weights are left out: they rest on few episodes, or their mean is far from 1"
+            )
         lines.append(estimator)
     lines += [printable(f"caveat: {caveat}") for caveat in result["caveats"]]
     return "\n".join([*lines, printable(f"verdict: {result['verdict']}. {result['reason']}")])

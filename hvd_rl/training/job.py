@@ -10,7 +10,7 @@ from hvd_rl.cluster.coordinator import Coordinator, StoppedError
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.config.comparing import experiment_settings
 from hvd_rl.config.settings import Config
-from hvd_rl.console import Console
+from hvd_rl.console import Console, count_text
 from hvd_rl.errors import ReportedError
 from hvd_rl.runs import migrations
 from hvd_rl.runs.array_files import pack, unpack
@@ -202,7 +202,7 @@ class Job:
         self._restored_transitions = transitions - from_dataset
 
         self._console.say(
-            f"resumed from {name} (world size {manifest.world_size}): {self._describe_resumed()}"
+            f"resumed from {name} (of {count_text(manifest.world_size, 'learning rank')}): {self._describe_resumed()}"
         )
         self._make_up_for_lost_replay(manifest, transitions, is_discarded=plan.changes_env)
         learner.skip_to(self._progress.skipped_updates)

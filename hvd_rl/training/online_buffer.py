@@ -7,7 +7,7 @@ from hvd_rl.agents.agent import Agent
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.cluster.host import free_address_bytes, free_host_memory_bytes
 from hvd_rl.config.settings import Config
-from hvd_rl.console import bytes_text
+from hvd_rl.console import bytes_text, count_text
 from hvd_rl.errors import InputError
 from hvd_rl.networks.recurrent.core import recurrent_state_size
 from hvd_rl.replay.buffer import ReplayBuffer
@@ -61,7 +61,7 @@ def online_buffer(
     buffer = coordinator.run_here(
         lambda: ReplayBuffer.empty(columns, stream_capacities, frame_stack, task.action.count)
     )
-    description = f"{len(capacities)} envs, {agent.sampler.name} of {replay_rows:,} steps"
+    description = f"{agent.sampler.name} of {replay_rows:,} steps from {count_text(len(capacities), 'env')}"
     if data is not None:
         dataset_stream = len(capacities)
         coordinator.run_in_background(lambda: data.copy_into(buffer, dataset_stream))

@@ -19,12 +19,12 @@ SlurmctldHost=alpha
 SlurmUser=root
 AuthInfo=socket={state}/munge.socket,cred_expire=10
 StateSaveLocation={state}
-SlurmdSpoolDir={state}/spool-%n
+SlurmdSpoolDir={spool}
 SlurmctldPidFile={state}/slurmctld.pid
 SlurmdPidFile={state}/slurmd-%n.pid
 SlurmctldLogFile={state}/slurmctld.log
 SlurmdLogFile={state}/slurmd-%n.log
-TmpFS={state}
+TmpFS={spool}
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -70,9 +70,10 @@ class Slurm:
 def slurm(flavoured, hosts, folder):
     require("slurmctld", "slurmd", "munged", "sbatch")
     state = folder / "slurm"
-    for host in hosts:
-        (state / f"spool-{host.name}").mkdir(parents=True)
-    (state / "slurm.conf").write_text(CONFIG.format(state=state))
+    state.mkdir()
+    for host in hosts:  # PMIx looks for another host's socket at the path that its own has
+        (host.disk / "spool").mkdir()
+    (state / "slurm.conf").write_text(CONFIG.format(state=state, spool=hosts[0].local / "spool"))
     (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but the host has none to detect
     (state / "munge.key").touch(0o600)
     (state / "munge.key").write_bytes(os.urandom(128))
@@ -123,8 +124,9 @@ def test_template_joins_two_groups_of_hosts_of_which_the_second_only_acts(slurm,
     log = folder / "job.log"
     groups = ["--ntasks-per-node=1", "--cpus-per-task=2", ":", "--ntasks-per-node=2", "--cpus-per-task=1"]
     template = [ROOT / "scripts/slurm.sbatch", run, "cartpole", *QUICK, "cluster.learners=1"]
-    with slurm.start("sbatch", "--wait", f"--output={log}", *groups, *template) as job:
-        assert job.finish(600).status == 0, (job.err, log.read_text())
+    slurm.call("sbatch", f"--output={log}", *groups, *template)
+    wait_for(lambda: time.sleep(1) or not slurm.call("squeue", "--noheader"), 300)
+    assert "finished in" in log.read_text(), log.read_text()
     summary = summary_of(run)
     assert (summary["status"], summary["world_size"], summary["learners"]) == ("finished", 3, 1)
     assert re.findall(r"rank \d on (\w+): .* acts in", log.read_text()) == ["beta", "beta"]

@@ -3,6 +3,7 @@
 import signal
 import time
 
+import psutil
 import pytest
 
 from hvd_rl.errors import InputError
@@ -27,6 +28,17 @@ def test_a_failed_command_starts_again_until_it_succeeds_or_the_restarts_are_spe
     job, starts = supervised(tmp_path, "kill -KILL $$", "--restarts", 1, status=137)
     assert len(starts) == 4
     assert "giving up, since --restarts is 1" in job.err
+
+
+def test_a_restart_ends_what_the_command_left_and_spares_what_the_shell_had_started(tmp_path):
+    command = "sleep 60 >&- 2>&- & echo $! >> left; [ $(wc -l < left) = 2 ]"
+    script = (
+        f"sleep 60 >&- 2>&- & echo $! > server; exec {BIN}/hvd-rl supervise --restarts 1 sh -c '{command}'"
+    )
+    with Job("-c", script, program="/bin/sh", cwd=tmp_path) as job:
+        assert job.process.wait(60) == 0
+        assert psutil.Process(int((tmp_path / "server").read_text())).status() == psutil.STATUS_SLEEPING
+        assert not psutil.pid_exists(int((tmp_path / "left").read_text().split()[0]))
 
 
 @pytest.mark.parametrize(
@@ -145,8 +157,10 @@ def test_a_stop_file_and_bad_input_end_a_real_job_for_good(tmp_path):
         wait_for(lambda: checkpoints_in(job, tmp_path))
         (tmp_path / "STOP").touch()
         assert job.finish().status == 75, job.err
-    assert "supervise:" not in job.err
-    assert "supervise:" not in run(*launcher, *training(tmp_path, "seed=5"), status=2).err
+    assert "supervise: restart" not in job.err
+    assert (
+        "no restart, since the input is wrong" in run(*launcher, *training(tmp_path, "seed=5"), status=2).err
+    )
 
 
 @pytest.mark.slow

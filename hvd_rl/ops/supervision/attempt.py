@@ -54,6 +54,8 @@ class Attempt:
         # MPI's daemon leaves its parent. As their reaper, this process still has its ranks for descendants.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._started_at = time.time()
+        # A shell hands its children on through `exec`, such as a licence server or the `tee` of a log.
+        self._bystanders = set(psutil.Process().children())
         self._signals = signals
         self._ranks: set[psutil.Process] = set()
         self._signalled_ranks: set[psutil.Process] = set()
@@ -98,9 +100,18 @@ class Attempt:
         self._ending_since = time.monotonic()
 
     def kill_leftovers(self) -> None:
-        for process in psutil.Process().children(recursive=True):
+        for process in self._descendants():
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+    def _descendants(self) -> list[psutil.Process]:
+        """Returns the processes that the command has started, also those that have lost their parent."""
+        descendants = []
+        for child in psutil.Process().children():
+            if child not in self._bystanders:
+                with contextlib.suppress(psutil.Error):
+                    descendants += [child, *child.children(recursive=True)]
+        return descendants
 
     def _press_to_end(self, seconds: float) -> None:
         self.stop_ranks()
@@ -115,7 +126,7 @@ class Attempt:
         if self._ranks and (self._run_folder or time.monotonic() < self._next_search_at):
             return
         self._next_search_at = time.monotonic() + _SEARCH_SECONDS
-        for process in psutil.Process().children(recursive=True):
+        for process in self._descendants():
             if is_acting_rank(process.pid):
                 self._ranks.add(process)
             with contextlib.suppress(psutil.Error):

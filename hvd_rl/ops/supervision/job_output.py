@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 _HEADER = re.compile(r"hvd_rl \S+: .+ ranks?, into (?P<run>.+)")
 _RESUMED = re.compile(
-    r"resumed from checkpoints/\S+ \(world size \d+\): (?:(?P<steps>[\d,]+) steps, )?(?P<updates>[\d,]+) updates"
+    r"resumed from checkpoints/\S+ \(of \d+ learning ranks?\): "
+    r"(?:(?P<steps>[\d,]+) steps, )?(?P<updates>[\d,]+) updates"
 )
 _STOPPED = re.compile(r"stopped by (?P<cause>.+) (?:at update [\d,]+|before training)\. The same command")
 _FOLDER_IN_USE = "another job is running in this folder"

@@ -170,6 +170,7 @@ class _Supervisor:
         if self._signals.any or (status == 0 and not is_our_stop):
             return status
         if cause and not is_our_stop:
+            self._say(f"no restart, since the job was stopped by {cause}")
             return STOPPED_STATUS
 
         ranks_before_growing = self._ranks_before_growing
@@ -177,6 +178,7 @@ class _Supervisor:
         is_busy = output.found_folder_in_use and bool(self._positions)
         if InputError.exit_status in (status, output.status_of_rank) and not is_busy:
             if ranks_before_growing is None:
+                self._say("no restart, since the input is wrong")
                 return InputError.exit_status
             self._say(
                 f"the larger job was refused, so it stays at {count_text(ranks_before_growing, 'rank')}"
