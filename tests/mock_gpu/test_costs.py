@@ -74,11 +74,12 @@ def test_by_default_only_the_rank_with_a_gpu_learns_and_it_uploads_no_more_than_
 
 
 @pytest.mark.slow
-def test_btr_compiles_whole_uploads_only_new_frames_and_asks_the_gpu_at_most_once_an_update(tmp_path):
+def test_btr_uploads_no_batch_and_reads_back_little_but_its_actions(tmp_path):
     settings = ["train.env_steps=4096", "train.warmup_env_steps=512", "replay.capacity=20_000"]
     (update,) = steady_state(tmp_path / "counts", ("atari-btr", settings))
     print(update)
     # Each of 64 steps sends its stack of four frames to act on, and its new frame to the replay buffer.
     assert update["bytes_up"] <= 1.5 * 64 * (4 + 1) * 84 * 84
-    assert update["downloads"] <= 1 + 1 / 4  # the 64 envs' actions, and the round's results
+    # Their actions come back once. A round of 4 updates reads its results, and in so short a run logs two variables.
+    assert update["downloads"] <= 1 + 3 / 4
     assert 100 < update["launches"] < 1000
