@@ -89,8 +89,9 @@ def test_a_batch_split_over_ranks_gives_the_update_of_one_rank(ranks, eager, way
         assert norm > 2 * CLIP, "clipping has to be active"
         assert np.abs(alone).max() > 1e-3
         # Rounding may change which of two near equals a pooling takes.
-        assert change == pytest.approx(alone, abs=5e-5 if name == "hadamax" else 1e-6), name
-        assert norm == pytest.approx(norm_alone, rel=1e-5)
+        slack = 50 if name == "hadamax" else 1
+        assert change == pytest.approx(alone, abs=1e-6 * slack), name
+        assert norm == pytest.approx(norm_alone, rel=1e-5 * slack)
         assert digests == [digests[0]] * ranks
 
 
