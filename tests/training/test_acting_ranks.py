@@ -87,7 +87,7 @@ def test_every_online_agent_learns_the_known_answer(tmp_path, ranks, learners, d
 @pytest.mark.slow
 def test_memory_masks_boxes_and_vector_envs_give_what_as_many_ranks_of_the_usual_kind_would(tmp_path):
     """One acting rank computes the actions of all envs in one call, as a lone rank does, so even the bits agree."""
-    recurrent = [*memory_env("Echo"), *QUICK_REPLAY, "evaluation.episodes=3"]
+    recurrent = ["env.id=hvd_rl/Cue-v0", *QUICK_REPLAY, "evaluation.episodes=3"]
     experiments = {
         "r2d2": ("r2d2", recurrent),
         "masks": ("cartpole", [*QUICK, *factory("Masked")]),
