@@ -203,9 +203,8 @@ class MaskedUpdate(Update):
         was_running = state.running > 0
         for index in range(len(self._learner.objectives)):
             state = self._step(index, columns, state, request)
-        if (
-            self._with_after_update
-        ):  # It may change any weight, and saving them all would cost more than a branch.
+        if self._with_after_update:
+            # It may change any weight, and saving them all would cost more than a branch.
             tf.cond(was_running, self._after_update, lambda: None)
         return state
 

@@ -38,7 +38,6 @@ class NetworkAgent(Protocol):
     max_kl: float | None
     columns: Mapping[str, Column]
     state_size: int
-    acts_with_target: bool
     future_steps: int
     needs_next_action: bool
     round_metrics: Mapping[str, float]

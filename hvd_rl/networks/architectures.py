@@ -114,7 +114,7 @@ def _pqn_nature(image: KerasTensor) -> KerasTensor:
 
 
 def _pqn_minatar(image: KerasTensor) -> KerasTensor:
-    """The authors divide MinAtar's zeros and ones by 255 too, which makes the convolution learn much faster."""
+    """The authors divide MinAtar's zeros and ones by 255 too."""
     return keras.ops.relu(_normalized(PatchConv(16, 3, kernel_initializer="he_normal")(image / 255)))
 
 

@@ -91,6 +91,12 @@ class PortableKey(Key):
         return tf.math.ndtri(self.uniform(shape))
 
 
+def one_hot_per_sample(key: Key, count: int) -> tf.Tensor:
+    """Returns [batch, count]: for each sample, one of so many equally likely choices."""
+    draws = key.uniform_per_sample(1)[:, 0]
+    return tf.one_hot(tf.minimum(tf.cast(draws * count, tf.int32), count - 1), count)
+
+
 def _as_uniform(bits: tf.Tensor) -> tf.Tensor:
     """Returns numbers strictly between 0 and 1, from the top 23 of 64 bits."""
     return (tf.cast(_shifted(bits, 41), tf.float32) + 0.5) * 2.0**-23

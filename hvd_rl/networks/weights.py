@@ -89,6 +89,12 @@ def with_head_renamed(weights: Weights, old: str, new: str) -> dict[str, np.ndar
     return {name.replace(f"heads/{old}/", f"heads/{new}/", 1): array for name, array in weights.items()}
 
 
+def with_head_from(source: Weights, head: str, weights: Weights) -> dict[str, np.ndarray]:
+    """Returns `weights` with the source's version of this head in place of their own. Either may lack it."""
+    others = {name: array for name, array in weights.items() if head_of(name) != head}
+    return others | {name: array for name, array in source.items() if head_of(name) == head}
+
+
 def read_variables(variables: Mapping[str, SavedVariable]) -> dict[str, np.ndarray]:
     return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
 

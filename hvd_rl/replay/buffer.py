@@ -159,6 +159,11 @@ class ReplayBuffer:
         has_all_frames = self._oldest_frame_positions(slots, positions) >= self.tails[streams]
         return has_all_frames & (self.arrays["kind"][slots] != NO_STEP)
 
+    def holds_step(self, streams: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Returns whether each row has been written and completes a step, for rows that follow a usable one."""
+        is_written = positions < self.heads[streams]
+        return is_written & (self.arrays["kind"][self.slots(streams, positions)] != NO_STEP)
+
     def _oldest_frame_positions(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Returns the position of the oldest frame that each row's transition needs."""
         return positions - np.minimum(self.arrays["depth"][slots], self.frame_stack)
@@ -240,11 +245,8 @@ class ReplayBuffer:
         }
         if self.gives_next_action:
             following = positions + step_counts
-            slots = self.slots(streams, following)
-            is_known = (
-                (following < self.heads[streams]) & (self.arrays["kind"][slots] != NO_STEP) & ~terminated
-            )
-            columns |= self._next_action_columns(np.where(is_known, slots, 0))
+            is_known = self.holds_step(streams, following) & ~terminated
+            columns |= self._next_action_columns(np.where(is_known, self.slots(streams, following), 0))
         return Transitions(columns, {"observation": frames, "next_observation": next_frames})
 
     def _next_action_columns(self, slots: np.ndarray) -> Rows:

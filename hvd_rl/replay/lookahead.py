@@ -3,7 +3,6 @@
 import numpy as np
 
 from hvd_rl.replay.buffer import ReplayBuffer, Transitions
-from hvd_rl.specs.rows import NO_STEP
 
 FUTURE_OBSERVATION = "future_observation"
 FUTURE_ACTION = "future_action"
@@ -19,10 +18,7 @@ def with_future(
     """
     streams = streams[..., None]
     ahead = positions[..., None] + np.arange(steps)
-    is_step = (ahead < buffer.heads[streams]) & (
-        buffer.arrays["kind"][buffer.slots(streams, ahead)] != NO_STEP
-    )
-    is_valid = np.logical_and.accumulate(is_step, axis=-1)
+    is_valid = np.logical_and.accumulate(buffer.holds_step(streams, ahead), axis=-1)
     ahead = positions[..., None] + is_valid.cumsum(axis=-1) - 1
     frames = buffer.frame_slots(np.broadcast_to(streams, ahead.shape), ahead)
     return _joined(drawn, buffer, frames, is_valid)

@@ -124,9 +124,9 @@ def test_template_joins_two_groups_of_hosts_of_which_the_second_only_acts(slurm,
     log = folder / "job.log"
     groups = ["--ntasks-per-node=1", "--cpus-per-task=2", ":", "--ntasks-per-node=2", "--cpus-per-task=1"]
     template = [ROOT / "scripts/slurm.sbatch", run, "cartpole", *QUICK, "cluster.learners=1"]
-    slurm.call("sbatch", f"--output={log}", *groups, *template)
-    wait_for(lambda: time.sleep(1) or not slurm.call("squeue", "--noheader"), 300)
-    assert "finished in" in log.read_text(), log.read_text()
+    number = slurm.call("sbatch", "--parsable", f"--output={log}", *groups, *template)
+    job = slurm.wait(f"{number}+0")  # the first group, which runs the script
+    assert (job["JobState"], job["ExitCode"]) == ("COMPLETED", "0:0"), log.read_text()
     summary = summary_of(run)
     assert (summary["status"], summary["world_size"], summary["learners"]) == ("finished", 3, 1)
     assert re.findall(r"rank \d on (\w+): .* acts in", log.read_text()) == ["beta", "beta"]

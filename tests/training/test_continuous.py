@@ -174,7 +174,7 @@ def test_two_ranks_with_unequal_shares_give_the_update_of_one(eager):
     for name, (changes, digests, _) in results.items():
         assert digests[0] == digests[1]
         alone, _, least_step = updated(name, Ranks(), eager[name])
-        assert least_step > 5e-6, name
+        assert least_step > (5e-6 if name == "rebrac" else 1e-5), name  # whose last layers start near 0
         assert np.concatenate(changes) == pytest.approx(np.concatenate(alone), rel=1e-4, abs=1e-6), name
 
 

@@ -13,8 +13,8 @@ from hvd_rl.agents.agent import Candidate, Loss
 from hvd_rl.agents.continuous.actor import LOG_DEVIATION_RANGE, ActorWithCritics
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
-from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.weights import Weights, head_of
+from hvd_rl.networks.random_key import Key, one_hot_per_sample
+from hvd_rl.networks.weights import Weights, with_head_from
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.rows import Batch
 from hvd_rl.specs.spaces import ActionSpec
@@ -61,10 +61,7 @@ class WithCandidateActors(ActorWithCritics):
 
     def warm_start(self, network: Network, weights: Weights, place: str) -> None:
         """The candidates start afresh, whether or not the other run had any."""
-        fresh = network.state_dict()
-        taken = {name: array for name, array in weights.items() if head_of(name) != _HEAD}
-        taken |= {name: array for name, array in fresh.items() if head_of(name) == _HEAD}
-        super().warm_start(network, taken, place)
+        super().warm_start(network, with_head_from(network.state_dict(), _HEAD, weights), place)
 
     def candidates(self, network: Network) -> list[Candidate]:
         """Returns weights in which each of these actors takes the place of the agent's own, and that one too."""
@@ -100,8 +97,7 @@ class WithCandidateActors(ActorWithCritics):
         variance = tf.stop_gradient(tf.square(error)) + tf.exp(2 * LOG_DEVIATION_RANGE[0])
         deviation_loss = 0.1 * (log_deviation + 0.5 * variance * tf.exp(-2 * log_deviation))
 
-        draws = key.fold(_HEAD).uniform_per_sample(1)[:, 0]
-        chosen = tf.one_hot(tf.minimum(tf.cast(draws * count, tf.int32), count - 1), count)
+        chosen = one_hot_per_sample(key.fold(_HEAD), count)
         action = units.squash(tf.reduce_sum(outputs[:, 1:-1] * chosen[:, :, None], axis=1))
         weight = tf.reduce_sum(chosen * tf.constant(_BEHAVIOUR_WEIGHTS), axis=1, keepdims=True)
         slope = self.critics(network).slope(features, action)

@@ -17,8 +17,8 @@ from hvd_rl.agents.continuous.td3 import TD3
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.section import NonNegative
-from hvd_rl.networks.random_key import Key
-from hvd_rl.networks.weights import Weights, head_of
+from hvd_rl.networks.random_key import Key, one_hot_per_sample
+from hvd_rl.networks.weights import Weights, with_head_from
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -95,9 +95,7 @@ class ReBRAC(TD3):
 
     def warm_start(self, network: Network, weights: Weights, place: str) -> None:
         """All members start as the other run's policy."""
-        taken = {name: array for name, array in weights.items() if head_of(name) != _HEAD}
-        taken |= {name: array for name, array in network.state_dict().items() if head_of(name) == _HEAD}
-        super().warm_start(network, taken, place)
+        super().warm_start(network, with_head_from(network.state_dict(), _HEAD, weights), place)
         if _HEAD in network.heads:
             network.heads[_HEAD].copy_streams()
 
@@ -119,8 +117,7 @@ class ReBRAC(TD3):
     def _draw_members(self, key: Key) -> tuple[tf.Tensor, _Penalties]:
         """Returns `chosen`, and each sample's penalties."""
         count = len(self._trained_members)
-        draws = key.fold(_HEAD).uniform_per_sample(1)[:, 0]
-        chosen = tf.one_hot(tf.minimum(tf.cast(draws * count, tf.int32), count - 1), count)
+        chosen = one_hot_per_sample(key.fold(_HEAD), count)
         penalties = tf.reduce_sum(chosen[:, :, None] * np.array(self._trained_members, np.float32), axis=1)
         return chosen, _Penalties(*tf.unstack(penalties, axis=1))
 
