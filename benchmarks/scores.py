@@ -32,6 +32,15 @@ _PONG_BY_PQN = (
     *("agent.name=pqn", "agent.dueling=true", "agent.trace_lambda=0.8", "optimizer.learning_rate=1e-3"),
     *("train.epochs=3", "train.batch_size=64"),
 )
+_FEW_STEPS = "train.env_steps=50_000"
+# `atari-bbf` with the network of `pong-cpu`, half as many updates a step, and resets after 12,000 updates.
+_PONG_BY_BBF = (
+    *("agent.name=bbf", "agent.gamma=0.99", "agent.n_step=3", "agent.reset_period_updates=12_000"),
+    *("agent.target_period_updates=1", "agent.value_min=-3", "agent.value_max=3", "actors.envs=4"),
+    *("exploration.initial_epsilon=0", "exploration.final_epsilon=0", "optimizer.schedule=constant"),
+    *("train.updates_per_env_step=1", "train.warmup_env_steps=2000", "train.round_env_steps=64"),
+    "agent.hidden_units=[128,256]",
+)
 _CUE = ("env.id=hvd_rl/Cue-v0", "evaluation.episodes=200", *_AT_THE_END)
 _CUE_STEPS = {"r2d2": 61_440, "pqn-memory": 409_600, "ppo-memory": 51_200}
 _FOUR_FRAMES = ("agent.memory=none", "env.frame_stack=4")
@@ -83,6 +92,8 @@ EXPERIMENTS = {
     "pong-cpu": Experiment("pong-cpu", ranks=1, seeds=2),
     "pong-quick": Experiment("pong-quick"),
     "pong-pqn": Experiment("pong-cpu", _PONG_BY_PQN, ranks=1, seeds=1),
+    "pong-short": Experiment("pong-cpu", (_FEW_STEPS,), ranks=1, seeds=1),
+    "pong-bbf": Experiment("pong-cpu", (_FEW_STEPS, *_PONG_BY_BBF), ranks=1, seeds=1),
     "pong-offline": Experiment("offline-pong-cpu", seeds=1, log=("pong-cpu", 100_000, 0.2)),
 }
 _COLUMNS = ("env_steps", "updates", "seconds", "train/return", "eval/return")

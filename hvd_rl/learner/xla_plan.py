@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvd_rl.cluster.devices import Placement
 from hvd_rl.learner.allreduce import GradientSum
 from hvd_rl.learner.learner import BatchPart, Columns, Learner
-from hvd_rl.networks.compiling import compiled, suits_xla
+from hvd_rl.networks.compiling import compiled, heads_convolve, suits_xla
 from hvd_rl.networks.network import Network
 from hvd_rl.replay.lookahead import FUTURE_OBSERVATION
 
@@ -47,7 +47,7 @@ def plan_xla(
     placement = execution.placement
     if execution.eager or placement.on_tpu:  # a TPU compiles each update as a whole by itself
         return XlaPlan()
-    if learner.settings.has_user_loss and not placement.on_gpu:
+    if not placement.on_gpu and (learner.settings.has_user_loss or heads_convolve(learner.network)):
         return XlaPlan(small_steps=True)
     probes = [_Probe(learner, index, part) for index in range(len(learner.objectives))]
     if not all(suits_xla(learner.network, placement.device, probe.gradient, [example]) for probe in probes):

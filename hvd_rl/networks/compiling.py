@@ -44,6 +44,12 @@ def suits_xla(network: Network, device: str, function: Callable[..., Any], input
     return True
 
 
+def heads_convolve(network: Network) -> bool:
+    """Returns whether a head has a convolution wider than a pixel. On a CPU, XLA is very slow at its gradient."""
+    kernels = [weight.shape for head in network.layer_heads.values() for weight in head.trainable_weights]
+    return any(math.prod(shape[:-2]) > 1 for shape in kernels)
+
+
 def useful_threads(
     settings: AgentSettings, spec: ObservationSpec, frame_stack: int, batch: int
 ) -> int | None:
