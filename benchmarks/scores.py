@@ -39,7 +39,7 @@ _PONG_BY_BBF = (
     *("agent.target_period_updates=1", "agent.value_min=-3", "agent.value_max=3", "actors.envs=4"),
     *("exploration.initial_epsilon=0", "exploration.final_epsilon=0", "optimizer.schedule=constant"),
     *("train.updates_per_env_step=1", "train.warmup_env_steps=2000", "train.round_env_steps=64"),
-    "agent.hidden_units=[128,256]",
+    *("agent.network=small_cnn", "agent.hidden_units=[128]"),
 )
 _CUE = ("env.id=hvd_rl/Cue-v0", "evaluation.episodes=200", *_AT_THE_END)
 _CUE_STEPS = {"r2d2": 61_440, "pqn-memory": 409_600, "ppo-memory": 51_200}

@@ -61,7 +61,9 @@ def _summary_lines(summary: dict[str, Any]) -> Iterator[Line]:
         "features", [_feature_text(feature, summary["missing"]) for feature in summary["features"]]
     )
 
-    if summary["continuous_actions"]:
+    if summary["action_elements"]:
+        yield from _block("actions", [_element_text(*item) for item in summary["action_elements"].items()])
+    elif summary["continuous_actions"]:
         yield from _continuous_action_lines(summary["continuous_actions"])
     else:
         yield from _discrete_action_lines(summary)
@@ -80,6 +82,12 @@ def _feature_text(feature: dict[str, Any], missing: dict[str, int]) -> str:
     if rows := missing.get(feature["name"]):
         text += f", missing in {rows:,} rows"
     return text
+
+
+def _element_text(name: str, figures: dict[str, Any]) -> str:
+    if "counts" not in figures:
+        return f"{name}: {_figures(figures)}"
+    return f"{name}: " + ", ".join(f"{choice} ({count:,})" for choice, count in figures["counts"].items())
 
 
 def _continuous_action_lines(box: dict[str, Any]) -> Iterator[Line]:

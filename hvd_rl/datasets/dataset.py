@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hvd_rl.datasets.schema.evidence import SchemaReport
 from hvd_rl.datasets.table_rows import TableRows
@@ -58,6 +59,11 @@ class Dataset:
         return bool(self.action_spec and self.action_spec.low)
 
     @property
+    def box(self) -> ActionSpec | None:
+        """The continuous elements of the actions, which come last in each."""
+        return self.action_spec.box if self.action_spec else None
+
+    @property
     def mask_field(self) -> Field | None:
         """The key of the observation that lists the legal actions, as an env's may."""
         fields = () if self.continuous else self.observation_spec.fields
@@ -82,12 +88,18 @@ class Dataset:
             reasons = "".join(f" Dropped {count:,}: {reason}." for reason, count in self.dropped.items())
             raise InputError(f"{self.name}: holds no transitions.{reasons}")
 
+    def _each_action(self, episode: Episode) -> list[Any]:
+        spec = self.action_spec
+        if spec and spec.parts:
+            return spec.each_env_value(spec.stored_values(episode.actions))
+        return list(episode.actions) if spec and not spec.discrete else episode.actions.tolist()
+
     def transitions(self) -> Iterator[Transition]:
         """Yields every step, with frames as stored and actions as the log names them."""
         labels = self.action_spec.labels if self.action_spec else ()
         nest = self.observation_spec.nest
         for episode in self.episodes():
-            actions = list(episode.actions) if self.continuous else episode.actions.tolist()
+            actions = self._each_action(episode)
             rewards = episode.rewards.tolist()
             for step in range(episode.lead, len(actions)):
                 last = step == len(actions) - 1

@@ -101,6 +101,8 @@ def _spaces_text(spec: ObservationSpec, action: ActionSpec | None) -> str:
     fields = _tuple_text([_spec_text(field, _FIELD_ATTRIBUTES) for field in spec.fields])
     features = _tuple_text([_spec_text(feature, _FEATURE_ATTRIBUTES) for feature in spec.features])
     action_text = "None" if action is None else _spec_text(action, _ACTION_ATTRIBUTES)
+    for part in action.parts if action else ():
+        action_text += f", {part.path}: {_spec_text(part.spec, (*_ACTION_ATTRIBUTES, 'numbers'))}"
     return f"(ObservationSpec(fields={fields}, features={features}), {action_text})"
 
 

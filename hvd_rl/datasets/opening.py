@@ -26,6 +26,7 @@ from hvd_rl.datasets.schema.novelties import Novelties
 from hvd_rl.datasets.settling import settled_logs
 from hvd_rl.datasets.spaces.box_actions import bounds_text, box_action, same_elements, states_bounds
 from hvd_rl.datasets.spaces.stated_spaces import MOST_STATED_ACTIONS
+from hvd_rl.datasets.spaces.task_matching import describe_actions, same_structure
 from hvd_rl.datasets.values import checked_block
 from hvd_rl.errors import InputError, suggestion
 from hvd_rl.specs.episodes import EpisodeBlock
@@ -104,7 +105,7 @@ def open_with(
         if unread.changes_meaning and settings.strict and not from_a_table:
             raise InputError(f"{name}: {unread.text} Leave it out.")
         notes.warn(unread.text)
-    continuous = bool(action and action.low)
+    continuous = bool(action and action.box)
     for key in ("actions_normalized", "clip_actions"):
         if getattr(settings, key) and action and not continuous:
             notes.warn(f"dataset.{key} has no effect: {name} has discrete actions.")
@@ -215,6 +216,8 @@ def _describe_observation(log: Log) -> str:
 
 def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec | None:
     """Returns the actions that all logs and the settings agree on, or None if nothing states them."""
+    if model := next((log for log in logs if log.action_spec and log.action_spec.counts), None):
+        return _shared_elements(logs, model, settings, name)
     states_box = any(log.action_spec and log.action_spec.low for log in logs)
     states_anything = any(log.action_spec or log.mask_width for log in logs)
     are_quantities = settings.actions_normalized or settings.continuous_actions
@@ -250,6 +253,21 @@ def _shared_action(logs: list[Log], settings: ReadingSettings, name: str) -> Act
     return None if count is None else ActionSpec(count, start, labels)
 
 
+def _shared_elements(logs: list[Log], model: Log, settings: ReadingSettings, name: str) -> ActionSpec | None:
+    """Returns the `model`'s action, which has several elements and not only quantities. All logs need the same."""
+    for key in ("action_count", "action_start", "action_labels", "continuous_actions"):
+        if getattr(settings, key) not in (None, False):
+            raise InputError(
+                f"{name}: has {_describe_actions(model.action_spec)}, which dataset.{key} is not for."
+            )
+    for log in logs:
+        if log.action_spec != model.action_spec:
+            raise _mismatch(
+                model, log, _describe_actions(model.action_spec), _describe_actions(log.action_spec)
+            )
+    return model.action_spec
+
+
 def _shared_box(logs: list[Log], settings: ReadingSettings, name: str) -> ActionSpec:
     """Returns the continuous actions of all logs. One of whole numbers, or without bounds, adopts the others'."""
     for key in ("action_count", "action_start", "action_labels"):
@@ -264,7 +282,10 @@ def _shared_box(logs: list[Log], settings: ReadingSettings, name: str) -> Action
     for log in logs:
         action = action_of(log)
         same_bounds = not states_bounds(action) or (action.low, action.high) == (shared.low, shared.high)
-        if log.mask_width or not (action.low and same_elements(action.shape, shared.shape) and same_bounds):
+        same_parts = not (action.parts and shared.parts) or same_structure(action, shared)
+        if log.mask_width or not (
+            action.low and same_parts and same_elements(action.shape, shared.shape) and same_bounds
+        ):
             other = model
             if log is model:
                 other = next((candidate for candidate in logs if action_of(candidate).low), logs[0])
@@ -289,6 +310,8 @@ def _describe_scale(log: Log) -> str:
 def _describe_actions(action: ActionSpec | None) -> str:
     if action is None:
         return "numbered actions"
+    if action.parts or action.counts:
+        return describe_actions(action)
     if action.low:
         return f"continuous actions of shape {action.shape} in {bounds_text(action.low, action.high)}"
     if action.labels:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hvd_rl.datasets.dataset import Dataset
 from hvd_rl.datasets.spaces.action_range import stray_warning
+from hvd_rl.datasets.tables.action_parts import element_names
 from hvd_rl.specs.episodes import EpisodeBlock
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -15,14 +16,14 @@ from hvd_rl.specs.spaces import ActionSpec
 class _Totals:
     """The figures of all blocks that have been read."""
 
-    def __init__(self, *, continuous: bool) -> None:
-        self._continuous = continuous
+    def __init__(self, *, has_elements: bool) -> None:
+        self._has_elements = has_elements  # the actions are not Discrete
         # These three get an array for each block, with an element for each piece of an episode.
         self._ids: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
         self._returns: list[np.ndarray] = []
         self.action_counts: Counter[int] = Counter()
-        self.box_actions: list[np.ndarray] = []
+        self.flat_actions: list[np.ndarray] = []
         self.all_have_propensities = True
         self.terminated = 0
         self.truncated = 0
@@ -36,8 +37,8 @@ class _Totals:
         self._ids.append(block.ids)
         self._lengths.append(lengths)
         self._returns.append(np.add.reduceat(rewards.astype(float), lengths.cumsum() - lengths))
-        if self._continuous:
-            self.box_actions.append(block.actions[steps].reshape(len(rewards), -1))
+        if self._has_elements:
+            self.flat_actions.append(block.actions[steps].reshape(len(rewards), -1))
         else:
             self.action_counts.update(block.actions[steps].tolist())
         self.all_have_propensities &= block.propensities is not None
@@ -58,12 +59,14 @@ class _Totals:
 
 def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any]:
     """Reads the dataset's `blocks`, and returns what `hvd-rl inspect --json` prints."""
-    totals = _Totals(continuous=dataset.continuous)
+    stated = dataset.action_spec
+    has_elements = bool(stated and not stated.discrete)
+    totals = _Totals(has_elements=has_elements)
     for block in blocks:
         totals.add(block)
     lengths, returns = totals.lengths_and_returns()
 
-    discrete = None if dataset.continuous else dataset.action_spec
+    discrete = None if has_elements else stated
     if totals.action_counts and not discrete:
         stray = stray_warning(dataset.name, totals.action_counts)
         if stray and stray not in dataset.warnings:
@@ -82,8 +85,11 @@ def summarize(dataset: Dataset, blocks: Iterable[EpisodeBlock]) -> dict[str, Any
         "reward": {"min": totals.lowest_reward, "max": totals.highest_reward, "sum": float(returns.sum())},
         "action_count": discrete.count if discrete else None,
         "action_counts": _counts_by_name(totals.action_counts, discrete),
-        "continuous_actions": _box(dataset, np.concatenate(totals.box_actions))
+        "continuous_actions": _box(dataset, np.concatenate(totals.flat_actions))
         if dataset.continuous
+        else None,
+        "action_elements": _elements(stated, np.concatenate(totals.flat_actions))
+        if stated and (stated.parts or stated.counts)
         else None,
         "propensities": totals.all_have_propensities,
         "observation": {
@@ -108,6 +114,18 @@ def _counts_by_name(counts: Counter[int], stated: ActionSpec | None) -> dict[str
         return {str(action): counts[action] for action in sorted(counts)}
     actions = stated.numbers or range(stated.start, stated.start + stated.count)
     return {stated.labels[action] if stated.labels else str(action): counts[action] for action in actions}
+
+
+def _elements(spec: ActionSpec, actions: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Returns, by each element's name, how often each choice was taken or the figures of a quantity."""
+    names = element_names(spec) if spec.parts else map(str, range(spec.elements))
+    figures: dict[str, dict[str, Any]] = {}
+    for name, element, values in zip(names, spec.element_specs, actions.T, strict=True):
+        if element.discrete:
+            figures[name] = {"counts": _counts_by_name(Counter(values.astype(int).tolist()), element)}
+        else:
+            figures[name] = _spread(values.astype(float))
+    return figures
 
 
 def _box(dataset: Dataset, actions: np.ndarray) -> dict[str, Any]:

@@ -186,12 +186,19 @@ def found_propensities(
 
 
 def _vector_actions(values: ArrayLike, action: ActionSpec) -> np.ndarray:
-    """Returns a Box's actions, or the MultiDiscrete ones that `record` writes, as [steps, *shape]."""
+    """Returns any actions but Discrete ones as [steps, *shape]. Composite ones are flat."""
     stored = action_rows(values)
     if not same_elements(stored.shape[1:], action.shape):
         raise Unreadable(f"has actions of shape {list(stored.shape[1:])}, not {list(action.shape)}.")
     stored = stored.reshape(len(stored), *action.shape)
-    return _finite(stored, stored.astype(np.float32 if action.low else np.int64), "the action")
+    if action.continuous:
+        return _finite(stored, stored.astype(np.float32), "the action")
+    flat = _finite(stored, stored, "the action").reshape(len(stored), action.elements)
+    for values, element in zip(flat.T, action.element_specs[: len(action.counts)], strict=False):
+        unknown = ~element.includes(values) | (values % 1 != 0)
+        if unknown.any():
+            raise Unreadable(f"{_describe_first(values, unknown, 'the action')}, which is outside its space.")
+    return stored.astype(np.float64 if action.mixed else np.int64)
 
 
 def _require_known_actions(actions: np.ndarray, action: ActionSpec) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
+from hvd_rl.envs.space_reading import innermost_spaces
 from hvd_rl.envs.wrappers import Layer, layers
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec
@@ -35,15 +36,30 @@ def usable_action_space(env: Layer, bounds: Sequence[Any] | None) -> gym.Space:
     return _narrowed(space, *bounds) if bounds else space
 
 
-def _narrowed(space: gym.Space, low: Any, high: Any) -> spaces.Box:
-    """Returns the part of a Box that lies between `low` and `high`, each a number or a flat list."""
-    if not isinstance(space, spaces.Box):
+def _narrowed(space: gym.Space, low: Any, high: Any) -> gym.Space:
+    """Returns the space with its Boxes cut to `low` and `high`, each a number or a flat list for all of them."""
+    size = sum(leaf.low.size for _, leaf in innermost_spaces(space) if isinstance(leaf, spaces.Box))
+    if not size:
         raise InputError(f"env.action_bounds is for Box actions, and the env has {space}. Leave it out.")
-    size = space.low.size
     if not {np.size(low), np.size(high)} <= {1, size}:
         raise InputError(
             f"env.action_bounds: each side has to be one number, or one for each of the action's {size} elements."
         )
+    unused_bounds = zip(np.broadcast_to(low, size), np.broadcast_to(high, size), strict=True)
+
+    def narrowed(part: gym.Space) -> gym.Space:
+        if isinstance(part, spaces.Dict):
+            return spaces.Dict([(key, narrowed(child)) for key, child in part.items()])
+        if isinstance(part, spaces.Tuple):
+            return spaces.Tuple(map(narrowed, part))
+        if isinstance(part, spaces.Box):
+            return _narrowed_box(part, *np.transpose(list(itertools.islice(unused_bounds, part.low.size))))
+        return part
+
+    return narrowed(space)
+
+
+def _narrowed_box(space: spaces.Box, low: np.ndarray, high: np.ndarray) -> spaces.Box:
     with np.errstate(over="ignore"):
         low = np.maximum(space.low.ravel(), low).astype(space.low.dtype)
         high = np.minimum(space.high.ravel(), high).astype(space.low.dtype)
@@ -58,6 +74,8 @@ def _narrowed(space: gym.Space, low: Any, high: Any) -> spaces.Box:
 
 def lacks_bounds(action: ActionSpec) -> bool:
     """Returns whether a Box has a bound that is infinite, or is a number that only stands for infinity."""
+    if action.parts:
+        return any(lacks_bounds(part.spec) for part in action.parts)
     if not action.continuous:
         return False
     sizes = np.abs([action.low, action.high])
@@ -74,6 +92,8 @@ def fingerprint(space: gym.Space) -> Hashable:
         return np.asarray(space.low).tobytes(), np.asarray(space.high).tobytes()
     if isinstance(space, spaces.MultiDiscrete):
         return np.asarray(space.nvec).tobytes(), np.asarray(space.start).tobytes()
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return tuple(map(fingerprint, space.values() if isinstance(space, spaces.Dict) else space))
     return getattr(space, "shape", None)
 
 

@@ -58,6 +58,8 @@ class MaskSource:
             raise ValueError(f"the action mask is missing, though reset gave one{cure}")
         if self.may_list and action.discrete:
             mask = self._as_flags(mask, action)
+        if is_by_part(mask, action):
+            mask = joined_part_masks(mask, action)
         try:
             values = _flatten(mask)
         except ValueError:  # it is ragged
@@ -87,6 +89,55 @@ class MaskSource:
             )
         self._gives_flags = True
         return stated
+
+
+def is_by_part(mask: Any, action: ActionSpec) -> bool:
+    """Returns whether the mask of a composite action is nested as the action is, and not one flat row of flags."""
+    if not action.parts:
+        return False
+    if isinstance(mask, Mapping):
+        return True
+    is_tuple_action = isinstance(action.parts[0].path[0], int)
+    return is_tuple_action and isinstance(mask, tuple) and not all(map(np.isscalar, mask))
+
+
+def joined_part_masks(mask: Any, action: ActionSpec, batch_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """Returns the flags of all discrete parts side by side. A part that is absent or None has every choice.
+
+    Raises a ValueError that says what is wrong with the mask.
+    """
+    _require_known_parts(mask, [part.path for part in action.parts])
+    flags = []
+    for part in action.parts:
+        stated = mask
+        for key in part.path:
+            if stated is not None:
+                stated = stated.get(key) if isinstance(stated, Mapping) else stated[key]
+        if part.spec.continuous:
+            continue
+        shape = (*batch_shape, part.spec.count)
+        if stated is None:
+            stated = np.ones(shape, bool)
+        values = np.asarray(stated) if batch_shape else _flatten(stated)
+        if values.shape != shape:
+            raise ValueError(
+                f"the action mask for {part.name} has the shape {values.shape}, and needs {shape}"
+            )
+        flags.append(values)
+    return np.concatenate(flags, axis=-1)
+
+
+def _require_known_parts(mask: Any, paths: list[tuple[Any, ...]]) -> None:
+    """Raises a ValueError unless the mask is nested as these paths are. A mistyped key would rule nothing out."""
+    if mask is None or paths == [()]:
+        return
+    keys = list(dict.fromkeys(path[0] for path in paths))
+    if isinstance(keys[0], int) and isinstance(mask, tuple | list) and len(mask) == len(keys):
+        mask = dict(enumerate(mask))
+    if not isinstance(mask, Mapping) or mask.keys() - keys:
+        raise ValueError(f"the action mask {mask} is not nested as the action is, which has {keys} there")
+    for key, inner in mask.items():
+        _require_known_parts(inner, [path[1:] for path in paths if path[0] == key])
 
 
 def find_mask_source(
@@ -154,7 +205,7 @@ def unread_mask_problem(values: object, action: ActionSpec, *, place: str, at_st
         return None
     for name in sorted(USUAL_MASK_NAMES.intersection(values)):
         value = values[name]
-        if not isinstance(value, Set | list | tuple | range) and np.ndim(value) == 0:
+        if not isinstance(value, Set | Mapping | list | tuple | range) and np.ndim(value) == 0:
             continue  # such as a count of the valid actions so far
         try:
             legal = MaskSource(name, lambda *_: None).legal_actions(value, action, ended=True)

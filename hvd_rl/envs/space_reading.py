@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from hvd_rl.errors import InputError, suggestion
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+from hvd_rl.specs.spaces import ActionPart, ActionSpec, Field, ObservationSpec
 
 SpacePath = tuple[str | int, ...]  # the Dict keys and Tuple positions that lead to a space
 
@@ -76,14 +76,19 @@ def covers_whole_space(spec: ObservationSpec, space: gym.Space) -> bool:
     return [path for path, _ in _leaves(space)] == [field.path for field in spec.fields]
 
 
-def _leaves(space: gym.Space, path: SpacePath = ()) -> Iterator[tuple[SpacePath, gym.Space]]:
-    """Yields the innermost spaces with their paths. Dict keys are sorted, so their order never matters."""
+def _leaves(space: gym.Space) -> list[tuple[SpacePath, gym.Space]]:
+    """Returns an observation's innermost spaces. Dict keys are sorted, so their order never matters."""
+    return sorted(innermost_spaces(space), key=lambda leaf: leaf[0])
+
+
+def innermost_spaces(space: gym.Space, path: SpacePath = ()) -> Iterator[tuple[SpacePath, gym.Space]]:
+    """Yields the spaces within any Dicts and Tuples, with their paths."""
     if isinstance(space, spaces.Dict) and len(space) and all(isinstance(key, str) for key in space):
-        for key in sorted(space):
-            yield from _leaves(space[key], (*path, key))
+        for key in space:
+            yield from innermost_spaces(space[key], (*path, key))
     elif isinstance(space, spaces.Tuple) and len(space):
         for position, child in enumerate(space):
-            yield from _leaves(child, (*path, position))
+            yield from innermost_spaces(child, (*path, position))
     else:
         yield path, space
 
@@ -132,6 +137,11 @@ def _field(path: SpacePath, space: gym.Space) -> Field:
 
 def action_spec(space: gym.Space) -> ActionSpec:
     """Returns the spec of an action space. MultiBinary and an integer Box become choices, as in MultiDiscrete."""
+    parts = [ActionPart(path, _plain_action_spec(path, leaf)) for path, leaf in innermost_spaces(space)]
+    return ActionSpec.of_parts(parts) if parts[0].path else parts[0].spec
+
+
+def _plain_action_spec(path: SpacePath, space: gym.Space) -> ActionSpec:
     if isinstance(space, spaces.Discrete):
         return ActionSpec(int(space.n), int(space.start), dtype=str(space.dtype))
     if isinstance(space, spaces.MultiDiscrete):
@@ -142,7 +152,9 @@ def action_spec(space: gym.Space) -> ActionSpec:
     if isinstance(space, spaces.Box) and space.low.size:
         return _box_action_spec(space)
     raise _unsupported_space(
-        "the env's actions are", space, "They may be Discrete, MultiDiscrete, MultiBinary or Box."
+        f"the part {_key(path)} of the env's actions is" if path else "the env's actions are",
+        space,
+        "Actions may be Discrete, MultiDiscrete, MultiBinary or Box, alone or in a Tuple or a Dict with text keys.",
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from hvd_rl.errors import InputError
 
@@ -258,7 +259,8 @@ class VectorAsSingleEnv(gym.Env):
         return self._unbatch(observations, infos)
 
     def step(self, action: Any) -> Any:
-        actions = np.array([action], self.action_space.dtype)
+        empty: Any = create_empty_array(self.action_space, 1)
+        actions = concatenate(self.action_space, [action], empty)
         observations, rewards, terminated, truncated, infos = self.vector.step(actions)
         observation, info = self._unbatch(observations, infos)
         self._awaits_next_life = self._autoresets_lives and terminated[0] and info.get("lives", 0) > 0

@@ -1,4 +1,4 @@
-"""A policy's distribution over Discrete, MultiDiscrete or Box actions."""
+"""A policy's distribution over Discrete, MultiDiscrete, Box or mixed actions."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class Categorical:
 
     def __init__(self, logits: tf.Tensor, mask: tf.Tensor, spec: ActionSpec) -> None:
         """`logits` and `mask` are [batch, choices], with the choices of all elements side by side."""
-        counts = list(spec.counts or [spec.count])
+        counts = list(spec.choice_counts)
         self._is_discrete = spec.discrete
         by_element = zip(tf.split(logits, counts, axis=-1), tf.split(mask, counts, axis=-1), strict=True)
         self._log_probs = [tf.nn.log_softmax(legal_only(scores, legal)) for scores, legal in by_element]
@@ -68,19 +68,59 @@ class Gaussian:
         return tf.reduce_sum(self._log_deviation + 0.5 * math.log(2 * math.pi * math.e), axis=-1)
 
 
+class Mixed:
+    """Independent choices, followed by a Gaussian's elements. An action is all floats."""
+
+    def __init__(self, parameters: tf.Tensor, mask: tf.Tensor, spec: ActionSpec) -> None:
+        """`parameters` are the logits, and then those of the Gaussian."""
+        self.choices = Categorical(parameters[:, : spec.count], mask, spec)
+        self.quantities = Gaussian(parameters[:, spec.count :])
+        self._choice_elements = len(spec.counts)
+
+    def mode(self) -> tf.Tensor:
+        return _joined(self.choices.mode(), self.quantities.mode())
+
+    def sample(self, draws: tf.Tensor) -> tf.Tensor:
+        return _joined(self.choices.sample(draws), self.quantities.sample(draws[:, self._choice_elements :]))
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        choices, quantities = self.split(action)
+        return self.choices.log_prob(choices) + self.quantities.log_prob(quantities)
+
+    def entropy(self) -> tf.Tensor:
+        return self.choices.entropy() + self.quantities.entropy()
+
+    def split(self, action: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns an action's choices as indices, and its quantities."""
+        return tf.cast(action[:, : self._choice_elements], tf.int32), action[:, self._choice_elements :]
+
+
+def _joined(choices: tf.Tensor, quantities: tf.Tensor) -> tf.Tensor:
+    return tf.concat([tf.cast(choices, tf.float32), quantities], axis=-1)
+
+
 def as_normal(draws: tf.Tensor) -> tf.Tensor:
     """Returns standard normal draws, given uniform ones."""
     return tf.math.ndtri(tf.clip_by_value(draws, 1e-7, 1 - 1e-7))
 
 
-def distribution(policy: tf.Tensor, mask: tf.Tensor, spec: ActionSpec) -> Categorical | Gaussian:
+def distribution(policy: tf.Tensor, mask: tf.Tensor, spec: ActionSpec) -> Categorical | Gaussian | Mixed:
     """Returns the distribution that a policy head's output stands for."""
+    if spec.mixed:
+        return Mixed(policy, mask, spec)
     return Gaussian(policy) if spec.low else Categorical(policy, mask, spec)
 
 
 def random_action(mask: tf.Tensor, draws: tf.Tensor, spec: ActionSpec) -> tf.Tensor:
     """Returns an action that is uniform over the legal ones, or between a Box's `finite_bounds`."""
-    if not spec.low:
-        return Categorical(tf.zeros_like(mask, tf.float32), mask, spec).sample(draws)
-    low, high = spec.finite_bounds
+    if spec.continuous:
+        return _uniform_quantities(draws, spec)
+    choices = Categorical(tf.zeros_like(mask, tf.float32), mask, spec).sample(draws)
+    if not spec.box:
+        return choices
+    return _joined(choices, _uniform_quantities(draws[:, len(spec.counts) :], spec.box))
+
+
+def _uniform_quantities(draws: tf.Tensor, box: ActionSpec) -> tf.Tensor:
+    low, high = box.finite_bounds
     return tf.constant(low, tf.float32) + tf.constant(high - low, tf.float32) * draws

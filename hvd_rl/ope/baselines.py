@@ -1,6 +1,8 @@
 """What `--baseline` names: a constant action, a column of a rule's decisions, another run, or a function."""
 
+import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import numpy as np
 import yaml
 
 from hvd_rl.datasets.guards import listing
+from hvd_rl.datasets.spaces.task_matching import describe_actions
 from hvd_rl.datasets.tables.categories import indices_among
 from hvd_rl.errors import InputError
 from hvd_rl.runs.config_file import is_run
@@ -122,27 +125,42 @@ def stored_actions(answers: Sequence[Any], spec: ActionSpec, place: Callable[[in
     vectors = np.full((len(answers), elements), np.nan)
     for index, answer in enumerate(answers):
         try:
-            vectors[index] = np.asarray(answer, float).reshape(elements)
-        except (TypeError, ValueError):
+            vectors[index] = _flat_action(answer, spec)
+        except (TypeError, ValueError, LookupError):
             break
-    if not np.isfinite(vectors).all():
-        index = int(np.isfinite(vectors).all(1).argmin())
+    is_valid = np.isfinite(vectors).all(1)
+    for values, element in zip(vectors.T, spec.element_specs[: len(spec.counts)], strict=False):
+        is_valid &= element.includes(values) & (values % 1 == 0)
+    if not is_valid.all():
+        index = int(is_valid.argmin())
         wanted = "a number" if elements == 1 else f"a list of {elements} numbers"
+        if spec.parts or spec.counts:
+            wanted = f"one of the {describe_actions(spec)}"
         raise InputError(f"{place(index)}: {answers[index]!r:.60} is no action, which is {wanted}.")
     return spec.stored_values(vectors)
+
+
+def _flat_action(answer: Any, spec: ActionSpec) -> np.ndarray:
+    """A function gives a composite action by its parts, and a table's columns give that of a Box as one array."""
+    if spec.parts and not (spec.continuous and isinstance(answer, np.ndarray)):
+        parts = [functools.reduce(operator.getitem, part.path, answer) for part in spec.parts]
+        return spec.join([np.asarray(values, float)[None] for values in parts])[0]
+    return np.asarray(answer, float).reshape(spec.elements)
 
 
 def require_legal(
     actions: np.ndarray, masks: np.ndarray | None, spec: ActionSpec, place: Callable[[int], str]
 ) -> None:
-    """Raises an InputError if a Discrete action is one that its mask rules out."""
-    if masks is None or not spec.discrete:
+    """Raises an InputError if an action makes a choice that its mask rules out."""
+    if masks is None or spec.continuous:
         return
-    is_legal = masks[np.arange(len(actions)), actions]
+    choices = spec.mask_places(actions)
+    is_legal = np.take_along_axis(masks, choices, axis=1)
     if not is_legal.all():
-        index = int(is_legal.argmin())
+        index, element = np.argwhere(~is_legal)[0]
+        others = (~is_legal).any(axis=1).sum() - 1
         raise InputError(
-            f"{place(index)}: {spec.names[actions[index]]!r} is not allowed there, nor in {(~is_legal).sum() - 1:,} "
+            f"{place(index)}: {spec.names[choices[index, element]]!r} is not allowed there, nor in {others:,} "
             "more of its decisions. A baseline has to obey the same rules as the policy."
         )
 

@@ -48,7 +48,9 @@ class _ColumnMaker:
             form = task.action.field
         values = self._generator.random((self._size, *form.shape))
         if name == "action" and not task.action.low:
-            values *= task.action.counts or task.action.count
+            counts = task.action.choice_counts
+            choices = values.reshape(self._size, -1)[:, : len(counts)]
+            choices[:] = np.floor(choices * counts)
         return tf.constant(values.astype(form.dtype))
 
     def next_action(self) -> dict[str, tf.Tensor]:

@@ -89,8 +89,9 @@ def _lost_to_training(data: OfflineData, holdout: Holdout, ranks: Ranks) -> str:
 
     def counts(chosen: np.ndarray) -> np.ndarray:
         """Returns how many of the job's steps have each of the names."""
-        actions = action.stored_values(arrays["action"][chosen])
-        by_action = np.bincount(actions, minlength=action.count) if action.discrete else np.zeros(0)
+        by_action: np.ndarray = np.zeros(0)
+        if action.discrete:
+            by_action = np.bincount(action.stored_values(arrays["action"][chosen]), minlength=action.count)
         by_category = np.sum(arrays["observation"][:, is_category][chosen - 1] == 1, axis=0)
         return np.sum(ranks.gather([*map(int, by_action), *map(int, by_category)]), axis=0)
 

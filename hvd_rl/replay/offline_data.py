@@ -78,20 +78,21 @@ class OfflineData:
         if masks is None or not self.task.masked:
             return 0
         steps = np.flatnonzero(arrays["kind"])
-        actions = self._buffer_actions(arrays)
-        forbidden = steps[~masks[steps - 1, actions[steps]]]
+        taken = self.task.action.mask_places(self._buffer_actions(arrays))
+        forbidden = steps[~masks[steps[:, None] - 1, taken[steps]].all(axis=1)]
         if len(forbidden):
             masks = masks.copy()
-            masks[forbidden - 1, actions[forbidden]] = True
+            masks[forbidden[:, None] - 1, taken[forbidden]] = True
         arrays["mask"] = masks
         return len(forbidden)
 
     def _buffer_actions(self, rows: Rows) -> np.ndarray:
         """Returns the rows' actions as a replay buffer holds them.
 
-        A shard has the log's own values, since their range is known only once all ranks have read.
+        A shard has the log's own numbers of Discrete actions, whose range is known only once all ranks have read.
         """
-        actions = self.task.action.stored_values(rows["action"])
+        spec = self.task.action
+        actions = spec.stored_values(rows["action"]) if spec.discrete else np.array(rows["action"])
         actions[rows["kind"] == NO_STEP] = 0
         return actions
 
@@ -129,8 +130,11 @@ def load_and_reconcile(
 ) -> tuple[TaskSpec, OfflineData]:
     """Returns the job's task and this rank's share of the dataset. All ranks have to call it together."""
     began = time.monotonic()
+    encoding = policy.encoding
+    if not encoding and env and (env.task.action.parts or env.task.action.counts):
+        encoding = env.task  # A table's columns cannot show which of them are choices.
     dataset = coordinator.run_in_background(
-        lambda: open_with(settings.paths, settings, task=policy.encoding, novelties=policy.novelties)
+        lambda: open_with(settings.paths, settings, task=encoding, novelties=policy.novelties)
     )
     policy = policy.grown_to(dataset.observation_spec, dataset.action_spec) if dataset.table else policy
     stated = _stated_facts(dataset, settings, obey_masks)
@@ -247,8 +251,9 @@ def _measurements(
         for name, largest in summary.largest_bytes.items():
             largest_bytes[name] = max(largest, largest_bytes.get(name, 0))
     action_extent = None
-    if dataset.continuous:
-        action_extent = joint_extent(coordinator.ranks.gather(shard_extent(shard.arrays)))
+    if dataset.box:
+        extent = joint_extent(coordinator.ranks.gather(shard_extent(shard.arrays)))
+        action_extent = extent[:, -dataset.box.count :]
     return Measurements(
         action_counts={} if dataset.continuous else {int(action): count for action, count in counts.items()},
         level_counts=counts if dataset.continuous else {},

@@ -135,6 +135,10 @@ def _raw_columns(run: SavedRun, serving: "ServingFunction", waivers: Waivers) ->
     task = run.policy.task
     if not task.observation.features or run.policy.frame_stack > 1:
         raise InputError(f"{run.path}: --columns is for a policy that acts on single rows of a table.")
+    if task.masked and not task.action.discrete:
+        raise InputError(
+            f"{run.path}: --columns reads the allowed actions only if they are Discrete. Leave it out."
+        )
     allowed = run.config.dataset.columns.allowed or task.allowed_column or "allowed"
     return RawColumns(serving, task, allowed, mask_optional=waivers.mask_optional)
 
@@ -142,8 +146,10 @@ def _raw_columns(run: SavedRun, serving: "ServingFunction", waivers: Waivers) ->
 def _describe(run: SavedRun, entry: "ServingFunction | RawColumns") -> Description:
     """Returns where the model came from, and what a caller has to know of its inputs and outputs."""
     action = run.policy.task.action
+    box = action.box or action
     action_columns = run.config.dataset.columns.action
-    names_each_element = isinstance(action_columns, list) and len(action_columns) == len(action.low)
+    names_each_element = isinstance(action_columns, list) and len(action_columns) == action.elements
+    names_each_element &= not (action.discrete or action.parts)
     return {
         "format_version": FORMAT_VERSION,
         "hvd_rl": __version__,
@@ -151,8 +157,8 @@ def _describe(run: SavedRun, entry: "ServingFunction | RawColumns") -> Descripti
         "updates": run.policy.updates,
         **entry.describe(),
         "action_columns": action_columns if names_each_element else [],
-        "action_low": [bound if math.isfinite(bound) else None for bound in action.low],
-        "action_high": [bound if math.isfinite(bound) else None for bound in action.high],
+        "action_low": [bound if math.isfinite(bound) else None for bound in box.low],
+        "action_high": [bound if math.isfinite(bound) else None for bound in box.high],
     }
 
 
@@ -208,7 +214,7 @@ def _checked_onnx(
         raise _no_onnx_form(run, " ".join(str(error).split())[:400]) from None
 
     for (name, wanted), output in zip(expected.items(), outputs, strict=True):
-        if name == "action" and "q_values" in expected:
+        if name.startswith("action") and "q_values" in expected:
             continue  # rounding may break a tie between two actions either way
         if not np.allclose(output, wanted, rtol=0, atol=_TOLERANCE * max(1, np.abs(wanted).max())):
             raise _no_onnx_form(run, f"the converted model gives another {name}.")

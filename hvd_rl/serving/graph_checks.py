@@ -53,7 +53,7 @@ class GraphChecks:
 
     def checked_mask(self, mask: tf.Tensor, action: ActionSpec) -> tf.Tensor:
         """Returns the mask [batch, actions], once each row has been found to allow a choice for each element."""
-        counts = action.counts or (action.count,)
+        counts = action.choice_counts
         element_of_choice = np.eye(len(counts), dtype=np.float32).repeat(counts, axis=0)
         choices = tf.cast(mask, tf.float32) @ element_of_choice
         allows_none = tf.reshape(choices, [-1, 1]) < 1

@@ -133,7 +133,7 @@ def _playing(
             )
         # How a plug-in's own `act` draws is unknown, and a Box's greedy or clipped action has no density.
         built_in_act = type(network.agent).act.__module__.startswith("hvd_rl.agents.")
-        propensities = recording and (built_in_act or not explore) and not task.action.low
+        propensities = recording and (built_in_act or not explore) and not task.action.box
         try:
             yield (
                 pool,
@@ -195,10 +195,12 @@ def _pieces_by_episode(rounds: Iterable[tuple[np.ndarray, Rows]]) -> Iterator[li
 
 def _episode(number: int, rows: Rows, task: TaskSpec) -> Episode:
     terminated = bool(rows["kind"][-1] == TERMINAL)
+    spec = task.action
+    stored = rows["action"][1:]
     return Episode(
         id=number,
         observations=tuple(rows[field.name] for field in task.observation.fields),
-        actions=task.action.env_values(rows["action"][1:]),
+        actions=spec.join(spec.part_values(stored)) if spec.parts else spec.env_values(stored),
         rewards=rows["reward"][1:],
         terminated=terminated,
         truncated=not terminated,

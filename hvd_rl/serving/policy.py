@@ -15,6 +15,7 @@ from hvd_rl.cluster.tensorflow_import import tf
 from hvd_rl.config.frames import is_frame
 from hvd_rl.console import Console
 from hvd_rl.datasets.guards import listing
+from hvd_rl.envs.masks import is_by_part, joined_part_masks
 from hvd_rl.errors import InputError
 from hvd_rl.networks.distributions import random_action
 from hvd_rl.networks.outputs import ActingKey
@@ -87,8 +88,10 @@ class Policy:
     def has_q_values(self) -> bool:
         return self._network.has_q_values
 
-    def act(self, observations: Any, mask: Any = None, deterministic: bool = True) -> np.ndarray:
+    def act(self, observations: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """Returns the actions, as the env takes them. `mask` [batch, actions] is true for the legal ones.
+
+        A Dict or Tuple action comes as a dict or tuple of batches, and its mask may be nested in the same way.
 
         Without `deterministic`, a policy with probabilities is sampled, and a Q policy explores at the
         final epsilon of its training.
@@ -118,7 +121,7 @@ class Policy:
         deterministic: bool = True,
         *,
         rewards: Any = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[Any, np.ndarray]:
         """Returns what `act` does, and the state for the next step. Set a row of that to 0 when its episode ends.
 
         `rewards` [batch] are those of the step before. They are ignored where an episode begins.
@@ -129,7 +132,11 @@ class Policy:
         return self.task.action.env_values(outputs[kind]), outputs[f"{kind}_state"]
 
     def q_values(self, observations: Any, state: Any = None, *, rewards: Any = None) -> np.ndarray:
-        """Returns [batch, actions], in the order of the env's actions. A recurrent policy takes what `step` does."""
+        """Returns [batch, actions], in the order of the env's actions. A recurrent policy takes what `step` does.
+
+        Where an action has several elements, there is a column for each value of each element in turn. It holds the
+        return of that choice beside the best of the other elements.
+        """
         if not self.has_q_values:
             instead = "step" if self.has_memory else "act"
             raise InputError(
@@ -176,7 +183,7 @@ class Policy:
 
     def on_rows(
         self, observations: np.ndarray, mask: np.ndarray | None, history: TableHistory | None = None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> tuple[Any, np.ndarray | None]:
         """Internal. Returns the action and Q-values for each row that a `TableReader` has read.
 
         A recurrent policy needs the `history`, and answers for a row after the earlier rows of its episode.
@@ -371,6 +378,8 @@ class Policy:
         greedy = network.act(observation, mask, network_state)
         if self.has_q_values:
             explores = draws[:, 0] < self._config.exploration.final_epsilon
+            if not self.task.action.discrete:
+                explores = explores[:, None]
             action = tf.where(explores, random_action(mask, action_draws, self.task.action), greedy.action)
             sampled = greedy._replace(action=action)
             if network.recurrent:
@@ -395,6 +404,11 @@ def _checked_mask(given: Any, batch_size: int, action: ActionSpec) -> np.ndarray
         return np.ones(shape, bool)
     if action.continuous:
         raise InputError("mask lists legal choices, and this policy's actions are quantities. Leave it out.")
+    if is_by_part(given, action):
+        try:
+            given = joined_part_masks(given, action, (batch_size,))
+        except ValueError as error:
+            raise InputError(f"mask: {error}.") from None
     flags = _flags_by_action(given, action.names)
     if flags.shape != shape:
         raise InputError(f"mask has shape {flags.shape}, and this batch needs {shape}.")

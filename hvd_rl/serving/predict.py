@@ -1,6 +1,7 @@
 """`hvd_rl.predict`, which is also what the command `predict` runs: a policy's decision for each row of a table."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from hvd_rl.datasets.guards import Unreadable, reading
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.opening import reading_settings
 from hvd_rl.datasets.recognition import Kind, file_kind
+from hvd_rl.datasets.tables.action_parts import element_names, in_element_order
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.loading import load_table
 from hvd_rl.datasets.tables.nested import from_arrow, with_vectors_spread
@@ -30,10 +32,11 @@ from hvd_rl.serving.saved_run import open_run
 from hvd_rl.serving.table_history import TableHistory, table_history
 from hvd_rl.serving.table_inputs import IN_MEMORY, TableInputs, TableReader
 from hvd_rl.serving.waivers import Waivers
+from hvd_rl.specs.spaces import ActionSpec
 
 # Takes float32 observations [rows, width], the mask or None, and for a recurrent policy the `TableHistory`.
 # Returns the actions as the log names them, and the Q-values [rows, actions] or None.
-Predict = Callable[..., tuple[np.ndarray, np.ndarray | None]]
+Predict = Callable[..., tuple[Any, np.ndarray | None]]
 Recall = Callable[[Table], TableHistory]
 
 
@@ -70,7 +73,7 @@ def predict(
     saved = open_run(Path(run), best=best, trust_code=trust_code)
     if "strict" not in options:  # It decides how the log's categories were decoded.
         settings = settings.model_copy(update={"strict": saved.config.dataset.strict})
-    if explore and saved.policy.task.action.counts:
+    if explore and (saved.policy.task.action.counts or saved.policy.task.action.parts):
         raise InputError(f"{saved.path}: --explore needs Discrete or Box actions.")
     waivers = Waivers.of(accept, mask_optional)
     # A file is parsed, and its memory freed, before TensorFlow takes its own.
@@ -90,7 +93,7 @@ def predict(
             partial=partial_history,
         )
 
-    def decide(*arguments: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    def decide(*arguments: Any) -> tuple[Any, np.ndarray | None]:
         return policy().on_rows(*arguments)
 
     exploration = Exploration(explore, np.random.default_rng(seed)) if explore else None
@@ -180,7 +183,10 @@ class _Decisions:
         in_log = list(reader.log_columns.get("action", []))
         if len(in_log) != elements:
             in_log = []
-        if elements == 1:
+        if spec.parts:
+            in_log = in_element_order(in_log, spec) if in_log else []
+            actions = [f"action_{name}" for name in element_names(spec)]
+        elif elements == 1:
             actions = ["action"]
         else:
             actions = [f"action_{name}" for name in in_log] or [
@@ -212,8 +218,8 @@ class _Decisions:
         if self._exploration:
             actions, chances = explored(actions, inputs.mask, self._spec, *self._exploration)
             propensities = dict.fromkeys(self._propensity_names, chances)
-        elements = np.reshape(actions, (len(inputs.observations), -1))
-        columns = {name: elements[:, index] for name, index in self._action_names.items()} | propensities
+        elements = _element_columns(actions, self._spec)
+        columns = {name: elements[index] for name, index in self._action_names.items()} | propensities
         if q_values is not None:
             for action, column in zip(self._spec.names, np.asarray(q_values).T, strict=True):
                 columns[self._free(f"q_{action}")] = column
@@ -223,6 +229,18 @@ class _Decisions:
         while name_key(name) in self._taken:
             name = f"predicted_{name}"
         return self._spellings.get(name_key(name), name)
+
+
+def _element_columns(actions: Any, spec: ActionSpec) -> list[np.ndarray]:
+    """Returns a column for each element of the flat action. Each part of a composite one keeps its own type."""
+    if not spec.parts:
+        return list(np.reshape(actions, (len(actions), -1)).T)
+    in_flat_order = sorted(spec.parts, key=lambda part: part.spec.continuous)
+    return [
+        column
+        for path, part_spec in in_flat_order
+        for column in _element_columns(functools.reduce(operator.getitem, path, actions), part_spec)
+    ]
 
 
 def _is_blank(table: Table, name: str, wanted: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """A policy as one TensorFlow function, from raw observations to the env's own actions."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import tensorflow as tf
 from hvd_rl.datasets.tables.features import feature_of_element
 from hvd_rl.networks.network import Network
 from hvd_rl.serving.graph_checks import GraphChecks
-from hvd_rl.specs.spaces import Field
+from hvd_rl.specs.spaces import ActionSpec
 
 
 class ServingFunction:
@@ -25,7 +26,9 @@ class ServingFunction:
         self._checks = checks
         self._takes_rows = bool(checks.features.features) and network.frame_stack == 1
         self._task = network.task
-        self._fields = _by_input_name(network.task.observation.fields)
+        fields = network.task.observation.fields
+        self._fields = dict(zip(_identifiers(field.name for field in fields), fields, strict=True))
+        self._part_outputs = _identifiers(f"action/{part.name}" for part in self._task.action.parts)
         # The input that has the mask, if that is a field of the observation.
         self._mask_field_name = next(
             (name for name, field in self._fields.items() if field.path == ("action_mask",)), None
@@ -56,7 +59,7 @@ class ServingFunction:
         if "reward" in inputs:  # it takes the place of the state's last column
             state = tf.concat([inputs["state"][:, :-1], inputs["reward"][:, None]], 1)
         decision = network.act(observation, mask, state)
-        outputs = {"action": self._env_values(decision.action)}
+        outputs = self._action_outputs(decision.action)
         if network.state_size:
             outputs["next_state"] = decision.state
         if network.has_q_values:
@@ -78,23 +81,15 @@ class ServingFunction:
             tf.reshape(tf.cast(legal, tf.bool), [-1, action_count]), self._task.action
         )
 
-    def _env_values(self, action: tf.Tensor) -> tf.Tensor:
-        """Returns what `ActionSpec.env_values` does, except that a labelled action stays an index."""
+    def _action_outputs(self, action: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Returns the output `action`, or one for each part of a composite action."""
         spec = self._task.action
-        if spec.low:
-            dtype = np.promote_types(spec.env_dtype, np.float32)
-            low, high = (bound.astype(dtype) for bound in spec.bounds)
-            action = tf.minimum(tf.maximum(tf.cast(action, dtype), low), high)
-        elif spec.numbers:
-            action = tf.gather(np.array(spec.numbers), action)
-        else:
-            action = tf.cast(action, tf.int64) + np.array(spec.starts or self._action_start)
-        return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.env_dtype)
-
-    @property
-    def _action_start(self) -> int:
-        """The number that the model gives for the first Discrete action."""
-        return 0 if self._task.action.labels else self._task.action.start
+        if not spec.parts:
+            return {"action": _env_values(action, spec)}
+        return {
+            name: _env_values(action[:, place], part.spec)
+            for name, part, place in zip(self._part_outputs, spec.parts, spec.places, strict=True)
+        }
 
     def example(self, rows: int) -> dict[str, np.ndarray]:
         """Returns valid random inputs, the same at every call, to check an export with."""
@@ -130,22 +125,50 @@ class ServingFunction:
                 {"name": feature.name, "categories": list(feature.categories), "nullable": feature.nullable}
                 for feature in features
             ],
-            "action_labels": list(self._task.action.labels),
-            "action_numbers": list(self._task.action.numbers),
-            "action_start": self._action_start,
+            **_action_codes(self._task.action),
+            "action_parts": {
+                name: {"path": list(part.path), **_action_codes(part.spec)}
+                for name, part in zip(self._part_outputs, self._task.action.parts, strict=True)
+            },
         }
+
+
+def _env_values(action: tf.Tensor, spec: ActionSpec) -> tf.Tensor:
+    """Returns what `ActionSpec.env_values` does, except that a labelled action stays an index."""
+    if spec.low:
+        dtype = np.promote_types(spec.env_dtype, np.float32)
+        low, high = (bound.astype(dtype) for bound in spec.bounds)
+        action = tf.minimum(tf.maximum(tf.cast(action, dtype), low), high)
+    elif spec.numbers:
+        action = tf.gather(np.array(spec.numbers), tf.cast(action, tf.int32))
+    else:
+        action = tf.cast(action, tf.int64) + np.array(spec.starts or _first_action(spec))
+    return tf.cast(tf.reshape(action, [-1, *spec.shape]), spec.env_dtype)
+
+
+def _first_action(spec: ActionSpec) -> int:
+    """Returns the number that the model gives for the first Discrete action."""
+    return 0 if spec.labels else spec.start
+
+
+def _action_codes(spec: ActionSpec) -> dict[str, Any]:
+    return {
+        "action_labels": list(spec.labels),
+        "action_numbers": list(spec.numbers),
+        "action_start": _first_action(spec),
+    }
 
 
 def _array_type(tensor: tf.Tensor | tf.TensorSpec) -> dict[str, Any]:
     return {"dtype": tensor.dtype.name, "shape": [None, *tensor.shape[1:]]}
 
 
-def _by_input_name(fields: tuple[Field, ...]) -> dict[str, Field]:
-    """Names each field's input. That has to be a lower-case identifier, and a Dict's keys can be any text."""
-    by_name: dict[str, Field] = {}
-    for field in fields:
-        name = re.sub(r"[^a-z0-9]", "_", field.name.lower())
-        while name in by_name:
-            name += "_"
-        by_name[name] = field
-    return by_name
+def _identifiers(names: Iterable[str]) -> list[str]:
+    """Returns distinct names for inputs or outputs. They have to be lower-case, and a Dict's keys can be any text."""
+    identifiers: list[str] = []
+    for name in names:
+        identifier = re.sub(r"[^a-z0-9]", "_", name.lower())
+        while identifier in identifiers:
+            identifier += "_"
+        identifiers.append(identifier)
+    return identifiers

@@ -19,8 +19,8 @@ from hvd_rl.datasets.schema.roles import BOUNDARY_MARKS, END_FLAGS, SETTING_OF, 
 from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
 from hvd_rl.datasets.schema.sorting.repeats import repeats_in
 from hvd_rl.datasets.spaces.box_actions import from_normalized
+from hvd_rl.datasets.tables.action_parts import with_action_columns
 from hvd_rl.datasets.tables.actions import action_values
-from hvd_rl.datasets.tables.cells import only_numbers
 from hvd_rl.datasets.tables.table import Sheets, Table
 from hvd_rl.errors import InputError
 from hvd_rl.serving.table_inputs import TableReader
@@ -79,7 +79,7 @@ def table_history(
     """
     task = reader.task
     sheets = Sheets([table])
-    settings = _merged_settings(table, given, trained)
+    settings = with_action_columns(_merged_settings(table, given, trained), table, task.action)
     features = reader.feature_columns(table, given.columns) if task.observation.features else []
     # Warnings about roles and flags concern training, so they are dropped.
     roles = assign_roles(sheets, settings.columns, features, Notes(), is_log=False, strict=settings.strict)
@@ -240,23 +240,10 @@ def _read_actions(sheets: Sheets, names: list[str], spec: ActionSpec) -> np.ndar
             f"{sheets.first.file}: has its action in {listing(names)}, and the policy's has {width} "
             "elements. Name a column for each with columns.action."
         )
-    if spec.labels:
-        return action_values(sheets, names, spec)
-    values = np.stack([only_numbers(sheets, name) for name in names], 1)
-    if spec.low:
+    values = action_values(sheets, names, spec)
+    if spec.labels or spec.continuous:
         return values
-    for name, column, choices in zip(names, values.T, _choices(spec), strict=True):
-        unknown = ~np.isin(column, choices) & ~np.isnan(column)
-        if unknown.any():
-            raise sheets.error(
-                unknown.argmax(), name, f", which is not among the actions {listing(choices)}."
-            )
-        column[:] = np.where(np.isnan(column), np.nan, np.searchsorted(choices, column))
-    return values.reshape(-1, *spec.field.shape)
-
-
-def _choices(spec: ActionSpec) -> list[Sequence[int]]:
-    """Returns the values that each element of a numbered action may take."""
-    if spec.discrete:
-        return [spec.numbers or range(spec.start, spec.start + spec.count)]
-    return [range(start, start + count) for start, count in zip(spec.starts, spec.counts, strict=True)]
+    is_known = ~np.isnan(values).any(axis=1)
+    stored = np.full((len(values), *spec.field.shape), np.nan)
+    stored[is_known] = spec.stored_values(values[is_known])
+    return stored

@@ -147,6 +147,11 @@ class TableReader:
         if not action.discrete:
             if given.allowed:
                 raise InputError(f"{file}: columns.allowed lists actions, but the policy's are not discrete.")
+            if self.task.masked and not self._mask_optional:
+                raise InputError(
+                    f"{file}: the policy was trained with masks, which a table can state only for Discrete actions. "
+                    f"Pass them to `act` as mask=. If every action is allowed, {MASK_OPTIONAL}."
+                )
             return None
 
         name_in_log = self.trained.allowed or self.task.allowed_column

@@ -19,7 +19,7 @@ class Episode:
 
     id: int | str
     observations: Leaves  # each [T + 1, *field.shape], in the field's dtype
-    actions: np.ndarray  # [T, *shape], the env's own values; indices where the actions are text labels
+    actions: np.ndarray  # [T, *shape], the env's own values; indices of text labels; flat if composite
     rewards: np.ndarray  # [T] float32
     terminated: bool  # the last step ended the task, so nothing is bootstrapped from its successor
     truncated: bool = False  # the last step is known to have met a time limit; never set with `terminated`

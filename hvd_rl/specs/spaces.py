@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -198,6 +199,18 @@ class ObservationSpec:
         )
 
 
+class ActionPart(NamedTuple):
+    """One of the innermost spaces of a Dict or Tuple action."""
+
+    path: FieldPath
+    spec: "ActionSpec"
+
+    @property
+    def name(self) -> str:
+        """Its keys and positions, such as `arm/grip`."""
+        return "/".join(map(str, self.path))
+
+
 @dataclass(frozen=True)
 class ActionSpec:
     """An action space, of one of three kinds.
@@ -207,6 +220,9 @@ class ActionSpec:
     - Box, if `low` is set.
 
     Networks see the last two as flat vectors, and `count` is then the width of their output.
+
+    A *composite* action, a Dict or Tuple, has `parts`. Networks see it as one MultiDiscrete or as one Box. If it has
+    parts of both kinds it is `mixed`: a MultiDiscrete, whose elements are followed by those of its `box`.
     """
 
     count: int
@@ -220,6 +236,16 @@ class ActionSpec:
     # The env's own dtype, if it is known. Weights do not depend on it, so it does not tell two tasks apart.
     dtype: str | None = dataclasses.field(default=None, compare=False)
     numbers: tuple[int, ...] = ()  # a table's numbered actions by index, rising, if they skip some numbers
+    parts: tuple[ActionPart, ...] = ()  # in the order of the env's own space
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[ActionPart]) -> "ActionSpec":
+        choices = [part.spec for part in parts if not part.spec.continuous]
+        shape = (sum(part.spec.elements for part in parts),)
+        if not choices:
+            return replace(_joined_box([part.spec for part in parts]), parts=tuple(parts))
+        counts = tuple(count for spec in choices for count in spec.choice_counts)
+        return cls(sum(counts), shape=shape, counts=counts, parts=tuple(parts))
 
     def __post_init__(self) -> None:
         low = tuple(-math.inf if bound < -_NO_BOUND else bound for bound in self.low)
@@ -236,17 +262,104 @@ class ActionSpec:
         return bool(self.low)
 
     @property
+    def mixed(self) -> bool:
+        return bool(self.counts) and self.box is not None
+
+    @property
+    def choice_counts(self) -> tuple[int, ...]:
+        """How many values each discrete element has."""
+        return (self.count,) if self.discrete else self.counts
+
+    @functools.cached_property
+    def box(self) -> "ActionSpec | None":
+        """The continuous elements alone, if there are any."""
+        if self.continuous:
+            return replace(self, parts=())
+        boxes = [part.spec for part in self.parts if part.spec.continuous]
+        return _joined_box(boxes) if boxes else None
+
+    def with_box(self, box: "ActionSpec") -> "ActionSpec":
+        """Returns this action with the bounds of another `box` of as many elements."""
+        if not self.parts:
+            return box
+        parts = []
+        for part, place in zip(self.parts, self.places, strict=True):
+            if part.spec.continuous:
+                in_box = slice(place.start - len(self.counts), place.stop - len(self.counts))
+                dtype = box.dtype and (part.spec.dtype or box.dtype)
+                part = part._replace(
+                    spec=replace(part.spec, low=box.low[in_box], high=box.high[in_box], dtype=dtype)
+                )
+            parts.append(part)
+        return self.of_parts(parts)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def element_specs(self) -> list["ActionSpec"]:
+        """Each element of the flat action by itself: a Discrete action, or a Box of one number."""
+        if self.parts:
+            in_flat_order = sorted((part.spec for part in self.parts), key=lambda spec: spec.continuous)
+            return [element for spec in in_flat_order for element in spec.element_specs]
+        if self.continuous:
+            return [
+                ActionSpec(1, low=(low,), high=(high,)) for low, high in zip(self.low, self.high, strict=True)
+            ]
+        return list(map(ActionSpec, self.counts, self.starts)) or [self]
+
+    @functools.cached_property
+    def places(self) -> list[slice]:
+        """Where each of the `parts` lies in a flat action."""
+        order = sorted(range(len(self.parts)), key=lambda index: self.parts[index].spec.continuous)
+        edges = itertools.accumulate((self.parts[index].spec.elements for index in order), initial=0)
+        places = dict(zip(order, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+        return [places[index] for index in range(len(self.parts))]
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        """Puts the env's dicts and tuples around one value for each of the `parts`."""
+        return _nest([(part.path, value) for part, value in zip(self.parts, values, strict=True)])
+
+    def join(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns flat actions, given [batch, ...] for each of the `parts`."""
+        flat = np.zeros((len(values[0]), self.elements), np.float64 if self.box else np.int64)
+        for place, part_values in zip(self.places, values, strict=True):
+            flat[:, place] = np.reshape(part_values, flat[:, place].shape)
+        return flat
+
+    @property
     def field(self) -> Field:
         """The shape and dtype of an action, as networks and the replay buffer have it."""
         if self.continuous:
             return Field((), (len(self.low),), "float32")
+        if self.mixed:
+            return Field((), self.shape, "float32")
         return Field((), () if self.discrete else (len(self.counts),), "int32")
 
     @property
     def names(self) -> list[str]:
-        """The names of discrete actions, by index."""
+        """The name of each choice, by index. With several elements, they are like `mode=2` or `0=2`."""
+        if self.parts:
+            return [
+                f"{part.name}{'=' if part.spec.discrete else '/'}{name}"
+                for part in self.parts
+                if not part.spec.continuous
+                for name in part.spec.names
+            ]
+        if self.counts:
+            ranges = enumerate(zip(self.starts, self.counts, strict=True))
+            return [
+                f"{element}={start + index}" for element, (start, count) in ranges for index in range(count)
+            ]
         values = self.labels or self.numbers or range(self.start, self.start + self.count)
         return [str(value) for value in values]
+
+    def mask_places(self, actions: np.ndarray) -> np.ndarray:
+        """Returns where in a mask each choice of these stored actions lies, as [batch, discrete elements]."""
+        counts = self.choice_counts
+        choices = actions.reshape(len(actions), self.elements)[:, : len(counts)]
+        return choices.astype(np.int64) + np.cumsum([0, *counts[:-1]])
 
     def includes(self, actions: np.ndarray) -> np.ndarray:
         """Returns which of a log's discrete actions are among these."""
@@ -286,14 +399,26 @@ class ActionSpec:
         return np.where(self.open_sides, substitutes, bounds)
 
     def stored_values(self, actions: np.ndarray) -> np.ndarray:
-        """Converts a batch of actions from the env's or the log's own values to the form of `field`."""
+        """Converts a batch of actions from the env's or the log's own values to the form of `field`.
+
+        A composite action has to be flat already, as `join` makes it.
+        """
         field = self.field
+        if self.parts and self.counts:
+            by_part = zip(self.parts, self.places, strict=True)
+            stored = self.join([part.spec.stored_values(actions[:, place]) for part, place in by_part])
+            return stored.astype(field.dtype)
         if self.numbers:
             return np.searchsorted(self.numbers, actions.ravel()).astype(field.dtype)
         return (actions.reshape(-1, *field.shape) - self._first_values()).astype(field.dtype)
 
-    def env_values(self, actions: np.ndarray) -> np.ndarray:
-        """Converts a batch of actions from the form of `field` to the env's or the log's own values."""
+    def env_values(self, actions: np.ndarray) -> Any:
+        """Converts a batch of actions from the form of `field` to the env's or the log's own values.
+
+        A composite action comes as the env's dicts and tuples, with a batch for each part.
+        """
+        if self.parts:
+            return self.nest(self.part_values(actions))
         if self.labels or self.numbers:
             return np.asarray(self.labels or self.numbers)[actions]
         if self.continuous:
@@ -301,16 +426,53 @@ class ActionSpec:
         values = (actions.astype(np.int64) + self._first_values()).astype(self.env_dtype, copy=False)
         return values if self.discrete else values.reshape(-1, *self.shape)
 
+    def part_values(self, actions: np.ndarray) -> list[np.ndarray]:
+        """Returns `env_values` for each of the `parts`."""
+        values = []
+        for (_, spec), place in zip(self.parts, self.places, strict=True):
+            stored = actions[:, place].reshape(-1, *spec.field.shape).astype(spec.field.dtype)
+            values.append(spec.env_values(stored))
+        return values
+
+    def each_env_value(self, actions: np.ndarray) -> list[Any]:
+        """Returns `env_values` one by one, as a single env's `step` takes them."""
+        if self.parts:
+            by_part = zip(self.parts, self.part_values(actions), strict=True)
+            columns = [part.spec._one_by_one(values) for part, values in by_part]
+            return [self.nest(values) for values in zip(*columns, strict=True)]
+        return self._one_by_one(self.env_values(actions))
+
+    def _one_by_one(self, values: np.ndarray) -> list[Any]:
+        if self.discrete:
+            return values.tolist()
+        return [values[index, ...] for index in range(len(values))]  # even of shape (), each stays an array
+
     def _first_values(self) -> np.ndarray:
         """Returns the env's value for index 0, with one for each element of a MultiDiscrete action."""
         return np.array(self.starts or self.start)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(replace(self, parts=()))
+        del data["parts"]
+        if self.parts:
+            data["parts"] = [{"path": part.path, "spec": part.spec.to_json()} for part in self.parts]
+        return data
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ActionSpec":
-        return cls(**_with_tuples(data))
+        parts = [
+            ActionPart(tuple(part["path"]), cls.from_json(part["spec"])) for part in data.get("parts", ())
+        ]
+        return cls.of_parts(parts) if parts else cls(**_with_tuples(data))
+
+
+def _joined_box(boxes: Sequence[ActionSpec]) -> ActionSpec:
+    """Returns one flat Box with the elements of all."""
+    low = tuple(bound for box in boxes for bound in box.low)
+    high = tuple(bound for box in boxes for bound in box.high)
+    dtypes = [box.dtype for box in boxes if box.dtype]
+    dtype = np.result_type(*dtypes).name if len(dtypes) == len(boxes) else None
+    return ActionSpec(len(low), shape=(len(low),), low=low, high=high, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -331,7 +493,8 @@ class TaskSpec:
 
     def to_json(self) -> dict[str, Any]:
         layouts = [field.layout for field in self.observation.fields]
-        return asdict(self) | {"observation": self.observation.to_json(), "layouts": layouts}
+        specs = {"observation": self.observation.to_json(), "action": self.action.to_json()}
+        return asdict(self) | specs | {"layouts": layouts}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "TaskSpec":

@@ -39,7 +39,7 @@ def require_actions(config: Config, agent: Agent, task: TaskSpec, source_key: st
     preset = presets_for(task.action, online=config.online)
     if from_log and _may_be_quantities(config, task) and agent.takes(_ONE_QUANTITY):
         cure = f"{_AS_QUANTITIES} Otherwise use the preset {preset}."
-    elif config.online and not task.action.discrete:
+    elif config.online and task.action.box:
         cure = f"Use the preset {preset}, or wrap the env in a few Discrete actions."
     else:
         cure = f"Use the preset {preset}."

@@ -13,6 +13,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import number_text
+from hvd_rl.networks.branches import Branches
 from hvd_rl.networks.compiling import compiled
 from hvd_rl.networks.inference import BatchedInference
 from hvd_rl.networks.masking import of_action
@@ -56,6 +57,7 @@ class Validation:
             coordinator.heartbeat()
             return buffer.observations([field.name for field in network.task.observation.fields], slots)
 
+        self._choice_elements = len(network.task.action.choice_counts) or None
         self._sample: _SingleSteps | _Sequences
         if network.recurrent and self._step_count:
             self._sample = _Sequences(config, network, buffer, frames_at)
@@ -86,7 +88,8 @@ class Validation:
         if is_held_out and "action_error" in outputs:
             per_step["action_error"] = outputs["action_error"]
         elif is_held_out:
-            per_step["action_agreement"] = outputs["action"] == steps["action"]
+            agrees = outputs["action"] == steps["action"]
+            per_step["action_agreement"] = agrees.reshape(len(agrees), -1)[:, : self._choice_elements]
         if "best_q" in outputs:
             per_step["q_mean"] = outputs["best_q"]
         if is_held_out and "best_q" in outputs:
@@ -130,6 +133,15 @@ def _step_outputs(
     if "critics" in network.heads and hasattr(network.agent, "action_value"):
         outputs["logged_q"] = network.agent.action_value(network, observation, logged_action)
         outputs["best_q"] = network.agent.action_value(network, observation, decision.action)
+    elif network.has_q_values and network.task.action.counts:
+        # Each Q-value is that of the best action with one element changed, and such changes add up.
+        branches = Branches(network.task.action)
+        best, logged = (
+            tf.reduce_sum(decision.values.q * branches.one_hot(action), axis=1)
+            for action in (decision.action, logged_action)
+        )
+        outputs["best_q"] = best / branches.count
+        outputs["logged_q"] = outputs["best_q"] + logged - best
     elif network.has_q_values:
         outputs["logged_q"] = of_action(decision.values.q, logged_action)
         outputs["best_q"] = of_action(decision.values.q, decision.action)
@@ -211,7 +223,7 @@ def _conservatism_setting(network: Network) -> str:
     """Returns what a user should raise to keep this agent's values nearer the data."""
     if hasattr(network.agent, "behaviour_weights"):
         return "agent.behaviour_weight"
-    if network.task.action.discrete:
+    if not network.task.action.box:
         return "agent.cql_weight"
     return "the weight of the logged actions"
 

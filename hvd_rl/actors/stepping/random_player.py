@@ -23,7 +23,7 @@ class RandomPlayer:
 
     def step(self) -> np.ndarray:
         self._commands["op"] = channel.STEP
-        self._commands["action"] = self._random_actions(self._stepper.task.action)
+        self._commands["action"] = random_actions(self._masks, self._stepper.task.action, self._random)
         return self._execute()
 
     def _execute(self) -> np.ndarray:
@@ -32,14 +32,16 @@ class RandomPlayer:
             self._masks[rows["env"]] = rows["mask"]  # where an env has two rows, the later one counts
         return rows
 
-    def _random_actions(self, spec: ActionSpec) -> np.ndarray:
-        draws = self._random.random(self._masks.shape)
-        if spec.low:  # a Box
-            low, high = spec.finite_bounds
-            return low + draws * (high - low)
+
+def random_actions(masks: np.ndarray, spec: ActionSpec, generator: np.random.Generator) -> np.ndarray:
+    """Returns an action for each of the masks, uniform over the legal choices and between a Box's bounds."""
+    elements = []
+    if not spec.continuous:
         # The legal choice with the highest draw wins.
-        legal_draws = np.where(self._masks, draws, -1)
-        if spec.discrete:
-            return legal_draws.argmax(axis=1)
+        legal_draws = np.where(masks, generator.random(masks.shape), -1)
         per_element = np.split(legal_draws, np.cumsum(spec.counts[:-1], dtype=int), axis=1)
-        return np.stack([element.argmax(axis=1) for element in per_element], axis=1)
+        elements += [draws.argmax(axis=1, keepdims=True) for draws in per_element]
+    if spec.box:
+        low, high = spec.box.finite_bounds
+        elements.append(low + generator.random((len(masks), len(low))) * (high - low))
+    return np.concatenate(elements, axis=1).reshape(-1, *spec.field.shape)

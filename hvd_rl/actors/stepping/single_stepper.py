@@ -44,11 +44,7 @@ class SingleStepper(Stepper):
     def execute(self, commands: np.ndarray) -> np.ndarray:
         self._row_count = 0
         stored_actions = commands["action"]
-        action_batch = self.task.action.env_values(stored_actions)
-        if self.task.action.discrete:
-            env_actions = action_batch.tolist()
-        else:  # the ellipsis keeps an action of shape () an array
-            env_actions = [action_batch[env, ...] for env in range(len(action_batch))]
+        env_actions = self.task.action.each_env_value(stored_actions)
         for env, op in enumerate(commands["op"].tolist()):
             if op == channel.RESET:
                 self._start_game(env, int(commands["seed"][env]))

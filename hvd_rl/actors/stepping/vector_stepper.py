@@ -315,7 +315,10 @@ class VectorStepper(Stepper):
         per_env = []
         for env, index, env_ended in zip(envs, batch_indices, ended, strict=True):
             has_mask = masks is not None and (envs_with_mask is None or envs_with_mask[index])
-            mask = masks[index] if has_mask else None
+            mask = None
+            if has_mask:  # A method gives a tuple with a mask for each env.
+                is_by_env = not action.parts or (self._mask.is_method and isinstance(masks, tuple))
+                mask = masks[index] if is_by_env else _one_envs_parts(masks, index)
             per_env.append(self._legal_actions_of_env(env, mask, env_ended))
         return np.array(per_env)
 
@@ -344,3 +347,15 @@ class VectorStepper(Stepper):
                 if mask is None and isinstance(observation, Mapping):
                     mask = observation.get(self._mask.name)
                 self._columns["mask"][row] = self._legal_actions_of_env(env, mask, ended=True)
+
+
+def _one_envs_parts(masks: Any, index: int) -> Any:
+    """Returns one env's mask of a composite action, from dicts and tuples with a batch for each part."""
+    if isinstance(masks, tuple):
+        return tuple(_one_envs_parts(part, index) for part in masks)
+    if not isinstance(masks, Mapping):
+        return None if masks is None else masks[index]
+    # In an info, `_key` flags the envs that have `key`.
+    flags = {f"_{key}" for key in masks} & masks.keys()
+    keys = [key for key in masks if key not in flags and (f"_{key}" not in flags or masks[f"_{key}"][index])]
+    return {key: _one_envs_parts(masks[key], index) for key in keys}

@@ -38,6 +38,9 @@ class BCQ(DQN):
                 "agent.munchausen_scale", "BCQ and Munchausen each replace the choice of the next action."
             )
 
+    def takes(self, action: ActionSpec) -> bool:
+        return action.discrete
+
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.policy_heads import PolicyHead
 

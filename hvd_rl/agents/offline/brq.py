@@ -101,6 +101,9 @@ class BRQ(DQN):
                 f"{_BEHAVIOUR_WEIGHTS[-1]:g}, which all but copies the log.",
             )
 
+    def takes(self, action: ActionSpec) -> bool:
+        return action.discrete
+
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.q_head import QHead
         from hvd_rl.networks.heads.step_model import StepModelHead

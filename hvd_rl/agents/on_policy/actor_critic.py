@@ -50,17 +50,23 @@ class ActorCritic(RolloutAgent):
         return () if shared else ("state_value",)
 
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
-        from hvd_rl.networks.heads.policy_heads import BoxScale, LogDeviation, PolicyHead, StateValueHead
+        from hvd_rl.networks.heads.policy_heads import (
+            BoxScale,
+            LogDeviation,
+            PolicyHead,
+            StateValueHead,
+            policy_width,
+        )
 
         layer_norm = self.settings.layer_norm
         heads: dict[str, Any] = {
-            "policy": PolicyHead([*widths, action.count], layer_norm=layer_norm, output_gain=0.01),
+            "policy": PolicyHead([*widths, policy_width(action)], layer_norm=layer_norm, output_gain=0.01),
             "state_value": StateValueHead([*widths, 1], layer_norm=layer_norm, output_gain=1.0),
         }
-        if action.continuous:
-            heads["log_deviation"] = LogDeviation(action.count)
+        if action.box:
+            heads["log_deviation"] = LogDeviation(action.box.count)
             if self.settings.fit_units:
-                heads["box_scale"] = BoxScale(action)
+                heads["box_scale"] = BoxScale(action.box)
         return heads
 
     def estimate(

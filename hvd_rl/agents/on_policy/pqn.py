@@ -17,7 +17,8 @@ from hvd_rl.config.agent_settings import (
     QHeadSettings,
     TargetSettings,
 )
-from hvd_rl.networks.masking import best_action, legal_only, of_action
+from hvd_rl.networks.branches import Branches, action_value
+from hvd_rl.networks.masking import best_action, legal_only
 from hvd_rl.networks.outputs import ActingKey, Decision
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import huber
@@ -56,6 +57,9 @@ class PQN(RolloutAgent):
             ["agent.target_period_updates", "agent.target_step"], "without agent.target_network"
         )
 
+    def takes(self, action: ActionSpec) -> bool:
+        return action.box is None
+
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.q_head import QHead
 
@@ -66,14 +70,24 @@ class PQN(RolloutAgent):
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
         values = network(observation)
-        action = best_action(values.q, mask)
-        return Decision(action, values, {"log_prob": tf.zeros_like(action, tf.float32)})
+        spec = network.task.action
+        if spec.counts:
+            action = Branches(spec).best_action(values.q, mask)
+            values = values._replace(q=Branches(spec).beside(values.q, action))
+        else:
+            action = best_action(values.q, mask)
+        return Decision(action, values, {"log_prob": tf.zeros_like(values.q[:, 0])})
 
     def estimate(
         self, network: Network, observation: Any, mask: tf.Tensor, action: tf.Tensor
     ) -> dict[str, tf.Tensor]:
         q = network(observation).q
-        return {"value": tf.reduce_max(legal_only(q, mask), axis=-1), "taken_value": of_action(q, action)}
+        spec = network.task.action
+        if spec.counts:
+            best_value = action_value(q, Branches(spec).best_action(q, mask), spec)
+        else:
+            best_value = tf.reduce_max(legal_only(q, mask), axis=-1)
+        return {"value": best_value, "taken_value": action_value(q, action, spec)}
 
     def targets(self, steps: returns.Sequences, columns: Rows, ranks: Ranks) -> Rows:
         if self.settings.cut_returns:
@@ -85,6 +99,6 @@ class PQN(RolloutAgent):
         }
 
     def loss(self, networks: Networks, batch: RolloutBatch, key: Key) -> Loss:
-        q = of_action(networks.online(batch.observation).q, batch.action)
+        q = action_value(networks.online(batch.observation).q, batch.action, networks.online.task.action)
         losses = huber(batch.target - q, self.settings.huber_delta)
         return Loss(losses, losses, {"q_mean": networks.online.as_return(q)})

@@ -103,7 +103,9 @@ class BBF(DQN):
         heads = networks.online.heads
         size, steps = batch.future_valid.shape
         grid = heads["transition"].output_shape[1:]
-        actions = tf.one_hot(batch.future_action, batch.mask.shape[-1])
+        counts = networks.online.task.action.choice_counts
+        elements = tf.unstack(tf.reshape(batch.future_action, [size, steps, len(counts)]), axis=-1)
+        actions = tf.concat(list(map(tf.one_hot, elements, counts)), axis=-1)
         latent = tf.reshape(_between_0_and_1(features), [size, *grid])
         latents = []
         for step in range(steps):

@@ -12,6 +12,7 @@ from hvd_rl.config.agent_settings import CutSettings, OffPolicySettings, QHeadSe
 from hvd_rl.config.section import Fraction, NonNegative, Positive
 from hvd_rl.config.settings import Config
 from hvd_rl.config.validation import Problem
+from hvd_rl.networks.branches import Branches, action_value
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.masking import best_action, cross_entropy, legal_only, of_action
 from hvd_rl.networks.outputs import ActingKey, Decision, Values
@@ -95,6 +96,9 @@ class DQN(Agent):
             unused["agent.munchausen_temperature"] = "while agent.munchausen_scale is 0"
         return unused
 
+    def takes(self, action: ActionSpec) -> bool:
+        return action.box is None
+
     def heads(self, widths: list[int], action: ActionSpec) -> dict[str, Any]:
         from hvd_rl.networks.heads.q_head import QHead
 
@@ -116,7 +120,14 @@ class DQN(Agent):
         self, network: Network, observation: Any, mask: tf.Tensor, state: tf.Tensor, key: ActingKey | None
     ) -> Decision:
         values = network(observation, key.noise if key else None)
-        return Decision(self.greedy_action(values, mask), values)
+        spec = network.task.action
+        action = self._best_action(values, mask, spec)
+        if spec.counts:
+            values = values._replace(q=Branches(spec).beside(values.q, action))
+        return Decision(action, values)
+
+    def _best_action(self, values: Values, mask: tf.Tensor, spec: ActionSpec) -> tf.Tensor:
+        return Branches(spec).best_action(values.q, mask) if spec.counts else self.greedy_action(values, mask)
 
     def greedy_action(self, values: Values, mask: tf.Tensor) -> tf.Tensor:
         return best_action(values.q, mask)
@@ -136,6 +147,21 @@ class DQN(Agent):
         self, networks: Networks, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target
     ) -> Loss:
         """Returns the head's temporal-difference loss and the conservative penalty."""
+        spec = networks.online.task.action
+        if not spec.counts:
+            return self._discrete_td_loss(networks, values, action, mask, target)
+        branches = Branches(spec)
+        folded = branches.folded_loss_inputs(values, action, mask, target, self.settings)
+        losses, priorities, metrics = tf.nest.map_structure(
+            lambda rows: tf.reduce_mean(branches.by_sample(rows), axis=1),
+            self._discrete_td_loss(networks, *folded),
+        )
+        q_mean = networks.online.as_return(action_value(values.q, action, spec))
+        return Loss(losses, priorities, metrics | {"q_mean": q_mean})
+
+    def _discrete_td_loss(
+        self, networks: Networks, values: Values, action: tf.Tensor, mask: tf.Tensor, target: Target
+    ) -> Loss:
         settings = self.settings
         q_mean = networks.online.as_return(of_action(values.q, action))
         unit = _unit_of_errors(networks)
@@ -165,10 +191,13 @@ class DQN(Agent):
         choosing_values = next_values
         if self.settings.double:
             choosing_values = networks.online(batch.next_observation, key.fold("chooser"))
-        next_action = self.greedy_action(choosing_values, batch.next_mask)
-        return Target(
-            batch.reward, batch.discount, next_values, tf.one_hot(next_action, next_values.q.shape[-1])
-        )
+        spec = networks.online.task.action
+        next_action = self._best_action(choosing_values, batch.next_mask, spec)
+        if spec.counts:
+            next_policy = Branches(spec).one_hot(next_action)
+        else:
+            next_policy = tf.one_hot(next_action, next_values.q.shape[-1])
+        return Target(batch.reward, batch.discount, next_values, next_policy)
 
     def _munchausen_target(self, values: Values, networks: Networks, batch: Batch, key: Key) -> Target:
         """Returns the target of soft Q-learning, with the action's log-probability added to the reward."""
@@ -185,7 +214,10 @@ class DQN(Agent):
             temperature * distribution(next_values.q / temperature, batch.next_mask, action_spec).entropy()
         )
         reward = batch.reward + self.settings.munchausen_scale * bonus + batch.discount * entropy
-        next_policy = tf.nn.softmax(legal_only(next_values.q / temperature, batch.next_mask))
+        if action_spec.counts:
+            next_policy = Branches(action_spec).softmax(next_values.q / temperature, batch.next_mask)
+        else:
+            next_policy = tf.nn.softmax(legal_only(next_values.q / temperature, batch.next_mask))
         return Target(reward, batch.discount, next_values, next_policy)
 
 

@@ -1,10 +1,11 @@
 """Reads Minari datasets in HDF5, Arrow and Parquet. The env that they name is never imported."""
 
+import contextlib
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +23,14 @@ from hvd_rl.datasets.guards import Unreadable, listing, read_json, reading
 from hvd_rl.datasets.log import Log, LogPart
 from hvd_rl.datasets.natural_order import natural_key
 from hvd_rl.datasets.notes import Notes
-from hvd_rl.datasets.spaces.stated_spaces import stated_action, stated_observation
+from hvd_rl.datasets.spaces.stated_spaces import stated_composite_action, stated_observation
 from hvd_rl.datasets.values import MASK_KEY, flags
+from hvd_rl.envs.masks import is_by_part, joined_part_masks
 from hvd_rl.specs.episodes import Episode
-from hvd_rl.specs.spaces import Field, ObservationSpec
+from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
 
 _METADATA_KEYS = ("observation_space", "action_space", "total_episodes")
-_STEP_KEYS = ("actions", "rewards", "terminations", "truncations")
+_OUTCOME_KEYS = ("rewards", "terminations", "truncations")
 _JPEG_START = b"\xff\xd8"
 
 
@@ -36,7 +38,7 @@ class _StoredEpisode(NamedTuple):
     """An episode's arrays as the file has them."""
 
     observations: list[Any]  # for each field, an array or a list of encoded frames
-    masks: np.ndarray | None
+    masks: Any  # an array, a dict of them or None
     actions: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray
@@ -46,7 +48,7 @@ class _StoredEpisode(NamedTuple):
 class _EpisodeLoader(NamedTuple):
     place: str
     number: int
-    load: Callable[[ObservationSpec], _StoredEpisode]  # reads the observations of that spec's fields only
+    load: Callable[[ObservationSpec, ActionSpec], _StoredEpisode]  # reads only that spec's observations
 
 
 def open_minari(source: Source, settings: ReadingSettings) -> Log:
@@ -103,17 +105,19 @@ def _log(files: list[Path], metadata: Mapping[str, Any], loaders: Sequence[_Epis
         if key not in metadata:
             raise Unreadable(f"its metadata has no {key}. Is Minari's metadata.json beside the data?")
     notes = Notes()
-    action = stated_action(json.loads(metadata["action_space"]))
+    action = stated_composite_action(json.loads(metadata["action_space"]))
     spec = stated_observation(json.loads(metadata["observation_space"]), notes)
     first_and_last = [*loaders[:1], *loaders[1:][-1:]]
-    masked = action.discrete and any(map(_has_masks, first_and_last))
-    parts = [LogPart(loader.place, partial(_read_episode, loader, spec, masked)) for loader in loaders]
+    masked = not action.continuous and any(_has_masks(loader, action) for loader in first_and_last)
+    parts = [
+        LogPart(loader.place, partial(_read_episode, loader, spec, action, masked)) for loader in loaders
+    ]
     return Log("Minari", files, spec, action, parts, notes, mask_width=action.count if masked else 0)
 
 
-def _has_masks(loader: _EpisodeLoader) -> bool:
+def _has_masks(loader: _EpisodeLoader, action: ActionSpec) -> bool:
     with reading(loader.place):
-        return loader.load(ObservationSpec(())).masks is not None
+        return loader.load(ObservationSpec(()), action).masks is not None
 
 
 def _require_all_episodes(metadata: Mapping[str, Any], numbers: list[int]) -> None:
@@ -125,25 +129,35 @@ def _require_all_episodes(metadata: Mapping[str, Any], numbers: list[int]) -> No
         )
 
 
-def _load_group(root: h5py.File, number: int, spec: ObservationSpec) -> _StoredEpisode:
+def _load_group(root: h5py.File, number: int, spec: ObservationSpec, action: ActionSpec) -> _StoredEpisode:
     episode = child(root, f"episode_{number}")
 
-    def observations_of(field: Field) -> Any:
-        keys = [f"_index_{key}" if isinstance(key, int) else key for key in field.path]
-        *group_names, array_name = ["observations", *keys]
-        group = episode
-        for name in group_names:
-            group = child(group, name)
-        return values(group, array_name)
+    def read(name: str, *path: str | int) -> Any:
+        *group_names, array_name = [name, *(f"_index_{key}" if isinstance(key, int) else key for key in path)]
+        return values(reduce(child, group_names, episode), array_name)
 
-    observations = [observations_of(field) for field in spec.fields]
+    def read_nested(group: h5py.Group, name: str) -> Any:
+        node = child(group, name)
+        if not isinstance(node, h5py.Group):
+            return values(group, name)
+        return {key: read_nested(node, key) for key in node}
+
+    observations = [read("observations", *field.path) for field in spec.fields]
     infos = child(episode, "infos") if "infos" in episode else None
-    masks = values(infos, MASK_KEY) if isinstance(infos, h5py.Group) and MASK_KEY in infos else None
-    return _StoredEpisode(observations, masks, **{key: values(episode, key) for key in _STEP_KEYS})
+    masks = read_nested(infos, MASK_KEY) if isinstance(infos, h5py.Group) and MASK_KEY in infos else None
+    return _StoredEpisode(observations, masks, _actions(read, action), *map(read, _OUTCOME_KEYS))
 
 
-def _load_tables(files: list[Path], spec: ObservationSpec) -> _StoredEpisode:
-    table = pa.concat_tables([read_table(file, ["observations", "infos", *_STEP_KEYS]) for file in files])
+def _actions(read: Callable[..., Any], action: ActionSpec) -> np.ndarray:
+    if not action.parts:
+        return read("actions")
+    return action.join([read("actions", *part.path) for part in action.parts])
+
+
+def _load_tables(files: list[Path], spec: ObservationSpec, action: ActionSpec) -> _StoredEpisode:
+    table = pa.concat_tables(
+        [read_table(file, ["observations", "infos", "actions", *_OUTCOME_KEYS]) for file in files]
+    )
 
     def column(name: str, *path: str | int) -> Any:
         array = table[name]
@@ -157,14 +171,15 @@ def _load_tables(files: list[Path], spec: ObservationSpec) -> _StoredEpisode:
     masks = column("infos", MASK_KEY) if MASK_KEY in getattr(infos_type, "names", ()) else None
     observations = [column("observations", *field.path) for field in spec.fields]
     # Every column is as long as the observations, so the last entry of the others is filler.
-    return _StoredEpisode(observations, masks, **{key: column(key)[:-1] for key in _STEP_KEYS})
+    outcomes = [column(key)[:-1] for key in _OUTCOME_KEYS]
+    return _StoredEpisode(observations, masks, _actions(column, action)[:-1], *outcomes)
 
 
 def _read_episode(
-    loader: _EpisodeLoader, spec: ObservationSpec, masked: bool, notes: Notes
+    loader: _EpisodeLoader, spec: ObservationSpec, action: ActionSpec, masked: bool, notes: Notes
 ) -> Iterator[Episode]:
     """Yields the episode, unless it has no steps."""
-    stored = loader.load(spec)
+    stored = loader.load(spec, action)
     steps = len(stored.actions)
     if not steps == len(stored.terminations) == len(stored.truncations):
         raise Unreadable(f"has {steps} actions, but not as many terminations and truncations.")
@@ -174,7 +189,12 @@ def _read_episode(
     observations = tuple(map(_decoded, stored.observations, spec.fields))
     masks = None
     if masked:  # Masks that are absent or malformed are refused when the episode is checked, unless ignored.
-        masks = np.zeros(0) if stored.masks is None else np.asarray(stored.masks)
+        masks = np.zeros(0)
+        if is_by_part(stored.masks, action):
+            with contextlib.suppress(ValueError):
+                masks = joined_part_masks(stored.masks, action, (steps + 1,))
+        elif stored.masks is not None:
+            masks = np.asarray(stored.masks)
     for span in spans:
         yield Episode(
             loader.number,

@@ -174,6 +174,10 @@ def infer_masked_actions(
 ) -> ActionSpec:
     """Returns the actions that the elements of a mask stand for. `taken` holds the actions of all steps."""
     if action:
+        if action.counts:
+            raise Unreadable(
+                f"`{names[0]}` lists allowed actions, which a table can do only for a single choice."
+            )
         if not action.discrete:
             raise Unreadable(f"`{names[0]}` lists allowed actions, but the actions are quantities.")
         return action

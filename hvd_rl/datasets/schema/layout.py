@@ -49,7 +49,7 @@ def infer_layout(
         order.last,
         flags.ended[order.rows],
         lambda: sample_matrix(sheets, roles.features, order.rows),
-        continuous=bool(action and action.low),
+        continuous=bool(action and action.box),
     )
     layout = judge_layout(describe_marks(edges, roles))
     if isinstance(layout, OpenLayout):

@@ -10,20 +10,23 @@ from hvd_rl.config.reading import ReadingSettings
 from hvd_rl.datasets.guards import listing
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.schema.clues.chance import is_no_coincidence
+from hvd_rl.datasets.schema.columns import expand
 from hvd_rl.datasets.schema.ends import Ends
 from hvd_rl.datasets.schema.evidence import Basis, Evidence, Role
 from hvd_rl.datasets.schema.fitting import is_log_propensity
 from hvd_rl.datasets.schema.flags import SPARED_SHARE
 from hvd_rl.datasets.schema.order import RowOrder
 from hvd_rl.datasets.schema.roles import Roles
+from hvd_rl.datasets.spaces.action_range import taken_actions
 from hvd_rl.datasets.spaces.box_actions import box_action
+from hvd_rl.datasets.tables.action_parts import in_element_order, part_name
 from hvd_rl.datasets.tables.actions import NO_ACTION, action_values
 from hvd_rl.datasets.tables.categories import composed, merge_spellings
 from hvd_rl.datasets.tables.cells import numbers, only_numbers
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.datasets.tables.units import amounts_in, unit_of
 from hvd_rl.errors import InputError
-from hvd_rl.specs.spaces import ActionSpec, TaskSpec
+from hvd_rl.specs.spaces import ActionPart, ActionSpec, TaskSpec
 
 _STRAY_SHARE = 0.02  # Fewer fractions than this among whole numbers are mistakes, not quantities.
 _HIGHEST_LOG = 80  # of a density that float32 holds
@@ -35,11 +38,16 @@ class Outcomes:
 
     actions: np.ndarray  # [rows] numbers or label indices, or [rows, columns] quantities
     rewards: np.ndarray
+    action_columns: list[str]  # in the order of the actions' elements
 
     @classmethod
     def read(cls, sheets: Sheets, roles: Roles, action: ActionSpec | None) -> "Outcomes":
-        actions = action_values(sheets, roles.columns(Role.ACTION), action)
-        return cls(actions, reward_values(sheets, roles))
+        names = roles.columns(Role.ACTION)
+        if action and action.parts:
+            names = in_element_order(names, action)
+        return cls(
+            action_values(sheets, roles.columns(Role.ACTION), action), reward_values(sheets, roles), names
+        )
 
     @cached_property
     def acted(self) -> np.ndarray:
@@ -74,8 +82,13 @@ def propensity_values(sheets: Sheets, roles: Roles) -> np.ndarray:
 def infer_action(
     sheets: Sheets, roles: Roles, settings: ReadingSettings, task: TaskSpec | None, notes: Notes
 ) -> ActionSpec | None:
-    """Returns the spec of quantities or of text labels, or None for whole numbers, which state no range."""
+    """Returns the spec of the actions, or None for one column of whole numbers, which state no range."""
     names = roles.columns(Role.ACTION)
+    if task and (task.action.parts or task.action.counts):
+        box = task.action.box
+        return task.action.with_box(box_action(box.shape)) if box else task.action
+    if len(names) > 1 and (composite := _composite_action(sheets, names, settings, notes)):
+        return composite
     if len(names) > 1 or settings.continuous_actions:
         return box_action([len(names)])
 
@@ -101,6 +114,26 @@ def infer_action(
         advice = "List the codes in dataset.action_labels, or set dataset.continuous_actions=true."
         raise sheets.error(huge.argmax(), name, f", too large for an action's number. {advice}")
     return None
+
+
+def _composite_action(
+    sheets: Sheets, names: list[str], settings: ReadingSettings, notes: Notes
+) -> ActionSpec | None:
+    """Returns an action with a part for each column, if any of them holds words or is listed as categorical."""
+    categorical = expand(sheets.first, settings.columns.categorical, "categorical")
+    keys = list(map(part_name, names))
+    parts = []
+    for name, key in zip(names, keys if len(set(keys)) == len(keys) else names, strict=True):
+        values, is_text = numbers(sheets, name)
+        spec = box_action(())
+        if is_text.sum() > np.isfinite(values).sum():
+            labels = _labels_in_column(sheets, name, notes)
+            spec = ActionSpec(len(labels), labels=labels) if labels else spec
+        elif name in categorical:
+            spec = taken_actions(np.unique(values[np.isfinite(values)]).astype(int).tolist())
+        parts.append(ActionPart((key,), spec))
+    action = ActionSpec.of_parts(parts)
+    return action if action.counts else None
 
 
 def _labels_in_column(sheets: Sheets, name: str, notes: Notes) -> tuple[str, ...]:
@@ -130,7 +163,7 @@ def check_missing_outcomes(
     means something, and the log is in doubt.
     """
     is_step = ~ends.final_observation
-    names = [*roles.columns(Role.ACTION), *roles.columns(Role.REWARD), *roles.columns(Role.COST)]
+    names = [*outcomes.action_columns, *roles.columns(Role.REWARD), *roles.columns(Role.COST)]
     actions = outcomes.actions.reshape(len(sheets), -1)
     for name, values in zip(names, [*actions.T, outcomes.rewards], strict=True):
         missing = np.isnan(values)[order.rows] & is_step
@@ -139,7 +172,7 @@ def check_missing_outcomes(
         groups = {"steps that end the task": ends.terminated}
         if name == roles.payoff:
             meaning = "If that stands for 0, set dataset.missing_reward=0."
-            groups |= _steps_of_commonest_action(sheets, roles, actions[order.rows, 0], order, missing)
+            groups |= _steps_of_commonest_action(sheets, names[0], actions[order.rows, 0], order, missing)
         elif len(names) == 2:
             meaning = "If that stands for doing nothing, name that action with dataset.missing_action."
         else:
@@ -161,7 +194,7 @@ def check_missing_outcomes(
 
 
 def _steps_of_commonest_action(
-    sheets: Sheets, roles: Roles, actions: np.ndarray, order: RowOrder, missing: np.ndarray
+    sheets: Sheets, name: str, actions: np.ndarray, order: RowOrder, missing: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Returns the steps that took the action which most of the `missing` rows took, by their description."""
     acted = missing & ~np.isnan(actions)
@@ -169,7 +202,7 @@ def _steps_of_commonest_action(
         return {}
     values, counts = np.unique(actions[acted], return_counts=True)
     steps = actions == values[counts.argmax()]
-    label = sheets.cells_at(roles[Role.ACTION], order.rows[[steps.argmax()]])[0].as_py()
+    label = sheets.cells_at(name, order.rows[[steps.argmax()]])[0].as_py()
     return {f"steps with the action {label!r}": steps}
 
 
@@ -195,7 +228,7 @@ def check_propensities(
     name = roles[Role.PROPENSITY]
     values = propensity_values(sheets, roles)
     is_step = outcomes.acted & ~np.isnan(outcomes.rewards)
-    is_density = bool(action and action.low)
+    is_density = bool(action and action.box)
     highest = np.inf if is_density else 1 + 1e-6
     invalid = is_step & ((values.astype(np.float32) <= 0) | (values > highest))
     missing = is_step & np.isnan(values)

@@ -25,6 +25,7 @@ from hvd_rl.datasets.schema.sorting.doubts import check_file_order, check_sort_c
 from hvd_rl.datasets.schema.sorting.late_flags import on_last_rows
 from hvd_rl.datasets.schema.sorting.repeats import without_repeats
 from hvd_rl.datasets.schema.table_values import MOST_COLUMNS
+from hvd_rl.datasets.tables.action_parts import with_action_columns
 from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Sheets
 from hvd_rl.specs.spaces import ActionSpec, Feature, TaskSpec
@@ -77,6 +78,8 @@ def infer_schema(
     file = str(sheets.first.file)
 
     # 1. Each column gets a role: from a setting, by a usual name, as `next_x` after `x`, or else as a feature.
+    if task:
+        settings = with_action_columns(settings, sheets.first, task.action)
     feature_names = [feature.name for feature in policy_features]
     trusted = {*feature_names, *expand(sheets.first, settings.columns.known_before, "known_before")}
     expect_masks = bool(task and task.masked)

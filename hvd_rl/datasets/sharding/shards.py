@@ -57,7 +57,7 @@ class ShardSummary(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """One rank's rows, with `SHARD_COLUMNS`, which a replay buffer lacks. Actions are the log's own values.
+    """One rank's rows, with `SHARD_COLUMNS`, which a replay buffer lacks. Discrete actions are the log's own numbers.
 
     `quantile` places an episode in [0, 1), and `id_hash` stands for its id, on each of its rows. `propensity` and
     a table's `table_row` are on the row that the action led to, and an episode's first row repeats the latter.
@@ -147,8 +147,10 @@ def _task_of_rows(dataset: Dataset, spec: ObservationSpec) -> TaskSpec:
         mask_width = math.prod(dataset.mask_field.shape)
     else:
         mask_width = 0
-    box = dataset.action_spec if dataset.continuous else None
-    return TaskSpec(spec, box or ActionSpec(mask_width or 1), masked=bool(mask_width))
+    action = dataset.action_spec
+    if action is None or action.discrete:
+        action = ActionSpec(mask_width or 1)
+    return TaskSpec(spec, action, masked=bool(mask_width) and mask_width == action.count)
 
 
 def _decode(
@@ -164,7 +166,7 @@ def _decode(
         used = quantiles < fraction
         if used.any():
             block = block.select(used)
-            if dataset.mask_field and not dataset.masked:
+            if task.masked and dataset.mask_field and not dataset.masked:
                 position = dataset.observation_spec.fields.index(dataset.mask_field)
                 masks = block.observations[position].reshape(-1, task.action.count)
                 masks_are_flags &= bool(((masks == 0) | (masks == 1)).all())
@@ -181,7 +183,7 @@ def _decode(
             if task.action.discrete:
                 action_counts.update(block.actions[block.transition_steps].tolist())
                 require_supported(dataset.name, len(action_counts))
-            elif task.action.count == 1 and len(action_counts) <= MOST_LEVELS:
+            elif task.action.continuous and task.action.count == 1 and len(action_counts) <= MOST_LEVELS:
                 values, counts = np.unique(block.actions[block.transition_steps], return_counts=True)
                 action_counts.update(
                     dict(zip(values[: MOST_LEVELS + 1].tolist(), counts.tolist(), strict=False))

@@ -14,9 +14,9 @@ from hvd_rl.specs.spaces import ActionSpec, ObservationSpec
 
 
 class BoxConversion(NamedTuple):
-    """How a log's Box actions become the task's."""
+    """How a log's Box actions, or the Box elements that end its mixed ones, become the task's."""
 
-    action: ActionSpec  # the task's
+    action: ActionSpec  # the task's Box
     stretch: bool  # from [-1, 1] to the bounds
     clip: bool  # to the bounds, since the env did nothing outside them
     # Set if clipping does more than undo rounding: a density says nothing of the mass that then lies on a bound.
@@ -24,10 +24,12 @@ class BoxConversion(NamedTuple):
 
     def apply(self, rows: Rows) -> None:
         """Replaces the columns `action` and `propensity` of a shard's rows."""
+        choices, quantities = np.split(rows["action"], [-self.action.count], axis=1)
         if self.stretch:
-            rows["action"] = from_normalized(rows["action"], self.action)
+            quantities = from_normalized(quantities, self.action)
         if self.clip:
-            rows["action"] = np.clip(rows["action"], *self.action.bounds).astype(np.float32)
+            quantities = np.clip(quantities, *self.action.bounds).astype(np.float32)
+        rows["action"] = np.hstack([choices, quantities]) if choices.shape[1] else quantities
         if self.drop_propensities:
             rows.pop("propensity", None)
         elif self.stretch and "propensity" in rows:

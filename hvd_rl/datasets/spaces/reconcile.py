@@ -37,6 +37,7 @@ from hvd_rl.datasets.spaces.task_matching import (
     require_known_values,
     require_same_observations,
     require_same_task,
+    same_structure,
 )
 from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec, TaskSpec
@@ -168,12 +169,19 @@ def reconcile(env: EnvFacts | None, dataset: DatasetFacts | None, policy: Policy
     mask_width = measured.mask_width if obey_masks and measured.masks_are_flags else 0
     doubts: list[str] = []  # why the log may mean something else, each with the setting that decides
     box_conversion = None
-    if logged_action and logged_action.low:
+    if logged_action and target:
+        _require_same_structure(dataset.name, logged_action, target)
+    if logged_action and logged_action.box:
         assert measured.action_extent is not None
-        box_conversion = _box_conversion(dataset, logged_action, measured.action_extent, target, warnings)
-        action = box_conversion.action
+        box_target = target and target._replace(task=replace(target.task, action=_box_of(target.task.action)))
+        box_conversion = _box_conversion(
+            dataset, logged_action.box, measured.action_extent, box_target, warnings
+        )
+        action = target.task.action if target else logged_action.with_box(box_conversion.action)
         if not policy.resumed_task:
-            doubts += _box_doubts(dataset, measured, action, target)
+            doubts += _box_doubts(dataset, measured, box_conversion.action, target)
+    elif logged_action and logged_action.counts:
+        action = target.task.action if target else logged_action
     else:
         if target and Novelties.ACTIONS in policy.novelties and not logged_action and not mask_width:
             target = _with_further_numbers(target, measured.action_counts)
@@ -291,6 +299,13 @@ def _acting_range(trained: ActionSpec, env: ActionSpec, warnings: list[str]) -> 
 
     The policy then keeps that range, because its weights depend on the bounds.
     """
+    if trained.counts and env.counts:
+        if not same_structure(trained, env):
+            return env
+        fits = not (trained.box and env.box) or _acting_range(trained.box, env.box, warnings) == trained.box
+        return trained if fits and trained != env else env
+    if trained.parts and env.parts and not same_structure(trained, env):
+        return env
     is_range_of_a_log = bool(trained.low) and trained.dtype is None  # only a space has a dtype
     if not (is_range_of_a_log and env.low and same_elements(trained.shape, env.shape)):
         return env
@@ -382,6 +397,23 @@ def _scaled_by_the_data(observation: ObservationSpec, measured: Measurements) ->
         is_small = array.high == 255 and 0 < largest < _SMALL_BYTES
         fields.append(replace(array, high=largest) if is_small else array)
     return replace(observation, fields=tuple(fields))
+
+
+# A log's actions of several elements
+
+
+def _require_same_structure(name: str, logged: ActionSpec, target: _Target) -> None:
+    """Refuses a log whose actions have other parts or choices. A plain Box may fill a Dict of Boxes in turn."""
+    wanted = target.task.action
+    has_structure = logged.counts or (logged.box and wanted.counts) or (logged.parts and wanted.parts)
+    if has_structure and not same_structure(logged, wanted):
+        raise InputError(
+            f"{name} has {describe_actions(logged)}, but {target.name} has {describe_actions(wanted)}."
+        )
+
+
+def _box_of(action: ActionSpec) -> ActionSpec:
+    return action.box or action
 
 
 # A log's discrete actions
@@ -507,7 +539,7 @@ def _box_doubts(
     if from_space and not dataset.action:
         doubts.append(indices_doubt(measured.level_counts, bounds_of(action)))
     if from_space:
-        stated = dataset.action or box_action(action.shape)
+        stated = _box_of(dataset.action) if dataset.action else box_action(action.shape)
         doubts.append(
             units_doubt(measured.action_extent, bounds_of(stated), bounds_of(action), dataset.format)
         )

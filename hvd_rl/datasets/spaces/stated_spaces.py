@@ -1,5 +1,6 @@
 """Specs from the Gymnasium spaces that some logs state, given as plain dicts with Gymnasium's own names."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from hvd_rl.datasets.guards import Unreadable
 from hvd_rl.datasets.notes import Notes
 from hvd_rl.datasets.spaces.box_actions import SUPPORTED, box_action
 from hvd_rl.datasets.values import FieldPath, field_of
-from hvd_rl.specs.spaces import ActionSpec, Field, ObservationSpec
+from hvd_rl.specs.spaces import ActionPart, ActionSpec, Field, ObservationSpec
 
 MOST_STATED_ACTIONS = 100_000
 
@@ -63,3 +64,34 @@ def stated_action(space: dict[str, Any]) -> ActionSpec:
     if not 1 <= space["n"] <= MOST_STATED_ACTIONS:
         raise Unreadable(f"claims {space['n']} actions; there may be 1 to {MOST_STATED_ACTIONS:,}.")
     return ActionSpec(int(space["n"]), int(space.get("start", 0)))
+
+
+def stated_composite_action(space: dict[str, Any]) -> ActionSpec:
+    """Returns the spec of any action space that an env may have, which may be a Dict or a Tuple."""
+    parts = list(_action_parts(space, ()))
+    if not parts:
+        raise Unreadable("its action space is empty.")
+    action = ActionSpec.of_parts(parts) if parts[0].path else parts[0].spec
+    if action.count > MOST_STATED_ACTIONS:
+        raise Unreadable(f"claims {action.count} actions; there may be 1 to {MOST_STATED_ACTIONS:,}.")
+    return action
+
+
+def _action_parts(space: dict[str, Any], path: FieldPath) -> Iterator[ActionPart]:
+    kind = space["type"]
+    if kind in ("Dict", "Tuple"):
+        subspaces = space["subspaces"]
+        for key, subspace in subspaces.items() if kind == "Dict" else enumerate(subspaces):
+            yield from _action_parts(subspace, (*path, key))
+    elif kind in ("MultiDiscrete", "MultiBinary"):
+        (field,) = _fields(space, path, Notes())
+        elements = math.prod(field.shape)
+        if elements > MOST_STATED_ACTIONS or min(field.counts, default=1) < 1:
+            raise Unreadable(f"claims actions of shape {list(field.shape)}, of which some cannot exist.")
+        counts = field.counts or (2,) * elements
+        starts = field.starts or (0,) * elements
+        yield ActionPart(
+            path, ActionSpec(sum(counts), shape=field.shape, counts=counts, starts=starts, dtype=field.dtype)
+        )
+    else:
+        yield ActionPart(path, stated_action(space))

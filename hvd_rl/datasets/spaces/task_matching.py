@@ -30,6 +30,17 @@ def require_same_task(first: TaskSpec, second: TaskSpec, names: tuple[str, str])
     )
 
 
+def same_structure(first: ActionSpec, second: ActionSpec) -> bool:
+    """Returns whether two actions have the same parts and choices. Their Boxes may differ in their bounds."""
+
+    def structure(action: ActionSpec) -> list[object]:
+        parts = [(part.path, part.spec.elements, part.spec.continuous) for part in action.parts]
+        choices = [(each.count, each.start, each.numbers) for each in action.element_specs if each.discrete]
+        return [parts, choices, action.elements]
+
+    return structure(first) == structure(second)
+
+
 def require_same_observations(
     first: ObservationSpec, second: ObservationSpec, names: tuple[str, str]
 ) -> None:
@@ -104,10 +115,14 @@ def _describe_values(field: Field) -> str:
 
 def describe_actions(action: ActionSpec) -> str:
     """Returns words that can follow "has", such as "3 actions from 1"."""
+    if action.parts:
+        parts = "; ".join(f"{part.name}: {describe_actions(part.spec)}" for part in action.parts)
+        return f"composite actions ({parts})"
     if not action.discrete:
         kind = "continuous" if action.low else "MultiDiscrete"
         bounds = f" in {bounds_text(action.low, action.high)}" if states_bounds(action) else ""
-        return f"{kind} actions of shape {action.shape}{bounds}"
+        values = f" with {listing(action.counts)} values" if action.counts else ""
+        return f"{kind} actions of shape {action.shape}{bounds}{values}"
     if action.numbers:
         return f"the actions {listing(action.numbers)}"
     if action.start:
@@ -119,6 +134,8 @@ def presets_for(action: ActionSpec, *, online: bool) -> str:
     """Returns the presets to suggest for these actions, in words."""
     if action.low:
         return "sac or ppo" if online else "offline-continuous"
-    if not action.discrete:
-        return "ppo"
-    return "dqn or ppo" if online else "offline"
+    if action.mixed:
+        return "ppo" if online else "offline with agent.name=bc"
+    if online:
+        return "dqn or ppo"
+    return "offline" if action.discrete else "offline-cql"

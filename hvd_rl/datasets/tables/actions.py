@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvd_rl.datasets.guards import listing
+from hvd_rl.datasets.tables.action_parts import in_element_order
 from hvd_rl.datasets.tables.categories import indices_among
 from hvd_rl.datasets.tables.cells import MISSING, numbers, only_numbers
 from hvd_rl.datasets.tables.table import Sheets
@@ -17,14 +18,30 @@ NO_ACTION = MISSING - {"none", "-"}  # Those two are usual labels for doing noth
 def action_values(sheets: Sheets, names: Sequence[str], action: ActionSpec | None) -> np.ndarray:
     """Returns each row's action as floats, with NaN where it is missing.
 
-    Whole numbers, which have no spec, and indices of labels have the shape [rows]. Quantities have [rows, columns].
+    Whole numbers, which have no spec, and indices of labels have the shape [rows]. Any other actions have
+    [rows, elements].
     """
     if action is None:
         return only_numbers(sheets, names[0])
     if action.labels:
         return _label_indices(sheets, names[0], action.labels)
-    advice = " An action of several columns is made of quantities." if len(names) > 1 else ""
-    return np.stack([only_numbers(sheets, name, advice) for name in names], axis=1)
+    if action.parts or action.counts:
+        names = in_element_order(names, action)
+    columns = zip(names, action.element_specs, strict=True)
+    return np.stack([_element_values(sheets, name, element) for name, element in columns], axis=1)
+
+
+def _element_values(sheets: Sheets, name: str, element: ActionSpec) -> np.ndarray:
+    if element.labels:
+        return _label_indices(sheets, name, element.labels)
+    values = only_numbers(sheets, name)
+    if element.discrete:
+        unknown = ~(element.includes(values) & (values % 1 == 0)) & ~np.isnan(values)
+        if unknown.any():
+            raise sheets.error(
+                unknown.argmax(), name, f", which is not among the actions {listing(element.names)}."
+            )
+    return values
 
 
 def _label_indices(sheets: Sheets, name: str, labels: Sequence[str]) -> np.ndarray:

@@ -10,6 +10,7 @@ from hvd_rl.datasets.tables.column_names import name_key
 from hvd_rl.datasets.tables.table import Table, as_text
 
 _ACTION = re.compile(r"action(_.+|\[\d+\])?")
+_Q_OF_ELEMENT = re.compile(r"q_.+=.+")  # of an action that has several, such as `q_mode=2`
 FORMULA_SIGNS = "=+-@\uff1d\uff0b\uff0d\uff20"
 _GUARD = f"^'([{re.escape(FORMULA_SIGNS)}])"
 
@@ -38,6 +39,8 @@ def without_predictions(table: Table, action_keys: Set[str], wanted_keys: Set[st
             taken = set(as_text(columns[name]).unique().to_pylist()) - {""}
             if 2 * sum(f"q_{action}" in columns for action in taken) >= max(1, len(taken)):
                 added += [other for other in table.names[table.names.index(name) :] if other.startswith("q_")]
+    if any(map(_ACTION.fullmatch, columns)):
+        added += filter(_Q_OF_ELEMENT.fullmatch, columns)
     own_names = [name for name in columns if name_key(name) in action_keys and not _ACTION.fullmatch(name)]
     for name in filter(_ACTION.fullmatch, columns):
         is_copy = any(as_text(columns[name]).equals(as_text(columns[own])) for own in own_names)

@@ -129,15 +129,15 @@ class ActingPolicy:
         epsilon = exploration[:, 0]
         # A draw may round up to 1 as a float32, and an epsilon of 1 has to explore even then.
         explores = (exploration[:, 1] < epsilon) | (epsilon >= 1)
-        if not spec.discrete:
-            explores = explores[:, None]
-        action = tf.where(explores, random_action(mask, draws, spec), decision.action)
+        by_element = explores if spec.discrete else explores[:, None]
+        action = tf.where(by_element, random_action(mask, draws, spec), decision.action)
 
         results = self._agent_columns(decision) | {"action": action}
         if self._marks_greedy:
             results[GREEDY] = ~explores
             if self._noisy:
-                results[GREEDY] &= decision.action == network.act(observation, mask, state).action
+                agrees = decision.action == network.act(observation, mask, state).action
+                results[GREEDY] &= agrees if spec.discrete else tf.reduce_all(agrees, axis=1)
         if network.state_size:
             results["state"] = decision.state
         if self._with_propensities:

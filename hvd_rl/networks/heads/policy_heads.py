@@ -11,7 +11,7 @@ from hvd_rl.specs.spaces import ActionSpec
 
 
 class PolicyHead(Stream):
-    """Gives the logits of discrete actions, or the means of continuous ones."""
+    """Gives the logits of discrete actions, the means of continuous ones, or both in that order."""
 
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
         return values._replace(policy=self(features, None))
@@ -35,7 +35,7 @@ class LogDeviation(Head):
         self.named_weights = {"value": self.value}
 
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        log_deviations = tf.zeros_like(values.policy) + self.value
+        log_deviations = tf.zeros_like(values.policy[:, :1]) + self.value
         return values._replace(policy=tf.concat([values.policy, log_deviations], -1))
 
 
@@ -49,6 +49,14 @@ class BoxScale(Head):
         self.named_weights = {}
 
     def add_to(self, values: Values, features: tf.Tensor, key: Key | None) -> Values:
-        mean, log_deviation = tf.split(values.policy, 2, axis=-1)
+        size = len(self._radius)
+        mean, log_deviation = tf.split(values.policy[:, -2 * size :], 2, axis=-1)
         parameters = [mean * self._radius + self._centre, log_deviation + np.log(self._radius)]
+        if values.policy.shape[-1] > 2 * size:
+            parameters.insert(0, values.policy[:, : -2 * size])  # a mixed action's logits
         return values._replace(policy=tf.concat(parameters, -1))
+
+
+def policy_width(action: ActionSpec) -> int:
+    """Returns the number of a `PolicyHead`'s outputs."""
+    return action.count + (action.box.count if action.mixed and action.box else 0)

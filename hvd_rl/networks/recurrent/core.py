@@ -43,7 +43,7 @@ class RecurrentCore:
         self._takes_reward = "reward" in settings.memory_inputs
         input_width = feature_width + 1  # a flag says whether there has been a last step
         if self._takes_action:
-            input_width += action.count
+            input_width += sum(action.choice_counts) + (action.box.count if action.box else 0)
         if self._takes_reward:
             input_width += 1
         self._cells = [CELLS[settings.memory](input_width, settings.memory_units) for _ in range(cell_count)]
@@ -103,10 +103,10 @@ class RecurrentCore:
         """Returns the cells' inputs beside the features. They are all 0 at an episode's first step."""
         action, has_stepped, reward = last_step[:, :-2], last_step[:, -2:-1], last_step[:, -1:]
         parts = [tf.ones_like(has_stepped)]
-        if self._takes_action and self._action.low:
-            parts.append(self._scaled_action(action))
-        elif self._takes_action:
+        if self._takes_action:
             parts += self._one_hot_action(action)
+            if box := self._action.box:
+                parts.append(_scaled_action(action[:, -box.count :], box))
         if self._takes_reward:
             parts.append(_squashed(self._scaled_reward(reward)))
         return tf.concat(parts, 1) * has_stepped
@@ -118,18 +118,10 @@ class RecurrentCore:
         largest = tf.maximum(-self._reward_statistics[_LOWEST], self._reward_statistics[_HIGHEST])
         return tf.where(largest > 0, _LARGEST_REWARD_INPUT * reward / tf.maximum(largest, 1e-30), 0.0)
 
-    def _scaled_action(self, action: tf.Tensor) -> tf.Tensor:
-        low, high = self._action.finite_bounds
-        is_unbounded = self._action.open_sides.any(0)
-        scaled = (action - np.float32((low + high) / 2)) / np.float32(np.maximum((high - low) / 2, 1e-30))
-        # The env got the action clipped, and the replay buffer has it as it was drawn.
-        return tf.where(is_unbounded, _squashed(scaled), tf.clip_by_value(scaled, -1.0, 1.0))
-
     def _one_hot_action(self, action: tf.Tensor) -> list[tf.Tensor]:
-        counts = self._action.counts or [self._action.count]
         return [
             tf.cast(action[:, element : element + 1] == np.arange(count, dtype=np.float32), tf.float32)
-            for element, count in enumerate(counts)
+            for element, count in enumerate(self._action.choice_counts)
         ]
 
     def note_rewards(self, rows: Rows, ranks: Ranks) -> None:
@@ -156,6 +148,14 @@ class RecurrentCore:
 def _time_major_factors(flags: tf.Tensor) -> tf.Tensor:
     """Returns flags [batch, time] as floats [time, batch, 1]."""
     return tf.transpose(tf.cast(flags, tf.float32))[..., None]
+
+
+def _scaled_action(action: tf.Tensor, box: ActionSpec) -> tf.Tensor:
+    low, high = box.finite_bounds
+    is_unbounded = box.open_sides.any(0)
+    scaled = (action - np.float32((low + high) / 2)) / np.float32(np.maximum((high - low) / 2, 1e-30))
+    # The env got the action clipped, and the replay buffer has it as it was drawn.
+    return tf.where(is_unbounded, _squashed(scaled), tf.clip_by_value(scaled, -1.0, 1.0))
 
 
 def _squashed(values: tf.Tensor) -> tf.Tensor:

@@ -129,3 +129,8 @@ def _leaves(node: dict[str, Any], path: tuple[str, ...]) -> Iterator[StepFeature
 def observation_path(path: tuple[str | int, ...]) -> tuple[str, ...]:
     """Returns where a field is stored. TFDS has no tuples, and reads a slash in a key as a level of nesting."""
     return ("observation", *(str(key).replace("%", "%25").replace("/", "%2F") for key in path))
+
+
+def action_path(path: tuple[str | int, ...]) -> tuple[str, ...]:
+    """Returns where an action is stored, or the part of one at this path."""
+    return ("action", *observation_path(path)[1:])

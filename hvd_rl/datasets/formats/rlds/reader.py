@@ -18,6 +18,7 @@ from hvd_rl.datasets.formats.rlds.features import (
     SIDECAR,
     SIDECAR_VERSION,
     StepFeature,
+    action_path,
     observation_path,
     step_features,
     stored_values,
@@ -88,8 +89,6 @@ def open_rlds(source: Source, settings: ReadingSettings) -> Log:
             spec = ObservationSpec(tuple(fields))
             action = None
         action = action or _unstated_action(features, records, notes)
-        if action and action.counts:
-            raise Unreadable(f"its actions are compound (a MultiDiscrete space). {SUPPORTED}")
 
     is_atari = _is_rl_unplugged_atari(info, description, spec)
     last_step = settings.last_step
@@ -233,7 +232,10 @@ class _Decoder:
         action_parts = [feature.decode(example, count) for feature in _features_of("action", self.features)]
         if not count:
             return
-        if ("action",) in self.features:
+        if self.action and self.action.parts:
+            features = [self.features[action_path(part.path)] for part in self.action.parts]
+            actions = self.action.join([feature.decode(example, count) for feature in features])
+        elif ("action",) in self.features:
             actions = action_parts[0]
         else:
             actions = np.hstack([part.reshape(count, -1) for part in action_parts])

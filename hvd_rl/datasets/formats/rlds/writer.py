@@ -18,6 +18,7 @@ from hvd_rl.datasets.formats.rlds.features import (
     SIDECAR,
     SIDECAR_VERSION,
     StepFeature,
+    action_path,
     observation_path,
 )
 from hvd_rl.datasets.guards import Unreadable, reading
@@ -30,7 +31,6 @@ _NAME = "hvd_rl"
 _SHARD_BYTES = 64 << 20
 _RECORD_LIMIT_BYTES = 2**31 - 2**20  # protobuf's limit for one message
 _EPISODE_FIELDS = {"episode_id": np.str_, "numeric_id": np.bool_, "lead": np.int64}
-_ACTION = ("action",)
 _STEP_FEATURES = [
     StepFeature(("reward",), (), "float32"),
     StepFeature(("discount",), (), "float32"),
@@ -52,7 +52,7 @@ def write_rlds(
             raise Unreadable("already exists. Give a new or empty folder.")
     spec = task.observation if isinstance(task, TaskSpec) else task.observation_spec
     action = task.action if isinstance(task, TaskSpec) else task.action_spec
-    features = [*map(_observation_feature, spec.fields), _action_feature(action), *_STEP_FEATURES]
+    features = [*map(_observation_feature, spec.fields), *_action_features(action), *_STEP_FEATURES]
     if task.masked and action:
         features.append(StepFeature((MASK_KEY,), (action.count,), "bool"))
     sidecar = {
@@ -61,7 +61,7 @@ def write_rlds(
         "action": action.to_json() if action else None,
         "masked": task.masked,
     }
-    if isinstance(task, Dataset) and task.continuous and task.actions_normalized is not None:
+    if isinstance(task, Dataset) and task.box and task.actions_normalized is not None:
         sidecar["actions_normalized"] = task.actions_normalized
     sidecar["frame_stack"] = frame_stack
 
@@ -70,7 +70,7 @@ def write_rlds(
             if number == 0 and episode.propensities is not None:  # they are of use only if all have them
                 features.append(StepFeature((PROPENSITY,), (), "float32"))
             with reading(f"{out}: episode {episode.id}"):
-                yield _encode(checked_episode(episode, spec, action), spec, features)
+                yield _encode(checked_episode(episode, spec, action), spec, action, features)
 
     with staged(out) as draft:
         is_private = isinstance(task, Dataset) and not all(map(_is_public, task.files))
@@ -114,10 +114,22 @@ def _tfds_feature(feature: StepFeature) -> tfds.features.FeatureConnector:
     return tfds.features.Tensor(shape=feature.shape, dtype=dtype, encoding=feature.encoding)
 
 
-def _action_feature(action: ActionSpec | None) -> StepFeature:
+def _action_features(action: ActionSpec | None) -> list[StepFeature]:
+    """Returns a feature for the action, or one for each part of a composite one."""
     if action is None:
-        return StepFeature(_ACTION, (), "int64")
-    return StepFeature(_ACTION, action.shape, "float32" if action.low else "int64")
+        return [StepFeature(action_path(()), (), "int64")]
+    return [
+        StepFeature(action_path(path), spec.shape, "float32" if spec.low else "int64")
+        for path, spec in action.parts or [((), action)]
+    ]
+
+
+def _action_columns(episode: Episode, action: ActionSpec | None) -> dict[tuple[str, ...], np.ndarray]:
+    actions = np.concatenate([episode.actions, np.zeros_like(episode.actions[:1])])
+    if not (action and action.parts):
+        return {action_path(()): actions}
+    by_part = zip(_action_features(action), action.places, strict=True)
+    return {feature.path: actions[:, place].astype(feature.dtype) for feature, place in by_part}
 
 
 def _observation_feature(field: Field) -> StepFeature:
@@ -140,7 +152,6 @@ def _step_columns(episode: Episode, spec: ObservationSpec) -> dict[tuple[str, ..
     propensities = np.zeros(len(episode.actions)) if episode.propensities is None else episode.propensities
     paths = [observation_path(field.path) for field in spec.fields]
     return dict(zip(paths, episode.observations, strict=True)) | {
-        _ACTION: np.concatenate([episode.actions, np.zeros_like(episode.actions[:1])]),
         ("reward",): np.append(episode.rewards, np.float32(0)),
         ("discount",): discount,
         ("is_first",): steps == 0,
@@ -150,9 +161,11 @@ def _step_columns(episode: Episode, spec: ObservationSpec) -> dict[tuple[str, ..
     }
 
 
-def _encode(episode: Episode, spec: ObservationSpec, features: list[StepFeature]) -> bytes:
+def _encode(
+    episode: Episode, spec: ObservationSpec, action: ActionSpec | None, features: list[StepFeature]
+) -> bytes:
     """Returns the episode as a serialized Example."""
-    columns = _step_columns(episode, spec)
+    columns = _step_columns(episode, spec) | _action_columns(episode, action)
     example = Example()
     for feature in features:
         if feature.path != (MASK_KEY,):
