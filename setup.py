@@ -10,6 +10,7 @@ EXTRAS = {
     "box2d": ["box2d>=2.3.10", "pygame-ce>=2.5"],
     "onnx": ["tf2onnx>=1.17", "onnx>=1.19", "onnxruntime>=1.20"],
     "mujoco": ["gymnasium[mujoco]"],
+    "pettingzoo": ["pettingzoo>=1.25"],
     "s3": ["s3fs>=2025.2"],
     "hf": ["huggingface_hub>=0.30"],
     "excel": ["openpyxl>=3.1"],
@@ -28,6 +29,7 @@ EXTRAS["dev"] = [
     "kubernetes-validate",
     "minigrid",
     "moto[s3]>=5",
+    "mpe2",
     "mypy",
     "nvidia-cuda-nvcc-cu12",  # XLA's GPU compiler needs its ptxas, also on the mock driver
     "nbclient",

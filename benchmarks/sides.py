@@ -22,6 +22,7 @@ PEERS = {
         [TORCH, "stable-baselines3", "sb3-contrib", "sbx-rl"],
         ["ale-py", "opencv-python-headless", "gymnasium[mujoco]"],
     ],
+    "sb3-games": [[TORCH, "stable-baselines3", "supersuit", "mpe2"]],
     "torch": [[TORCH, "numpy"]],
     "d3rlpy": [[TORCH, "d3rlpy"]],
     "dopamine": [

@@ -15,7 +15,8 @@ import numpy as np
 
 from hvd_rl.arguments import as_typed_json, from_typed_json
 from hvd_rl.envs.recipe import EnvRecipe
-from hvd_rl.specs.rows import row_columns
+from hvd_rl.specs.hindsight import hindsight_columns
+from hvd_rl.specs.rows import Column, row_columns
 from hvd_rl.specs.spaces import TaskSpec
 
 # The kinds of message.
@@ -28,6 +29,7 @@ IDLE = 0
 STEP = 1  # also resets the env if its episode ends
 STEP_ONLY = 2  # leaves that to a RESET, unless the episode was only a life of a game
 RESET = 3
+NO_SEED = -1  # for the RESET of a game that goes on with its own generator
 
 _HEADER = struct.Struct("<BQ")  # the kind of message, and the bytes in its payload
 _LONGEST_TIMEOUT_SECONDS = 2**31 - 1
@@ -63,15 +65,18 @@ def command_dtype(task: TaskSpec) -> np.dtype:
     return np.dtype([("seed", "i8"), ("action", action.dtype, action.shape), ("op", "u1")])
 
 
-def row_dtype(task: TaskSpec, info_metric_count: int) -> np.dtype:
+def row_dtype(task: TaskSpec, recipe: EnvRecipe) -> np.dtype:
     """Returns the layout of an actor's row: the replay buffer's columns, and then those that only metrics need."""
-    stored = [(name, column.dtype, column.shape) for name, column in row_columns(task).items()]
+    columns = row_columns(task) | hindsight_columns(recipe.hindsight_goals)
+    if task.seats:
+        columns["is_learned"] = Column((), "bool")  # as in a `Turn`
+    stored = [(name, column.dtype, column.shape) for name, column in columns.items()]
     for_metrics = [
         ("env", "i4"),  # the env's index within its actor
         ("ended", "?"),  # the episode, or the game if episodes are only its lives
         ("score", "f8"),  # of that so far
         ("length", "i8"),
-        ("info", "f8", (info_metric_count,)),  # valid only where `ended`
+        ("info", "f8", (len(recipe.info_metrics),)),  # valid only where `ended`
     ]
     return np.dtype([*stored, *for_metrics], align=True)
 

@@ -22,6 +22,10 @@ class PlayedEpisode(NamedTuple):
     length: int
     capped: bool  # cut short by `evaluation.max_episode_steps`
     info: list[float]  # the values of `env.info_metrics`; NaN if it was capped
+    # Only in self-play: whom the policy played against, in which seat, and the sign of its lead in return.
+    opponent: str = ""
+    seat: str = ""
+    outcome: int = 0
 
 
 class EvaluationDriver:

@@ -99,6 +99,8 @@ class ActorPool:
 
     The constructor returns at once, while the actors start. Call `describe`, which waits for them, then `prepare`,
     then `run` as often as needed, and `close`.
+
+    Commands, rows and the policy's inputs are by *player*. That is an env, or where envs are games, one of its seats.
     """
 
     def __init__(
@@ -190,13 +192,18 @@ class ActorPool:
         if any(description != self._description for description in descriptions.values()):
             raise InputError(f"{self.recipe.key}: the envs of {self.recipe.name} differ in their spaces.")
         self.task = TaskSpec.from_json(self._description["task"])
-        self._row_dtype = channel.row_dtype(self.task, len(self.recipe.info_metrics))
+        seat_count = len(self.task.seats) or 1
+        self.player_count = len(self.ids) * seat_count
+        self._player_slices = [
+            slice(envs.start * seat_count, envs.stop * seat_count) for envs in self._env_slices
+        ]
+        self._row_dtype = channel.row_dtype(self.task, self.recipe)
         self._command_dtype = channel.command_dtype(self.task)
         return self.task, self._description["frame_stack"]
 
     def prepare(self, frame_stack: int, state_size: int = 0) -> None:
         """Makes the buffers that last from one `run` to the next."""
-        self.policy_inputs = PolicyInputs(len(self.ids), self.task, frame_stack, state_size)
+        self.policy_inputs = PolicyInputs(self.player_count, self.task, frame_stack, state_size)
         self.run_ahead: RunAheadBuffer | None = None
         if self._description["steps_together"]:
             self.run_ahead = RunAheadBuffer(len(self.ids), frame_stack)
@@ -206,7 +213,7 @@ class ActorPool:
         return np.logical_or.reduceat(flagged, self._first_envs).repeat(self._env_counts)
 
     def idle_commands(self) -> np.ndarray:
-        return np.zeros(len(self.ids), self._command_dtype)
+        return np.zeros(self.player_count, self._command_dtype)
 
     def run(
         self, driver: Driver, cancel: threading.Event, heartbeat: Callable[[], None] = lambda: None
@@ -234,7 +241,7 @@ class ActorPool:
                     if isinstance(message, bytearray):
                         self._batching.record_answer(busy_seconds)
                         rows = np.frombuffer(message, self._row_dtype)
-                        envs = rows["env"].astype(np.int64) + self._env_slices[index].start
+                        envs = rows["env"].astype(np.int64) + self._player_slices[index].start
                         self.policy_inputs.observe(envs, rows)
                         driver.receive(envs, rows)
                     elif message != self._description:  # only a restarted actor describes its envs here
@@ -243,15 +250,15 @@ class ActorPool:
 
     def _send_commands(self, driver: Driver, ready_actors: Collection[int]) -> dict[int, float]:
         """Sends the driver's next commands. Returns the actors that have something to do, and since when."""
-        ready_envs = np.zeros(len(self.ids), bool)
+        ready_envs = np.zeros(self.player_count, bool)
         began = time.monotonic()
         for index in ready_actors:
-            ready_envs[self._env_slices[index]] = True
+            ready_envs[self._player_slices[index]] = True
         commands = driver.next_commands(ready_envs)
         self._batching.record_policy_call(time.monotonic() - began)
         sent_at = {}
         for index in ready_actors:
-            actor_commands = commands[self._env_slices[index]]
+            actor_commands = commands[self._player_slices[index]]
             if np.count_nonzero(actor_commands["op"]):  # not all IDLE
                 self._actors[index].send(actor_commands.tobytes())
                 sent_at[index] = time.monotonic()
@@ -300,9 +307,10 @@ class ActorPool:
         self.restarts += 1
         Console().warn(f"{failure}\nRestart {self.restarts} of {allowed}.")
         self._actors.pop(index).kill()
-        self.policy_inputs.restarts[envs] += 1
-        self.policy_inputs.needs_reset[envs] = True
-        self._start_actor(index, restarts=int(self.policy_inputs.restarts[envs.start]))
+        players = self._player_slices[index]
+        self.policy_inputs.restarts[players] += 1
+        self.policy_inputs.needs_reset[players] = True
+        self._start_actor(index, restarts=int(self.policy_inputs.restarts[players.start]))
 
     def close(self) -> None:
         """Gives the envs a moment to close themselves, and then kills the actors."""

@@ -15,12 +15,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.actors.stepping.random_player import RandomPlayer
+from hvd_rl.actors.stepping.random_player import random_player
 from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.envs.info_metrics import numeric_keys
 from hvd_rl.envs.space_reading import field_bounds
 from hvd_rl.errors import InputError
 from hvd_rl.specs.randomness import seeds
+from hvd_rl.specs.rows import NO_STEP, TERMINAL
 from hvd_rl.specs.spaces import ObservationSpec
 
 _MOST_STEPS = 5000
@@ -58,7 +59,7 @@ def probe_single_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, A
 def probe_vector_env(stepper: Stepper, seed: int, seconds: float) -> dict[str, Any]:
     """Plays all the envs of a vector env, as training would, and returns their rate."""
     env_count = len(stepper.env_ids)
-    player = RandomPlayer(stepper, seed, env_count)
+    player = random_player(stepper, seed, env_count)
     player.reset(seed)
     calls = 0
     steps = 0
@@ -78,18 +79,19 @@ def _should_go_on(steps: int, deadline: float) -> bool:
 
 
 def _time_random_play(stepper: Stepper, monitor: "_Monitor", seed: int, seconds: float) -> dict[str, Any]:
-    player = RandomPlayer(stepper, seed)
+    player = random_player(stepper, seed)
     deadline = time.monotonic() + seconds
     player.reset(seed)
     rewards: list[float] = []
     episode_lengths = []
     terminations = 0
     while _should_go_on(len(rewards), deadline):
-        step_row = player.step()[0]
-        rewards.append(float(step_row["reward"]))
-        if step_row["ended"]:
-            episode_lengths.append(int(step_row["length"]))
-            terminations += int(monitor.last_episode_terminated)
+        for row in player.step():
+            if row["kind"] != NO_STEP:
+                rewards.append(float(row["reward"]))
+            if row["ended"]:
+                episode_lengths.append(int(row["length"]))
+                terminations += int(row["kind"] == TERMINAL)
     stepper.warn(*stepper.info_metrics.warnings(final=True))
     return {
         "observation_space": _on_one_line(monitor.env.observation_space),
@@ -115,7 +117,7 @@ def _seeding_verdict(stepper: Stepper, monitor: "_Monitor", seed: int, steps: in
 
     def replay(*, reset_seed: int, global_seed: int) -> bytes:
         monitor.global_seed = global_seed
-        player = RandomPlayer(stepper, seed)
+        player = random_player(stepper, seed)
         digest = hashlib.sha256()
         for step in range(steps + 1):
             rows = player.reset(reset_seed) if step == 0 else player.step()
@@ -144,7 +146,6 @@ class _Monitor(gym.Wrapper):
         self.reset_seconds: list[float] = []
         self.cpu_seconds = 0.0
         self.observation_count = 0
-        self.last_episode_terminated = False
         self.outside_space: dict[str, dict[str, Any]] = {}  # by field: the first example, and a count
         self.info_keys: set[str] = set()  # those with a number at the end of an episode
         self._observation_spec = spec
@@ -165,7 +166,6 @@ class _Monitor(gym.Wrapper):
         if isinstance(result, tuple) and len(result) == 5:
             _, _, terminated, truncated, info = result
             if terminated or truncated:
-                self.last_episode_terminated = bool(terminated)
                 self.info_keys.update(numeric_keys(info))
         return result
 

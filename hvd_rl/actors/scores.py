@@ -3,10 +3,17 @@
 import numpy as np
 
 from hvd_rl.actors.evaluation import PlayedEpisode
+from hvd_rl.actors.games.evaluation import SNAPSHOTS
+
+
+def scored(episodes: list[PlayedEpisode]) -> list[PlayedEpisode]:
+    """Returns those that count for an evaluation's return. Snapshots change, so returns against them do not compare."""
+    return [episode for episode in episodes if episode.opponent != SNAPSHOTS]
 
 
 def episode_statistics(episodes: list[PlayedEpisode], info_keys: list[str]) -> dict[str, float]:
     """Returns an evaluation's metrics, by their names without the prefix `eval/`."""
+    episodes = scored(episodes)
     scores = [episode.score for episode in episodes]
     infos = np.reshape([episode.info for episode in episodes], (len(episodes), len(info_keys)))
     return {

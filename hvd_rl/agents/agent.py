@@ -22,6 +22,7 @@ from hvd_rl.networks.outputs import ActingKey, Decision, Values
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.weights import Weights, head_names, with_head_renamed
 from hvd_rl.replay.buffer import ReplayBuffer
+from hvd_rl.replay.hindsight import HindsightSampler
 from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.replay.sampler import Sampler
 from hvd_rl.replay.sequence_replay import SequenceReplay
@@ -152,6 +153,8 @@ class Agent:
         """Yields the settings that it cannot run with."""
         if self.settings.recurrent:
             yield from self._recurrence_problems(config)
+        if config.replay.hindsight_goals and (reason := self._why_no_hindsight(config)):
+            yield Problem("replay.hindsight_goals", reason)
         for column in self.columns:
             if is_env_column(column) or column in (
                 *Batch._fields,
@@ -175,6 +178,15 @@ class Agent:
                     f"{config.replay.capacity:,} is too small for {config.actors.envs} envs to hold one "
                     f"transition each. Use at least {least:,}.",
                 )
+
+    def _why_no_hindsight(self, config: Config) -> str | None:
+        if self.sampler.on_policy:
+            return f"{self.settings.name} has no replay to relabel. Use dqn, sac or td3."
+        if not config.online:
+            return "only an env that is being played can say what another goal would have paid. Train online."
+        if self.settings.recurrent:
+            return "the states that agent.memory stores have seen the real goal. Use env.frame_stack."
+        return None
 
     def _recurrence_problems(self, config: Config) -> Iterator[Problem]:
         if self.state_size:
@@ -327,7 +339,8 @@ class Agent:
         if target.recurrent:
             return SequenceReplay(buffer, config, updates, ranks, target.recurrent.size)
         schedule = self.return_schedule if self.defines("return_schedule") else None
-        return ReplaySampler(buffer, config, updates, ranks, schedule, self.future_steps)
+        kind = HindsightSampler if config.replay.hindsight_goals else ReplaySampler
+        return kind(buffer, config, updates, ranks, schedule, self.future_steps)
 
     def return_schedule(self, update: int, total_updates: int) -> tuple[float, int]:
         """Returns the discount and the n of an update's n-step returns, for an agent in which they change."""

@@ -19,6 +19,8 @@ _ONLINE = (
     "exploration.ladder",
     "exploration.until_fraction",
     "replay.dataset_share",
+    "self_play.every_env_steps",
+    "self_play.snapshot_share",
     "train.round_env_steps",
     "train.overlap_acting",
     "evaluation.every_env_steps",
@@ -42,6 +44,7 @@ _NEED_AN_ENV = (
     "env.autoreset_mode",
     "env.vectorized",
     "actors.",
+    "self_play.",
     "evaluation.episodes",
     "evaluation.epsilon",
     "evaluation.sample",
@@ -139,6 +142,8 @@ def _unused_by_circumstances(config: Config) -> Iterator[_Unused]:
         yield ("agent.initial_policy",), "there is no agent.initial_weights"
     if not config.agent.recurrent:
         yield _RECURRENT, "agent.memory is none"
+    if not config.self_play.snapshots:
+        yield ("self_play.",), "self_play.snapshots is 0"
     if config.tracking.backend == "none":
         yield ("tracking.",), "tracking.backend is none"
     if config.exploration.ladder:

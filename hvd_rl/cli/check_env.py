@@ -62,6 +62,8 @@ def _table_rows(report: dict[str, Any]) -> dict[str, str]:
         "info numbers": ", ".join(report["info_keys"]) or "none",
         "seed": _SEEDING_TEXTS[report["seeding"]],
     }
+    if report["agents"]:
+        rows["agents"] = f"{', '.join(report['agents'])}; steps and episodes are those of single agents"
     if vector := report["vector"]:
         rows["vector env"] = f"{vector['envs']:,} envs take {vector['steps_per_second']:,.0f} steps a second"
         if vector["runs_ahead"]:

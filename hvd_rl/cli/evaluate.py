@@ -77,6 +77,7 @@ def _runs_and_overrides(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _score_in_env(request: "Request", video: Path | None, *, as_json: bool) -> None:
+    from hvd_rl.actors.games.evaluation import match_lines
     from hvd_rl.console import escaped, number_text, spread_text
     from hvd_rl.ope.verdict_text import signed
     from hvd_rl.serving.video import film
@@ -101,6 +102,8 @@ def _score_in_env(request: "Request", video: Path | None, *, as_json: bool) -> N
     for name, value in result.items():
         if name.startswith("info/"):
             print(f"{escaped(name)} {number_text(value)}")
+    for line in match_lines(result.get("matches", {})):
+        print(escaped(line))
     if "baseline" in result:
         print(
             f"the baseline, {escaped(result['baseline'])}, has {number_text(result['baseline_return'])} on the same "

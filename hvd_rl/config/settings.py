@@ -63,6 +63,17 @@ class ReplaySettings(Section):
     """The same at the last update."""
     dataset_share: Fraction | None = None
     """Online, this share of each batch comes from `dataset.path`. Default: its steps count like any others."""
+    hindsight_goals: Annotated[int, Field(ge=0, le=64)] = 0
+    """Samples with a [later goal of their episode](simulators.md#goals), for each one with its real goal."""
+
+
+class SelfPlaySettings(Section):
+    snapshots: Annotated[int, Field(ge=0, le=100)] = 0
+    """Earlier copies of the policy that are kept as [opponents](multi-agent.md#self-play); 0 turns self-play off."""
+    every_env_steps: Count = 20_000
+    """Period at which a snapshot is taken, and the oldest dropped."""
+    snapshot_share: Fraction = 0.5
+    """Share of the training games in which a snapshot has one seat. In the others, the policy has both."""
 
 
 class DatasetSettings(ReadingSettings):
@@ -188,6 +199,7 @@ class Config(Section):
     exploration: ExplorationSettings = ExplorationSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     replay: ReplaySettings = ReplaySettings()
+    self_play: SelfPlaySettings = SelfPlaySettings()
     dataset: DatasetSettings = DatasetSettings()
     train: TrainSettings = TrainSettings()
     evaluation: EvaluationSettings = EvaluationSettings()

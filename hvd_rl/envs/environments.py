@@ -12,6 +12,7 @@ from gymnasium.wrappers import TimeLimit
 
 from hvd_rl.arguments import as_declared, lost_texts
 from hvd_rl.envs import atari
+from hvd_rl.envs.games import Game, as_game, is_pettingzoo
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.registry import PORT_FROM_OLD_GYM, creator_of, make_by_id
 from hvd_rl.envs.space_reading import is_from_old_gym
@@ -37,7 +38,8 @@ def make_env(recipe: EnvRecipe, index: int = 0, seed: int = 0) -> gym.Env:
 def make_single_or_vector_env(recipe: EnvRecipe, index: int, count: int, seed: int) -> gym.Env | VectorEnv:
     """Returns a vector env of the `count` envs from `index` on if the recipe gives one, and else the first of them.
 
-    With `env.max_episode_steps`, the env's own time limits are lifted, and the caller applies ours.
+    With `env.max_episode_steps`, the env's own time limits are lifted, and the caller applies ours. A PettingZoo env
+    comes as a `Game`, which has that limit already.
     """
     env = _make_unwrapped(recipe, index, count, seed)
     if isinstance(env, VectorEnv):
@@ -47,6 +49,9 @@ def make_single_or_vector_env(recipe: EnvRecipe, index: int, count: int, seed: i
                 state_autoreset_mode(env, recipe.autoreset_mode)
     for wrapper in recipe.wrappers:
         env = _apply_wrapper(env, wrapper["callable"], wrapper["kwargs"])
+    if is_pettingzoo(env):
+        with naming_the_env(recipe):
+            return as_game(env, recipe.max_episode_steps)
     if recipe.max_episode_steps:
         lift_time_limits(env)
     return env
@@ -57,6 +62,8 @@ def as_single_envs(recipe: EnvRecipe, env: gym.Env | VectorEnv) -> list[gym.Env]
 
     `env` is a single env, a vector env of one, or a plain SyncVectorEnv, which is no more than a loop over its envs.
     """
+    if isinstance(env, Game):
+        return [env]
     single_envs: list[gym.Env]
     if type(env) is SyncVectorEnv:
         single_envs = list(env.envs)
@@ -101,13 +108,13 @@ def naming_the_env(recipe: EnvRecipe) -> Iterator[None]:
         raise InputError(f"{recipe.key}: {recipe.name}: {error}") from None
 
 
-def _make_unwrapped(recipe: EnvRecipe, index: int, count: int, seed: int) -> gym.Env | VectorEnv:
+def _make_unwrapped(recipe: EnvRecipe, index: int, count: int, seed: int) -> Any:
     if recipe.factory:
         env = _make_by_factory(recipe, index, count, seed)
     else:
         with _reporting_failure(recipe):
             env = make_by_id(recipe, count)
-    if not isinstance(env, gym.Env | VectorEnv):
+    if not isinstance(env, gym.Env | VectorEnv) and not is_pettingzoo(env):
         raise InputError(
             f"{recipe.key}: {recipe.name} gave a {type(env).__name__}, not a gymnasium.Env or VectorEnv. "
             f"{_foreign_env_cure(env)}"
@@ -130,6 +137,8 @@ def _foreign_env_cure(env: object) -> str:
         )
     if is_from_old_gym(env):
         return f"It is from `gym`, not `gymnasium`. {PORT_FROM_OLD_GYM}"
+    if hasattr(env, "possible_agents"):
+        return "For several agents, derive its class from PettingZoo's ParallelEnv or AECEnv."
     if hasattr(env, "step"):
         return f"Derive its class from gymnasium.Env. {STEPS_MANY_AT_ONCE}"
     return "The factory has to return the env itself."
@@ -175,7 +184,8 @@ def _make_by_factory(recipe: EnvRecipe, index: int, count: int, seed: int) -> ob
     arguments = {name: value for name, value in offered.items() if name in parameters}
     with _reporting_failure(recipe, failure_hint):
         env = factory(**arguments | as_declared(factory, recipe.kwargs))
-    is_single_env = isinstance(env, gym.Env) and not isinstance(env, VectorEnv)  # EnvPool's envs are both
+    # EnvPool's envs are both a gym.Env and a VectorEnv.
+    is_single_env = is_pettingzoo(env) or (isinstance(env, gym.Env) and not isinstance(env, VectorEnv))
     if is_vector_factory and is_single_env:
         raise InputError(
             f"{recipe.key}: {recipe.name} gave a single env for num_envs={count}. A factory with a parameter "
@@ -199,7 +209,12 @@ def _apply_wrapper(env: gym.Env | VectorEnv, reference: str, kwargs: dict[str, A
     """Returns the env inside one entry of `env.wrappers`."""
     wrapper = load_callable(reference, "env.wrappers")
     is_vector = isinstance(env, VectorEnv)
-    if is_vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+    is_for_single_envs = isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)
+    if is_pettingzoo(env) and is_for_single_envs:
+        raise InputError(
+            f"env.wrappers: {reference} is for one agent, and a PettingZoo env takes wrappers such as SuperSuit's."
+        )
+    if is_vector and is_for_single_envs:
         raise InputError(
             f"env.wrappers: {reference} is for single envs, and a vector env takes the wrappers of "
             "gymnasium.wrappers.vector."
@@ -208,6 +223,12 @@ def _apply_wrapper(env: gym.Env | VectorEnv, reference: str, kwargs: dict[str, A
         wrapped = wrapper(env, **_with_declared_tuples(wrapper, as_declared(wrapper, kwargs)))
     except Exception as error:
         raise InputError(f"env.wrappers: {reference} raised {describe_exception(error)}") from None
+    if is_pettingzoo(env):
+        if not is_pettingzoo(wrapped):
+            raise InputError(
+                f"env.wrappers: {reference} gave a {type(wrapped).__name__}. It has to return a PettingZoo env."
+            )
+        return wrapped
     expected_type = VectorEnv if is_vector else gym.Env
     if not isinstance(wrapped, expected_type):
         cure = f" {_foreign_env_cure(wrapped)}" if hasattr(wrapped, "step_wait") else ""

@@ -22,4 +22,6 @@ def env_recipe(config: Config, *, evaluation: bool = False) -> EnvRecipe:
         vectorized=env.vectorized,
         in_lockstep=not evaluation,
         checks_precision=config.online and config.agent.fit_units and not evaluation,
+        self_play=config.self_play.snapshots > 0,
+        hindsight_goals=0 if evaluation else config.replay.hindsight_goals,
     )

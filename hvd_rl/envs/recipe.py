@@ -25,6 +25,8 @@ class EnvRecipe:
     # Whether an actor's envs all move together, so that they may be one vector env. In evaluation they do not.
     in_lockstep: bool = False
     checks_precision: bool = False  # whether to refuse float64 observations that a float32 space cannot hold
+    self_play: bool = False  # it has to be a game of two
+    hindsight_goals: int = 0  # that its rows come with
     # A policy's `Feature`s as dicts, if it learned from a table. A Dict observation of those becomes its vector.
     table_features: list[dict[str, Any]] = field(default_factory=list)
 

@@ -7,14 +7,23 @@ import gymnasium as gym
 import numpy as np
 
 from hvd_rl.envs.environments import make_env
+from hvd_rl.envs.games import Game
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.space_reading import covers_whole_space, observation_spec
+from hvd_rl.errors import InputError
 from hvd_rl.specs.spaces import ObservationSpec
 
 
-def make_stacked_env(recipe: EnvRecipe, spec: ObservationSpec, frame_stack: int) -> gym.Env:
+def make_stacked_env(recipe: EnvRecipe, spec: ObservationSpec, frame_stack: int) -> Any:
     """Returns the recipe's env, wrapped only if its observations are not yet those of `spec` and `frame_stack`."""
     env = make_env(recipe)
+    if isinstance(env, Game):
+        if frame_stack > 1:
+            raise InputError(
+                f"make_env cannot stack frames in a PettingZoo env. Make it yourself, and give the policy each agent's "
+                f"last {frame_stack} observations, with zeros before its first."
+            )
+        return env.env
     space = env.observation_space
     already_fits = (
         frame_stack == 1

@@ -163,7 +163,9 @@ def _encode(
             values = Standardize(field, frame_stack, exact=settings.fit_units)(values)
         if spec.features:
             values = FillMissing(spec.features)(raw, values)
-            if settings.feature_bins and frame_stack == 1 and network_name(settings, spec) == "mlp":
+            # An env may have made the table's columns its own Discrete observation, or a single number.
+            is_vector = frame_stack == 1 and len(field.shape) == 1 and not field.counts
+            if settings.feature_bins and is_vector and network_name(settings, spec) == "mlp":
                 values = TableEncoding(spec.features, settings.feature_bins)(raw, values)
         encoded.append(values)
     return encoded

@@ -13,7 +13,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.ope.baselines import Baseline, Column, Constant, Function, OtherRun, require_legal
 from hvd_rl.ope.estimate import Estimate
 from hvd_rl.ope.estimates_file import write_estimate
-from hvd_rl.serving.playing import score, score_rule
+from hvd_rl.serving.playing import score, score_against, score_rule
 from hvd_rl.serving.saved_run import SavedRun
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -21,9 +21,16 @@ _ESTIMATOR = "paired_episodes"
 
 
 def compare_in_env(run: SavedRun, baseline: Baseline, console: Console) -> dict[str, Any]:
-    """Returns the policy's statistics with the comparison, which it also keeps in the run's folder."""
+    """Returns the policy's statistics with the comparison, which it also keeps in the run's folder.
+
+    In self-play, the baseline is the policy's opponent instead.
+    """
     if isinstance(baseline, Column):
         raise InputError(f"--baseline {baseline.name}: a column is in a log. Name that with --dataset.")
+    if run.config.self_play.snapshots:
+        if isinstance(baseline, OtherRun):
+            return score_against(run, baseline.run)
+        return score_against(run, lambda task: _rule(baseline, task, run.policy.task))
     if run.config.evaluation.episodes < 2:
         raise InputError("--baseline needs at least 2 episodes for an interval. Give more with --episodes.")
     if isinstance(baseline, OtherRun):

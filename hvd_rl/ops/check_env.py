@@ -64,6 +64,7 @@ def check_env(config: Config, seconds: float) -> Report:
         **measurements,
         "vector": vector_measurements,
         "masked": task.masked,
+        "agents": list(task.seats),
         "start_seconds": start_seconds,
         "actor_memory_mb": memory_bytes / 1e6,
         "child_processes": child_processes,

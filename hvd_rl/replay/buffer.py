@@ -203,13 +203,18 @@ class ReplayBuffer:
 
     def rewards(self, slots: np.ndarray, gamma: float, clip: float | None) -> np.ndarray:
         """Returns the rewards of these steps as an agent learns from them: clipped, shifted and scaled."""
-        rewards = self.arrays["reward"][slots]
+        terminal = self.arrays["kind"][slots] == TERMINAL
+        return self.as_learned(self.arrays["reward"][slots], terminal, gamma, clip)
+
+    def as_learned(
+        self, rewards: np.ndarray, terminal: np.ndarray, gamma: float | np.ndarray, clip: float | None
+    ) -> np.ndarray:
+        """Returns what `rewards` does, given the env's own rewards and which steps terminate."""
         if clip and not self.clips_scaled_rewards:
             rewards = rewards.clip(-clip, clip)
         if self.reward_constant:
             rewards = rewards.astype(np.float64) - self.reward_constant
         if self.value_offset:
-            terminal = self.arrays["kind"][slots] == TERMINAL
             rewards = shifted_rewards(rewards, terminal, gamma, self.value_offset)
         rewards = rewards * self.reward_scale
         return rewards.clip(-clip, clip) if clip and self.clips_scaled_rewards else rewards

@@ -29,6 +29,11 @@ _ENDLESS = 1 << 62
 Chunk = dict[str, Any]
 
 
+def replacement_column(frames: str, field: str) -> str:
+    """Returns the name of a column that a sampler may add, to stand in for one field of the frames of that name."""
+    return f"{frames}:{field}"
+
+
 class _ChunkRequest(NamedTuple):
     drawn: Transitions  # the whole round's samples
     first_update: int  # the chunk's place in them
@@ -90,7 +95,8 @@ class InputPipeline:
         try:
             for start, stop in itertools.pairwise([*starts, update_count]):
                 unread -= 1
-                yield self._with_cached_observations(self._next_chunk(), drawn), stop - start
+                chunk = self._with_cached_observations(self._next_chunk(), drawn)
+                yield self._with_replaced_fields(chunk, drawn), stop - start
         finally:
             self._discard(unread)
 
@@ -128,6 +134,12 @@ class InputPipeline:
         with tf.device(self._device):
             chunk = {name: tf.identity(column) for name, column in chunk.items()}
         return chunk | {name: self.device_cache.observations(chunk[name]) for name in drawn.frames}
+
+    def _with_replaced_fields(self, chunk: Chunk, drawn: Transitions) -> Chunk:
+        for name in drawn.frames:
+            fields = zip(self._field_names, chunk[name], strict=True)
+            chunk[name] = tuple(chunk.pop(replacement_column(name, field), leaf) for field, leaf in fields)
+        return chunk
 
     # Building the pipeline, once
 

@@ -18,7 +18,9 @@ _SHRINKING_TO_KEEP = 2.0
 _NEGLIGIBLE_VARIATION = 1e-7
 
 
-def shifted_rewards(rewards: np.ndarray, terminal: np.ndarray, gamma: float, offset: float) -> np.ndarray:
+def shifted_rewards(
+    rewards: np.ndarray, terminal: np.ndarray, gamma: float | np.ndarray, offset: float
+) -> np.ndarray:
     """Returns the rewards under which every value is lower by `offset`."""
     return rewards - offset * np.where(terminal, 1, 1 - gamma) if offset else rewards
 

@@ -16,6 +16,7 @@ from hvd_rl.networks.weights import Weights, under, weights_sha256
 from hvd_rl.runs import migrations
 from hvd_rl.runs.array_files import pack, unpack
 from hvd_rl.runs.format_version import FORMAT_VERSION, require_readable
+from hvd_rl.runs.snapshot_arrays import snapshot_arrays, split_snapshots
 from hvd_rl.specs.spaces import TaskSpec
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class PolicyFile(NamedTuple):
     picked: dict[str, Any] | None = None  # what held-out episodes chose, if they chose this policy
     feature_ranges: Mapping[str, Sequence[float]] = {}  # what a table log held; see serving/feature_ranges.py
     log_columns: Mapping[str, Sequence[str]] = {}  # that table's names for its `action` and its `propensity`
+    snapshots: Mapping[int, Weights] = {}  # its opponents in self-play
 
     @property
     def digest(self) -> str:
@@ -62,7 +64,8 @@ def write_policy(file: Path, policy: PolicyFile) -> None:
         "weights": list(policy.weights),
     }
     facts_array = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-    write_whole(file, pack({"facts": facts_array} | under("weight", policy.weights)))
+    weights = under("weight", policy.weights) | snapshot_arrays(policy.snapshots)
+    write_whole(file, pack({"facts": facts_array} | weights))
 
 
 def read_policy(file: Path) -> PolicyFile:
@@ -84,6 +87,7 @@ def read_policy(file: Path) -> PolicyFile:
             picked=facts["picked"],
             feature_ranges=dict(facts.get("feature_ranges", {})),
             log_columns=dict(facts.get("log_columns", {})),
+            snapshots=split_snapshots(arrays)[0],
         )
     except DAMAGE as error:
         raise InputError(f"{file}: is damaged ({error}). Continuing the run rewrites it.") from None

@@ -1,19 +1,30 @@
 """Plays a saved policy in its env: to score it, or to record a dataset."""
 
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hvd_rl.actors.collector import Collector
 from hvd_rl.actors.evaluation import EvaluationDriver
-from hvd_rl.actors.policy_inputs import ActFunction
+from hvd_rl.actors.games.collector import GameCollector
+from hvd_rl.actors.games.evaluation import (
+    SNAPSHOTS,
+    GameEvaluation,
+    Opponent,
+    count_matches,
+    self_play_evaluations,
+)
+from hvd_rl.actors.games.queues import Pieces
+from hvd_rl.actors.policy_inputs import ActFunction, PolicyInputs
 from hvd_rl.actors.pool import ActorPool, default_processes
-from hvd_rl.actors.scores import episode_statistics
+from hvd_rl.actors.scores import episode_statistics, scored
+from hvd_rl.cluster.devices import Placement
 from hvd_rl.cluster.host import usable_cores
 from hvd_rl.cluster.tensorflow_import import import_tensorflow
 from hvd_rl.console import Console
@@ -28,6 +39,11 @@ from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.rows import NO_STEP, TERMINAL, Rows
 from hvd_rl.specs.spaces import TaskSpec
 
+if TYPE_CHECKING:
+    from hvd_rl.networks.acting.policy import ActingPolicy
+
+Evaluation = EvaluationDriver | GameEvaluation
+
 _RECORD_STEPS = 1024  # between two looks for finished episodes
 # Each env's last episode is cut short, so a short recording takes few envs.
 _STEPS_PER_ENV = 2000
@@ -36,9 +52,11 @@ _STEPS_PER_ENV = 2000
 def score(run: SavedRun, player: SavedRun | None = None) -> dict[str, Any]:
     """Plays the run's evaluation episodes with its policy or with another run's, and returns their statistics."""
     player = player or run
-    with _playing(run, run.config.evaluation.episodes, player=player) as (pool, act):
-        statistics = _evaluated(run, pool, act, player.config.evaluation.epsilon)
-    return statistics | {"updates": player.policy.updates}
+    with _playing(run, run.config.evaluation.episodes, player=player) as (pool, policy):
+        drivers: Iterable[Evaluation] = [_evaluation(run, pool, policy, player.config.evaluation.epsilon)]
+        if run.config.self_play.snapshots:
+            drivers = _self_play_drivers(run, pool, policy)
+        return _statistics(run, pool, drivers) | {"updates": player.policy.updates}
 
 
 def score_rule(run: SavedRun, make_rule: Callable[[TaskSpec], ActFunction]) -> dict[str, Any]:
@@ -46,23 +64,77 @@ def score_rule(run: SavedRun, make_rule: Callable[[TaskSpec], ActFunction]) -> d
     with _pool(run, run.recipe(), run.config.evaluation.episodes) as pool:
         task, _ = pool.describe(threading.Event())
         pool.prepare(1, 0)
-        return _evaluated(run, pool, make_rule(task), epsilon=0)
+        return _statistics(run, pool, [_evaluation(run, pool, make_rule(task), epsilon=0)])
 
 
-def _evaluated(run: SavedRun, pool: ActorPool, act: ActFunction, epsilon: float) -> dict[str, Any]:
-    config = run.config
-    settings = config.evaluation
-    trial = EvaluationDriver(
-        pool, act, range(settings.episodes), epsilon, settings.max_episode_steps, config.seed
+def score_against(run: SavedRun, opponent: SavedRun | Callable[[TaskSpec], ActFunction]) -> dict[str, Any]:
+    """Plays a game of two against another run's policy or a rule, in either seat, and returns the statistics."""
+    with _playing(run, run.config.evaluation.episodes, player=run) as (pool, policy):
+        if isinstance(opponent, SavedRun):
+            other = _policy_in(pool, opponent, run.claim_device(), Console())
+            inputs = PolicyInputs(
+                pool.player_count, pool.task, opponent.policy.frame_stack, other.network.state_size
+            )
+            if other.network.recurrent:
+                inputs.use_recurrent_state(other.network.state_size)
+            baseline = Opponent("baseline", other, opponent.config.evaluation.epsilon, inputs)
+        else:
+            baseline = Opponent("baseline", opponent(pool.task), epsilon=0)
+        driver = _game_evaluation(run, pool, policy, run.config.evaluation.epsilon, opponent=baseline)
+        return _statistics(run, pool, [driver]) | {"updates": run.policy.updates}
+
+
+def _evaluation(run: SavedRun, pool: ActorPool, act: ActFunction, epsilon: float) -> Evaluation:
+    if pool.task.seats:
+        return _game_evaluation(run, pool, act, epsilon)
+    settings = run.config.evaluation
+    return EvaluationDriver(
+        pool, act, range(settings.episodes), epsilon, settings.max_episode_steps, run.config.seed
     )
-    pool.run(trial, threading.Event())
-    episodes = sorted(trial.episodes)
-    statistics = episode_statistics(episodes, config.env.info_metrics)
+
+
+def _game_evaluation(
+    run: SavedRun,
+    pool: ActorPool,
+    act: ActFunction,
+    epsilon: float,
+    numbers: Sequence[int] | None = None,
+    opponent: Opponent | None = None,
+) -> GameEvaluation:
+    settings = run.config.evaluation
+    numbers = range(settings.episodes) if numbers is None else numbers
+    return GameEvaluation(pool, act, numbers, epsilon, settings.max_episode_steps, run.config.seed, opponent)
+
+
+def _self_play_drivers(run: SavedRun, pool: ActorPool, policy: "ActingPolicy") -> Iterator[GameEvaluation]:
+    settings = run.config.evaluation
+    earlier = _policy_in(pool, run, run.claim_device(), Console())
+
+    def snapshot(step: int) -> Opponent:
+        earlier.network.load_state_dict(
+            run.policy.snapshots[step], f"{run.path}: the snapshot of step {step:,}"
+        )
+        return Opponent(SNAPSHOTS, earlier, settings.epsilon)
+
+    evaluation = functools.partial(_game_evaluation, run, pool, policy, settings.epsilon)
+    snapshots = [functools.partial(snapshot, step) for step in run.policy.snapshots]
+    return self_play_evaluations(evaluation, range(settings.episodes), policy, snapshots)
+
+
+def _statistics(run: SavedRun, pool: ActorPool, drivers: Iterable[Evaluation]) -> dict[str, Any]:
+    played = []
+    for driver in drivers:
+        pool.run(driver, threading.Event())
+        played += driver.episodes
+    episodes = sorted(scored(played))
+    statistics = episode_statistics(episodes, run.config.env.info_metrics)
+    matches = count_matches(sorted(played))
     return {
         "eval_return": statistics.pop("return"),
         **statistics,
         "episodes": len(episodes),
         "returns": [episode.score for episode in episodes],
+        **({"matches": matches} if matches else {}),
     }
 
 
@@ -80,10 +152,20 @@ def record(
         # Steps go to envs by id modulo their number, and these ids are consecutive.
         env_count = len(pool.ids)
 
+        games = None
+        if pool.task.seats:  # Each agent's episode becomes one of the dataset.
+            games = GameCollector(
+                pool, act, env_count, constant_epsilon, seed, Pieces(steps, at_episode_end=True)
+            )
+
         def rounds() -> Iterator[tuple[np.ndarray, Rows]]:
             for start in range(0, steps, _RECORD_STEPS):
                 round_steps = range(start, min(start + _RECORD_STEPS, steps))
-                collector = Collector(pool, act, round_steps, env_count, constant_epsilon, seed)
+                collector = (
+                    games.begin_round(round_steps)
+                    if games
+                    else Collector(pool, act, round_steps, env_count, constant_epsilon, seed)
+                )
                 pool.run(collector, threading.Event())
                 scores.extend(episode.score for episode in collector.episodes)
                 show(round_steps.stop / steps)
@@ -105,43 +187,48 @@ def _pool(run: SavedRun, recipe: EnvRecipe, envs: int) -> contextlib.closing[Act
 @contextlib.contextmanager
 def _playing(
     run: SavedRun, envs: int, *, player: SavedRun, recording: bool = False
-) -> Iterator[tuple[ActorPool, ActFunction]]:
+) -> Iterator[tuple[ActorPool, "ActingPolicy"]]:
     """Starts the run's envs, and yields them with the function by which the `player`'s policy chooses actions."""
-    config = player.config
     recipe = run.recipe().giving(player.policy.task.observation.features)
     console = Console()
     with _pool(run, recipe, envs) as pool:
         placement = run.claim_device()
-        # These import TensorFlow, which may happen only once the device is claimed.
-        from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
-        from hvd_rl.networks.torsos import network_name
-
-        device = acting_device(config, placement, network_name(config.agent, player.policy.task.observation))
-        with import_tensorflow().device(device):
-            network = player.network()
-        env_task, _ = pool.describe(threading.Event())
+        import_tensorflow()  # while the envs start
+        pool.describe(threading.Event())
         _heed(pool.objections, run, console)
-        task = _task_in_env(player, EnvFacts(env_task, recipe.name), console)
-        pool.prepare(player.policy.frame_stack, network.state_size)
-        if network.recurrent:
-            pool.policy_inputs.use_recurrent_state(network.state_size)
-
-        explore = not network.has_q_values if recording else samples_in_evaluation(config, network)
-        if config.evaluation.sample and network.has_q_values and not explore:
-            console.warn(
-                f"{config.place('evaluation.sample')} has no effect: {config.agent.name} does not use it."
-            )
-        # How a plug-in's own `act` draws is unknown, and a Box's greedy or clipped action has no density.
-        built_in_act = type(network.agent).act.__module__.startswith("hvd_rl.agents.")
-        propensities = recording and (built_in_act or not explore) and not task.action.box
+        policy = _policy_in(pool, player, placement, console, recording=recording)
+        pool.prepare(player.policy.frame_stack, policy.network.state_size)
+        if policy.network.recurrent:
+            pool.policy_inputs.use_recurrent_state(policy.network.state_size)
         try:
-            yield (
-                pool,
-                ActingPolicy(network, device, explore=explore, seed=config.seed, propensities=propensities),
-            )
+            yield pool, policy
         finally:
             for warning in pool.warnings:
                 console.warn(warning)
+
+
+def _policy_in(
+    pool: ActorPool, player: SavedRun, placement: Placement, console: Console, *, recording: bool = False
+) -> "ActingPolicy":
+    """Returns the player's policy, once it is known to fit the pool's envs."""
+    # These import TensorFlow, which may happen only once the device is claimed.
+    from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
+    from hvd_rl.networks.torsos import network_name
+
+    config = player.config
+    device = acting_device(config, placement, network_name(config.agent, player.policy.task.observation))
+    with import_tensorflow().device(device):
+        network = player.network()
+    task = _task_in_env(player, EnvFacts(pool.task, pool.recipe.name), console)
+    explore = not network.has_q_values if recording else samples_in_evaluation(config, network)
+    if config.evaluation.sample and network.has_q_values and not explore:
+        console.warn(
+            f"{config.place('evaluation.sample')} has no effect: {config.agent.name} does not use it."
+        )
+    # How a plug-in's own `act` draws is unknown, and a Box's greedy or clipped action has no density.
+    built_in_act = type(network.agent).act.__module__.startswith("hvd_rl.agents.")
+    propensities = recording and (built_in_act or not explore) and not task.action.box
+    return ActingPolicy(network, device, explore=explore, seed=config.seed, propensities=propensities)
 
 
 def _heed(objections: Iterable[Objection], run: SavedRun, console: Console) -> None:

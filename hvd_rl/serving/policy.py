@@ -254,6 +254,8 @@ class Policy:
     def _checked_leaf(self, field: Field, leaf: np.ndarray) -> np.ndarray:
         """Returns one of the observation's arrays in its field's dtype, or raises if that would change a value."""
         shape = field.stacked_shape(self._network.frame_stack)
+        if self.task.observation.features and not shape and leaf.shape[1:] == (1,):
+            leaf = leaf[:, 0]  # a table's only feature, which an env has as a single number
         if leaf.ndim == 0 or leaf.shape[1:] != shape or leaf.dtype.kind not in "biuf":
             wanted = ", ".join(["batch", *map(str, shape)])
             raise InputError(

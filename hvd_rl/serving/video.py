@@ -70,8 +70,9 @@ def _play(run: SavedRun, reel: Path) -> dict[str, Any]:
     evaluation = config.evaluation.model_copy(update={"episodes": 1, "env_kwargs": {}})
     agent_code = {key: digest for key, digest in run.policy.code.items() if key.startswith("agent.")}
     filming = config.model_copy(update={"env": env, "evaluation": evaluation})
+    policy = run.policy._replace(code=agent_code, snapshots={})
     try:
-        return score(dataclasses.replace(run, config=filming, policy=run.policy._replace(code=agent_code)))
+        return score(dataclasses.replace(run, config=filming, policy=policy))
     except ReportedError as error:
         # Messages have to name the user's env, and not the wrapper.
         text = str(error).replace(f"env.factory: {_FACTORY}", f"{recipe.key}: {recipe.name}")

@@ -106,7 +106,10 @@ def last_step_width(action: ActionSpec) -> int:
 
 def is_env_column(column: str) -> bool:
     """Returns whether the env fills this column. The agent fills the others: its action, and what it keeps with it."""
-    return column in ("mask", "reward", "kind", "depth") or column.partition("/")[0] == "observation"
+    return column in ("mask", "reward", "kind", "depth") or column.partition("/")[0] in (
+        "observation",
+        "hindsight",
+    )
 
 
 def row_columns(task: TaskSpec) -> dict[str, Column]:

@@ -430,7 +430,7 @@ class ActionSpec:
         """Returns `env_values` for each of the `parts`."""
         values = []
         for (_, spec), place in zip(self.parts, self.places, strict=True):
-            stored = actions[:, place].reshape(-1, *spec.field.shape).astype(spec.field.dtype)
+            stored = actions[:, place].reshape(len(actions), *spec.field.shape).astype(spec.field.dtype)
             values.append(spec.env_values(stored))
         return values
 
@@ -486,6 +486,8 @@ class TaskSpec:
     allowed_column: str = dataclasses.field(default="", compare=False)
     # For a recurrent policy, what ordered its table's rows: the columns `episode`, `step` or `time`, and `first_step`.
     row_order: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    # The names of a PettingZoo env's agents, which all share the policy. Their number does not shape its weights.
+    seats: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     def read_as(self, stored: "TaskSpec") -> "TaskSpec":
         """Returns this task for a run that resumes or starts from `stored`, whose weights fix how images are read."""
@@ -509,6 +511,7 @@ class TaskSpec:
             masked=data["masked"],
             allowed_column=data["allowed_column"],
             row_order=data["row_order"],
+            seats=tuple(data.get("seats", ())),
         )
 
 

@@ -14,6 +14,7 @@ from hvd_rl.config.settings import Config
 from hvd_rl.errors import ReportedError
 from hvd_rl.networks.acting.policy import ActingPolicy, acting_device, samples_in_evaluation
 from hvd_rl.networks.network import Network
+from hvd_rl.runs.snapshot_arrays import Snapshots
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.reporting import Reporter
@@ -34,25 +35,26 @@ class Acting:
         self._agent = network.agent
         self.envs = envs
         self.failed = False  # an env or an actor has failed
+        self.snapshots: Snapshots = {}  # in self-play, the opponents in the next round or evaluation
         if network.recurrent:
             for pool in envs.pools:
                 pool.policy_inputs.use_recurrent_state(network.state_size)
 
-        device = acting_device(config, plan.placement, network.name)
+        self._device = device = acting_device(config, plan.placement, network.name)
         with tf.device(device):
             frozen_network = network.twin()
         self._standardizers = frozen_network.standardizers
         copy_weights = tf.function(lambda: frozen_network.copy_from(network), autograph=False)
         self._copy_weights: Callable[[], None] = copy_weights.get_concrete_function()
 
-        make_policy = functools.partial(
+        self._make_policy = functools.partial(
             ActingPolicy,
-            frozen_network,
             seed=config.seed,
             device=device,
             eager=config.train.eager,
             marks_greedy=config.online and self._agent.cuts_returns,
         )
+        make_policy = functools.partial(self._make_policy, frozen_network)
         self._behaviour_policy = make_policy(explore=True, stores_steps=True)
         self._evaluation_policy = make_policy(
             explore=samples_in_evaluation(config, network), share_program_with=self._behaviour_policy
@@ -128,9 +130,10 @@ class ActingBesideLearning:
     def failed(self) -> bool:
         return self._acting.failed
 
-    def start_round(self, steps: range, *, ignores_observations: bool) -> None:
+    def start_round(self, steps: range, opponent: Snapshots, *, ignores_observations: bool) -> None:
         """Has the actors take these steps, with the weights as they are now."""
         self._steps = steps
+        self._acting.snapshots = opponent
         if steps:
             self._acting.refresh(ignores_observations=ignores_observations)
         self._collecting = None if self._takes_turns else self._coordinator.start(self._collect)
@@ -145,9 +148,10 @@ class ActingBesideLearning:
         with self._reporter.timing("acting"):
             return self._acting.collect(self._steps) if self._steps else None
 
-    def play(self) -> list[PlayedEpisode]:
+    def play(self, snapshots: Snapshots) -> list[PlayedEpisode]:
         """Plays the job's evaluation episodes with the learner's present weights, and returns them in order."""
         self._acting.refresh()
+        self._acting.snapshots = snapshots
         local_episodes = self._coordinator.run_in_background(self._acting.play_share, supervised=False)
         by_rank = self._coordinator.ranks.gather(local_episodes)
         return sorted(PlayedEpisode(*fields) for episodes in by_rank for fields in episodes)

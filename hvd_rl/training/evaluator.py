@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hvd_rl.actors.scores import episode_statistics
+from hvd_rl.actors.evaluation import PlayedEpisode
+from hvd_rl.actors.games.evaluation import count_matches, match_lines, match_shares
+from hvd_rl.actors.scores import episode_statistics, scored
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.console import Console, number_text, spread_text
@@ -85,6 +87,8 @@ class Evaluator:
             return
         if (summary["env_steps"], summary["updates"]) == (self._progress.env_steps, self._progress.updates):
             results = {key: summary.get(key) for key in ("eval_return", "eval_returns", "validation")}
+            if "matches" in summary:
+                results["matches"] = summary["matches"]
             self._latest = results | self._where()
 
     def summary(self) -> Summary:
@@ -106,14 +110,17 @@ class Evaluator:
         with self._reporter.timing("evaluating"):
             latest_pick = selector.consider(self._progress.updates)
             with selector.holding(selector.best if final else latest_pick):
-                played, scores = self._play()
+                played, episodes = self._play()
             with selector.holding(latest_pick):
                 validated = self._validate()
         if latest_pick:
             self.save_policy()
 
         self.evaluated_at = self._schedule.position(self._progress)
+        scores = [episode.score for episode in scored(episodes)]
         self._latest = {"eval_return": played.get("return"), "eval_returns": scores, "validation": validated}
+        if matches := count_matches(episodes):
+            self._latest["matches"] = matches
         if selector.best:
             self._latest["picked"] = selector.best.record
         self._latest |= self._where()
@@ -121,10 +128,12 @@ class Evaluator:
         if final and played:
             self._warn_of_a_poor_greedy_policy(played["return"])
         if played or validated:
-            metrics = {f"eval/{name}": value for name, value in played.items()}
+            metrics = {f"eval/{name}": value for name, value in (played | match_shares(matches)).items()}
             metrics |= {f"validation/{name}": value for name, value in validated.items()}
             self._reporter.write(metrics)
             self._say(played, len(scores), validated, final=final)
+            for line in match_lines(matches):
+                self._console.say(f"  {line}")
 
     def save_policy(self) -> None:
         """Writes `policy.npz`. Without an env to score policies in, the picked one is also the best."""
@@ -136,11 +145,11 @@ class Evaluator:
     def _where(self) -> Summary:
         return {"eval_env_steps": self._progress.env_steps, "eval_updates": self._progress.updates}
 
-    def _play(self) -> tuple[dict[str, float], list[float]]:
-        """Returns the episodes' statistics and their scores, and keeps the policy if it is the best so far."""
+    def _play(self) -> tuple[dict[str, float], list[PlayedEpisode]]:
+        """Returns the episodes' statistics and the episodes, and keeps the policy if it is the best so far."""
         if not self._plays:
             return {}, []
-        episodes = self._acting.play()
+        episodes = self._acting.play(self._state.snapshot_pool.snapshots)
         statistics = episode_statistics(episodes, self._config.env.info_metrics)
         is_best = self._best_score is None or statistics["return"] >= self._best_score
         if is_best:
@@ -153,7 +162,7 @@ class Evaluator:
                 self._write_policy(best=True)
 
         self._coordinator.run_here(keep_if_best)
-        return statistics, [episode.score for episode in episodes]
+        return statistics, episodes
 
     def _validate(self) -> dict[str, float]:
         validation = self._state.validation
@@ -178,6 +187,7 @@ class Evaluator:
             picked=picked,
             feature_ranges=self._feature_ranges,
             log_columns=self._state.log_columns,
+            snapshots=self._state.snapshot_pool.snapshots,
         )
         write_policy(policy_path(self._folder.path, best=best), policy)
 

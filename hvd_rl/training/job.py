@@ -29,13 +29,15 @@ from hvd_rl.runs.resume.changes import dated_changes, describe_change, write_cha
 from hvd_rl.runs.resume.inputs import Inputs
 from hvd_rl.runs.resume.plan import Spaces
 from hvd_rl.runs.seen_episodes import keep_seen_episodes
+from hvd_rl.runs.snapshot_arrays import snapshot_arrays, split_snapshots
 from hvd_rl.runs.summary_file import REACHED, Summary
-from hvd_rl.training.acting import Acting, ActingBesideLearning
+from hvd_rl.training.acting import ActingBesideLearning
 from hvd_rl.training.acting_ranks.learner_side import ActingRanks
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs, takes_turns
 from hvd_rl.training.evaluator import Evaluator
+from hvd_rl.training.game_acting import make_acting
 from hvd_rl.training.header import say_header
 from hvd_rl.training.profiling import Profiler
 from hvd_rl.training.reporting import Reporter
@@ -129,7 +131,7 @@ class Job:
         network = self._state.learner.policy_network(online=config.online)
         if isinstance(envs, ActingRanks):
             return envs.build(network, self._reporter)
-        acting = coordinator.run_here(lambda: Acting(config, network, envs, plan, coordinator))
+        acting = coordinator.run_here(lambda: make_acting(config, network, envs, plan, coordinator))
         in_turns = takes_turns(config, coordinator.ranks.local_size) and not plan.placement.on_gpu
         return ActingBesideLearning(acting, self._reporter, coordinator, takes_turns=in_turns)
 
@@ -165,7 +167,8 @@ class Job:
         )
         with self._reporter.timing("checkpointing"):
             learner = state.learner
-            self._checkpoints.take(snapshot, learner.state_dict(), learner.weights_sha256(), hurried=hurried)
+            arrays = learner.state_dict() | snapshot_arrays(state.snapshot_pool.snapshots)
+            self._checkpoints.take(snapshot, arrays, learner.weights_sha256(), hurried=hurried)
             self._evaluator.save_policy()
             self._checkpoints.advance_mirror()
         self._publish(snapshot.metrics_lines)
@@ -187,7 +190,8 @@ class Job:
         )
 
         name = f"checkpoints/{manifests.folder_name(manifest.number)}"
-        arrays = migrations.learner_state(checkpoint.learner, learner.state_names, learner.network)
+        state.snapshot_pool.snapshots, arrays = split_snapshots(checkpoint.learner)
+        arrays = migrations.learner_state(arrays, learner.state_names, learner.network)
         self._coordinator.run_here(lambda: learner.load_state_dict(arrays, str(self._folder.path / name)))
         self._progress.load(manifest.progress)
         for part_name, part in self._parts().items():

@@ -12,6 +12,7 @@ from hvd_rl.errors import InputError
 from hvd_rl.networks.recurrent.core import recurrent_state_size
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.offline_data import OfflineData
+from hvd_rl.specs.hindsight import hindsight_columns
 from hvd_rl.specs.rows import GREEDY, RECURRENT_STATE, Column, row_bytes, row_columns
 from hvd_rl.specs.spaces import TaskSpec
 
@@ -41,7 +42,7 @@ def online_buffer(
 
     The buffer has a stream for each env, of the size in `capacities`. One more holds the `data`, if there is any.
     """
-    columns = row_columns(task) | dict(agent.columns)
+    columns = row_columns(task) | hindsight_columns(config.replay.hindsight_goals) | dict(agent.columns)
     if config.agent.recurrent:
         columns[RECURRENT_STATE] = Column((recurrent_state_size(agent, task),), "float32")
     if agent.cuts_returns:

@@ -43,7 +43,8 @@ class Rounds:
             steps = self.schedule.next_steps(self.progress)
             updates = self.schedule.next_updates(self.progress)
             units.before_round(buffer, self.progress.updates, will_learn=bool(updates))
-            self.acting.start_round(steps, ignores_observations=units.lacks_statistics())
+            opponent = self.state.snapshot_pool.opponent_in(steps)
+            self.acting.start_round(steps, opponent, ignores_observations=units.lacks_statistics())
             self._learn(updates)
             if collected := self.acting.finish_round():
                 self._add_to_buffer(collected)

@@ -18,6 +18,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.ope.recognition import record_episodes
 from hvd_rl.replay.buffer import ReplayBuffer
 from hvd_rl.replay.fixed_length import FixedLengthCheck
+from hvd_rl.replay.hindsight import as_sampled
 from hvd_rl.replay.holdout import hold_out
 from hvd_rl.replay.offline_data import OfflineData
 from hvd_rl.runs.checkpoints.manifests import Manifest
@@ -32,6 +33,7 @@ from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs
 from hvd_rl.training.online_buffer import online_buffer
 from hvd_rl.training.schedule import Schedule
+from hvd_rl.training.self_play import SnapshotPool
 from hvd_rl.training.task_setup import settle_task
 from hvd_rl.training.units import Units
 from hvd_rl.training.validation import Validation
@@ -89,8 +91,9 @@ class TrainerState:
         for warning in self.learner.review_user_code(ranks if strategy.splits_batches else None):
             console.warn(warning)
 
-        # The rows in the ring of each of the job's envs.
-        self.capacities = self._agent.sampler.capacities(config, self.frame_stack) if config.online else []
+        self.snapshot_pool = SnapshotPool(config, self.learner.policy_network(online=config.online))
+
+        self.capacities = self._capacities()
         self.validation: Validation | None = None
         self.seen_log: SeenLog | None = None  # the episodes that this job trains on or picks by
         self.units = Units(config, self.learner, ranks)
@@ -143,11 +146,26 @@ class TrainerState:
 
     def observe(self, env_ids: np.ndarray, rows: Rows, updates_done: int) -> None:
         """Takes in a round's new rows, and refuses rewards that the agent could not learn from."""
+        if self._config.replay.hindsight_goals:
+            rows = as_sampled(rows)
         self.units.observe(env_ids, rows, updates_done)
         if self._fixed_length_check and self.units.rewards:
             rewards = self.units.rewards.unshifted.of_all_steps
             if problem := self._fixed_length_check.problem_after(env_ids, rows, rewards):
                 self._coordinator.fail(InputError(problem))
+
+    def _capacities(self) -> list[int]:
+        """Returns the rows in the ring of each of the job's envs."""
+        config = self._config
+        if not config.online:
+            return []
+        capacities = self._agent.sampler.capacities(config, self.frame_stack)
+        if (
+            self.task.seats and self._agent.sampler.on_policy
+        ):  # Any step may be led by a whole stack of frames.
+            further_rows = (self.frame_stack - 1) * config.train.round_env_steps // config.actors.envs
+            return [capacity + further_rows for capacity in capacities]
+        return capacities
 
     def _settle_task(
         self, envs: Envs | ActingRanks, resumed: Manifest | None

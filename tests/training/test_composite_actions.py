@@ -187,7 +187,11 @@ def test_other_agents_and_envs_learn_them_on_two_ranks(tmp_path):
     recurrent = ["agent.memory=gru", "agent.memory_units=16"]
     sac = [*BOX_AGENTS["sac"][1], *env("Knobs")]
     runs = [
-        ("impala", [*env("Plant", masked=True), *SHORT_PPO, "train.env_steps=30_720"], tmp_path / "impala"),
+        (
+            "impala",
+            [*env("Plant", masked=True), *SHORT_PPO, "train.env_steps=30_720", "train.batch_size=32"],
+            tmp_path / "impala",
+        ),
         ("ppo", [*env("plants"), *SHORT_PPO], tmp_path / "vector"),
         ("ppo", [*env("Plant", masked=True), *SHORT_PPO, *recurrent], tmp_path / "recurrent"),
         ("sac", sac, tmp_path / "sac"),

@@ -33,6 +33,30 @@ class RandomPlayer:
         return rows
 
 
+class RandomGamePlayer(RandomPlayer):
+    """Plays every seat of a stepper's first game, and begins another when that is over."""
+
+    def __init__(self, stepper: Stepper, seed: int) -> None:
+        super().__init__(stepper, seed, len(stepper.task.seats))
+
+    def step(self) -> np.ndarray:
+        self._commands["op"] = self._has_turn * channel.STEP
+        self._commands["action"] = random_actions(self._masks, self._stepper.task.action, self._random)
+        rows = self._execute().copy()
+        if not self._has_turn.any():
+            self.reset(channel.NO_SEED)
+        return rows
+
+    def _execute(self) -> np.ndarray:
+        rows = super()._execute()
+        self._has_turn = np.isin(np.arange(len(self._commands)), rows["env"][~rows["ended"]])
+        return rows
+
+
+def random_player(stepper: Stepper, seed: int, env_count: int = 1) -> RandomPlayer:
+    return RandomGamePlayer(stepper, seed) if stepper.task.seats else RandomPlayer(stepper, seed, env_count)
+
+
 def random_actions(masks: np.ndarray, spec: ActionSpec, generator: np.random.Generator) -> np.ndarray:
     """Returns an action for each of the masks, uniform over the legal choices and between a Box's bounds."""
     elements = []

@@ -161,22 +161,7 @@ class SingleStepper(Stepper):
         columns["score"][row] = self._score(env)
         columns["length"][row] = self._game_lengths[env]
         columns["depth"][row] = min(self._lengths[env], MAX_DEPTH)
-
-        legal = None
-        if self._mask:
-            # This may call the env, whose own ValueError must not be caught below.
-            mask = self._mask.read(self.envs[env], observation, info)
-            try:
-                legal = self._mask.legal_actions(mask, self.task.action, ended=ended)
-            except ValueError as error:
-                raise self._env_error(env, str(error).rstrip(".")) from None
-            columns["mask"][row] = legal
-        if not ended:  # no action follows an episode's last row
-            self._check_action_space(self.envs[env].action_space, legal)
-            if self._watch_for_unread_mask and info:
-                self._check_for_unread_mask(info)
-            if self._texts:
-                self._check_text(observation)
+        self._write_mask(env, row, self.envs[env], observation, info, ended=ended)
         self._row_count += 1
         self._heartbeat()
 

@@ -47,6 +47,7 @@ class Stepper(abc.ABC):
 
     runs_ahead = False  # whether some envs step while others spend a call on a reset
     _space_prefix = ""  # of the attributes that hold one env's spaces
+    _seats: tuple[str, ...] = ()  # of a game
     _lengths: list[int] | np.ndarray  # of each env's episode so far
 
     def __init__(
@@ -124,7 +125,7 @@ class Stepper(abc.ABC):
         if action_spaces.fingerprint(space) != self._action_fingerprint and not is_covered_by_mask:
             self._settle_action_space(env, seed)
             actions = space_reading.action_spec(action_spaces.usable_action_space(env, recipe.action_bounds))
-        self.task = TaskSpec(observations, actions, masked=self._mask is not None)
+        self.task = TaskSpec(observations, actions, masked=self._mask is not None, seats=self._seats)
         return observation, info
 
     def _fix_action_space(self, space: gym.Space) -> None:
@@ -169,7 +170,7 @@ class Stepper(abc.ABC):
 
     def _allocate_rows(self) -> None:
         """Makes room for one answer, in which each env may have a row for a step and one for a reset."""
-        dtype = channel.row_dtype(self.task, len(self._recipe.info_metrics))
+        dtype = channel.row_dtype(self.task, self._recipe)
         self._rows = np.zeros(2 * len(self.env_ids), dtype)
         self._row_count = 0
         self._columns = {name: self._rows[name] for name in dtype.names or ()}  # views of `_rows`
@@ -215,6 +216,26 @@ class Stepper(abc.ABC):
         for (field, column), leaf in zip(self._observation_columns, leaves, strict=True):
             fits = leaf.shape == field.shape and leaf.dtype == column.dtype
             column[row] = leaf if fits else self._convert(env, field, leaf)
+
+    def _write_mask(
+        self, env: int, row: int, simulator: gym.Env, observation: Any, info: Any, *, ended: bool
+    ) -> None:
+        """Writes one env's legal actions into a row, and checks all else that the next action depends on."""
+        legal = None
+        if self._mask:
+            # This may call the env, whose own ValueError must not be caught below.
+            mask = self._mask.read(simulator, observation, info)
+            try:
+                legal = self._mask.legal_actions(mask, self.task.action, ended=ended)
+            except ValueError as error:
+                raise self._env_error(env, str(error).rstrip(".")) from None
+            self._columns["mask"][row] = legal
+        if not ended:  # no action follows an episode's last row
+            self._check_action_space(simulator.action_space, legal)
+            if self._watch_for_unread_mask and info:
+                self._check_for_unread_mask(info)
+            if self._texts:
+                self._check_text(observation)
 
     def _convert(
         self, env: int, field: Field, leaf: np.ndarray, batch_shape: tuple[int, ...] = ()

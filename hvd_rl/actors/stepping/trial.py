@@ -2,7 +2,7 @@
 
 import time
 
-from hvd_rl.actors.stepping.random_player import RandomPlayer
+from hvd_rl.actors.stepping.random_player import random_player
 from hvd_rl.actors.stepping.stepper import Stepper
 from hvd_rl.envs.running_statistics import suspects
 from hvd_rl.specs.randomness import seeds
@@ -19,7 +19,7 @@ def try_out(stepper: Stepper, seed: int, env_count: int) -> None:
         return
     for play in _PLAYS:
         play_seed = int(seeds(seed, "trial", play)[0])
-        player = RandomPlayer(stepper, play_seed, env_count)
+        player = random_player(stepper, play_seed, env_count)
         player.reset(play_seed)
         for suspect in watched:
             suspect.begin_play()

@@ -39,9 +39,12 @@ class Inert:
     state: Any = None
 
 
-def load_pickle(data: bytes | mmap.mmap) -> Any:
-    """Returns the pickle's data. Arrays are read-only views of `data`, and sets come back as lists."""
-    return _Machine(data).run()
+def load_pickle(data: bytes | mmap.mmap, *, skips_object_arrays: bool = False) -> Any:
+    """Returns the pickle's data. Arrays are read-only views of `data`, and sets come back as lists.
+
+    An array of objects is refused, or with `skips_object_arrays` stays an `Inert` record.
+    """
+    return _Machine(data, skips_object_arrays).run()
 
 
 class _Template(NamedTuple):
@@ -77,7 +80,8 @@ class ArrayPickles:
 class _Machine:
     """Pickle's stack machine, with only the opcodes that plain data needs."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
+    def __init__(self, data: bytes | mmap.mmap, skips_object_arrays: bool) -> None:
+        self._skips_object_arrays = skips_object_arrays
         self._view = memoryview(data)
         self._stream: Any = io.BytesIO(data) if isinstance(data, bytes) else data
         self._stack: list[Any] = []
@@ -166,6 +170,8 @@ class _Machine:
             target.state = state
             if _numpy_name(target.name) == "_reconstruct":
                 shape, dtype, fortran, data = state[-4:]
+                if self._skips_object_arrays and isinstance(data, list):
+                    return
                 self._arrays[target] = _array(data, dtype, shape, "F" if fortran else "C")
                 self._stack[-1] = self._arrays[target]
 

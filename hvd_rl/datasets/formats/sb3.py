@@ -23,10 +23,6 @@ from hvd_rl.specs.spaces import ActionSpec, Leaves, ObservationSpec
 
 _KEYS = ("observations", "actions", "rewards", "dones", "pos", "full", "observation_space", "action_space")
 _UNKNOWN_END = "the episode's start is overwritten, so its end may be a time limit or a termination"
-_HER_BUFFER = (
-    "is a HerReplayBuffer, which is not read: its goals and rewards are relabelled when it is sampled. "
-    "Collect with the plain DictReplayBuffer, or save the steps as arrays."
-)
 
 
 def open_sb3(source: Source, settings: ReadingSettings) -> Log:
@@ -89,12 +85,7 @@ def _attributes(file: Path) -> dict[str, Any]:
     """Returns the attributes of the pickled buffer. Its arrays are views of the memory-mapped file."""
     with file.open("rb") as stream:
         data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    try:
-        pickled = load_pickle(data)
-    except Unreadable:
-        if data.find(b"goal_selection_strategy", 0) >= 0:  # an attribute that its subclasses have too
-            raise Unreadable(_HER_BUFFER) from None
-        raise
+    pickled = load_pickle(data, skips_object_arrays=True)  # A HerReplayBuffer has one, of infos.
     state = pickled.state if isinstance(pickled, Inert) and isinstance(pickled.state, dict) else {}
     for key in _KEYS:
         if key not in state:

@@ -213,7 +213,7 @@ def reconcile(env: EnvFacts | None, dataset: DatasetFacts | None, policy: Policy
     if env and env.collects and target:
         if observation.fields != target.task.observation.fields:
             raise InputError(f"{dataset.name}: holds floats, which cannot join the env's integers.")
-        task = replace(log_task, masked=env.task.masked)
+        task = replace(log_task, masked=env.task.masked, seats=env.task.seats)
     elif obey_masks and target and target.task.masked:
         # A policy that is scored under masks has to take them wherever it is used, even if the log has none.
         task = replace(log_task, masked=True)

@@ -66,7 +66,7 @@ class ActingPolicy:
         If it `stores_steps` for training, a recurrent network's states are among their columns.
         `marks_greedy` adds the column of that name.
         """
-        self._network = network
+        self.network = network
         self._device = device
         self._explore = explore
         self._eager = eager
@@ -105,7 +105,7 @@ class ActingPolicy:
     def _compile(self, arrays: Sequence[np.ndarray]) -> QuickCall:
         with tf.device(self._device):
             inputs = [tf.constant(array) for array in arrays]
-            xla = suits_xla(self._network, self._device, self._choose, inputs)
+            xla = suits_xla(self.network, self._device, self._choose, inputs)
             call = QuickCall(self._choose, inputs, xla=xla)
         earlier = self._program_owner._call if self._program_owner else None
         return earlier if isinstance(earlier, QuickCall) and call.computes_as(earlier) else call
@@ -114,7 +114,7 @@ class ActingPolicy:
 
     def _choose(self, packed: tf.Tensor, *frames: tf.Tensor) -> tf.Tensor:
         """Returns the matrix of results. For a noisy network, the envs' steps follow the frames."""
-        network = self._network
+        network = self.network
         spec = network.task.action
         exploration, draws, state, mask = tf.split(packed, [2, -1, network.state_size, spec.count], axis=1)
         mask = mask > 0
@@ -149,7 +149,7 @@ class ActingPolicy:
 
         If it learned from a dataset, an env's may differ from those in dtype, or by axes of length 1.
         """
-        spec = self._network.task.observation
+        spec = self.network.task.observation
         stacks = tuple(
             tf.reshape(tf.cast(stack, field.dtype), [*stack.shape[:2], *field.shape])
             for field, stack in zip(spec.fields, frames, strict=True)
@@ -158,11 +158,11 @@ class ActingPolicy:
 
     def _agent_columns(self, decision: Decision) -> dict[str, tf.Tensor]:
         """Returns those of the decision's columns that the agent stores with a step."""
-        declared = self._network.agent.columns
+        declared = self.network.agent.columns
         missing = declared.keys() - decision.columns.keys()
         if self._explore and missing:
             raise InputError(
-                f"agent.name: {self._network.settings.name}: act does not return its column {min(missing)}."
+                f"agent.name: {self.network.settings.name}: act does not return its column {min(missing)}."
             )
         return {name: value for name, value in decision.columns.items() if name in declared}
 

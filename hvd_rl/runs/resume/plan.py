@@ -40,6 +40,8 @@ CHANGEABLE = (
     "optimizer.decay_updates",
     "optimizer.max_gradient_norm",
     "exploration.",
+    "self_play.every_env_steps",
+    "self_play.snapshot_share",
     "train.sync_period_updates",
     "env.kwargs",
     "env.max_episode_steps",

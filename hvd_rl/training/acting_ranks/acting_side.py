@@ -14,16 +14,18 @@ from hvd_rl.config.settings import Config
 from hvd_rl.console import count_text
 from hvd_rl.errors import InputError, JobError, NotMirroredError, ReportedError
 from hvd_rl.runs import config_file
+from hvd_rl.runs.array_files import unpack
 from hvd_rl.runs.resume.inputs import Digests, Inputs
 from hvd_rl.runs.resume.settling import settle_config
+from hvd_rl.runs.snapshot_arrays import split_snapshots
 from hvd_rl.runs.summary_file import Summary
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import Feature, TaskSpec
-from hvd_rl.training.acting import Acting
 from hvd_rl.training.acting_ranks.learner_side import require_same_job
 from hvd_rl.training.acting_ranks.messages import FlatWeights, Order, Report, joined, parted, rows_as_bytes
 from hvd_rl.training.device_plan import DevicePlan
 from hvd_rl.training.envs import Envs, describe_envs
+from hvd_rl.training.game_acting import make_acting
 
 _ERRORS_BY_STATUS = {error.exit_status: error for error in (JobError, InputError, NotMirroredError)}
 
@@ -67,7 +69,8 @@ class ActingRank:
             if order == Order.END:
                 return self._end(**arguments)
             if weights:
-                self._weights.write(weights)
+                snapshots = self._weights.write(weights)
+                self._acting.snapshots = split_snapshots(unpack(bytes(snapshots)))[0] if snapshots else {}
             try:
                 methods[order](**arguments)
             except StoppedError:
@@ -109,7 +112,7 @@ class ActingRank:
             envs.prepare(frame_stack, agent.state_size)
             network = agent.network(spec, frame_stack, 0)
             self._weights = FlatWeights(network)
-            self._acting = Acting(config, network, envs, self._plan, self._job)
+            self._acting = make_acting(config, network, envs, self._plan, self._job)
 
         self._job.run_here(build)
         self._job.ranks.gather(

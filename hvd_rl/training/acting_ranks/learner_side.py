@@ -16,8 +16,10 @@ from hvd_rl.config.settings import Config
 from hvd_rl.console import Console
 from hvd_rl.errors import PeerLostError, ReportedError
 from hvd_rl.runs import config_file
+from hvd_rl.runs.array_files import pack
 from hvd_rl.runs.code import digests, named_code
 from hvd_rl.runs.resume.inputs import Digests
+from hvd_rl.runs.snapshot_arrays import Snapshots, snapshot_arrays
 from hvd_rl.runs.summary_file import Summary
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import Feature, TaskSpec
@@ -94,12 +96,12 @@ class ActingRanks:
 
     # Acting
 
-    def start_round(self, steps: range, *, ignores_observations: bool) -> None:
+    def start_round(self, steps: range, opponent: Snapshots, *, ignores_observations: bool) -> None:
         """Sends the weights as they are now, with which the acting ranks take these steps meanwhile."""
         if not steps:
             return
         arguments = {"start": steps.start, "stop": steps.stop, "ignores_observations": ignores_observations}
-        with self._reporter.timing("exchanging"), self._order(Order.COLLECT, arguments, with_weights=True):
+        with self._reporter.timing("exchanging"), self._order(Order.COLLECT, arguments, snapshots=opponent):
             self._round_is_open = True
 
     def finish_round(self) -> Collected | None:
@@ -124,8 +126,8 @@ class ActingRanks:
         episodes = [FinishedEpisode(*fields) for report in reports for fields in report.episodes]
         return Collected(env_ids, rows, episodes)
 
-    def play(self) -> list[PlayedEpisode]:
-        with self._order(Order.PLAY, with_weights=True):
+    def play(self, snapshots: Snapshots) -> list[PlayedEpisode]:
+        with self._order(Order.PLAY, snapshots=snapshots):
             self._job.follow(stoppable=True)
             reports = self._hear(self._job.ranks.gather(None))
         return sorted(PlayedEpisode(*fields) for report in reports for fields in report.episodes)
@@ -163,14 +165,19 @@ class ActingRanks:
 
     @contextlib.contextmanager
     def _order(
-        self, order: Order, arguments: dict[str, Any] | None = None, *, with_weights: bool = False
+        self, order: Order, arguments: dict[str, Any] | None = None, *, snapshots: Snapshots | None = None
     ) -> Iterator[None]:
-        """Sends an order. The block runs the learners' part of its collectives."""
+        """Sends an order. The block runs the learners' part of its collectives.
+
+        With `snapshots`, even if there are none, the weights go along too.
+        """
         with self._sharing_failures():
             self._abandon_round()
             message = b""
             if self._job.ranks.rank == 0:
-                weights = self._weights.read() if with_weights else b""
+                weights = b"" if snapshots is None else self._weights.read()
+                if snapshots:
+                    weights += pack(snapshot_arrays(snapshots))
                 message = joined([order, arguments or {}], weights)
             message = self._job.ranks.send_from_first(message)
             if order is Order.COLLECT:

@@ -84,13 +84,15 @@ class FlatWeights:
     def read(self) -> bytes:
         return b"".join(flat.numpy().tobytes() for flat in self._flatten())
 
-    def write(self, data: memoryview) -> None:
+    def write(self, data: memoryview) -> memoryview:
+        """Returns what follows the weights in `data`."""
         flats = []
         for dtype, weights in self._by_dtype.items():
             flat = np.frombuffer(data, tf.as_dtype(dtype).as_numpy_dtype, sum(_sizes(weights)))
             data = data[flat.nbytes :]
             flats.append(flat)
         self._assign([tf.constant(flat) for flat in flats])
+        return data
 
     def _flattened(self) -> list["tf.Tensor"]:
         return [

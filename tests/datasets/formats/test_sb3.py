@@ -1,5 +1,6 @@
 """The pickle of a Stable-Baselines3 replay buffer."""
 
+import json
 import pickle
 
 import numpy as np
@@ -103,6 +104,12 @@ def test_a_cautious_policy_in_wide_bounds_is_not_taken_for_a_normalized_one(tmp_
         open_dataset(file)
 
 
-def test_a_buffer_of_hindsight_replay_is_refused_by_name():
-    with pytest.raises(InputError, match="is a HerReplayBuffer"):
-        open_dataset(SAMPLES.parent / "continuous/sb3_her.pkl")
+def test_a_buffer_of_hindsight_replay_gives_its_steps_with_their_real_goals():
+    """It is from DQN on four flipping bits, in two envs, and its ring has wrapped. The JSON has what the envs did."""
+    folder = SAMPLES.parent / "continuous"
+    steps = [
+        [step.observation["achieved_goal"].tolist(), step.observation["desired_goal"].tolist(), step.action]
+        + [step.reward, step.terminated, step.truncated]
+        for step in open_dataset(folder / "sb3_her.pkl").transitions()
+    ]
+    assert steps == json.loads((folder / "sb3_her_steps.json").read_text())
