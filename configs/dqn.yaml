@@ -1,4 +1,4 @@
-# DQN for an env of your own with Discrete actions; set env.id or env.factory.
+# DQN for an env of your own with one choice or several as its action; set env.id or env.factory.
 # Dueling Double DQN with 3-step returns, which end before an exploratory action. The settings are our own.
 actors:
   envs: 8

@@ -13,7 +13,7 @@ class EnvSettings(Section):
     id: str | None = None
     """A Gymnasium id; `module:Id` imports the module first. `ALE/Pong-v5` and `MinAtar/Breakout-v0` work."""
     factory: str | None = None
-    """`module:callable` or `file.py:callable` that returns an env. It replaces `env.id`."""
+    """`module:callable` or `file.py:callable` that returns a Gymnasium or PettingZoo env. It replaces `env.id`."""
     kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for the env or the factory."""
     vectorized: bool = False

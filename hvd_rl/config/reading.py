@@ -18,7 +18,7 @@ class ColumnSettings(Section):
     time: str | None = None
     """The dates, times or numbers that order the rows in place of steps. Default: `timestamp` or the like."""
     action: str | Names | None = None
-    """The action taken from the row's features; several columns form a Box. Default: `action` or a synonym."""
+    """The action taken from the row's features; it may be several columns. Default: `action` or a synonym."""
     allowed: str | None = None
     """Each row's legal actions: flags, or names separated by `|`. Default: `allowed` or a synonym."""
     propensity: str | None = None
@@ -40,7 +40,7 @@ class ColumnSettings(Section):
     known_before: Names = Field(default_factory=list)
     """A table's features that are known before the action, although their names or values suggest otherwise."""
     categorical: Names = Field(default_factory=list)
-    """Features whose values are categories, exactly as written, even if they look like numbers."""
+    """Features or action columns whose values are categories, exactly as written, even if they look like numbers."""
     next_prefix: str = Field("next_", min_length=1)
     """What the names of the successor's features start with."""
     next_features: Names | None = None

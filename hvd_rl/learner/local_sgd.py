@@ -48,7 +48,7 @@ class LocalSgdStrategy(Strategy):
     def update_loop(self, learner: Learner, samples: range, batch_size: int) -> ChunkRunner:
         size = len(samples) * self._ranks.size
         part = BatchPart(range(size), size, random_stream=self._ranks.rank)
-        loop = self._loop(learner, part, with_target=False)
+        loop = self._loop(learner, part, finishes_updates=False)
         device = self._execution.placement.device
         return LocalSgd(learner, loop, self._ranks, self._weight_sum, self._period, device)
 

@@ -55,11 +55,13 @@ class Strategy:
         """Returns what runs the learner's updates. `samples` are the places in the job's batch that this rank draws."""
         return self._loop(learner, BatchPart(samples, batch_size, self._gradient_sum.total))
 
-    def _loop(self, learner: Learner, part: BatchPart, *, with_target: bool = True) -> UpdateLoop:
+    def _loop(self, learner: Learner, part: BatchPart, *, finishes_updates: bool = True) -> UpdateLoop:
         def make_update(example: Columns) -> tuple[Update, XlaPlan]:
             plan = plan_xla(learner, self._execution, self._gradient_sum, part, example)
             update_class = MaskedUpdate if self._execution.masked else BranchingUpdate
-            return update_class(learner, self._gradient_sum, part, plan, with_target=with_target), plan
+            return update_class(
+                learner, self._gradient_sum, part, plan, finishes_updates=finishes_updates
+            ), plan
 
         assert isinstance(part.samples, range)
         return UpdateLoop(learner, self._execution, self._gradient_sum, part.samples, make_update)

@@ -67,14 +67,15 @@ class Update(abc.ABC):
         part: BatchPart,
         plan: XlaPlan,
         *,
-        with_target: bool = True,
+        finishes_updates: bool = True,
     ) -> None:
+        """Unless it `finishes_updates`, the caller moves the target network and calls `after_update`."""
         self._learner = learner
         self._gradient_sum = gradient_sum
         self._part = part
         self._plan = plan
-        self._with_target = with_target and learner.target_network.exists
-        self._with_after_update = with_target and learner.has_after_update
+        self._with_target = finishes_updates and learner.target_network.exists
+        self._with_after_update = finishes_updates and learner.has_after_update
 
     @abc.abstractmethod
     def __call__(self, columns: Columns, state: LoopState, request: tf.Tensor) -> LoopState: ...

@@ -12,6 +12,7 @@ from tests.support.envs import TwoRooms
 from tests.support.jobs import (
     QUICK,
     ROOT,
+    SUPPORT,
     Job,
     metrics_of,
     run,
@@ -126,6 +127,32 @@ def test_every_network_and_way_of_running_does_too(ranks, tmp_path):
     runs = [(preset, overrides, tmp_path / str(index)) for index, (preset, overrides, _) in enumerate(cases)]
     summaries = train_each(runs, ranks, 1500, environment())
     assert [summary["updates"] for summary in summaries] == [updates for *_, updates in cases]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_composite_actions_games_and_hindsight_do_too(ranks, tmp_path):
+    def env(file, name):
+        return [f"env.factory={SUPPORT / file}:{name}", "actors.processes=1", "actors.policy_device=gpu"]
+
+    replay = ["train.env_steps=768", "train.warmup_env_steps=256", "train.round_env_steps=256"]
+    replay += ["train.updates_per_env_step=0.0625", "evaluation.episodes=4", "actors.envs=4"]
+    rollouts = ["train.env_steps=1024", "train.epochs=1", "evaluation.episodes=2"]
+    hindsight = [*replay, "replay.hindsight_goals=4"]
+    # The mock's actions are all zeros, which these envs allow.
+    cases = [
+        ("ppo", [*env("composite_envs.py", "Plant"), *rollouts], 8),
+        ("rainbow", [*env("composite_envs.py", "Dials"), *replay], 32),
+        ("pqn", [*env("composite_envs.py", "Dials"), *rollouts, "train.batch_size=128"], 8),
+        ("ppo", [*env("games.py", "ParallelRelay"), *rollouts], 8),
+        ("self-play", [*env("games.py", "Nim"), *replay, "self_play.every_env_steps=256"], 32),
+        ("dqn", [*env("goal_envs.py", "BitFlipping"), *hindsight], 32),
+        ("sac", [*env("goal_envs.py", "Reach"), *hindsight, "replay.device=cpu"], 32),
+    ]
+    runs = [(preset, overrides, tmp_path / str(index)) for index, (preset, overrides, _) in enumerate(cases)]
+    summaries = train_each(runs, ranks, 1500, environment(tmp_path / "counts"))
+    assert [summary["updates"] for summary in summaries] == [updates for *_, updates in cases]
+    assert Counts.read(tmp_path / "counts").launches > 30 * sum(updates for *_, updates in cases)
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ class Counting(ParallelRelay):
 
 
 class Nim(AECEnv):
-    """Two players take one or two of five stones in turn, and who takes the last wins. So the first can, by taking two."""
+    """Two players take one or two of five stones in turn, and the last stone wins. The first wins by taking two."""
 
     possible_agents = ["first", "second"]  # noqa: RUF012
     metadata = {}  # noqa: RUF012

@@ -38,7 +38,7 @@ class BitFlipping(gym.Env):
 
 
 class Reach(gym.Env):
-    """A point has 10 steps to come within 0.1 of a goal in a cube, and earns 1 when it does. Chance hardly ever does."""
+    """A point has 10 steps to come within 0.1 of a goal in a cube, and earns 1 when it does. Chance seldom does."""
 
     def __init__(self):
         box = spaces.Box(-1, 1, (3,), np.float32)

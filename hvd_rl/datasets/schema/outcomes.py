@@ -87,7 +87,8 @@ def infer_action(
     if task and (task.action.parts or task.action.counts):
         box = task.action.box
         return task.action.with_box(box_action(box.shape)) if box else task.action
-    if len(names) > 1 and (composite := _composite_action(sheets, names, settings, notes)):
+    is_open = len(names) > 1 and not (task and task.action.continuous)
+    if is_open and (composite := _composite_action(sheets, names, settings, notes)):
         return composite
     if len(names) > 1 or settings.continuous_actions:
         return box_action([len(names)])

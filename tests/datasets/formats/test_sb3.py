@@ -107,9 +107,8 @@ def test_a_cautious_policy_in_wide_bounds_is_not_taken_for_a_normalized_one(tmp_
 def test_a_buffer_of_hindsight_replay_gives_its_steps_with_their_real_goals():
     """It is from DQN on four flipping bits, in two envs, and its ring has wrapped. The JSON has what the envs did."""
     folder = SAMPLES.parent / "continuous"
-    steps = [
-        [step.observation["achieved_goal"].tolist(), step.observation["desired_goal"].tolist(), step.action]
-        + [step.reward, step.terminated, step.truncated]
-        for step in open_dataset(folder / "sb3_her.pkl").transitions()
-    ]
+    steps = []
+    for step in open_dataset(folder / "sb3_her.pkl").transitions():
+        goals = [step.observation[key].tolist() for key in ("achieved_goal", "desired_goal")]
+        steps.append([*goals, step.action, step.reward, step.terminated, step.truncated])
     assert steps == json.loads((folder / "sb3_her_steps.json").read_text())
