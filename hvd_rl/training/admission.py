@@ -67,6 +67,15 @@ def quantities_warning(config: Config, agent: Agent, task: TaskSpec) -> str | No
     )
 
 
+def single_step_warning(config: Config, agent: Agent, task: TaskSpec) -> str | None:
+    """Returns a hint for a user who has asked for n-step returns that are always cut."""
+    place = config.place("agent.n_step")
+    is_given = place != "agent.n_step" and not place.startswith("preset ")
+    if not (config.online and agent.cuts_returns and task.action.counts and is_given):
+        return None
+    return f"{place} has no effect: with several choices in an action, it needs agent.cut_returns=false."
+
+
 def require_imitation(config: Config, agent: Agent) -> None:
     """Refuses an agent that would pick its actions by chance on a log without rewards."""
     if not (agent.imitates_without_rewards or config.agent.has_user_loss):

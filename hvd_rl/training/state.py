@@ -192,6 +192,8 @@ class TrainerState:
         coordinator.run_here(lambda: admission.require_actions(config, self._agent, task, "dataset.path"))
         if not env and (warning := admission.quantities_warning(config, self._agent, task)):
             self._console.warn(warning)
+        if warning := admission.single_step_warning(config, self._agent, task):
+            self._console.warn(warning)
         return task, frame_stack, data
 
     def _make_learner(self, strategy: Strategy, total_updates: int) -> Learner:

@@ -16,7 +16,7 @@ from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.networks.random_key import PortableKey
 from tests.programs.one_batch import BATCH, TASK, UPDATES, batches_for, chunk_of, learner_of, strategy_of
 from tests.support.agents import AGENTS
-from tests.support.jobs import train
+from tests.support.jobs import metrics_of, train
 from tests.support.marks import slow
 
 
@@ -128,3 +128,21 @@ def test_a_copy_of_the_file_is_a_plug_in_that_learns_the_same(tmp_path):
 def test_it_refuses_a_recurrent_cell():
     with pytest.raises(hvd_rl.InputError, match="bbf has no recurrent form"):
         config_of("agent.memory=gru")
+
+
+@pytest.mark.slow
+def test_its_convolutions_are_not_left_to_xla_on_a_cpu(tmp_path):
+    """Under XLA, an update takes over a hundred times as long as DQN's."""
+    settings = [
+        "train.env_steps=448",
+        "train.warmup_env_steps=256",
+        "train.round_env_steps=32",
+        "actors.envs=4",
+    ]
+    settings += ["train.updates_per_env_step=1", "evaluation.episodes=0"]
+    rates = {}
+    for name in ("dqn", "bbf"):
+        agent = [f"agent.name={name}", "agent.network=small_cnn", "agent.hidden_units=[128]"]
+        train(tmp_path / name, *agent, *settings, preset="pong-cpu")
+        rates[name] = metrics_of(tmp_path / name)[-1]["train/updates_per_second"]
+    assert rates["dqn"] < 25 * rates["bbf"]

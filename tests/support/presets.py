@@ -1,3 +1,5 @@
+import re
+
 from hvd_rl import loading
 from hvd_rl.config.keys import flatten
 from hvd_rl.config.yaml_text import format_yaml, read_yaml
@@ -14,5 +16,5 @@ def retune(monkeypatch, folder, preset, values):
 
 def env_for(preset):
     """The override that a preset for an env of one's own needs."""
-    needs_env = "set env.id or env.factory" in loading.preset_files()[preset].read_text()
+    needs_env = re.search("set (env.id or )?env.factory", loading.preset_files()[preset].read_text())
     return ["env.id=Any-v0"] if needs_env else []

@@ -134,10 +134,10 @@ class ActingPolicy:
 
         results = self._agent_columns(decision) | {"action": action}
         if self._marks_greedy:
-            results[GREEDY] = ~explores
-            if self._noisy:
-                agrees = decision.action == network.act(observation, mask, state).action
-                results[GREEDY] &= agrees if spec.discrete else tf.reduce_all(agrees, axis=1)
+            # By the time that it is replayed, an action of several choices is seldom still the best in all of them.
+            results[GREEDY] = ~explores if spec.discrete else tf.zeros_like(explores)
+            if self._noisy and spec.discrete:
+                results[GREEDY] &= decision.action == network.act(observation, mask, state).action
         if network.state_size:
             results["state"] = decision.state
         if self._with_propensities:
