@@ -79,6 +79,7 @@ def _lost_to_training(data: OfflineData, holdout: Holdout, ranks: Ranks) -> str:
     """Returns an action or a category that lies almost wholly in the held-out episodes, or an empty text."""
     arrays = data.shard.arrays
     steps = np.flatnonzero(arrays["kind"])
+    vectors = arrays["observation"].reshape(len(arrays["kind"]), -1)
     action = data.task.action
     features = data.task.observation.features
     names = [f"the action {name}" for name in action.names] if action.discrete else []
@@ -92,7 +93,7 @@ def _lost_to_training(data: OfflineData, holdout: Holdout, ranks: Ranks) -> str:
         by_action: np.ndarray = np.zeros(0)
         if action.discrete:
             by_action = np.bincount(action.stored_values(arrays["action"][chosen]), minlength=action.count)
-        by_category = np.sum(arrays["observation"][:, is_category][chosen - 1] == 1, axis=0)
+        by_category = np.sum(vectors[:, is_category][chosen - 1] == 1, axis=0)
         return np.sum(ranks.gather([*map(int, by_action), *map(int, by_category)]), axis=0)
 
     in_all = counts(steps)

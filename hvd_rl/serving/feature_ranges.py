@@ -44,11 +44,12 @@ def measure_ranges(features: Sequence[Feature], buffer: ReplayBuffer, ranks: Ran
     if not features:
         return {}
     observed_slots = buffer.usable_slots() - 1
+    vectors = buffer.arrays["observation"].reshape(len(buffer.arrays["kind"]), -1)
     of_shard = {}
     for feature, element in zip(features, first_elements(features), strict=True):
         if feature.categories:
             continue
-        values = buffer.arrays["observation"][observed_slots, element]
+        values = vectors[observed_slots, element]
         values = values[~np.isnan(values)]
         if len(values):
             of_shard[feature.name] = _range_of(values)

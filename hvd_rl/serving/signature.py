@@ -24,7 +24,8 @@ class ServingFunction:
         self._network = network
         self.feature_checks = checks.features
         self._checks = checks
-        self._takes_rows = bool(checks.features.features) and network.frame_stack == 1
+        is_vector = network.frame_stack == 1 and bool(network.task.observation.fields[0].shape)
+        self._takes_rows = bool(checks.features.features) and is_vector
         self._task = network.task
         fields = network.task.observation.fields
         self._fields = dict(zip(_identifiers(field.name for field in fields), fields, strict=True))
