@@ -60,6 +60,10 @@ class Behaviour(NamedTuple):
         distance = np.sqrt(np.mean(np.square((policy - self.mean) / self.deviation), axis=1))
         return float(np.mean(distance > _UNTRIED_DEVIATIONS))
 
+    def divergence(self, first: np.ndarray, second: np.ndarray) -> float:
+        """Returns the mean KL divergence of two policies' Box actions, if each had the behaviour policy's noise."""
+        return float(0.5 * np.mean(np.sum(np.square((first - second) / self.deviation), axis=1)))
+
 
 def fit_behaviour(steps: LoggedSteps, max_updates: int = MAX_UPDATES) -> Behaviour:
     """Fits the model until it stops improving on a share of the steps that it does not learn from."""

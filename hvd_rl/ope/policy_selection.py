@@ -19,7 +19,7 @@ from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.config.settings import Config
 from hvd_rl.errors import InputError
 from hvd_rl.networks.network import Network
-from hvd_rl.ope.behaviour_model import fit_behaviour
+from hvd_rl.ope.behaviour_model import Behaviour, fit_behaviour
 from hvd_rl.ope.calibration import calibration
 from hvd_rl.ope.estimate import Estimate
 from hvd_rl.ope.fitted_q import FittedQ
@@ -37,6 +37,11 @@ _MAX_CELLS = 5_000_000  # steps * actions
 # Fewer episodes than this are cut into about as many pieces, since a standard error needs some.
 _MIN_EPISODES = 40
 _MAX_UNTRIED = 0.25
+# Over long episodes with several quantities a step, a policy that departs from the log soon reaches states that the log
+# lacks, where fitted values say nothing. There a candidate has to stay this near to the clone, in nats a step.
+# HalfCheetah policies that go further fall over.
+_MAX_DIVERGENCE = 1.0
+_LONG_EPISODE_STEPS = 50
 # In standard errors: the gain that counts as evidence against the most cautious candidate, that by which a milder
 # candidate then has to beat a bolder one, and that by which an earlier pick has to beat a later one.
 _EVIDENCE_OVER_CAUTIOUS = 2.0
@@ -62,6 +67,20 @@ class _Choice(NamedTuple):
 def beats(first: Estimate, second: Estimate, standard_errors: float) -> bool:
     gain = first - second
     return gain.value > standard_errors * gain.standard_error
+
+
+def judgeable(steps: LoggedSteps, behaviour: Behaviour, policies: np.ndarray, episodes: int) -> list[int]:
+    """Returns the indices of the candidates that a log of so many episodes can judge. The first is the clone."""
+    if steps.discrete:
+        return list(range(len(policies)))
+    errors_add_up = steps.action.shape[1] > 1 and len(steps.reward) >= _LONG_EPISODE_STEPS * episodes
+    max_divergence = _MAX_DIVERGENCE if errors_add_up else math.inf
+    return [0] + [
+        index
+        for index, policy in enumerate(policies[1:], 1)
+        if behaviour.untried_share(policy, steps.action) <= _MAX_UNTRIED
+        and behaviour.divergence(policy, policies[0]) <= max_divergence
+    ]
 
 
 def preferred(
@@ -262,14 +281,7 @@ class PolicySelector:
                 raise InterruptedError
             fits.append(fitted_q.fit(policy))
 
-        # A quantity far from the logged ones cannot be judged, so such a candidate is out.
-        judged = [
-            index
-            for index in range(count)
-            if not index
-            or steps.discrete
-            or behaviour.untried_share(policies[index], steps.action) <= _MAX_UNTRIED
-        ]
+        judged = judgeable(steps, behaviour, policies[:count], episodes)
         boldness = np.abs(policies[judged] - policies[0]).mean(axis=(1, 2)).tolist()
         first_order_lifts = [fitted_q.first_order_lift(policy) for policy in policies[judged]]
         index = judged[preferred([fits[index].lift for index in judged], first_order_lifts, boldness)]

@@ -13,7 +13,7 @@ from hvd_rl.ope.importance_sampling import importance_weights, weighted_estimate
 from hvd_rl.ope.logged_steps import LoggedSteps, standardized
 from hvd_rl.ope.logger_change import present_behaviour
 from hvd_rl.ope.periods import parse_since, period_names
-from hvd_rl.ope.policy_selection import preferred
+from hvd_rl.ope.policy_selection import judgeable, preferred
 from hvd_rl.ope.verdict import Judge, decide, obstacle_to_judging
 from hvd_rl.replay.reward_statistics import return_bounds, return_bounds_by_ending, returns_to_go
 from hvd_rl.specs.spaces import ActionSpec
@@ -315,3 +315,19 @@ def test_a_log_that_follows_the_drift_shows_what_it_costs():
     steps, behaviour = wear_log(repairs=0.1)
     judge = Judge(steps, behaviour)
     assert judge.compare(judge.appraise(always(0, steps))).verdict == "worse"
+
+
+@pytest.mark.parametrize(
+    ("width", "length", "judged"), [(6, 50, [0, 1]), (6, 49, [0, 1, 2]), (1, 50, [0, 1, 2])]
+)
+def test_over_long_episodes_of_several_quantities_only_candidates_near_the_clone_are_judged(
+    width, length, judged
+):
+    zeros = np.zeros((2 * length, width))
+    steps = log_of([length] * 2, zeros[:, 0], zeros[:, 0])
+    steps = dataclasses.replace(steps, action=zeros, discrete=False)
+    behaviour = Behaviour(zeros, zeros + 0.1)
+    # Half a deviation in six elements is 0.75 nats, and two deviations are 12. Five are untried in any log.
+    policies = np.stack([zeros + 0.1 * deviations for deviations in (0, 0.5, 2, 5)])
+    assert behaviour.divergence(policies[1], policies[0]) == pytest.approx(width / 8)
+    assert judgeable(steps, behaviour, policies, episodes=2) == judged
