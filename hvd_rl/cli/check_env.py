@@ -63,7 +63,9 @@ def _table_rows(report: dict[str, Any]) -> dict[str, str]:
         "seed": _SEEDING_TEXTS[report["seeding"]],
     }
     if report["agents"]:
-        rows["agents"] = f"{', '.join(report['agents'])}; steps and episodes are those of single agents"
+        rows["agents"] = (
+            f"{', '.join(report['agents'])}; steps and episodes are those of single agents, not of games"
+        )
     if vector := report["vector"]:
         rows["vector env"] = f"{vector['envs']:,} envs take {vector['steps_per_second']:,.0f} steps a second"
         if vector["runs_ahead"]:

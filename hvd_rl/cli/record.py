@@ -19,7 +19,10 @@ def command(
     best: Best = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset."""
+    """Play a run's policy in its evaluation env, and write the episodes as an RLDS dataset.
+
+    A policy with probabilities is sampled.
+    """
     from hvd_rl.console import Console, number_text
     from hvd_rl.serving.playing import record
     from hvd_rl.serving.saved_run import open_run

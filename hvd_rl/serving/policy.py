@@ -101,7 +101,7 @@ class Policy:
                 f"{self._run.path}: this policy has memory, so one observation is not enough. Begin an episode with "
                 "state = policy.initial_state(batch), and then call actions, state = policy.step(observations, state)."
             )
-        outputs = self._evaluate(self._checked_inputs(observations, mask, acting=True))
+        outputs = self._evaluate(self._checked_inputs(observations, mask, needs_mask=True))
         return self.task.action.env_values(outputs["greedy" if deterministic else "sampled"])
 
     def initial_state(self, batch: int = 1) -> np.ndarray:
@@ -126,16 +126,18 @@ class Policy:
 
         `rewards` [batch] are those of the step before. They are ignored where an episode begins.
         """
-        inputs = self._checked_inputs(observations, mask, acting=True)
+        inputs = self._checked_inputs(observations, mask, needs_mask=True)
         outputs = self._evaluate(inputs, self._checked_state(state, rewards, inputs.batch_size))
         kind = "greedy" if deterministic else "sampled"
         return self.task.action.env_values(outputs[kind]), outputs[f"{kind}_state"]
 
-    def q_values(self, observations: Any, state: Any = None, *, rewards: Any = None) -> np.ndarray:
+    def q_values(
+        self, observations: Any, state: Any = None, *, mask: Any = None, rewards: Any = None
+    ) -> np.ndarray:
         """Returns [batch, actions], in the order of the env's actions. A recurrent policy takes what `step` does.
 
         Where an action has several elements, there is a column for each value of each element in turn. It holds the
-        return of that choice beside the best of the other elements.
+        return of that choice beside the best legal choices of the other elements, so it needs the `mask` as `act` does.
         """
         if not self.has_q_values:
             instead = "step" if self.has_memory else "act"
@@ -147,7 +149,7 @@ class Policy:
                 f"{self._run.path}: this policy has memory, so call q_values(observations, state), with the state "
                 "that you give to policy.step."
             )
-        inputs = self._checked_inputs(observations, None, acting=False)
+        inputs = self._checked_inputs(observations, mask, needs_mask=bool(self.task.action.counts))
         if state is not None:
             state = self._checked_state(state, rewards, inputs.batch_size)
         return self._evaluate(inputs, state)["q"]
@@ -213,10 +215,10 @@ class Policy:
 
     # Checking what the caller gave
 
-    def _checked_inputs(self, observations: Any, mask: Any, *, acting: bool) -> _Inputs:
-        """Returns the batch as the network takes it. A table's allowed actions are read only when `acting`."""
+    def _checked_inputs(self, observations: Any, mask: Any, *, needs_mask: bool) -> _Inputs:
+        """Returns the batch as the network takes it. A mask is looked for only if it `needs_mask`."""
         if self.task.observation.features and self._has_names(observations):
-            reads_mask = acting and mask is None
+            reads_mask = needs_mask and mask is None
             vectors, table_mask = self._table_reader.of_frame(
                 observations, self._console.warn, masks=reads_mask
             )
@@ -227,7 +229,7 @@ class Policy:
             leaves = self._checked_leaves(observations)
             if self._vector_checks.features:
                 self._require_like_the_log(leaves[0])
-            if acting and mask is None and self.task.masked:
+            if needs_mask and mask is None and self.task.masked:
                 mask = self._mask_in_observation(observations, leaves)
         return _Inputs(leaves, _checked_mask(mask, len(leaves[0]), self.task.action))
 

@@ -3,6 +3,7 @@
 Texts are matched with regular expressions, which TensorFlow and ONNX Runtime both run on RE2.
 """
 
+import functools
 import keyword
 import re
 import unicodedata
@@ -175,12 +176,26 @@ class _OnnxNodes:
     """A growing list of ONNX nodes. Each method returns the name of the value that it adds."""
 
     def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+
+    def constant(self, value: np.ndarray) -> str:
         from onnx import numpy_helper
 
-        self.nodes: list[onnx.NodeProto] = []
-        self.second_axis = self.add("Constant", value=numpy_helper.from_array(np.array([1], np.int64)))
-        self.nan = self.add("Constant", value=numpy_helper.from_array(np.array(np.nan, np.float32)))
-        self.unseen = self.add("Constant", value=numpy_helper.from_array(np.array(UNSEEN, np.float32)))
+        return self.add("Constant", value=numpy_helper.from_array(value))
+
+    # These are added on first use, since ONNX Runtime warns of a constant that nothing reads.
+
+    @functools.cached_property
+    def second_axis(self) -> str:
+        return self.constant(np.array([1], np.int64))
+
+    @functools.cached_property
+    def nan(self) -> str:
+        return self.constant(np.array(np.nan, np.float32))
+
+    @functools.cached_property
+    def unseen(self) -> str:
+        return self.constant(np.array(UNSEEN, np.float32))
 
     def add(self, operation: str, *inputs: str, output: str = "", **attributes: Any) -> str:
         from onnx import helper

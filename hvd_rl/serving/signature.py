@@ -119,7 +119,7 @@ class ServingFunction:
         features = self._task.observation.features
         return {
             "inputs": inputs,
-            "outputs": {name: _array_type(tensor) for name, tensor in outputs.items()},
+            "outputs": {name: _array_type(tensor) for name, tensor in sorted(outputs.items())},
             "frame_stack": self._network.frame_stack,
             "feature_names": [name for feature in features for name in feature.element_names],
             "features": [

@@ -33,6 +33,19 @@ class Dials(gym.Env):
         return min(self.room, 1), float(reward), self.room == 2, False, {}
 
 
+class LockedDials(Dials):
+    """The better gear of each room is never allowed."""
+
+    def reset(self, **keywords):
+        return super().reset(**keywords)[0], self._info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self._info()
+
+    def _info(self):
+        return {"action_mask": np.array([1, 1, 1, self.room > 0, self.room == 0], bool)}
+
+
 # With gamma 0.5: each choice's gain, the best gain of the other dial, and in room 0 half of room 1's best, 0.9.
 DIALS_Q = np.array([[1.45, 1.75, 1.55, 1.75, 0.75], [0.9, 0.4, 0.6, 0.5, 0.9]])
 

@@ -65,6 +65,21 @@ def test_q_learning_learns_the_value_of_each_choice_beside_the_best_of_the_other
         assert policy.q_values(np.arange(2)) == pytest.approx(DIALS_Q, abs=0.12)
 
 
+def test_a_choice_is_valued_beside_the_best_legal_ones(tmp_path):
+    preset, overrides = AGENTS["dqn"]
+    train(tmp_path, *overrides, *env("LockedDials"), preset=preset)
+    policy = hvd_rl.load_policy(tmp_path)
+    mask = np.array([[1, 1, 1, 0, 1], [1, 1, 1, 1, 0]], bool)
+    q = policy.q_values(np.arange(2), mask=mask)
+    assert q[mask] == pytest.approx([0.25, 0.55, 0.35, 0.55, 0.5, 0, 0.2, 0.5], abs=0.08)
+    with pytest.raises(hvd_rl.InputError, match="trained with masks, and got none"):
+        policy.q_values(np.arange(2))
+
+    # A mask that the policy has not met changes the value of the other dial's choices, by the gain that it forbids.
+    mask[0, 1] = False
+    assert policy.q_values(np.arange(2), mask=mask)[0, 4] == pytest.approx(0.35, abs=0.08)
+
+
 @pytest.fixture(scope="module")
 def plant(tmp_path_factory):
     run = tmp_path_factory.mktemp("plant")
@@ -90,6 +105,7 @@ def test_an_export_has_an_output_for_each_part(plant, tmp_path):
     }
     mask = np.array([[1, 1, 1, 1, 1, 0, 1]] * 2, bool)
     session = onnxruntime.InferenceSession(tmp_path / "plant.onnx")
+    assert [output.name for output in session.get_outputs()] == list(description["outputs"])
     watts, valves, mode = session.run(list(paths), {"observation": WEATHERS, "mask": mask})
     assert_best_in_masked_plant({"mode": mode, "output": (watts, valves)})
 
