@@ -25,7 +25,6 @@ class Experiment(NamedTuple):
 
 _AT_THE_END = ("evaluation.every_env_steps=null",)  # which changes nothing that is learned
 _MILLION = ("train.env_steps=1_000_000", *_AT_THE_END)
-_INVADERS = "env.id=MinAtar/SpaceInvaders-v0"
 _CARTPOLE_LOG = ("cartpole", 50_000, 0.3)
 _ON_CARTPOLE = ("env.id=CartPole-v1",)
 _PONG_BY_PQN = (
@@ -81,10 +80,11 @@ EXPERIMENTS = {
     "popgym": Experiment("ppo-memory", _POPGYM, ranks=1),
     "breakout": Experiment("minatar", _MILLION, 1, 1),
     "freeway": Experiment("minatar", (*_MILLION, "env.id=MinAtar/Freeway-v0"), 1, 1),
-    "breakout-rainbow": Experiment("minatar-rainbow", _MILLION, 1, 1),
-    "breakout-btr": Experiment("minatar-btr", _MILLION, 1, 1),
-    "invaders-rainbow": Experiment("minatar-rainbow", (*_MILLION, _INVADERS), 1, 1),
-    "invaders-btr": Experiment("minatar-btr", (*_MILLION, _INVADERS), 1, 1),
+    **{
+        f"{game}-{agent}": Experiment(f"minatar-{agent}", (*_MILLION, f"env.id=MinAtar/{name}-v0"), 1, 1)
+        for game, name in [("breakout", "Breakout"), ("invaders", "SpaceInvaders"), ("asterix", "Asterix")]
+        for agent in ("rainbow", "btr")
+    },
     # The first 2 million of the preset's 10 million steps, with their schedules: 64 updates for each 4,096 steps.
     "asterix-pqn": Experiment(
         "minatar-pqn", ("train.env_steps=2_000_000", "optimizer.decay_updates=156_250", *_AT_THE_END), 1, 2

@@ -3,7 +3,7 @@
 extends: dqn
 actors:
   envs: 64
-  processes: 2
+  processes: 4
 agent:
   network: mlp
   hidden_units: [256, 256]
