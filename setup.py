@@ -29,7 +29,7 @@ EXTRAS["dev"] = [
     "kubernetes-validate",
     "minigrid",
     "moto[s3]>=5",
-    "mpe2",
+    "mpe2>=1.2",
     "mypy",
     "nvidia-cuda-nvcc-cu12",  # XLA's GPU compiler needs its ptxas, also on the mock driver
     "nbclient",

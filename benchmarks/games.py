@@ -65,7 +65,7 @@ def tic_tac_toe(arguments: argparse.Namespace, seed: int) -> str:
 
 
 def spread(arguments: argparse.Namespace, seed: int) -> str:
-    job = ["env.factory=mpe2.simple_spread_v3:parallel_env", AT_THE_END, f"evaluation.episodes={EPISODES}"]
+    job = ["env.factory=mpe2.simple_spread_v4:parallel_env", AT_THE_END, f"evaluation.episodes={EPISODES}"]
     summary = train("ppo", [*job, f"seed={seed}"], arguments.runs / f"spread-{seed}", ranks=2)
     steps = summary["env_steps"]
     return (

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import supersuit
 import torch
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 from stable_baselines3 import DQN, PPO, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import set_random_seed
@@ -27,7 +27,7 @@ set_random_seed(seed)
 
 def spread() -> Any:
     """The settings of the preset `ppo`, as nearly as 24 agents divide a round, or else the library's own."""
-    games = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v3.parallel_env())
+    games = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env())
     agents = supersuit.concat_vec_envs_v1(games, 8, base_class="stable_baselines3")
     if work == "spread-defaults":
         return PPO("MlpPolicy", agents)
@@ -50,7 +50,7 @@ def bits() -> Any:
 
 
 def spread_return(episode: int) -> float:
-    env, total = simple_spread_v3.parallel_env(), 0.0
+    env, total = simple_spread_v4.parallel_env(), 0.0
     observations, _ = env.reset(seed=episode)
     while env.agents:
         actions, _ = model.predict(np.stack(list(observations.values())), deterministic=True)
