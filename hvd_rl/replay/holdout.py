@@ -79,7 +79,9 @@ def _lost_to_training(data: OfflineData, holdout: Holdout, ranks: Ranks) -> str:
     """Returns an action or a category that lies almost wholly in the held-out episodes, or an empty text."""
     arrays = data.shard.arrays
     steps = np.flatnonzero(arrays["kind"])
-    vectors = arrays["observation"].reshape(len(arrays["kind"]), -1)
+    vectors = arrays["observation"]
+    if vectors.ndim == 1:  # a table's only feature, which an env has as a single number
+        vectors = vectors[:, None]
     action = data.task.action
     features = data.task.observation.features
     names = [f"the action {name}" for name in action.names] if action.discrete else []
