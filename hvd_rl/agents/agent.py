@@ -26,6 +26,7 @@ from hvd_rl.replay.hindsight import HindsightSampler
 from hvd_rl.replay.replay_sampler import ReplaySampler
 from hvd_rl.replay.sampler import Sampler
 from hvd_rl.replay.sequence_replay import SequenceReplay
+from hvd_rl.replay.value_offset import LARGE_CONSTANT
 from hvd_rl.specs.rows import GREEDY, RECURRENT_STATE, Batch, Column, SequenceBatch, is_env_column
 from hvd_rl.specs.spaces import ActionSpec, TaskSpec
 
@@ -127,6 +128,7 @@ class Agent:
     epsilon_greedy = True  # whether the `exploration` keys apply
     # Its reward unit online is the deviation of returns, so that values are about 1. Otherwise rewards are about 1.
     learns_in_return_deviations = False
+    offset_shrinking = LARGE_CONSTANT  # says when, online, a constant is taken out of its rewards
     cuts_returns = False  # whether its n-step returns end before an exploratory action
     imitates_without_rewards = False  # whether it copies a log in which every reward is 0
     strength_key = ""  # the setting that says how far it strays from a log, if there is one

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hvd_rl.networks.weights import Weights
     from hvd_rl.replay.buffer import ReplayBuffer
     from hvd_rl.replay.sampler import Sampler
+    from hvd_rl.replay.value_offset import Shrinking
     from hvd_rl.specs.rows import Column
     from hvd_rl.specs.spaces import ActionSpec
 
@@ -34,6 +35,7 @@ class NetworkAgent(Protocol):
     has_target: bool
     epsilon_greedy: bool
     learns_in_return_deviations: bool
+    offset_shrinking: Shrinking
     cuts_returns: bool
     max_kl: float | None
     columns: Mapping[str, Column]

@@ -11,11 +11,19 @@ import numpy as np
 
 from hvd_rl.replay.moments import Moments
 
-# An offset is taken up if it makes the rewards this many times smaller, and is kept while it still halves them.
-_SHRINKING_TO_BEGIN = 5.0
-_SHRINKING_TO_KEEP = 2.0
 # Rewards that never vary keep their constant. A cost for each step is what makes an agent look for a way out.
 _NEGLIGIBLE_VARIATION = 1e-7
+
+
+class Shrinking(NamedTuple):
+    """How many times smaller an offset has to make the rewards, to be taken up and to be kept."""
+
+    to_begin: float
+    to_keep: float
+
+
+LARGE_CONSTANT = Shrinking(to_begin=5.0, to_keep=2.0)
+ANY_CONSTANT = Shrinking(to_begin=1.2, to_keep=1.0)
 
 
 def shifted_rewards(
@@ -47,17 +55,17 @@ class RewardMoments(NamedTuple):
     def to_json(self) -> list[Any]:
         return [self.continuing.to_json(), self.terminal.to_json()]
 
-    def best_offset(self, gamma: float) -> float:
+    def best_offset(self, gamma: float, shrinking: Shrinking = LARGE_CONSTANT) -> float:
         """Returns the offset under which the mean reward is 0, or 0 if that would gain little."""
         total = self.continuing.size * self.continuing.mean + self.terminal.size * self.terminal.mean
         discounted_away = self.continuing.size * (1 - gamma) + self.terminal.size
         offset = float(np.float32(total / discounted_away)) if discounted_away else 0.0
         size = self._size(gamma, 0)
-        is_worth_it = _NEGLIGIBLE_VARIATION * size < self._size(gamma, offset) < size / _SHRINKING_TO_BEGIN
+        is_worth_it = _NEGLIGIBLE_VARIATION * size < self._size(gamma, offset) < size / shrinking.to_begin
         return offset if is_worth_it else 0.0
 
-    def still_fit(self, gamma: float, offset: float) -> bool:
-        return self._size(gamma, offset) <= self._size(gamma, 0) / _SHRINKING_TO_KEEP
+    def still_fit(self, gamma: float, offset: float, shrinking: Shrinking = LARGE_CONSTANT) -> bool:
+        return self._size(gamma, offset) <= self._size(gamma, 0) / shrinking.to_keep
 
     def _size(self, gamma: float, offset: float) -> float:
         """Returns the root of the sum of the shifted rewards' squares."""

@@ -5,7 +5,7 @@ With `agent.fit_units`:
 - The network standardises its inputs, by statistics that are among its weights.
 - The replay buffer keeps the env's own rewards, and divides them by the network's *reward unit* when they are drawn.
   So every loss, the user's too, sees rewards and values of about size 1. `Network.act` multiplies Q-values back.
-- A constant that dwarfs the rewards' variation is taken out with them, and `Network.act` adds it back.
+- A large constant in the rewards is taken out with them, and `Network.act` adds it back.
 - A categorical head's range grows to hold the returns.
 
 Box actions need no data, since their bounds give their unit: see `networks/heads/action_units.py`.
@@ -195,10 +195,11 @@ class Units:
         """
         gamma = self._settings.gamma
         present = self._present_offset()
-        stays = rewards.still_fit(gamma, present) if present else bool(self._present_unit())
-        if stays or rewards.best_offset(gamma) == present:
+        shrinking = self._network.agent.offset_shrinking
+        stays = rewards.still_fit(gamma, present, shrinking) if present else bool(self._present_unit())
+        if stays or rewards.best_offset(gamma, shrinking) == present:
             return False
-        self._set_value_offset(rewards.best_offset(gamma))
+        self._set_value_offset(rewards.best_offset(gamma, shrinking))
         return True
 
     def _set_value_offset(self, offset: float) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hvd_rl.replay.value_offset import RewardMoments, shifted_rewards
+from hvd_rl.replay.value_offset import ANY_CONSTANT, RewardMoments, shifted_rewards
 
 NEVER = np.zeros(4, bool)
 
@@ -36,3 +36,12 @@ def test_an_offset_stops_fitting_when_another_ranks_episode_terminates():
     assert moments.still_fit(0.9, 1000)
     ending = RewardMoments.of(np.array([100.0]), np.array([True]))
     assert not moments.with_parts([RewardMoments().to_json(), ending.to_json()]).still_fit(0.9, 1000)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "terminal", "offset"),
+    [([1, 3, 1, 3], NEVER, 20), ([-9, 10, -9, 10], NEVER, 0), ([1, 3, 1, 3], [0, 0, 0, 1], 0)],
+)
+def test_a_critic_has_a_smaller_constant_taken_out_too(rewards, terminal, offset):
+    moments = RewardMoments.of(np.array(rewards, float), np.array(terminal, bool))
+    assert moments.best_offset(0.9, ANY_CONSTANT) == pytest.approx(offset)

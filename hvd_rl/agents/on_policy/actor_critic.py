@@ -12,6 +12,7 @@ from hvd_rl.config.section import NonNegative, Positive
 from hvd_rl.networks.distributions import distribution
 from hvd_rl.networks.random_key import Key
 from hvd_rl.networks.td_losses import huber
+from hvd_rl.replay.value_offset import ANY_CONSTANT
 from hvd_rl.specs.rows import RolloutBatch
 from hvd_rl.specs.spaces import ActionSpec
 
@@ -33,6 +34,9 @@ class ActorCritic(RolloutAgent):
     settings: Settings
     refused_keys = RolloutAgent.refused_keys | {"agent.dueling": "{agent} has no Q-values to split."}
     epsilon_greedy = False
+    # Where episodes end by a time limit, a critic that is far from its level has TD errors of one sign. Advantages
+    # then mostly say how many steps are left, and that noise drowns the actions' effect.
+    offset_shrinking = ANY_CONSTANT
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
