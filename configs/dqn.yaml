@@ -14,10 +14,10 @@ exploration:
   final_epsilon: 0.05
   decay_env_steps: 20_000
 optimizer:
-  learning_rate: 1e-3
+  learning_rate: 2.5e-3
   schedule: linear
 replay:
-  capacity: 100_000
+  capacity: 50_000  # so that the end of a run no longer learns from the random steps of its start
 train:
   env_steps: 100_000
   batch_size: 128

@@ -11,6 +11,10 @@ agent:
 exploration:
   final_epsilon: 0.2
   decay_env_steps: 50_000
+optimizer:
+  learning_rate: 1e-3
+replay:
+  capacity: 100_000
 self_play:
   snapshots: 10
   every_env_steps: 20_000

@@ -173,6 +173,12 @@ class Network:
     def has_q_values(self) -> bool:
         return "q" in self.heads or self.agent.defines("q_values")
 
+    @property
+    def first_dense(self) -> keras.layers.Dense | None:
+        """The torso's first dense layer, if there is only one torso."""
+        layers = self._torsos[0].layers if len(self._torsos) == 1 else []
+        return next((layer for layer in layers if isinstance(layer, keras.layers.Dense)), None)
+
     def settings_of(self, group: type[SettingsGroup]) -> SettingsGroup:
         """Returns its settings as a group of keys that not every agent has. A missing key has its default.
 

@@ -7,6 +7,12 @@ import numpy as np
 
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.networks.layers import MAX_DEVIATIONS, is_picture, is_wide, varies
+from hvd_rl.networks.narrowing import (
+    Narrowing,
+    can_be_narrowed,
+    narrow_keeping_outputs,
+    set_narrow_statistics,
+)
 from hvd_rl.networks.network import Network
 from hvd_rl.replay.moments import Moments
 from hvd_rl.specs.rows import Rows
@@ -14,16 +20,21 @@ from hvd_rl.specs.rows import Rows
 _BLOCK_BYTES = 16 << 20
 _MAX_CLIPPED_SHARE = 0.05  # of the values of one element in a round
 _APPLIED = "applied: "
+_NARROWING = "narrowing: "
 
 
 class ObservationStatistics:
     """The running mean and deviation of each standardised field. They are equal on all ranks."""
 
-    def __init__(self, network: Network, ranks: Ranks) -> None:
+    def __init__(self, network: Network, ranks: Ranks, env_count: int) -> None:
         self._ranks = ranks
         self._fields = {layer.field.name: layer.field for layer in network.standardizers}
         self._moments = {name: Moments() for name in self._fields}
-        self._applied = dict(self._moments)  # what the weights hold
+        self._applied = dict(self._moments)  # what the weights hold, unless a `Narrowing` has other ones
+        self._narrowings: dict[str, Narrowing] = {}
+        if can_be_narrowed(network):
+            player_count = env_count * (len(network.task.seats) or 1)
+            self._narrowings = {name: Narrowing(player_count) for name in self._fields}
 
     @property
     def has_seen_any(self) -> bool:
@@ -41,54 +52,64 @@ class ObservationStatistics:
         self._applied = dict(self._moments)
         self._write(networks)
 
-    def follow_where_clipped(self, rows: Rows, *networks: Network) -> None:
+    def follow(self, rows: Rows, *networks: Network) -> None:
         """Takes in the rows, and applies the statistics of only those elements that have outgrown the weights'.
 
         Values that are learned from a replay buffer need a steady scale. But a policy that has improved may reach
-        states far from those of the warm-up, which clipping would make all alike. All ranks call this together.
+        states far from those of the warm-up, which clipping would make all alike. Or it may keep to a small part of
+        them; see `narrowing.py`. All ranks call this together.
         """
-        applied_before = self._applied
+        episodes = int(np.count_nonzero(rows["depth"] == 0)) if rows else 0
         for name, field in self._fields.items():
             if not is_picture(field):
-                self._follow(name, rows.get(name, np.zeros((0, *field.shape))))
-        if self._applied is not applied_before:
-            self._write(networks)
+                self._follow(name, rows.get(name, np.zeros((0, *field.shape))), episodes, networks)
 
-    def _follow(self, name: str, column: np.ndarray) -> None:
+    def _follow(self, name: str, column: np.ndarray, episodes: int, networks: Sequence[Network]) -> None:
         in_float64 = is_wide(self._fields[name])
         applied = self._applied[name]
+        narrowing = self._narrowings.get(name)
         is_clipped = np.abs(column - applied.mean) > MAX_DEVIATIONS * applied.deviation
         report = [_moments_of(column, np.arange(len(column))).to_json(), Moments.of(is_clipped).to_json()]
-        new, clipped = map(Moments.of_parts, zip(*self._ranks.gather(report), strict=True))
+        *parts, episodes_by_rank = zip(*self._ranks.gather([*report, episodes]), strict=True)
+        new, clipped = map(Moments.of_parts, parts)
         self._moments[name] = moments = self._moments[name].merged(new)
         was_constant = ~varies(applied.mean, applied.deviation, in_float64=in_float64)
         has_outgrown = varies(moments.mean, moments.deviation, in_float64=in_float64) & (
             was_constant | (clipped.mean > _MAX_CLIPPED_SHARE)
         )
         if np.any(has_outgrown):
-            followed = (np.where(has_outgrown, now, then) for now, then in zip(moments, applied, strict=True))
-            self._applied = self._applied | {name: Moments(*followed)}
+            self._applied[name] = applied = moments.where(has_outgrown, applied)
+            if narrowing and narrowing.narrow:
+                narrowing.narrow = moments.where(has_outgrown, narrowing.narrow)
+            self._write(networks)
+        if narrowing and (narrow := narrowing.observe(new, sum(episodes_by_rank), applied)):
+            narrow_keeping_outputs(networks, name, narrow, applied)
 
     def _write(self, networks: Sequence[Network]) -> None:
         for network in networks:
             for layer in network.standardizers:
                 moments = self._applied[layer.field.name]
-                if np.any(moments.size):
+                narrowing = self._narrowings.get(layer.field.name)
+                if narrowing and narrowing.narrow:
+                    set_narrow_statistics(layer, narrowing.narrow, moments)
+                elif np.any(moments.size):
                     layer.set_statistics(moments.mean, moments.deviation)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns each field's moments under its name, and those that the weights hold, where they are other ones."""
-        state = {name: moments.to_json() for name, moments in self._moments.items()}
+        state: dict[str, Any] = {name: moments.to_json() for name, moments in self._moments.items()}
         for name, applied in self._applied.items():
             if applied is not self._moments[name]:
                 state[_APPLIED + name] = applied.to_json()
-        return state
+        return state | {_NARROWING + name: each.state_dict() for name, each in self._narrowings.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._fields:
             self._moments[name] = self._applied[name] = Moments.from_json(state[name])
             if _APPLIED + name in state:
                 self._applied[name] = Moments.from_json(state[_APPLIED + name])
+            if _NARROWING + name in state:
+                self._narrowings[name].load_state_dict(state[_NARROWING + name])
 
 
 def _moments_of(column: np.ndarray, indices: np.ndarray) -> Moments:

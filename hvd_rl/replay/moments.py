@@ -61,6 +61,10 @@ class Moments(NamedTuple):
         spread = self.spread + other.spread + mean_gap**2 * self.size * other_share
         return Moments(size, mean, spread)
 
+    def where(self, condition: np.ndarray, otherwise: "Moments") -> "Moments":
+        """Returns these moments for the elements for which the condition holds, and `otherwise` for the rest."""
+        return Moments(*(np.where(condition, *fields) for fields in zip(self, otherwise, strict=True)))
+
     def over_ranks(self, ranks: Ranks) -> "Moments":
         """Returns the moments of all ranks' values together. This is a collective."""
         return Moments.of_parts(ranks.gather(self.to_json()))

@@ -60,7 +60,7 @@ class Units:
         self._value_offset: float | None = None  # a copy of the network's
         self._return_bounds = (0.0, 0.0)  # that no episode of the rewards so far can pass
 
-        self.observations = ObservationStatistics(network, ranks)
+        self.observations = ObservationStatistics(network, ranks, config.actors.envs)
         self.rewards: RunningRewards | None = None
         if config.online and (settings.fit_units or self._normalizes or self._ranges):
             clip = None if self._normalizes else settings.reward_clip
@@ -137,7 +137,7 @@ class Units:
         if updates_done == 0 or self._network.agent.sampler.rescales_inputs:
             self.observations.observe(rows)
         elif self._settings.fit_units and self._fits_observations:
-            self.observations.follow_where_clipped(rows, *self._networks)
+            self.observations.follow(rows, *self._networks)
 
     def note_recurrent_rewards(self, rows: Rows) -> None:
         """A recurrent network keeps the statistics of the rewards that it is told."""
