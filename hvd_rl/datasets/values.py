@@ -195,7 +195,7 @@ def _vector_actions(values: ArrayLike, action: ActionSpec) -> np.ndarray:
         return _finite(stored, stored.astype(np.float32), "the action")
     flat = _finite(stored, stored, "the action").reshape(len(stored), action.elements)
     for values, element in zip(flat.T, action.element_specs[: len(action.counts)], strict=False):
-        unknown = ~element.includes(values) | (values % 1 != 0)
+        unknown = ~element.includes(values)
         if unknown.any():
             raise Unreadable(f"{_describe_first(values, unknown, 'the action')}, which is outside its space.")
     return stored.astype(np.float64 if action.mixed else np.int64)

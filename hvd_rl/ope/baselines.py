@@ -130,7 +130,7 @@ def stored_actions(answers: Sequence[Any], spec: ActionSpec, place: Callable[[in
             break
     is_valid = np.isfinite(vectors).all(1)
     for values, element in zip(vectors.T, spec.element_specs[: len(spec.counts)], strict=False):
-        is_valid &= element.includes(values) & (values % 1 == 0)
+        is_valid &= element.includes(values)
     if not is_valid.all():
         index = int(is_valid.argmin())
         wanted = "a number" if elements == 1 else f"a list of {elements} numbers"

@@ -365,7 +365,7 @@ class ActionSpec:
         """Returns which of a log's discrete actions are among these."""
         if self.numbers:
             return np.isin(actions, self.numbers)
-        return (actions >= self.start) & (actions < self.start + self.count)
+        return (actions >= self.start) & (actions < self.start + self.count) & (actions % 1 == 0)
 
     @property
     def env_dtype(self) -> str:

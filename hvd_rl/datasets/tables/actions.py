@@ -36,7 +36,7 @@ def _element_values(sheets: Sheets, name: str, element: ActionSpec) -> np.ndarra
         return _label_indices(sheets, name, element.labels)
     values = only_numbers(sheets, name)
     if element.discrete:
-        unknown = ~(element.includes(values) & (values % 1 == 0)) & ~np.isnan(values)
+        unknown = ~element.includes(values) & ~np.isnan(values)
         if unknown.any():
             raise sheets.error(
                 unknown.argmax(), name, f", which is not among the actions {listing(element.names)}."
