@@ -86,14 +86,11 @@ def bits(arguments: argparse.Namespace, seed: int) -> str:
     ]
     job += [AT_THE_END, f"evaluation.episodes={EPISODES}", f"seed={seed}"]
     results = []
-    # By default each env has a process of its own. Stable-Baselines3 steps all of them in one.
-    for name, goals, more in [("4", 4, []), ("0", 0, []), ("4-one-process", 4, ["actors.processes=1"])]:
-        run = arguments.runs / f"bits-{name}-{seed}"
-        summary = train("dqn", [*job, f"replay.hindsight_goals={goals}", *more], run, ranks=2)
+    for goals in (4, 0):
+        run = arguments.runs / f"bits-{goals}-{seed}"
+        summary = train("dqn", [*job, f"replay.hindsight_goals={goals}"], run, ranks=2)
         solved = metrics(run)[-1]["eval/info/solved"]
-        results.append(
-            f"with {' and '.join([f'{goals} goals', *more])} {solved:.4g} in {_seconds(summary):.0f} s"
-        )
+        results.append(f"with {goals} goals {solved:.4g} in {_seconds(summary):.0f} s")
     return f"{'; '.join(results)}; Stable-Baselines3 {_peer(arguments, 'bits', seed, summary['env_steps'])}"
 
 

@@ -38,10 +38,10 @@ def spread() -> Any:
 def bits() -> Any:
     """The sizes and the replay ratio of the preset `dqn`."""
     settings = {"batch_size": 128, "train_freq": 32, "gradient_steps": 32, "learning_starts": 2000}
-    settings |= {"learning_rate": lambda left: 1e-3 * left, "target_update_interval": 800}
+    settings |= {"learning_rate": lambda left: 2.5e-3 * left, "target_update_interval": 800}
     settings |= {
         "exploration_fraction": 0.2,
-        "buffer_size": 100_000,
+        "buffer_size": 50_000,
         "policy_kwargs": {"net_arch": [128, 128]},
     }
     return DQN(

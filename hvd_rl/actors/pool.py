@@ -1,5 +1,6 @@
 """A rank's actor processes. They share the policy's calls, and one that fails is restarted within a budget."""
 
+import contextlib
 import math
 import select
 import threading
@@ -18,7 +19,7 @@ from hvd_rl.config.env_settings import ActorSettings
 from hvd_rl.console import Console
 from hvd_rl.envs.objections import Objection
 from hvd_rl.envs.recipe import EnvRecipe
-from hvd_rl.errors import InputError, JobError
+from hvd_rl.errors import InputError, JobError, ReportedError
 from hvd_rl.specs.randomness import seeds
 from hvd_rl.specs.shares import share
 from hvd_rl.specs.spaces import TaskSpec
@@ -48,7 +49,10 @@ class Driver(Protocol):
 
 
 class Processes(NamedTuple):
-    """How many actors a pool has if its recipe turns out to give single envs, and if it gives a vector env."""
+    """How many actors a pool has if its recipe turns out to give single envs, and if it gives a vector env.
+
+    Single envs that turn out to be able to share a process have as many as a vector env.
+    """
 
     single: int
     vector: int
@@ -58,7 +62,7 @@ def default_processes(recipe: EnvRecipe, envs: int, cores: int) -> Processes:
     """Returns the number of actors where `actors.processes` is not set.
 
     Bundled games and vector envs leave half of the cores to the networks. A user's single env may be slow, so
-    each gets an actor.
+    each gets an actor, unless `sharing.py` finds otherwise.
     """
     half_of_cores = max(1, cores // 2)
     return Processes(single=envs if recipe.names_code else half_of_cores, vector=half_of_cores)
@@ -109,6 +113,7 @@ class ActorPool:
         self.recipe = recipe
         self.ids = ids
         self.restarts = 0
+        self.found_quick = False  # by a trial, which is over once `describe` has returned
         self._seed = seed
         self._settings = settings
         self._launch_context = LaunchContext(recipe, settings)
@@ -142,18 +147,25 @@ class ActorPool:
     def _start_other_actors(self, processes: Processes, has_scout: bool) -> None:
         try:
             with self._lock:
-                if has_scout and not self._scout_has_vector_env():
+                if has_scout and self._scout_finds_that_envs_stay_apart():
                     self._divide_envs(processes.single)
                 if not self._closing:
-                    for index in range(1, len(self._env_slices)):
+                    for index in range(len(self._actors), len(self._env_slices)):
                         self._start_actor(index)
             self._all_started.set_result(None)
         except Exception as error:
             self._all_started.set_exception(error)
 
-    def _scout_has_vector_env(self) -> bool:
-        messages = self._wait_for_start_up_messages([0], threading.Event())
-        return messages[0]["is_vector"]
+    def _scout_finds_that_envs_stay_apart(self) -> bool:
+        """A scout that has made a trial is ended, and any other stays as the first actor."""
+        announcement = self._wait_for_start_up_messages([0], threading.Event())[0]
+        if not announcement.get("tries_sharing"):
+            return not announcement["is_vector"]
+        # A fault that has nothing to do with sharing comes up again in the actors.
+        with contextlib.suppress(ReportedError):
+            self.found_quick = self._wait_for_start_up_messages([0], threading.Event())[0]["can_share"]
+        self._actors.pop(0).kill()
+        return not self.found_quick
 
     def _wait_for_start_up_messages(self, actors: Collection[int], cancel: threading.Event) -> dict[int, Any]:
         """Returns the next JSON message of each of these actors. A failure ends the job, with no restart."""

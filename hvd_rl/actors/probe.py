@@ -5,7 +5,7 @@ parts of what `check-env --json` prints.
 """
 
 import contextlib
-import hashlib
+import itertools
 import platform
 import resource
 import time
@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.actors.stepping.random_player import random_player
+from hvd_rl.actors.stepping.random_player import random_play, random_player
 from hvd_rl.actors.stepping.stepper import Stepper, seed_global_generators
 from hvd_rl.envs.info_metrics import numeric_keys
 from hvd_rl.envs.space_reading import field_bounds
@@ -113,17 +113,10 @@ def _seeding_verdict(stepper: Stepper, monitor: "_Monitor", seed: int, steps: in
 
     The same actions are replayed, while the seed of the global generators and that of `reset` vary in turn.
     """
-    compared_columns = ["reward", "ended", *(field.name for field in stepper.task.observation.fields)]
 
-    def replay(*, reset_seed: int, global_seed: int) -> bytes:
+    def replay(*, reset_seed: int, global_seed: int) -> list[bytes]:
         monitor.global_seed = global_seed
-        player = random_player(stepper, seed)
-        digest = hashlib.sha256()
-        for step in range(steps + 1):
-            rows = player.reset(reset_seed) if step == 0 else player.step()
-            for name in compared_columns:
-                digest.update(rows[name].tobytes())
-        return digest.digest()
+        return list(itertools.islice(random_play(stepper, seed, reset_seed=reset_seed), steps + 1))
 
     first = replay(reset_seed=seed, global_seed=seed)
     other_seeds = seeds(seed, "check", np.arange(_OTHER_SEEDS)).tolist()

@@ -19,6 +19,7 @@ import numpy as np
 
 from hvd_rl.actors import channel
 from hvd_rl.actors.probe import probe_single_env, probe_vector_env
+from hvd_rl.actors.sharing import can_share_a_process, is_worth_a_trial
 from hvd_rl.actors.stepping.factory import make_stepper
 from hvd_rl.actors.stepping.stepper import Stepper
 from hvd_rl.actors.stepping.vector_stepper import VectorStepper
@@ -65,6 +66,12 @@ class _Server:
 
     def serve(self) -> None:
         request = self._request
+        if request.scout and is_worth_a_trial(request.recipe):
+            self._rank.send_json({"is_vector": False, "tries_sharing": True})
+            self._rank.send_json(
+                {"can_share": can_share_a_process(request.recipe, request.env_ids, request.seed)}
+            )
+            return
         announce = self._announce_vector if request.scout else None
         stepper = make_stepper(request.recipe, request.env_ids, request.seed, self._heartbeat, announce)
         _LIVE_STEPPERS.append(stepper)

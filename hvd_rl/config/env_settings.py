@@ -53,7 +53,7 @@ class ActorSettings(Section):
     envs: Annotated[int, Field(ge=1, le=65_536)] = 8
     """Envs stepped side by side. At least the number of ranks."""
     processes: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """Actor processes. Default: one per spare core for bundled games and vector envs, else one per env."""
+    """Actor processes. Default: one per spare core for bundled and vector envs, else [one per env](simulators.md)."""
     python: str | None = None
     """The interpreter of another virtualenv, with NumPy, Gymnasium and your simulator, to run actors in."""
     policy_device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -15,9 +15,9 @@ import gymnasium as gym
 import numpy as np
 
 from hvd_rl.errors import InputError
+from hvd_rl.specs.rows import FLOAT32_MAX
 
 _MOST_CUT_REWARDS = 20  # of one seat, before an env that never paid it otherwise is refused
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _OVERTIME = 2  # a game ends when any seat has taken this many times `env.max_episode_steps`
 
 
@@ -290,6 +290,6 @@ def _as_reward(value: Any, agent: Any) -> float:
         reward = float(value) if isinstance(value, int | float) else float(np.asarray(value).item())
     except (TypeError, ValueError):
         raise InputError(f"the reward {value!r} of {agent} is not a number.") from None
-    if not abs(reward) <= _FLOAT32_MAX:  # also true of NaN
+    if not abs(reward) <= FLOAT32_MAX:  # also true of NaN
         raise InputError(f"the reward of {agent} is {reward}, which is not finite as a float32.")
     return reward

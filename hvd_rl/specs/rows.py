@@ -18,6 +18,7 @@ STEP = 1
 TERMINAL = 2
 # A row's `depth` counts the rows before it in its episode, up to this.
 MAX_DEPTH = 255
+FLOAT32_MAX = float(np.finfo(np.float32).max)  # which no reward or observation of a row may pass
 # The column of a recurrent network's state after the row's step, which is the state that meets the row's observation.
 RECURRENT_STATE = "cell_states"
 # The column that marks the steps whose action was the policy's best, and not an exploratory one.

@@ -50,14 +50,14 @@ def objections_to_training(
     return objections
 
 
-def takes_turns(config: Config, local_ranks: int) -> bool:
+def takes_turns(config: Config, local_ranks: int, *, found_quick: bool = False) -> bool:
     """Returns whether a rank on the CPU should act after its updates, and not during them. No result depends on it.
 
     With one core, a bundled game has no idle time to fill. And each time that it interrupted the learner, every
-    other rank would wait. A user's code may well sleep, or wait for a server.
+    other rank would wait. A user's code may well sleep, or wait for a server, unless a trial has found it quick.
     """
     runs_users_code = config.env.given and bool(env_recipe(config).code)
-    return cores_per_rank(local_ranks) == 1 and not runs_users_code
+    return cores_per_rank(local_ranks) == 1 and (found_quick or not runs_users_code)
 
 
 class Envs(contextlib.ExitStack):

@@ -21,7 +21,6 @@ from hvd_rl.runs.checkpoints.manifests import Progress
 from hvd_rl.runs.metrics import MetricsLog
 from hvd_rl.runs.summary_file import Summary
 from hvd_rl.training.callbacks import Callbacks
-from hvd_rl.training.envs import takes_turns
 from hvd_rl.training.schedule import Schedule
 
 # Acting overlaps sampling and learning, and `allreduce` is a part of learning. With acting ranks, `acting` is the
@@ -75,6 +74,7 @@ class Reporter:
         self.spent: dict[str, float] = dict.fromkeys(PHASES, 0.0)  # seconds, by phase
 
         self.has_acting_ranks = False
+        self.envs_share_its_core = False
         self.exchanged_bytes: Counter[str] = Counter()  # with those, in this job
 
         self._clock_started: float | None = None
@@ -290,7 +290,7 @@ class Reporter:
                 "More learners would not help. Add acting ranks, or in a new run raise actors.envs if the envs "
                 "mostly wait."
             )
-        if takes_turns(self._config, self._coordinator.ranks.local_size):
+        if self.envs_share_its_core:
             return "They share this rank's one core with it, so only more cores would help."
         return (
             "Raise actors.envs and actors.processes, or train.round_env_steps if the envs are uneven; "

@@ -1,5 +1,8 @@
 """Envs with goals."""
 
+import os
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -63,3 +66,33 @@ class Reach(gym.Env):
 
     def compute_terminated(self, achieved_goal, desired_goal, info):
         return bool(np.linalg.norm(achieved_goal - desired_goal) < 0.1)
+
+
+class Neighbourly(BitFlipping):
+    """Behaves as `habit` says, most of which rule out a second env in its process."""
+
+    made = 0
+    shared_state = None
+
+    def __init__(self, habit):
+        super().__init__(bits=40)
+        self.habit = habit
+        Neighbourly.made += 1
+        if habit == "crashes" and Neighbourly.made > 1:
+            os.abort()
+        if habit == "refuses" and Neighbourly.made > 1:
+            raise RuntimeError("Only one simulator may run in a process.")
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        Neighbourly.shared_state = self.state
+        if self.habit == "draws globally":
+            self.steps = -1000 - np.random.randint(10)  # so that no episode ends in a trial
+        return observation, info
+
+    def step(self, action):
+        if self.habit == "keeps its state in the class":
+            self.state = Neighbourly.shared_state
+        if self.habit == "waits":
+            time.sleep(0.002)
+        return super().step(action)

@@ -1,6 +1,5 @@
 """Steps envs that have goals, and fills in each row's hindsight columns. `specs/hindsight.py` says what those hold."""
 
-import copy
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +8,12 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from hvd_rl.actors.stepping.magnitudes import FLOAT32_MAX
 from hvd_rl.actors.stepping.single_stepper import SingleStepper
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.wrappers import layers
 from hvd_rl.specs import hindsight
 from hvd_rl.specs.hindsight import ACHIEVED_GOAL, DESIRED_GOAL
-from hvd_rl.specs.rows import NO_STEP, TERMINAL
+from hvd_rl.specs.rows import FLOAT32_MAX, NO_STEP, TERMINAL
 
 _LONGEST_SPAN = 1000
 
@@ -122,46 +120,46 @@ class HindsightStepper(SingleStepper):
         self._episodes[env].append(_PastStep(achieved, info, terminated and not is_at_goal, best_reward))
 
     def _write_goals(self, env: int, row: int) -> None:
-        episode = self._episodes[env]
-        goal = episode[-1].achieved
-        ends_at = self._rules[env].terminated
-        spans = (
-            (1 + self._generators[env].random(self._recipe.hindsight_goals) * len(episode))
-            .astype(int)
-            .tolist()
-        )
-        rewards = []
-        ends = []
-        for span in spans:
-            step = episode[-span]
-            rewards.append(
-                step.best_reward if span == 1 else self._reward(env, step.achieved, goal, step.info)
-            )
-            if step.failed or (ends_at and ends_at(step.achieved, goal, step.info)):
-                ends.append(hindsight.TERMINATES)
-            elif not ends_at and rewards[-1] == step.best_reward:
-                ends.append(hindsight.REACHES_GOAL)
-            else:
-                ends.append(hindsight.GOES_ON)
+        step_count = len(self._episodes[env])
+        draws = self._generators[env].random(self._recipe.hindsight_goals).tolist()
+        spans = [int(1 + draw * step_count) for draw in draws]
+        outcomes = {span: self._outcome(env, span) for span in dict.fromkeys(spans)}
+        rewards, ends = zip(*(outcomes[span] for span in spans), strict=True)
         self._columns[hindsight.SPAN][row] = spans
         self._columns[hindsight.REWARD][row] = rewards
         self._columns[hindsight.END][row] = ends
 
+    def _outcome(self, env: int, span: int) -> tuple[float, int]:
+        """Returns the reward and the end of an earlier step, had its goal been what the latest one achieved."""
+        episode = self._episodes[env]
+        step = episode[-span]
+        goal = episode[-1].achieved
+        reward = step.best_reward if span == 1 else self._reward(env, step.achieved, goal, step.info)
+        ends_at = self._rules[env].terminated
+        if step.failed or (ends_at and ends_at(step.achieved, goal, step.info)):
+            return reward, hindsight.TERMINATES
+        if not ends_at and reward == step.best_reward:
+            return reward, hindsight.REACHES_GOAL
+        return reward, hindsight.GOES_ON
+
     def _reward(self, env: int, achieved: Any, goal: Any, info: Any) -> float:
-        result = np.asarray(self._rules[env].reward(achieved, goal, info))
-        if (
-            result.size != 1
-            or result.dtype.kind not in "biuf"
-            or not abs(float(result.item())) <= FLOAT32_MAX
-        ):
+        result = self._rules[env].reward(achieved, goal, info)
+        if isinstance(result, (float, np.floating)):
+            reward = float(result)
+        else:
+            result = np.asarray(result)
+            reward = float(result.item()) if result.size == 1 and result.dtype.kind in "biuf" else math.nan
+        if not abs(reward) <= FLOAT32_MAX:
             raise self._env_error(
                 env, f"compute_reward gave {result} for one pair of goals, and not a finite number"
             )
-        return float(result.item())
+        return reward
 
 
 def _copied(value: Any) -> Any:
     """Copies dicts and arrays, which an env may reuse, and nothing else that an info may hold."""
+    if isinstance(value, (np.ndarray, list)):
+        return value.copy()
     if isinstance(value, Mapping):
         return {key: _copied(inner) for key, inner in value.items()}
-    return copy.copy(value) if isinstance(value, np.ndarray | list) else value
+    return value

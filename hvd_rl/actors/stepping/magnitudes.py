@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
+from hvd_rl.specs.rows import FLOAT32_MAX
+
 _ORDINARY = 1e11  # no value up to this size is doubted
 _GREATEST_JUMP = 1e8  # beyond it, as a multiple of the largest size that the same element has had
 # The squares of larger ones, or of their sums over an episode, overflow a float32.

@@ -1,5 +1,8 @@
 """Plays a stepper's envs at random, within the actor."""
 
+import hashlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from hvd_rl.actors import channel
@@ -55,6 +58,18 @@ class RandomGamePlayer(RandomPlayer):
 
 def random_player(stepper: Stepper, seed: int, env_count: int = 1) -> RandomPlayer:
     return RandomGamePlayer(stepper, seed) if stepper.task.seats else RandomPlayer(stepper, seed, env_count)
+
+
+def random_play(stepper: Stepper, seed: int, *, reset_seed: int) -> Iterator[bytes]:
+    """Plays the first env without end, and yields a digest of what its reset gave, and then of each step."""
+    columns = ["reward", "ended", *(field.name for field in stepper.task.observation.fields)]
+    if stepper.task.masked:
+        columns.append("mask")
+    player = random_player(stepper, seed)
+    rows = player.reset(reset_seed)
+    while True:
+        yield hashlib.sha256(b"".join(rows[name].tobytes() for name in columns)).digest()
+        rows = player.step()
 
 
 def random_actions(masks: np.ndarray, spec: ActionSpec, generator: np.random.Generator) -> np.ndarray:

@@ -9,13 +9,12 @@ import gymnasium as gym
 import numpy as np
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.stepping.magnitudes import FLOAT32_MAX
 from hvd_rl.actors.stepping.stepper import STEP_RESULT, Stepper, raised_by_gymnasium, seed_global_generators
 from hvd_rl.envs.environments import STEPS_MANY_AT_ONCE, make_env
 from hvd_rl.envs.lives import Game
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.wrappers import attach_reward_recorder
-from hvd_rl.specs.rows import MAX_DEPTH, NO_STEP, STEP, TERMINAL
+from hvd_rl.specs.rows import FLOAT32_MAX, MAX_DEPTH, NO_STEP, STEP, TERMINAL
 
 _OLD_STEP_ERROR = (
     "(expected 5, got 4)"  # what a wrapper raises around an env with the interface of the old `gym`

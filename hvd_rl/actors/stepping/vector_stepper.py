@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from hvd_rl.actors import channel
-from hvd_rl.actors.stepping.magnitudes import FLOAT32_MAX
 from hvd_rl.actors.stepping.stepper import STEP_RESULT, Stepper, seed_global_generators
 from hvd_rl.envs import vectors
 from hvd_rl.envs.action_spaces import fingerprint
@@ -18,7 +17,7 @@ from hvd_rl.envs.masks import USUAL_MASK_NAMES
 from hvd_rl.envs.recipe import EnvRecipe
 from hvd_rl.envs.wrappers import attach_reward_recorder
 from hvd_rl.errors import InputError
-from hvd_rl.specs.rows import MAX_DEPTH, NO_STEP, STEP, TERMINAL
+from hvd_rl.specs.rows import FLOAT32_MAX, MAX_DEPTH, NO_STEP, STEP, TERMINAL
 
 _NO_ENVS = np.zeros(0, np.int64)
 _IGNORES_RESET_MASK = (
