@@ -123,6 +123,10 @@ class Envs(contextlib.ExitStack):
         return [pid for pool in self.pools for pid in pool.pids]
 
     @property
+    def found_quick(self) -> bool:
+        return self.training is not None and self.training.found_quick
+
+    @property
     def restarts(self) -> int:
         return sum(pool.restarts for pool in self.pools)
 
@@ -149,6 +153,11 @@ class EnvStarter:
             self._envs = Envs(*arguments)
             self._arguments = arguments
         return self._envs
+
+    @property
+    def found_quick(self) -> bool:
+        """It does not wait for a trial, which is nearly always over by the time that TensorFlow has loaded."""
+        return self._envs is not None and self._envs.found_quick
 
     def close(self) -> None:
         if self._envs:

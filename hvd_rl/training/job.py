@@ -132,8 +132,7 @@ class Job:
         if isinstance(envs, ActingRanks):
             return envs.build(network, self._reporter)
         acting = coordinator.run_here(lambda: make_acting(config, network, envs, plan, coordinator))
-        found_quick = envs.training is not None and envs.training.found_quick
-        shares_one_core = takes_turns(config, coordinator.ranks.local_size, found_quick=found_quick)
+        shares_one_core = takes_turns(config, coordinator.ranks.local_size, found_quick=envs.found_quick)
         self._reporter.envs_share_its_core = shares_one_core
         in_turns = shares_one_core and not plan.placement.on_gpu
         return ActingBesideLearning(acting, self._reporter, coordinator, takes_turns=in_turns)

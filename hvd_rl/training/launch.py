@@ -290,7 +290,9 @@ class _Launch:
             cluster.replicas,
             cluster.threads or cores_per_rank(ranks.local_size),
             deterministic=cluster.deterministic,
-            takes_turns=takes_turns(self._config, ranks.local_size),
+            takes_turns=takes_turns(
+                self._config, ranks.local_size, found_quick=self._env_starter.found_quick
+            ),
         )
 
     def _settle_config(self, given: Config) -> Config:
