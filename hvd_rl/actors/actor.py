@@ -94,7 +94,7 @@ class LaunchContext:
 
 
 class Actor:
-    """Starts an actor process for the envs `env_ids`. `StartRequest` explains `probe_seconds` and `scout`.
+    """Starts an actor process for the envs `env_ids`. `StartRequest` explains the options.
 
     The process gets three descriptors: the socket, a lifeline pipe whose closing kills it, and a crash file into
     which it dumps its stack.
@@ -108,6 +108,7 @@ class Actor:
         *,
         probe_seconds: float = 0,
         scout: bool = False,
+        may_try_sharing: bool = False,
     ) -> None:
         self.warnings: list[str] = []  # all that it has said about its envs so far
         self.objections: list[Objection] = []
@@ -138,6 +139,7 @@ class Actor:
             seed=seed,
             heartbeat_seconds=self._timeout * _HEARTBEAT_SHARE,
             scout=scout,
+            may_try_sharing=may_try_sharing,
             probe_seconds=probe_seconds,
         )
         with contextlib.suppress(OSError):  # `receive` finds out why

@@ -43,9 +43,10 @@ class StartRequest:
     env_ids: list[int]  # their numbers in the whole job
     seed: int
     heartbeat_seconds: float
-    # A scout first says whether the recipe gives a vector env. If not, it makes only the first of `env_ids`,
-    # or it tries whether envs can share a process, says so, and ends.
+    # A scout first says whether the recipe gives a vector env. If not, it makes only the first of `env_ids`.
     scout: bool
+    # A scout may instead try whether envs can share a process, say so, and end; see `sharing.py`.
+    may_try_sharing: bool
     # If not 0, the actor plays its env at random for this long, and reports what it measured.
     probe_seconds: float
 

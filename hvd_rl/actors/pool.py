@@ -142,7 +142,7 @@ class ActorPool:
     def _start_actor(self, index: int, *, restarts: int = 0, scout: bool = False) -> None:
         env_ids = self.ids[self._env_slices[index]]
         seed = int(seeds(self._seed, "actor", env_ids[0], restarts)[0])
-        self._actors[index] = Actor(self._launch_context, env_ids, seed, scout=scout)
+        self._actors[index] = Actor(self._launch_context, env_ids, seed, scout=scout, may_try_sharing=scout)
 
     def _start_other_actors(self, processes: Processes, has_scout: bool) -> None:
         try:

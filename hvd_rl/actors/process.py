@@ -66,7 +66,7 @@ class _Server:
 
     def serve(self) -> None:
         request = self._request
-        if request.scout and is_worth_a_trial(request.recipe):
+        if request.may_try_sharing and is_worth_a_trial(request.recipe):
             self._rank.send_json({"is_vector": False, "tries_sharing": True})
             self._rank.send_json(
                 {"can_share": can_share_a_process(request.recipe, request.env_ids, request.seed)}

@@ -74,3 +74,8 @@ def test_a_goal_that_chance_hardly_reaches_is_learned_on_two_ranks(preset, tmp_p
     _, summary = train_each(halves, ranks=2)
     assert summary["replay_restored"] == 4000
     assert summary["eval_return"] >= 0.9
+
+
+def test_check_env_plays_a_goal_env():
+    report = check_env(hvd_rl.load_config("dqn", [*env(), HINDSIGHT]), seconds=0.2)
+    assert report["seeding"] == "obeyed"

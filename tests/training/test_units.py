@@ -226,3 +226,10 @@ def test_once_that_constant_is_stated_the_task_is_solved(tmp_path, preset):
         tmp_path / "run", preset, "Overhead", units, dataset__path=log, agent__reward_constant=-499.5
     )
     assert policy.act(env.shown(X, 0)).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.slow
+def test_a_critic_begins_at_the_level_of_a_task_that_only_time_ends(tmp_path):
+    train(tmp_path, "ppo", "Endless", {"pay": -4.0}, agent__gamma=0.9, train__env_steps=2048)
+    offset = np.load(tmp_path / "policy.npz")["weight/units/value_offset"]
+    assert offset == pytest.approx(-3 / (1 - 0.9), rel=0.05)  # random play earns -2 or -4
