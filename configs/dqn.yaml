@@ -14,7 +14,7 @@ exploration:
   final_epsilon: 0.05
   decay_env_steps: 20_000
 optimizer:
-  learning_rate: 2.5e-3
+  learning_rate: 2.5e-3  # in a much shorter run, 1e-3 tells close actions apart more reliably
   schedule: linear
 replay:
   capacity: 50_000  # so that the end of a run no longer learns from the random steps of its start
