@@ -5,6 +5,7 @@ import json
 import gymnasium as gym
 import pytest
 
+from hvd_rl.replay.moments import Moments
 from tests.mock_gpu import Counts, environment
 from tests.support.agents import AGENTS, BOX_AGENTS, BOX_OFFLINE, OFFLINE, knobs
 from tests.support.box_envs import HIGH, LOW, TwoKnobs
@@ -153,6 +154,18 @@ def test_composite_actions_games_and_hindsight_do_too(ranks, tmp_path):
     summaries = train_each(runs, ranks, 1500, environment(tmp_path / "counts"))
     assert [summary["updates"] for summary in summaries] == [updates for *_, updates in cases]
     assert Counts.read(tmp_path / "counts").launches > 30 * sum(updates for *_, updates in cases)
+
+
+@pytest.mark.slow
+def test_input_statistics_narrow_on_two_gpus(tmp_path):
+    job = [f"env.factory={SUPPORT / 'unit_envs.py'}:Backlog", "actors.processes=2", "evaluation.episodes=0"]
+    job += ["train.env_steps=12000", "train.updates_per_env_step=0.004", "exploration.decay_env_steps=256"]
+    train_each([("dqn", job, tmp_path / "run")], 2, 600, environment(tmp_path / "counts"))
+    # Random play spreads the jobs by about 30, and the mock's action, 0, keeps them within a few.
+    manifest = json.loads(max(tmp_path.glob("run/checkpoints/*/manifest.json")).read_text())
+    narrowing = manifest["checkpoint"]["parts"]["observation_statistics"]["narrowing: observation"]
+    assert Moments.from_json(narrowing["narrow"]).deviation < 10
+    assert Counts.read(tmp_path / "counts").launches
 
 
 @pytest.mark.slow

@@ -205,3 +205,21 @@ class Overhead(_Gauge):
         terminated = self.stage == self._length or self._steps_left < 0
         reward = (self._constant + fit) * self.reward_scale
         return self.shown(self.x, 0), reward, terminated, self.stage == 20, {}
+
+
+class Backlog(gym.Env):
+    """Action 0 clears one job, and action 1 adds eight. Each job that waits costs 1, so random play drifts far away."""
+
+    observation_space = gym.spaces.Box(0, np.inf, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.jobs = int(self.np_random.integers(5))
+        self.steps = 0
+        return np.float32([self.jobs]), {}
+
+    def step(self, action):
+        self.jobs = max(0, self.jobs + (8 if action else -1))
+        self.steps += 1
+        return np.float32([self.jobs]), -float(self.jobs), False, self.steps == 25, {}

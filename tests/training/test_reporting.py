@@ -10,7 +10,7 @@ from hvd_rl.agents.registry import make_agent
 from hvd_rl.cluster.collectives import Ranks
 from hvd_rl.cluster.coordinator import Coordinator
 from hvd_rl.runs.checkpoints.manifests import Progress
-from hvd_rl.training import envs, reporting
+from hvd_rl.training import reporting
 from hvd_rl.training.callbacks import Callbacks
 from hvd_rl.training.reporting import Reporter
 
@@ -60,9 +60,9 @@ def test_the_time_left_counts_neither_the_warm_up_nor_compiling(monkeypatch):
 )
 def test_the_advice_fits_the_ranks_cores(monkeypatch, capsys, phase, cores, cure):
     monkeypatch.setattr(reporting, "core_share", lambda _: cores)
-    monkeypatch.setattr(envs, "cores_per_rank", lambda _: max(1, cores))
     progress = Progress()
     reporter = make_reporter(hvd_rl.load_config("cartpole"), progress)
+    reporter.envs_share_its_core = cores == 1
     reporter.learned(SimpleNamespace(metrics={}, allreduce_seconds=0))
     reporter.spent["learning"] += 30
     reporter.spent[phase] += 20 if phase == "allreduce" else 60
