@@ -34,9 +34,8 @@ def is_worth_a_trial(recipe: EnvRecipe) -> bool:
 
 def can_share_a_process(recipe: EnvRecipe, env_ids: Sequence[int], seed: int) -> bool:
     """Returns whether the first env is quick, and plays the same alone as in turns with the second."""
-    signal.alarm(
-        _LONGEST_TRIAL_SECONDS
-    )  # ends the process if the second env waits for what the first one holds
+    # This ends the process if the second env waits for what the first one holds.
+    signal.alarm(_LONGEST_TRIAL_SECONDS)
     with contextlib.ExitStack() as held:
         first = make_stepper(recipe, env_ids[:1], seed)
         held.callback(first.envs[0].close)

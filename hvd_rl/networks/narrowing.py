@@ -16,7 +16,7 @@ from hvd_rl.networks.network import Network
 from hvd_rl.replay.moments import Moments
 
 _WINDOW_ROWS = 2000
-_WINDOW_EPISODES_PER_ENV = 2  # so that a window has all stages of an episode
+_WINDOW_EPISODES_PER_PLAYER = 2  # so that a window has all stages of an episode
 _EARLIER_WINDOWS_WEIGHT = 0.25
 _TOLERANCE = 2.0  # a scale stays until it is this far off
 _MOST_NARROWING = 16.0
@@ -31,9 +31,10 @@ def can_be_narrowed(network: Network) -> bool:
 class Narrowing:
     """Follows one field's recent values. `wide` are always the statistics that the field would have without it."""
 
-    def __init__(self, env_count: int) -> None:
+    def __init__(self, player_count: int) -> None:
+        """A player is one of the job's envs, or where those are games, one of their seats."""
         self.narrow: Moments | None = None  # what the weights hold, if it is not `wide`
-        self._env_count = env_count
+        self._player_count = player_count
         self._recent = Moments()  # of the finished windows, in which the earlier ones fade
         self._window = Moments()
         self._window_episodes = 0
@@ -42,7 +43,7 @@ class Narrowing:
         """Takes in a round, in which this many episodes began. Returns `narrow` if that has changed."""
         self._window = self._window.merged(new)
         self._window_episodes += episodes
-        has_episodes = self._window_episodes >= _WINDOW_EPISODES_PER_ENV * self._env_count
+        has_episodes = self._window_episodes >= _WINDOW_EPISODES_PER_PLAYER * self._player_count
         if np.max(self._window.size) < _WINDOW_ROWS or not has_episodes:
             return None
         earlier = self._recent if np.any(self._recent.size) else wide
@@ -54,9 +55,9 @@ class Narrowing:
         wanted = self._wanted(wide)
         present = self.narrow or wide
         reach = np.hypot(wanted.deviation, wanted.mean - present.mean)
-        is_off = (wanted.deviation * _TOLERANCE < present.deviation) | (
-            reach > present.deviation * _TOLERANCE
-        )
+        is_too_wide = present.deviation > wanted.deviation * _TOLERANCE
+        is_too_narrow = present.deviation * _TOLERANCE < reach
+        is_off = is_too_wide | is_too_narrow
         if not np.any(is_off):
             return None
         self.narrow = wanted.where(is_off, present)
